@@ -1,0 +1,1 @@
+"""Record, store and replay episodes for world models."""
