@@ -1,0 +1,110 @@
+"""Transforms of image columns."""
+
+from typing import Any
+
+import numpy as np
+
+from collector.errors import SchemaError, UsageError
+from collector.transforms import _batch
+from collector.transforms._batch import Batch, Columns
+
+_CHUNK = 1 << 17  # Values per pass: the temporaries stay in the CPU's cache.
+
+
+class PreprocessImages:
+    """PlaNet's preprocessing: uint8 to float32 in [-0.5, 0.5), reduced to `bits` bits.
+
+    Each value lands at a uniformly random point of its bin (in steps of 2**-16), drawn afresh for
+    every value. With `noise=False`, for acting and evaluation, it lands at the bin's centre.
+    Arrays may have any shape. Padding stays zero.
+    """
+
+    def __init__(self, columns: Columns = "image", *, bits: int = 5, noise: bool = True) -> None:
+        self.columns = _batch.as_names(columns, "columns")
+        self.bits = _batch.as_count(bits, "bits")
+        self.noise = noise
+        if self.bits > 8:
+            raise UsageError(f"bits must be between 1 and 8, got {bits}.")
+
+    def __call__(self, batch: Batch, rng: np.random.Generator | None = None) -> dict[str, Any]:
+        """Transform a batch. The loader passes `rng`; without one the noise is unseeded."""
+        noise = np.random.default_rng(rng) if self.noise else None
+        result = dict(batch)
+        for name, pixels in _batch.select(self, batch, self.columns).items():
+            if pixels.dtype != np.uint8:
+                raise SchemaError(
+                    f"PreprocessImages needs uint8 pixels, but {name!r} is {pixels.dtype}. "
+                    "Apply it once, and before other transforms that make floats."
+                )
+            result[name] = _batch.clear_padding(self._dequantize(pixels, noise), batch)
+        return result
+
+    def inverse(self, batch: Batch) -> dict[str, Any]:
+        """Turn preprocessed or predicted images back into uint8, clipping those out of range.
+
+        Gives exactly the original pixels with their low bits cleared, whatever the noise was.
+        Columns that the batch lacks are skipped.
+        """
+        result = dict(batch)
+        for name, values in _batch.select_present(self, batch, self.columns).items():
+            if values.dtype.kind != "f" or np.isnan(values).any():
+                found = "holds NaN" if values.dtype.kind == "f" else f"is {values.dtype}"
+                raise SchemaError(
+                    f"PreprocessImages.inverse needs floats around [-0.5, 0.5), but {name!r} "
+                    f"{found}. Pass it preprocessed or predicted images."
+                )
+            levels = 2**self.bits
+            bins = np.floor(np.clip(values, -0.5, 0.5) * levels) + levels // 2
+            pixels = np.minimum(bins, levels - 1).astype(np.uint8) << (8 - self.bits)
+            result[name] = _batch.clear_padding(pixels, batch)
+        return result
+
+    def _dequantize(self, pixels: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+        # Each value is built as a 16-bit fraction: the pixel's top bits, then random ones. That
+        # is exact in float32, so no rounding carries a value into the next bin, and one draw of
+        # 64 bits serves four values.
+        low = np.uint16(0xFFFF >> self.bits)
+        source = pixels.reshape(-1)
+        result = np.empty(source.size, np.float32)
+        for start in range(0, source.size, _CHUNK):
+            fraction = source[start : start + _CHUNK].astype(np.uint16)
+            fraction <<= 8
+            fraction &= ~low
+            if rng is None:
+                fraction |= low // 2 + 1
+            else:
+                draws = rng.integers(0, 2**64, (fraction.size + 3) // 4, np.uint64)
+                noise = draws.view(np.uint16)[: fraction.size]
+                noise &= low
+                fraction |= noise
+            out = result[start : start + _CHUNK]
+            out[:] = fraction
+            out *= 2.0**-16
+            out -= 0.5
+        return result.reshape(pixels.shape)
+
+
+class ChannelsFirst:
+    """Turn [batch, length, ..., height, width, channels] into [..., channels, height, width].
+
+    Grey images stored as [batch, length, height, width] gain a channel axis of size 1. The result
+    is contiguous. With `copy=False` it is a view, which costs nothing and has the memory layout
+    that PyTorch calls `channels_last`.
+    """
+
+    def __init__(self, columns: Columns = "image", *, copy: bool = True) -> None:
+        self.columns = _batch.as_names(columns, "columns")
+        self.copy = copy
+
+    def __call__(self, batch: Batch) -> dict[str, Any]:
+        _batch.require_windows(self, batch)
+        result = dict(batch)
+        for name, images in _batch.select(self, batch, self.columns).items():
+            if images.ndim < 4:
+                raise SchemaError(
+                    f"ChannelsFirst needs [batch, length, height, width, channels], but {name!r} "
+                    f"has shape {images.shape}. Index a single image with [None, None]."
+                )
+            moved = images[:, :, None] if images.ndim == 4 else np.moveaxis(images, -1, -3)
+            result[name] = np.ascontiguousarray(moved) if self.copy else moved
+        return result

@@ -1,0 +1,202 @@
+"""Transforms that move values between rows. None moves one across an episode's border."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from collector.errors import SchemaError, UsageError
+from collector.transforms import _batch
+from collector.transforms._batch import Batch, Columns
+
+
+class ShiftActions:
+    """Move each action to the row that it was chosen from, as DreamerV3's agent expects.
+
+    Rewards stay in place. A new column `has_action` is false where the action is now zero filler:
+    in an episode's last row, in padding, and in a window's last row, whose action lies beyond the
+    window. `trim=True` drops that row from every column. Name annotations that belong to the
+    action in `columns`, such as `["action", "log_prob"]`.
+    """
+
+    def __init__(self, columns: Columns = "action", *, trim: bool = False) -> None:
+        self.columns = _batch.as_names(columns, "columns")
+        self.trim = trim
+
+    def __call__(self, batch: Batch) -> dict[str, Any]:
+        _require_unshifted(self, batch)
+        linked = _batch.links(self, batch)
+        result = {**batch, "has_action": linked}
+        for name, values in _batch.select_rows(self, batch, self.columns, linked.shape).items():
+            result[name] = _batch.clear(np.roll(values, -1, axis=1), ~linked)
+        if not self.trim:
+            return result
+        _require_length(self, linked.shape[1], 2)
+        return _batch.cut(result, linked.shape, slice(-1))
+
+
+class FrameStack:
+    """Give each row its last `frames` values, oldest first: [batch, length, frames, ...].
+
+    Before an episode's start the stack repeats the first frame (`fill="first"`) or holds zeros
+    (`fill="zeros"`), like Gymnasium's `FrameStackObservation`. A window that starts in the middle
+    of an episode lacks the history of its first `frames - 1` rows: they are filled in the same
+    way, and marked false in `mask`. `trim=True` instead drops the first `frames - 1` rows of
+    every window, and adds no mask.
+    """
+
+    def __init__(
+        self,
+        columns: Columns = "image",
+        *,
+        frames: int = 4,
+        fill: Literal["first", "zeros"] = "first",
+        trim: bool = False,
+    ) -> None:
+        if fill not in ("first", "zeros"):
+            raise UsageError(f"fill must be 'first' or 'zeros', got {fill!r}.")
+        self.columns = _batch.as_names(columns, "columns")
+        self.frames = _batch.as_count(frames, "frames")
+        self.fill = fill
+        self.trim = trim
+
+    def __call__(self, batch: Batch) -> dict[str, Any]:
+        linked = _batch.links(self, batch)
+        size, length = shape = linked.shape
+        row, window = np.arange(length), np.arange(size)[:, None]
+        # The first row of the unbroken run that each row is in. The last link is always false.
+        start = np.maximum.accumulate(np.where(np.roll(linked, 1, axis=1), 0, row), axis=1)
+        if self.trim:
+            _require_length(self, length, self.frames)
+            kept = slice(self.frames - 1, None)
+            result, row, start = _batch.cut(batch, shape, kept), row[kept], start[:, kept]
+        else:
+            from_reset = _batch.flag(self, batch, "is_first")[window, start]
+            known = from_reset | (row - start >= self.frames - 1)
+            result = {**batch, "mask": known & _batch.optional_flag(batch, "mask", shape)}
+        wanted = row[:, None] + np.arange(1 - self.frames, 1)
+        source = np.maximum(wanted, start[..., None])
+        for name, values in _batch.select_rows(self, batch, self.columns, shape).items():
+            stacked = values[window[..., None], source]
+            if self.fill == "zeros":
+                _batch.clear(stacked, source != wanted)
+            result[name] = stacked
+        return result
+
+
+class Transitions:
+    """Cut windows into n-step transitions, for a target of `reward + discount * Q(next)`.
+
+    The result has one entry per transition in each of:
+
+    - `observation` and `next_observation`, `n` steps apart, or fewer at an episode's end. For a
+      list of `observations`, or nested ones, they are `observation/<name>` and so on.
+    - `action`, and whatever else `actions` names: the one chosen from `observation`.
+    - `reward`: the discounted sum over those steps. `steps`: how many there are.
+    - `terminal`: the episode terminated at `next_observation`. A time limit does not count.
+    - `discount`: `discount ** steps`, or 0 if `terminal`.
+    - `window`: the batch row that it came from, to index per-window entries such as weights.
+    - every other column but the flags, as it is in `observation`'s row.
+
+    A transition is left out if its window ends before its `n` steps or its episode do, so their
+    number varies. With `flatten=False` columns are [batch, length - 1, ...] instead, and those
+    transitions are zeros, false in `mask`. A final row without an observation (`has_observation`)
+    ends a transition only if it is terminal, where no value is taken from it.
+    """
+
+    def __init__(
+        self,
+        observations: Columns = "observ",
+        *,
+        n: int = 1,
+        discount: float = 0.99,
+        actions: Columns = "action",
+        flatten: bool = True,
+    ) -> None:
+        if not isinstance(discount, int | float | np.floating) or not 0 <= discount <= 1:
+            raise UsageError(f"discount must be between 0 and 1, got {discount!r}.")
+        self.observations = _batch.as_names(observations, "observations")
+        self.actions = _batch.as_names(actions, "actions")
+        self.n = _batch.as_count(n, "n")
+        self.discount = float(discount)
+        self.flatten = flatten
+        self._single = isinstance(observations, str)
+
+    def __call__(self, batch: Batch) -> dict[str, Any]:
+        _require_unshifted(self, batch)
+        is_terminal = _batch.flag(self, batch, "is_terminal")
+        shape = is_terminal.shape
+        _require_length(self, shape[1], self.n + 1)
+        observations = _batch.select_rows(self, batch, self.observations, shape)
+        actions = _batch.select_rows(self, batch, self.actions, shape)
+        rewards = _batch.select_rows(self, batch, ["reward"], shape)
+
+        steps = self._steps(batch, is_terminal)[:, :-1]
+        window, row = np.nonzero(steps) if self.flatten else tuple(np.indices(steps.shape))
+        steps = steps[window, row]
+        terminal = is_terminal[window, row + steps]
+        made = {name: values[window, row + 1] for name, values in actions.items()}
+        for name, values in observations.items():
+            suffix = name.removeprefix(self.observations[0]) if self._single else f"/{name}"
+            made[f"observation{suffix}"] = values[window, row]
+            made[f"next_observation{suffix}"] = values[window, row + steps]
+        for name, values in rewards.items():
+            made[name] = self._returns(values, window, row, steps)
+        discount = np.where(terminal, 0, self.discount**steps).astype(np.float32)
+        made.update(terminal=terminal, discount=discount, steps=steps, window=window)
+
+        extras = {}
+        for name, values in batch.items():
+            if name in (*observations, *actions, *rewards, *_batch.FLAGS):
+                continue
+            if name in made:
+                raise SchemaError(
+                    f"Transitions makes a column {name!r}, but the batch already has one. "
+                    "Leave it out with the loader's columns=."
+                )
+            if _batch.is_per_row(values, shape):
+                made[name] = values[window, row]
+            else:
+                extras[name] = values
+        if not self.flatten:
+            left_out = steps == 0
+            for name in made.keys() - {"window"}:
+                _batch.clear(made[name], left_out)
+            made["mask"] = ~left_out
+        return {**made, **extras}
+
+    def _steps(self, batch: Batch, is_terminal: np.ndarray) -> np.ndarray:
+        """Return how many steps the transition from each row spans; 0 where there is none."""
+        observed = _batch.optional_flag(batch, "has_observation", is_terminal.shape)
+        linked = _batch.links(self, batch) & observed & np.roll(observed | is_terminal, -1, axis=1)
+        length = linked.shape[1]
+        row = np.arange(length)
+        # The last row of the unbroken run that each row is in.
+        end = np.minimum.accumulate(np.where(linked, length, row)[:, ::-1], axis=1)[:, ::-1]
+        steps = np.minimum(end - row, self.n)
+        goes_on = (end == length - 1) & ~_batch.flag(self, batch, "is_last")[:, -1:]
+        return np.where(goes_on & (steps < self.n), 0, steps)
+
+    def _returns(
+        self, rewards: np.ndarray, window: np.ndarray, row: np.ndarray, steps: np.ndarray
+    ) -> np.ndarray:
+        total = np.zeros(steps.shape + rewards.shape[2:], np.float64)
+        for step in range(self.n):
+            within = step < steps
+            total[within] += self.discount**step * rewards[window[within], row[within] + step + 1]
+        return total.astype(np.result_type(rewards.dtype, np.float32))
+
+
+def _require_unshifted(owner: object, batch: Batch) -> None:
+    if "has_action" in batch:
+        raise UsageError(
+            f"{type(owner).__name__} needs actions as they are stored, but ShiftActions has "
+            "already moved this batch's. Remove that ShiftActions."
+        )
+
+
+def _require_length(owner: object, length: int, needed: int) -> None:
+    if length < needed:
+        raise UsageError(
+            f"{type(owner).__name__} needs windows of at least {needed} rows, got {length}. "
+            "Raise the loader's length."
+        )

@@ -1,0 +1,176 @@
+"""Transforms that recode the values of a column, row by row."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium import spaces
+
+from collector.errors import SchemaError, UsageError
+from collector.transforms import _batch
+from collector.transforms._batch import Batch, Columns
+
+
+class OneHotActions:
+    """Turn discrete actions into float32 one-hot vectors. Rows without an action are all zeros.
+
+    Those are each episode's row 0 (after `ShiftActions`, the rows where `has_action` is false) and
+    padding. `space` is the number of actions or the action space. `Discrete` may have any `start`;
+    the vectors of a `MultiDiscrete` are joined end to end; in a `Dict` or `Tuple` the discrete
+    parts are encoded and the others left alone.
+    """
+
+    def __init__(self, space: int | spaces.Space, *, column: str = "action") -> None:
+        if not isinstance(space, spaces.Space):
+            space = spaces.Discrete(_batch.as_count(space, "space, if it is no Gymnasium space,"))
+        self._ranges = _discrete_ranges(space, column)
+        if not self._ranges:
+            raise UsageError(
+                f"OneHotActions needs a Discrete or MultiDiscrete space, got {space}. "
+                "Continuous actions need no encoding."
+            )
+
+    def __call__(self, batch: Batch) -> dict[str, Any]:
+        if "has_action" in batch:
+            acted = _batch.flag(self, batch, "has_action")
+        else:
+            acted = ~_batch.flag(self, batch, "is_first")
+        acted = acted & _batch.optional_flag(batch, "mask", acted.shape)
+        rows = np.flatnonzero(acted)[:, None]
+        result = dict(batch)
+        for name, actions in _batch.select_rows(self, batch, self._ranges, acted.shape).items():
+            if name not in self._ranges:
+                raise SchemaError(
+                    f"OneHotActions was given one space, but the batch has the nested column "
+                    f"{name!r}. Pass the whole Dict or Tuple space, or column={name!r}."
+                )
+            start, count = self._ranges[name]
+            if actions.dtype.kind not in "iu" or actions.shape[2:] != count.shape:
+                raise SchemaError(
+                    f"OneHotActions needs integer rows of shape {count.shape}, but {name!r} has "
+                    f"{actions.dtype} rows of shape {actions.shape[2:]}. Pass the space that the "
+                    "data was recorded with, and apply the transform once."
+                )
+            index = actions[acted].astype(np.int64) - start
+            outside = (index < 0) | (index >= count)
+            if outside.any():
+                raise SchemaError(
+                    f"OneHotActions: {name!r} holds {actions[acted][outside][0]}, outside {start} "
+                    f"to {start + count - 1}. Pass the space that the data was recorded with."
+                )
+            offsets = np.cumsum(count) - count.ravel()
+            vectors = np.zeros((acted.size, count.sum()), np.float32)
+            vectors[rows, index.reshape(-1, count.size) + offsets] = 1
+            result[name] = vectors.reshape(*acted.shape, count.sum())
+        return result
+
+
+def _discrete_ranges(space: spaces.Space, name: str) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Return the first value and the number of values of each discrete column in `space`."""
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        count = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        return {name: (np.asarray(space.start, np.int64), np.asarray(count, np.int64))}
+    parts: dict[Any, spaces.Space] = {}
+    if isinstance(space, spaces.Dict):
+        parts = dict(space.spaces)
+    elif isinstance(space, spaces.Tuple):
+        parts = dict(enumerate(space.spaces))
+    ranges = {}
+    for key, part in parts.items():
+        ranges.update(_discrete_ranges(part, f"{name}/{key}"))
+    return ranges
+
+
+class Normalize:
+    """Shift and scale columns to float32 by the result of `Dataset.statistics()`.
+
+    `mode="standard"` gives mean 0 and standard deviation 1; `"range"` maps the minimum and maximum
+    to -1 and 1. A constant feature is only shifted. `clip` bounds the result's absolute value.
+    Padding, and the filler action and reward of an episode's row 0, stay zero.
+
+    Without `columns`, it takes each column of `statistics` that the batch has, except the flags
+    and integer actions.
+    """
+
+    def __init__(
+        self,
+        statistics: Mapping[str, Any],
+        columns: Columns | None = None,
+        *,
+        mode: Literal["standard", "range"] = "standard",
+        clip: float | None = None,
+    ) -> None:
+        if mode not in ("standard", "range"):
+            raise UsageError(f"mode must be 'standard' or 'range', got {mode!r}.")
+        if clip is not None and not clip > 0:
+            raise UsageError(f"clip must be positive or None, got {clip!r}.")
+        if not isinstance(statistics, Mapping) or not statistics:
+            raise UsageError(
+                f"Normalize needs the result of Dataset.statistics(), got {statistics!r}."
+            )
+        self.clip = clip
+        self._explicit = columns is not None
+        names = [name for name in statistics if name not in _batch.FLAGS]
+        if columns is not None:
+            names = []
+            for wanted in _batch.as_names(columns, "columns"):
+                found = [name for name in statistics if _batch.is_under(name, wanted)]
+                if not found:
+                    raise UsageError(
+                        f"There are no statistics for {wanted!r}, only for {list(statistics)}. "
+                        "Include it in Dataset.statistics(columns=)."
+                    )
+                names += found
+        self._affine = {name: _centre_and_scale(name, statistics[name], mode) for name in names}
+
+    def __call__(self, batch: Batch) -> dict[str, Any]:
+        select = _batch.select if self._explicit else _batch.select_present
+        return self._apply(batch, select(self, batch, self._affine), inverse=False)
+
+    def inverse(self, batch: Batch) -> dict[str, Any]:
+        """Return to the original units, as floats. Columns that the batch lacks are skipped."""
+        return self._apply(batch, _batch.select_present(self, batch, self._affine), inverse=True)
+
+    def _apply(self, batch: Batch, found: dict[str, np.ndarray], inverse: bool) -> dict[str, Any]:
+        result = dict(batch)
+        for name, values in found.items():
+            discrete = _batch.is_under(name, "action") and values.dtype.kind != "f"
+            if name not in self._affine or (discrete and not self._explicit):
+                continue
+            centre, scale = self._affine[name]
+            if values.shape[values.ndim - centre.ndim :] != centre.shape:
+                raise SchemaError(
+                    f"Normalize: {name!r} has shape {values.shape}, but its statistics have shape "
+                    f"{centre.shape}. Put Normalize before transforms that move axes."
+                )
+            # Wide types are centred in float64: a large offset would swallow their variation.
+            dtype = np.result_type(values.dtype, np.float32)
+            if inverse:
+                out = values * scale.astype(dtype) + centre.astype(dtype)
+            else:
+                out = np.asarray(values - centre.astype(dtype))
+                out /= scale.astype(dtype)
+                if self.clip is not None:
+                    np.clip(out, -self.clip, self.clip, out=out)
+                out = out.astype(np.float32, copy=False)
+            filler = _batch.filler_rows(batch, name)
+            if filler is not None:
+                _batch.clear(out, filler)
+            result[name] = _batch.clear_padding(out, batch)
+        return result
+
+
+def _centre_and_scale(name: str, statistics: Any, mode: str) -> tuple[np.ndarray, np.ndarray]:
+    if mode == "standard":
+        centre, scale = np.asarray(statistics.mean), np.asarray(statistics.std)
+    else:
+        low, high = np.asarray(statistics.min) / 2, np.asarray(statistics.max) / 2
+        centre, scale = np.asarray(high + low), np.asarray(high - low)
+    if not (np.isfinite(centre).all() and np.isfinite(scale).all()):
+        raise UsageError(
+            f"The statistics of {name!r} are not finite: it is empty, or holds NaN or infinity. "
+            "Leave it out with columns=."
+        )
+    # The deviation of a constant feature is zero only up to the rounding of its mean.
+    constant = (np.asarray(statistics.min) == statistics.max) | (scale == 0)
+    return centre, np.where(constant, 1.0, scale)
