@@ -1,0 +1,154 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from collector.dataset.alignment import check_alignment
+from collector.errors import SchemaError, UsageError
+
+
+def play(env_id, steps, policy=None, **kwargs):
+    env = gym.make(env_id, **kwargs)
+    env.action_space.seed(0)
+    env.reset(seed=0)
+    episodes = []
+    while steps > 0:
+        observation, done = env.reset()[0], False
+        rows = [(observation, np.zeros_like(env.action_space.sample()), 0.0)]
+        while not done:
+            action = policy(observation) if policy else env.action_space.sample()
+            observation, reward, terminated, truncated, _ = env.step(action)
+            rows.append((observation, action, reward))
+            done, steps = terminated or truncated, steps - 1
+        columns = map(np.array, zip(*rows, strict=True))
+        episodes.append(dict(zip(("observ", "action", "reward"), columns, strict=True)))
+    return episodes
+
+
+def shifted(episodes, shift):
+    for episode in episodes:
+        action = np.roll(episode["action"], shift, axis=0)
+        action[: max(shift, 0)] = 0
+        action[len(action) + min(shift, 0) :] = 0
+        yield {**episode, "action": action}
+
+
+def balance(state):
+    return int(state[2] + 0.5 * state[3] + 0.05 * state[1] > 0)
+
+
+@pytest.fixture(scope="module")
+def pendulum():
+    return play("Pendulum-v1", 800)
+
+
+@pytest.mark.parametrize(
+    "env_id, policy, kwargs",
+    [
+        ("CartPole-v1", None, {}),
+        ("CartPole-v1", balance, {}),
+        ("Pendulum-v1", None, {}),
+        ("FrozenLake-v1", None, {"is_slippery": False}),
+    ],
+)
+def test_finds_the_shift_in_real_environments(env_id, policy, kwargs):
+    episodes = play(env_id, 1500, policy, **kwargs)
+    for shift, verdict in {0: "aligned", -1: "shifted", 1: "shifted"}.items():
+        result = check_alignment(shifted(episodes, shift))
+        assert (result.verdict, result.shift) == (verdict, shift), result
+        assert max(result.scores, key=result.scores.get) == shift
+        assert result.columns == ("observ",)
+
+
+@pytest.mark.parametrize("folder", ["walker", "cheetah"])
+def test_finds_the_shift_in_control_suite_episodes(shared, folder):
+    episodes = []
+    for path in sorted((shared / "corpus" / folder).glob("*.npz")):
+        with np.load(path) as file:
+            episodes.append({name: file[name] for name in file if name != "image"})
+    assert [check_alignment(shifted(episodes, s)).shift for s in (-1, 0, 1)] == [-1, 0, 1]
+
+
+def test_deterministic_controller_in_a_noisy_system_is_not_called_shifted():
+    # Here the next action predicts the change of state far better than the right one does.
+    rng = np.random.default_rng(0)
+    state, action = np.zeros((1000, 2)), np.zeros((1000, 2))
+    for t in range(1, 1000):
+        action[t] = -state[t - 1] @ [[1.0, 0.5], [-0.5, 1.0]]
+        state[t] = state[t - 1] + 0.3 * action[t] + rng.normal(size=2)
+    result = check_alignment([{"observ": state, "action": action}])
+    assert (result.verdict, result.shift) == ("cannot tell", None)
+
+
+def test_policy_that_answers_random_cues_is_not_called_shifted():
+    rng = np.random.default_rng(0)
+    cue = rng.normal(size=(1000, 3))
+    action = np.roll(cue, 1, axis=0) + rng.normal(size=(1000, 3))
+    assert check_alignment([{"observ": cue, "action": action}]).verdict == "cannot tell"
+
+
+def test_unrelated_actions_cannot_tell(pendulum):
+    swapped = [{**a, "action": b["action"]} for a, b in zip(pendulum, pendulum[::-1], strict=True)]
+    assert check_alignment(swapped).verdict == "cannot tell"
+
+
+@pytest.mark.parametrize("shift", [-2, 2])
+def test_larger_shift_is_not_reported_as_a_smaller_one(pendulum, shift):
+    result = check_alignment(shifted(pendulum, shift))
+    assert result.shift is None and f"{shift:+d}" in result.reason
+
+
+def test_partly_shifted_data_is_not_called_aligned(pendulum):
+    assert check_alignment([*pendulum[:3], *shifted(pendulum[3:], -1)]).verdict == "cannot tell"
+
+
+def test_observation_that_repeats_the_action_does_not_hide_a_shift(pendulum):
+    episodes = [{**episode, "previous": episode["action"]} for episode in pendulum]
+    assert [check_alignment(shifted(episodes, s)).shift for s in (0, -1)] == [0, -1]
+
+
+def test_skips_missing_values_and_uses_nested_actions(pendulum):
+    episodes = []
+    for episode in pendulum:
+        state, seen = episode["observ"].copy(), np.arange(201) != 200
+        state[50], state[90], state[200] = np.nan, np.inf, 1e30
+        action = {"action/torque": episode["action"], "action/say": np.full(201, "go")}
+        episodes.append({"observ": state, "has_observation": seen, **action})
+    result = check_alignment(episodes)
+    assert result.verdict == "aligned" and result.steps == 4 * (198 - 4)
+
+
+def test_takes_no_more_rows_than_asked_and_no_pixels(pendulum):
+    taken = []
+
+    def endless():
+        while True:
+            taken.append(pendulum[len(taken) % 4])
+            yield {**taken[-1], "image": np.broadcast_to(np.uint8(0), (201, 10**4, 10**4, 3))}
+
+    result = check_alignment(endless(), max_rows=700)
+    assert len(taken) == 4 and 600 < result.steps < 700
+    assert result.verdict == "aligned" and result.columns == ("observ",)
+
+
+def test_says_why_it_cannot_tell(pendulum):
+    first = pendulum[0]
+    cases = {
+        "no episodes": [],
+        "no state column": [{"image": np.zeros((201, 8, 8), np.uint8), "action": first["action"]}],
+        "no numeric action": [{"observ": first["observ"]}],
+        "only 0 steps": [{name: column[:2] for name, column in first.items()}] * 300,
+        "actions never change": [{**e, "action": e["action"] * 0} for e in pendulum],
+        "states never change": [{**e, "observ": e["observ"] * 0} for e in pendulum],
+    }
+    for reason, episodes in cases.items():
+        assert str(check_alignment(episodes)).startswith("cannot tell: ")
+        assert reason in check_alignment(episodes).reason
+
+
+def test_bad_arguments_are_named(pendulum):
+    with pytest.raises(SchemaError, match="'velocity'"):
+        check_alignment(pendulum, columns=["velocity"])
+    with pytest.raises(SchemaError, match="'action' has shape"):
+        check_alignment([{**pendulum[0], "action": pendulum[0]["action"][1:]}])
+    with pytest.raises(UsageError, match="max_rows"):
+        check_alignment(pendulum, max_rows=0)
