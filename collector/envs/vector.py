@@ -1,0 +1,138 @@
+"""`make_vector`: several environments of one descriptor, stepped together."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from collector.envs._common import Reset, Step, flag, leaves, process_context, whole
+from collector.envs.factory import make
+from collector.errors import UsageError
+
+_IMMUTABLE = (bool, int, float, str, np.number, np.bool_, type(None))
+
+
+def _copied(value: Any) -> Any:
+    """Return a deep copy, several times faster than `deepcopy` for what environments return."""
+    if type(value) is np.ndarray and value.dtype != object:
+        return value.copy()
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return value if isinstance(value, _IMMUTABLE) else copy.deepcopy(value)
+
+
+def _copied_info(info: dict[str, Any]) -> dict[str, Any]:
+    """Copy the arrays and dicts of an info. Other objects may be live handles, and are shared."""
+    return {
+        key: _copied_info(value)
+        if isinstance(value, dict)
+        else (value.copy() if isinstance(value, np.ndarray) else value)
+        for key, value in info.items()
+    }
+
+
+class Member(gymnasium.Wrapper):
+    """A sub-environment: it hands out copies, and its first reset has a seed.
+
+    Gymnasium's vector environments reset before they copy `final_obs`, so an environment that
+    reuses its buffers would lose its final observation.
+    """
+
+    def __init__(self, env: gymnasium.Env, seed: int | None) -> None:
+        super().__init__(env)
+        self._first_seed = seed
+        self.metadata = dict(env.metadata)  # Some releases write the autoreset mode into it.
+        if "recipe" in vars(env):
+            self.recipe = vars(env)["recipe"]
+
+    @property
+    def spec(self) -> Any:  # type: ignore[override]
+        return self.env.spec
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Reset:
+        seed, self._first_seed = self._first_seed if seed is None else seed, None
+        observation, info = self.env.reset(seed=seed, options=options)
+        return _copied(observation), _copied_info(info)
+
+    def step(self, action: Any) -> Step:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return _copied(observation), reward, terminated, truncated, _copied_info(info)
+
+
+def make_member(
+    descriptor: str,
+    options: dict[str, Any],
+    seed: int | None,
+    wrap: Callable[[gymnasium.Env], gymnasium.Env] | None = None,
+) -> Member:
+    """Build one sub-environment, in whichever process it is to live."""
+    env = make(descriptor, **options)
+    if wrap is not None:
+        env = wrap(env)
+        if not isinstance(env, gymnasium.Env):
+            raise UsageError(f"wrap must return a Gymnasium environment, got {env!r}.")
+    return Member(env, seed)
+
+
+def _mode(mode: AutoresetMode | str) -> AutoresetMode:
+    for known in AutoresetMode:
+        if mode in (known, known.value, known.name.lower()):
+            return known
+    raise UsageError(
+        f"autoreset_mode must be 'next_step', 'same_step' or 'disabled', got {mode!r}."
+    )
+
+
+def make_vector(
+    descriptor: str,
+    n: int,
+    seed: int | None = None,
+    *,
+    processes: bool = False,
+    autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+    wrap: Callable[[gymnasium.Env], gymnasium.Env] | None = None,
+    start_method: str | None = None,
+    **options: Any,
+) -> VectorEnv:
+    """Build `n` environments with `make(descriptor, **options)`, as a Gymnasium vector environment.
+
+    They run in this process, or with `processes=True` each in its own. The first `reset()` seeds
+    environment i with `seed * n + i`, so that two seeds share no environment; the attribute `seeds`
+    lists these. A seed passed to `reset` wins, and means what it means in Gymnasium. `wrap` is
+    applied to each environment, and without it the result has their `recipe`.
+    """
+    n, mode = whole("n", n), _mode(autoreset_mode)
+    seed = None if seed is None else whole("seed", seed, 0)
+    seeds = [None if seed is None else seed * n + index for index in range(n)]
+    builders: list[Callable[[], gymnasium.Env]] = [
+        functools.partial(make_member, descriptor, options, each, wrap) for each in seeds
+    ]
+    envs: VectorEnv
+    if flag("processes", processes):
+        # A first copy shows mistakes here, and loads what decides whether forking is safe.
+        with make_member(descriptor, options, None, wrap) as first:
+            kinds = leaves(first.observation_space).values()
+        fixed = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+        envs = AsyncVectorEnv(
+            builders,
+            shared_memory=all(isinstance(kind, fixed) for kind in kinds),
+            context=process_context(start_method).get_start_method(),
+            autoreset_mode=mode,
+        )
+    else:
+        envs = SyncVectorEnv(builders, autoreset_mode=mode)
+        first = envs.envs[0]  # type: ignore[assignment]
+    envs.spec = first.spec
+    vars(envs)["seeds"] = seeds
+    if "recipe" in vars(first):
+        vars(envs)["recipe"] = first.recipe
+    if seed is not None:
+        envs.action_space.seed(seed)
+    return envs
