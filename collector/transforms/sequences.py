@@ -131,7 +131,8 @@ class Transitions:
         rewards = _batch.select_rows(self, batch, ["reward"], shape)
 
         steps = self._steps(batch, is_terminal)[:, :-1]
-        window, row = np.nonzero(steps) if self.flatten else tuple(np.indices(steps.shape))
+        index: Any = np.nonzero(steps) if self.flatten else np.indices(steps.shape)
+        window, row = index
         steps = steps[window, row]
         terminal = is_terminal[window, row + steps]
         made = {name: values[window, row + 1] for name, values in actions.items()}
