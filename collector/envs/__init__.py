@@ -1,6 +1,7 @@
 """Environments for world-model work: `make`, adapters for older APIs, and wrappers."""
 
 from collector.envs.adapters import DmEnvWrapper, OldGymWrapper
+from collector.envs.asynchronous import Async
 from collector.envs.atari import DoneOnLifeLoss
 from collector.envs.control import (
     ActionRepeat,
@@ -17,6 +18,8 @@ from collector.envs.frames import (
     OverwriteRender,
     PixelObservations,
 )
+from collector.envs.monitor import Monitor
+from collector.envs.normalize import Normalize
 from collector.envs.observations import (
     ConcatObservation,
     ConvertTo32Bit,
@@ -25,10 +28,13 @@ from collector.envs.observations import (
     SelectObservations,
     StateAndImage,
 )
+from collector.envs.tensors import TorchEnv
 from collector.envs.vector import make_vector
+from collector.envs.video import RecordEpisodeVideo
 
 __all__ = [
     "ActionRepeat",
+    "Async",
     "ConcatObservation",
     "ConvertTo32Bit",
     "DeepMindWrapper",
@@ -36,6 +42,8 @@ __all__ = [
     "DoneOnLifeLoss",
     "MaximumDuration",
     "MinimumDuration",
+    "Monitor",
+    "Normalize",
     "NormalizeActions",
     "NumberFrames",
     "ObservationDict",
@@ -45,8 +53,10 @@ __all__ = [
     "PadActions",
     "PixelObservations",
     "ProcessObservation",
+    "RecordEpisodeVideo",
     "SelectObservations",
     "StateAndImage",
+    "TorchEnv",
     "make",
     "make_vector",
 ]

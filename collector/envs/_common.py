@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from collector.errors import UsageError
@@ -119,7 +120,7 @@ def process_context(method: str | None) -> Any:
     return multiprocessing.get_context(method)
 
 
-class ByKind:
+class ByKind(RecordConstructorArgs):
     """One name for a wrapper that goes around several kinds of environment.
 
     Calling the public class builds the subclass whose `_wraps` the environment is an instance of,
@@ -127,6 +128,10 @@ class ByKind:
     """
 
     _wraps: ClassVar[type | None] = None
+
+    def __init__(self, env: Any, **kwargs: Any) -> None:
+        RecordConstructorArgs.__init__(self, **kwargs)
+        super(RecordConstructorArgs, self).__init__(env)  # type: ignore[call-arg]
 
     def __new__(cls, env: Any = None, *args: Any, **kwargs: Any) -> Any:
         if cls._wraps is not None:

@@ -107,7 +107,7 @@ def _build(descriptor: str, options: dict[str, Any], kwargs: dict[str, Any]) -> 
     if "preset" in options:
         raise UsageError(f"preset is an option of atari: descriptors, not of {descriptor!r}.")
 
-    view = {key: options[key] for key in ("size", "camera") if key in options}
+    view: dict[str, Any] = {key: options[key] for key in ("size", "camera") if key in options}
     env: gymnasium.Env
     if kind == "dmc":
         if pixels:

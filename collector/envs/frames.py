@@ -147,7 +147,8 @@ class ObservationToRender(_Renders, RecordConstructorArgs):
         _Renders.__init__(self, env)
         space: Any = env.observation_space
         self._key = key if isinstance(space, spaces.Dict) else None
-        shape = getattr(space if self._key is None else space.spaces.get(key), "shape", None) or ()
+        image = space if self._key is None else space.spaces.get(key)
+        shape: tuple[int, ...] = tuple(getattr(image, "shape", None) or [])
         if len(shape) != 2 and not (len(shape) == 3 and shape[2] in (1, 3, 4)):
             raise UsageError(
                 f"ObservationToRender needs an image with its channels last, as the observation or "
