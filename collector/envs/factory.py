@@ -19,6 +19,7 @@ from collector.envs.atari import make_atari
 from collector.envs.control import ActionRepeat, MaximumDuration
 from collector.envs.deepmind import DeepMindWrapper, require_dm_control
 from collector.envs.frames import ObservationToRender, PixelObservations, channels_last, is_image
+from collector.envs.mujoco_frames import MujocoFrames
 from collector.envs.observations import SelectObservations
 from collector.errors import CollectorError, MissingDependencyError, UsageError
 
@@ -147,18 +148,22 @@ def _from_id(
     is_mujoco = "mujoco" in str(spec.entry_point) or "gymnasium_robotics" in str(spec.entry_point)
     if pixels:
         kwargs.setdefault("render_mode", "rgb_array")
-    if "camera" in view:
-        if not is_mujoco:
-            raise UsageError(f"camera is an option of MuJoCo tasks, not of {name!r}.")
-        kwargs["camera_name" if isinstance(view["camera"], str) else "camera_id"] = view["camera"]
-    if kwargs.get("render_mode") not in (None, "human"):
+    offscreen = kwargs.get("render_mode") not in (None, "human")
+    if offscreen:
         headless.quiet_pygame()
         if is_mujoco:
             headless.choose_opengl()
     if pixels and str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
         height, width = height_width(view.get("size", 64))
         kwargs = {"height": height, "width": width, **kwargs}
-    return gymnasium.make(spec.id, **kwargs)
+    env = gymnasium.make(spec.id, **kwargs)
+    if offscreen and hasattr(env.unwrapped, "mujoco_renderer"):
+        camera = view.get("camera", kwargs.get("camera_name", kwargs.get("camera_id")))
+        return MujocoFrames(env, camera)
+    if "camera" in view:
+        env.close()
+        raise UsageError(f"camera is an option of MuJoCo tasks with pixels, not of {name!r}.")
+    return env
 
 
 def _find_callable(descriptor: str) -> Callable[..., Any] | None:

@@ -101,6 +101,7 @@ class PixelObservations(gymnasium.ObservationWrapper, RecordConstructorArgs):
                 f"Pixels need an environment made with render_mode='rgb_array', but {env} has "
                 f"{env.render_mode!r}. Make it so, or give it frames with OverwriteRender."
             )
+        self.metadata = {**env.metadata, "render_modes": ["rgb_array"]}
         inner = env.observation_space
         self._is_dict = isinstance(inner, spaces.Dict)
         parts = dict(inner.spaces) if isinstance(inner, spaces.Dict) else {"state": inner}
