@@ -9,12 +9,19 @@ class UsageError(CollectorError, ValueError):
     """An argument is wrong, or a call came at the wrong time."""
 
 
+class OutOfRangeError(UsageError, IndexError):
+    """An episode or a row that was asked for by number does not exist."""
+
+
 class SchemaError(CollectorError, ValueError):
     """A value, column or space does not fit the dataset's schema."""
 
 
 class CorruptShardError(CollectorError, ValueError):
     """A file is damaged, was rewritten by another tool, or is not a shard."""
+
+    #: The file, where the error concerns exactly one.
+    path: str | None = None
 
 
 class VersionError(CollectorError, ValueError):

@@ -1,0 +1,34 @@
+"""Lets objects that hold locks or threads start afresh in a forked child."""
+
+import os
+import weakref
+from typing import Protocol
+
+
+class ForkAware(Protocol):
+    def after_fork(self) -> None: ...
+
+
+_watched: "weakref.WeakValueDictionary[int, ForkAware]" = weakref.WeakValueDictionary()
+_forked = False
+
+
+def watch(target: ForkAware) -> None:
+    """Call `target.after_fork()` in every child that is forked while it lives."""
+    _watched[id(target)] = target
+
+
+def forked() -> bool:
+    """Whether this process is a fork of the one that imported the library."""
+    return _forked
+
+
+def _in_child() -> None:
+    global _forked
+    _forked = True
+    for target in list(_watched.values()):
+        target.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_in_child)

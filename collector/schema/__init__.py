@@ -1,0 +1,1 @@
+"""Columns, spaces, episode records, the manifest and its versions. No I/O."""

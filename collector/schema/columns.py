@@ -1,0 +1,184 @@
+"""Columns: their types, their names, and when two sets of them agree."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from collector.errors import SchemaError
+
+Arrays = dict[str, np.ndarray]
+
+TEXT = np.dtype("U")
+DTYPES: dict[str, np.dtype] = {
+    name: np.dtype(name)
+    for name in (
+        *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+        *("float16", "float32", "float64"),
+    )
+} | {"text": TEXT}
+
+FLAGS = ("is_first", "is_last", "is_terminal")
+HAS_OBSERVATION = "has_observation"
+MANIFEST_NAME = "collector_manifest"
+#: Names that shards and batches use themselves, so that no stored column may have them.
+NEVER_STORED = frozenset({"episode_id", "step", "mask", MANIFEST_NAME})
+RESERVED = NEVER_STORED | {"action", "reward", "info", HAS_OBSERVATION, *FLAGS}
+
+HEAVY_ROW_BYTES = 1024
+MAX_ROW_BYTES = 2**29
+MAX_AXES = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    """The type of one column: `shape` is that of a row, and text has the dtype `U`.
+
+    An optional column reads as zeros in the episodes that lack it.
+    """
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    optional: bool = False
+    row_bytes: int = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "row_bytes", math.prod(self.shape) * self.dtype.itemsize)
+
+    @property
+    def text(self) -> bool:
+        return self.dtype.kind == "U"
+
+    @property
+    def heavy(self) -> bool:
+        """Whether the column is read block by block, as images are."""
+        return self.row_bytes >= HEAVY_ROW_BYTES
+
+    @property
+    def dtype_name(self) -> str:
+        return "text" if self.text else self.dtype.name
+
+    def __str__(self) -> str:
+        return f"{self.dtype_name} {self.shape}"
+
+
+FLAG_COLUMNS = tuple(Column(name, DTYPES["bool"], ()) for name in FLAGS)
+
+
+def is_action(name: str) -> bool:
+    return name == "action" or name.startswith("action/")
+
+
+def is_observation(column: Column) -> bool:
+    """Whether the column holds an observation: it is required, and its name is not reserved."""
+    return not column.optional and column.name.partition("/")[0] not in RESERVED
+
+
+def always_optional(name: str) -> bool:
+    return name.startswith("info/") or name == HAS_OBSERVATION
+
+
+def filler(column: Column, rows: int) -> np.ndarray:
+    """What an optional column reads as where it is absent: zeros, but `has_observation` is true."""
+    make = np.ones if column.name == HAS_OBSERVATION else np.zeros
+    return make((rows, *column.shape), column.dtype)
+
+
+def storable_dtype(name: str, dtype: Any) -> np.dtype:
+    """Return `dtype` in native byte order, or raise if column `name` cannot be stored in it."""
+    try:
+        found = TEXT if isinstance(dtype, str) and dtype == "text" else np.dtype(dtype)
+    except TypeError:
+        found = None
+    if found is not None and found.kind in "UT":
+        return TEXT
+    if found is None or found.name not in DTYPES:
+        raise SchemaError(
+            f"Column {name!r} has dtype {dtype}, but only bool, integers, float16 to float64 and "
+            f"text can be stored. Convert it to one of these, or leave it out."
+        )
+    return DTYPES[found.name]
+
+
+def column_of(name: str, array: np.ndarray, optional: bool = False) -> Column:
+    """Describe an array whose first axis is time."""
+    dtype = storable_dtype(name, array.dtype)
+    return Column(name, dtype, array.shape[1:], optional or always_optional(name))
+
+
+def check_columns(columns: Collection[Column]) -> None:
+    """Raise unless every format can store these columns side by side."""
+    taken = {column.name for column in columns}
+    if len(taken) != len(columns):
+        twice = next(n for n in taken if sum(c.name == n for c in columns) > 1)
+        raise SchemaError(f"Two columns are named {twice!r}. Rename one of them.")
+    for column in columns:
+        _check_name(column.name, taken)
+        if len(column.shape) > MAX_AXES or column.row_bytes > MAX_ROW_BYTES:
+            raise SchemaError(
+                f"Column {column.name!r} is {column}, but a row may have at most {MAX_AXES} axes "
+                f"and {MAX_ROW_BYTES >> 20} MiB. Split it into several columns."
+            )
+        if column.name == "reward" and column.text:
+            raise SchemaError("Column 'reward' holds text. Give rewards as numbers.")
+        if column.name == HAS_OBSERVATION and (column.dtype != bool or column.shape):
+            raise SchemaError(f"Column {HAS_OBSERVATION!r} must be bool (), not {column}.")
+
+
+def _check_name(name: str, taken: Collection[str]) -> None:
+    steps = name.split("/")
+    if not name.isprintable() or "\\" in name or len(name) > 255 or {"", ".", ".."} & set(steps):
+        raise SchemaError(
+            f"{name!r} cannot name a column: use up to 255 printable characters, no backslash, "
+            f"and '/' only between nested names."
+        )
+    top, folded = steps[0], steps[0].lower()
+    if folded in RESERVED:
+        nested = len(steps) > 1
+        misplaced = nested != (top == "info") and top != "action"
+        if top != folded or top in NEVER_STORED or misplaced:
+            raise SchemaError(
+                f"The column name {name!r} is reserved, whatever its case. Rename it."
+            )
+    for depth in range(1, len(steps)):
+        if (parent := "/".join(steps[:depth])) in taken:
+            raise SchemaError(
+                f"Column {name!r} is nested in column {parent!r}. Rename one of them."
+            )
+
+
+def merge_columns(
+    sets: Iterable[tuple[str, Iterable[Column]]],
+    only: Collection[str] | None = None,
+    advice: str = "Keep them in separate folders, or open only the columns that agree (columns=).",
+) -> dict[str, Column]:
+    """Return the columns of a dataset, given `(where, columns)` for each of its members.
+
+    A column is optional if any member says so. `only` leaves all other names out of account.
+    """
+    merged: dict[str, Column] = {}
+    origin: dict[str, str] = {}
+    members: list[tuple[str, Mapping[str, Column]]] = []
+    for where, columns in sets:
+        own = {c.name: c for c in columns if only is None or c.name in only}
+        members.append((where, own))
+        for name, column in own.items():
+            known = merged.setdefault(name, column)
+            origin.setdefault(name, where)
+            if (known.dtype, known.shape) != (column.dtype, column.shape):
+                raise SchemaError(
+                    f"{where}: column {name!r} is {column}, but {origin[name]} holds {known}. "
+                    f"{advice}"
+                )
+            if column.optional and not known.optional:
+                merged[name] = replace(known, optional=True)
+    for where, own in members:
+        for name, column in merged.items():
+            if name not in own and not column.optional:
+                raise SchemaError(
+                    f"{where} has no column {name!r}, which {origin[name]} holds. {advice}"
+                )
+    return merged

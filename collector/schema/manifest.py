@@ -1,0 +1,192 @@
+"""The manifest that each shard carries, to JSON and back. `schema/README.md` specifies it."""
+
+import functools
+import re
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import orjson
+
+from collector.errors import CorruptShardError, SchemaError, VersionError
+from collector.schema.columns import DTYPES, FLAG_COLUMNS, Column, check_columns
+from collector.schema.environment import environment_from_json
+from collector.schema.records import ID_PATTERN, MAX_CREATED, Part
+from collector.schema.values import spell
+
+VERSION = 1
+MAX_MANIFEST_BYTES = 2**27
+MAX_DEPTH = 64
+MAX_ROWS = 2**40
+
+#: The numbers that describe one block, in their order.
+BLOCK_FIELDS = ("offset", "size", "crc32", "rows", "decoded", "skip")
+
+
+class Layout(NamedTuple):
+    """Where one column's blocks lie in the file, and how they are coded.
+
+    `blocks` holds the six `BLOCK_FIELDS` of each block in turn. `width` is that of padded text.
+    """
+
+    codec: str
+    encoding: str
+    blocks: "array[int]"
+    width: int = 0
+
+
+class Manifest(NamedTuple):
+    """`layouts` runs parallel to `columns`; the shard's rows are those of `parts`, in order."""
+
+    columns: tuple[Column, ...]
+    layouts: Sequence[Layout]
+    parts: Sequence[Part]
+    replaces: Sequence[str] = ()
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    episodes: dict[str, Any] = dict(
+        zip(Part._fields, zip(*manifest.parts, strict=True), strict=True)
+    )
+    environments = {e: None for e in episodes["environment"] if e is not None}
+    index = {environment: number for number, environment in enumerate(environments)}
+    episodes["environment"] = list(map(index.get, episodes["environment"]))
+    episodes["total_reward"] = list(map(spell, episodes["total_reward"]))
+    episodes["seed"] = [None if seed is None else str(seed) for seed in episodes["seed"]]
+    return orjson.dumps(
+        {
+            "format": "collector",
+            "version": VERSION,
+            "columns": [
+                {"name": c.name, "dtype": c.dtype_name, "shape": c.shape, "optional": c.optional}
+                for c in manifest.columns
+            ],
+            "environments": [orjson.loads(environment.json) for environment in environments],
+            "episodes": episodes,
+            "layouts": [
+                {**layout._asdict(), "blocks": layout.blocks.tolist()}
+                for layout in manifest.layouts
+            ],
+            "replaces": manifest.replaces,
+        }
+    )
+
+
+def decode_manifest(data: bytes, where: str) -> Manifest:
+    """Parse and check a manifest. Block tables are checked when a column is first read."""
+    try:
+        if len(data) > MAX_MANIFEST_BYTES or _too_deep(data):
+            raise ValueError(f"it exceeds {MAX_MANIFEST_BYTES >> 20} MiB or {MAX_DEPTH} levels")
+        document = orjson.loads(data)
+        version = document["version"]
+        if type(version) is not int or version < 1:
+            raise ValueError(f"its version is {version!r}")
+        if version <= VERSION:
+            return _decode_version_1(document)
+    except (LookupError, TypeError, ValueError, OverflowError, AttributeError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise CorruptShardError(
+            f"{where}: the manifest is not valid: {reason[:200].rstrip('.')}. Restore the file "
+            f"from a copy, or move it out of the folder."
+        ) from error
+    raise VersionError(
+        f"{where} has format version {version}, but this release reads versions 0 to {VERSION}. "
+        f"Upgrade with: pip install --upgrade episode-collector"
+    )
+
+
+def _decode_version_1(document: dict[str, Any]) -> Manifest:
+    columns = _decode_columns(orjson.dumps(document["columns"]))
+    layouts = [
+        Layout(item["codec"], item["encoding"], array("q", item["blocks"]), item["width"])
+        for item in document["layouts"]
+    ]
+    if len(layouts) != len(columns):
+        raise ValueError(f"it has {len(columns)} columns and {len(layouts)} layouts")
+    replaces = document["replaces"]
+    if type(replaces) is not list or not _only(replaces, _STR):
+        raise ValueError("'replaces' is not a list of names")
+    return Manifest(columns, layouts, _decode_parts(document), replaces)
+
+
+@functools.lru_cache(maxsize=256)
+def _decode_columns(data: bytes) -> tuple[Column, ...]:
+    """Cached, so that the shards of a dataset share one tuple."""
+    columns = []
+    for item in orjson.loads(data):
+        name, shape, optional = item["name"], tuple(item["shape"]), item["optional"]
+        sound = type(name) is str and type(optional) is bool and item["dtype"] in DTYPES
+        if not (
+            sound and len(shape) <= 32 and all(type(n) is int and 0 <= n < 2**31 for n in shape)
+        ):
+            raise ValueError(f"column {name!r} has no valid dtype and shape")
+        columns.append(Column(name, DTYPES[item["dtype"]], shape, optional))
+    check_columns(columns)
+    if not set(FLAG_COLUMNS) <= set(columns):
+        raise SchemaError("the flag columns are missing")
+    return tuple(columns)
+
+
+_NONE = type(None)
+_STR, _INT = frozenset({str}), frozenset({int})
+_FIELD_TYPES = {
+    **dict.fromkeys(Part._fields, _INT),
+    "id": _STR,
+    "last": frozenset({bool}),
+    "total_reward": frozenset({float, int, str}),
+    "terminated": frozenset({bool, _NONE}),
+    "truncated": frozenset({bool, _NONE}),
+    "seed": frozenset({str, _NONE}),
+    "group": frozenset({str, _NONE}),
+    "metadata": frozenset({dict}),
+    "environment": frozenset({int, _NONE}),
+}
+
+
+def _only(values: Iterable[Any], types: frozenset[type]) -> bool:
+    return types.issuperset(map(type, values))
+
+
+def _decode_parts(document: dict[str, Any]) -> list[Part]:
+    table = document["episodes"]
+    count = len(table["id"])
+    for name, types in _FIELD_TYPES.items():
+        values = table[name]
+        if type(values) is not list or len(values) != count or not _only(values, types):
+            raise ValueError(f"the episode field {name!r} has the wrong type or length")
+    if not count or not all(map(ID_PATTERN.fullmatch, table["id"])):
+        raise ValueError("it has no episodes, or an episode id that is not allowed")
+    if (
+        min(table["rows"]) < 1
+        or min(min(table["start"]), min(table["created"]), min(table["revision"])) < 0
+        or max(table["start"]) + sum(table["rows"]) > MAX_ROWS
+        or max(table["created"]) > MAX_CREATED
+    ):
+        raise ValueError("an episode's rows, start, revision or creation time is out of range")
+    if not _only(document["environments"], frozenset({dict})):
+        raise ValueError("'environments' is not a list of objects")
+    known: dict[Any, Any] = dict(enumerate(map(environment_from_json, document["environments"])))
+    known[None] = None
+    table["environment"] = map(known.__getitem__, table["environment"])
+    table["total_reward"] = map(float, table["total_reward"])
+    table["seed"] = [None if seed is None else int(seed) for seed in table["seed"]]
+    return list(map(Part._make, zip(*map(table.__getitem__, Part._fields), strict=True)))
+
+
+_TO_BRACKETS = bytes.maketrans(b"{}", b"[]")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_STRING = re.compile(rb'"[^"]*"')
+
+
+def _too_deep(data: bytes) -> bool:
+    """Measure nesting without parsing: each pass strips the innermost pairs of brackets."""
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    data = data.translate(_TO_BRACKETS, _NOT_STRUCTURE).replace(b'""', b"")
+    if b'"' in data:
+        data = _STRING.sub(b"", data)
+    for _ in range(MAX_DEPTH):
+        if b"[]" not in data:
+            break
+        data = data.replace(b"[]", b"")
+    return b"[]" in data or data.count(b"[") > MAX_DEPTH

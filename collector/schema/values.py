@@ -1,0 +1,164 @@
+"""Turning the caller's values into arrays and JSON without losing anything."""
+
+import math
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import orjson
+
+from collector.errors import SchemaError, UsageError
+from collector.schema.columns import storable_dtype
+
+MAX_METADATA_BYTES = 2**20
+MAX_JSON_DEPTH = 32
+
+
+def as_array(name: str, value: Any) -> np.ndarray:
+    """Return `value` as an array of a storable dtype. It may share the value's memory."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise SchemaError(
+            f"Column {name!r} got {reprlib.repr(value)}, which is no array of one shape ({error}). "
+            f"Pad it to a fixed shape, or leave it out."
+        ) from error
+    if array.dtype.kind in "UTO":
+        return _as_text(name, value, array)
+    dtype = storable_dtype(name, array.dtype)
+    if array.dtype.kind == "f" and isinstance(value, list | tuple):
+        _check_integers_survived(name, value, array)
+    return array.astype(dtype, copy=False)
+
+
+def _check_integers_survived(name: str, value: Any, array: np.ndarray) -> None:
+    """numpy turns a list of large integers and floats into floats without a word."""
+    large = np.abs(array.astype(np.float64)) >= 2.0**53
+    if large.any():
+        for item, stored in zip(np.asarray(value, object)[large], array[large], strict=True):
+            if isinstance(item, int | np.integer) and int(item) != int(stored):
+                raise SchemaError(
+                    f"Column {name!r} got {item} in a list that fits no single dtype. "
+                    f"Give it as an array of the dtype that you mean."
+                )
+
+
+def _as_text(name: str, value: Any, array: np.ndarray) -> np.ndarray:
+    items = np.asarray(value, object).ravel().tolist()
+    for item in items:
+        if not isinstance(item, str):
+            raise SchemaError(
+                f"Column {name!r} got {reprlib.repr(item)}, but only numbers or text of one kind "
+                f"can be stored. Convert the value, or leave it out."
+            )
+        if "\0" in item or not _encodable(item):
+            raise SchemaError(
+                f"Column {name!r} got {reprlib.repr(item)}, but text must be valid Unicode "
+                f"without NUL characters. Store such data as uint8."
+            )
+    return np.array(items, str).reshape(array.shape)
+
+
+def _encodable(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def lossless(array: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
+    """Return `array` as `dtype` if every value survives, else None."""
+    if array.dtype == dtype or array.dtype.kind == dtype.kind == "U":
+        return array
+    if "U" in (array.dtype.kind, dtype.kind):
+        return None
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype)
+        # The way back catches rounding; the direct comparison catches wrapping around.
+        same = (cast.astype(array.dtype) == array) & (cast == array)
+        return cast if (same | ((cast != cast) & (array != array))).all() else None
+
+
+def fit(name: str, array: np.ndarray, dtype: np.dtype, *, rounding: bool = False) -> np.ndarray:
+    """Return `array` as `dtype`. `rounding` lets a float dtype round, but never overflow."""
+    if rounding and dtype.kind == "f" and array.dtype.kind != "U" and array.dtype != dtype:
+        with np.errstate(all="ignore"):
+            rounded = array.astype(dtype)
+        cast = rounded if (np.isinf(rounded) == np.isinf(array)).all() else None
+    else:
+        cast = lossless(array, dtype)
+    if cast is None:
+        wanted = "text" if dtype.kind == "U" else dtype.name
+        found = "text" if array.dtype.kind == "U" else array.dtype.name
+        advice = f"Give it as {wanted}"
+        if "text" not in (wanted, found):
+            advice += f", or choose the column's dtype with dtypes={{{name!r}: {found!r}}}"
+        shown = np.array2string(array.ravel(), threshold=6)
+        raise SchemaError(
+            f"Column {name!r} holds {wanted}, and the {found} value {shown} does not fit in it "
+            f"without loss. {advice}."
+        )
+    return cast
+
+
+def chosen_dtypes(dtypes: Mapping[str, Any] | None) -> dict[str, np.dtype]:
+    """Check the argument `dtypes=`."""
+    if not isinstance(dtypes, Mapping | None):
+        raise UsageError(f"dtypes must map column names to dtypes, got {dtypes!r}.")
+    return {name: storable_dtype(name, dtype) for name, dtype in (dtypes or {}).items()}
+
+
+def flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the leaves of nested mappings under names joined with '/'."""
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def as_json(where: str, value: Any, depth: int = 0) -> Any:
+    """Return a copy of `value` made of strict JSON types. numpy values become plain ones."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if depth > MAX_JSON_DEPTH:
+        raise SchemaError(f"{where} is nested more than {MAX_JSON_DEPTH} deep. Flatten it.")
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str) and _encodable(value):
+        return str.__str__(value)
+    if isinstance(value, int) and -(2**63) <= value < 2**64:
+        return int(value)
+    if isinstance(value, float) and math.isfinite(value):
+        return float(value)
+    if isinstance(value, list | tuple):
+        return [as_json(where, item, depth + 1) for item in value]
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {
+            as_json(where, k): as_json(f"{where}[{k!r}]", v, depth + 1) for k, v in value.items()
+        }
+    raise SchemaError(
+        f"{where} is {reprlib.repr(value)}, which strict JSON cannot hold. Use text, finite "
+        f"numbers, None, lists, and dicts with text keys."
+    )
+
+
+def as_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return a checked copy of an episode's metadata."""
+    if not isinstance(metadata, Mapping | None):
+        raise SchemaError(f"metadata must be a dict, got {reprlib.repr(metadata)}.")
+    copy: dict[str, Any] = as_json("metadata", metadata) if metadata else {}
+    if copy and len(orjson.dumps(copy)) > MAX_METADATA_BYTES:
+        raise SchemaError("An episode's metadata may take 1 MiB. Store larger data as a column.")
+    return copy
+
+
+def spell(number: int | float) -> int | float | str:
+    """Return a number as JSON holds it exactly: as text if it is not finite or past 2**53."""
+    if isinstance(number, float):
+        return number if math.isfinite(number) else str(number)
+    return int(number) if abs(number) < 2**53 else str(number)
