@@ -1,0 +1,1 @@
+"""Files and object stores, atomic publishing, codecs, the block reader and its cache."""

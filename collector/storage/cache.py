@@ -1,0 +1,71 @@
+"""The bounded cache of decoded blocks."""
+
+import random
+import threading
+from collections import deque
+
+import numpy as np
+
+from collector import _fork
+
+Slots = dict[int, np.ndarray]
+
+_LEAST_SHARE = 1 / 16
+_SHARE_WHEN_FULL = 1 / 32
+
+
+class BlockCache:
+    """Decides which decoded blocks stay. They lie in their column's `slots`: a hit needs no lock.
+
+    Keeping a block costs a full decode and fresh memory. So where the data outgrows the cache,
+    only a share of the misses is kept, which makes filling it nearly free and still lets it follow
+    a sampler that moves on. The oldest block goes first.
+    """
+
+    def __init__(self, limit: int, *, sequential: bool = False) -> None:
+        """A `sequential` cache serves one pass over the data: it keeps blocks read in part."""
+        self.limit = limit
+        self._sequential = sequential
+        #: The decoded size of everything that may ask for a place.
+        self.demand = 0
+        self._used = 0
+        self._reserved = 0
+        self._kept: deque[tuple[Slots, int]] = deque()
+        self._random = random.Random(0).random
+        self._lock = threading.Lock()
+        _fork.watch(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+
+    def wants(self, size: int, whole: bool) -> bool:
+        """Whether to keep a block of this size that was just missed, and is read `whole` or not."""
+        room = self.limit - self._reserved
+        if size > room or self._sequential:
+            return size <= room and not whole
+        if self._used + size > room:
+            return self._random() < _SHARE_WHEN_FULL
+        return self.demand <= self.limit or self._random() < max(room / self.demand, _LEAST_SHARE)
+
+    def keep(self, slots: Slots, index: int, block: np.ndarray) -> None:
+        with self._lock:
+            if index not in slots:
+                slots[index] = block
+                self._kept.append((slots, index))
+                self._used += block.nbytes
+                self._evict()
+
+    def reserve(self, size: int) -> None:
+        """Set aside `size` bytes of the limit for decoded data that is kept elsewhere."""
+        with self._lock:
+            self._reserved = size
+            self._evict()
+
+    def clear(self) -> None:
+        self.reserve(self.limit + 1)
+        self.reserve(0)
+
+    def _evict(self) -> None:
+        while self._kept and self._used + self._reserved > self.limit:
+            slots, index = self._kept.popleft()
+            self._used -= slots.pop(index).nbytes

@@ -1,0 +1,77 @@
+"""A folder of immutable files, on a local disk or in an object store."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any, BinaryIO
+
+Buffer = bytes | bytearray | memoryview
+Location = str | os.PathLike[str]
+StorageOptions = Mapping[str, Any] | None
+
+
+class Folder(ABC):
+    """Knows only names and bytes. Failures are StorageError; a missing file is NotFoundError.
+
+    Folders pickle, and are safe to use from many threads and after a fork.
+    """
+
+    #: The folder as messages name it: never with a key or a token.
+    path: str
+    #: How many requests are worth having in flight at once; 1 on a local disk.
+    concurrency = 1
+    #: How much of a file's end to fetch in the hope that it holds the whole manifest.
+    tail_bytes = 2**14
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """What is directly in the folder, in any order. Subfolders may be among them."""
+
+    @abstractmethod
+    def subfolders(self) -> list[str]: ...
+
+    @abstractmethod
+    def is_file(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def tail(self, name: str, size: int) -> tuple[bytes, int]:
+        """The last `size` bytes of a file, or all of a smaller one, and the file's size."""
+
+    @abstractmethod
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        """A range of a file; shorter than `size` only if the file ends first."""
+
+    @abstractmethod
+    def open(self, name: str) -> BinaryIO:
+        """A seekable file for stock readers."""
+
+    @abstractmethod
+    def publish(self, name: str, data: Buffer | Iterable[Buffer]) -> None:
+        """Store a file durably. It appears whole or not at all."""
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """Delete a file, if it is there."""
+
+    @abstractmethod
+    def create(self) -> None:
+        """Make the folder and its parents, if they are missing."""
+
+    @abstractmethod
+    def child(self, name: str) -> "Folder": ...
+
+    def read_all(self, name: str) -> bytes:
+        return self.tail(name, 2**62)[0]
+
+    def move(self, name: str, target: "Folder", target_name: str) -> None:
+        """Move a file. After a crash it is in one place or in both."""
+        with self.open(name) as file:
+            target.publish(target_name, iter(lambda: file.read(2**24), b""))
+        self.remove(name)
+
+    def where(self, name: str) -> str:
+        """A file of this folder, as messages name it."""
+        return f"{self.path}/{name}"
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.path!r})"

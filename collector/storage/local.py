@@ -1,0 +1,144 @@
+"""A folder on a local or mounted disk."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterable
+from typing import BinaryIO
+
+from collector.errors import NotFoundError, StorageError
+from collector.storage.folder import Buffer, Folder
+
+_READ = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
+TEMPORARY_SUFFIX = ".collector-tmp"
+
+
+class LocalFolder(Folder):
+    """Holds no file open between calls, so no dataset can run out of descriptors."""
+
+    def __init__(self, path: str) -> None:
+        self.path = os.path.abspath(os.path.expanduser(path))
+        self._prefix = os.path.join(self.path, "")
+
+    def where(self, name: str) -> str:
+        return self._prefix + name
+
+    def names(self) -> list[str]:
+        try:
+            return os.listdir(self.path)
+        except OSError as error:
+            raise _failure("list", self.path, error) from error
+
+    def subfolders(self) -> list[str]:
+        return [name for name in self.names() if os.path.isdir(self._prefix + name)]
+
+    def is_file(self, name: str) -> bool:
+        return os.path.isfile(self._prefix + name)
+
+    def tail(self, name: str, size: int) -> tuple[bytes, int]:
+        try:
+            descriptor = os.open(self._prefix + name, _READ)
+            try:
+                total = os.fstat(descriptor).st_size
+                return _read(descriptor, max(0, total - size), min(size, total)), total
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise _failure("read", self._prefix + name, error) from error
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        try:
+            descriptor = os.open(self._prefix + name, _READ)
+            try:
+                return _read(descriptor, offset, size)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise _failure("read", self._prefix + name, error) from error
+
+    def open(self, name: str) -> BinaryIO:
+        try:
+            return open(self._prefix + name, "rb")
+        except OSError as error:
+            raise _failure("read", self._prefix + name, error) from error
+
+    def publish(self, name: str, data: Buffer | Iterable[Buffer]) -> None:
+        temporary = f"{self._prefix}.{os.urandom(8).hex()}{TEMPORARY_SUFFIX}"
+        try:
+            with open(temporary, "xb") as file:
+                file.writelines(
+                    [data] if isinstance(data, bytes | bytearray | memoryview) else data
+                )
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(temporary, self._prefix + name)
+            self._sync()
+        except BaseException as error:
+            with contextlib.suppress(OSError):
+                os.remove(temporary)
+            if isinstance(error, OSError) and not isinstance(error, StorageError):
+                raise _failure("write", self._prefix + name, error) from error
+            raise
+
+    def remove(self, name: str) -> None:
+        try:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(self._prefix + name)
+        except OSError as error:
+            raise _failure("delete", self._prefix + name, error) from error
+
+    def move(self, name: str, target: Folder, target_name: str) -> None:
+        if isinstance(target, LocalFolder):
+            with contextlib.suppress(OSError):
+                return os.rename(self._prefix + name, target.where(target_name))
+        super().move(name, target, target_name)
+
+    def create(self) -> None:
+        try:
+            os.makedirs(self.path, exist_ok=True)
+        except OSError as error:
+            raise _failure("create the folder", self.path, error) from error
+
+    def child(self, name: str) -> "LocalFolder":
+        return LocalFolder(self._prefix + name)
+
+    def _sync(self) -> None:
+        """Make the rename durable, where the system lets a folder be synced."""
+        with contextlib.suppress(OSError):
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def _seek_and_read(descriptor: int, size: int, offset: int) -> bytes:
+    os.lseek(descriptor, offset, os.SEEK_SET)
+    return os.read(descriptor, size)
+
+
+_pread = getattr(os, "pread", _seek_and_read)
+
+
+def _read(descriptor: int, offset: int, size: int) -> bytes:
+    data: bytes = _pread(descriptor, size, offset)
+    while len(data) < size and (more := _pread(descriptor, size - len(data), offset + len(data))):
+        data += more
+    return data
+
+
+_ADVICE = {
+    errno.ENOENT: "Check the path.",
+    errno.ENOSPC: "Free some space.",
+    errno.EACCES: "Check its permissions.",
+    errno.EEXIST: "A file has that name; give a folder.",
+    errno.ENOTDIR: "Give a folder, or a shard that ends in .npz, .h5, .hdf5 or .parquet.",
+}
+
+
+def _failure(verb: str, path: str, error: OSError) -> StorageError:
+    kind = NotFoundError if isinstance(error, FileNotFoundError) else StorageError
+    advice = _ADVICE.get(error.errno or 0, "")
+    failure = kind(f"Cannot {verb} {path}: {error.strerror or error}. {advice}".rstrip())
+    failure.errno = error.errno
+    return failure
