@@ -1,0 +1,1 @@
+"""The three containers, behind one protocol (see `base`)."""

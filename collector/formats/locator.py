@@ -1,0 +1,46 @@
+"""The locator: fixed-width text near a shard's end that says where its manifest is."""
+
+import io
+import re
+from typing import NamedTuple
+
+from collector.storage.codecs import crc32
+
+MAGIC = b"COLLECTOR:"
+_TEMPLATE = MAGIC + b"%016x:%08x:%08x:%016x:%08x"
+_PATTERN = re.compile(
+    MAGIC + rb"([0-9a-f]{16}):([0-9a-f]{8}):([0-9a-f]{8}):([0-9a-f]{16}):([0-9a-f]{8})"
+)
+#: Holds the locator's place until the rest of the file is written.
+PLACEHOLDER = _TEMPLATE % (0, 0, 0, 0, 0)
+SIZE = len(PLACEHOLDER)
+
+
+class Locator(NamedTuple):
+    """`file_crc` covers every byte but the locator's own, which start at `position`."""
+
+    offset: int
+    size: int
+    crc: int
+    file_size: int
+    file_crc: int
+    position: int
+
+
+def seal(file: io.BytesIO, manifest: bytes, offset: int, position: int) -> io.BytesIO:
+    """Overwrite the placeholder at `position`, given the manifest and its offset."""
+    with file.getbuffer() as view:
+        file_crc = crc32(view[position + SIZE :], crc32(view[:position]))
+        fields = (offset, len(manifest), crc32(manifest), len(view), file_crc)
+        view[position : position + SIZE] = _TEMPLATE % fields
+    return file
+
+
+def find(tail: bytes, file_size: int, *, at_end: bool) -> Locator | None:
+    """Return the last locator in the end of a file; with `at_end`, only one that closes it."""
+    at = len(tail) - SIZE if at_end else tail.rfind(MAGIC)
+    match = _PATTERN.match(tail, at) if at >= 0 else None
+    if match is None:
+        return None
+    offset, size, crc, expected, file_crc = (int(field, 16) for field in match.groups())
+    return Locator(offset, size, crc, expected, file_crc, file_size - len(tail) + at)

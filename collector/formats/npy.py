@@ -1,0 +1,60 @@
+"""The header of an npy member, through numpy's own functions. Nothing is ever unpickled."""
+
+import functools
+import io
+import math
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+MAX_HEADER = 10_000 + 12
+
+
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+
+class Header(NamedTuple):
+    """`size` is the header's own length in bytes."""
+
+    shape: tuple[int, ...]
+    fortran: bool
+    dtype: np.dtype
+    size: int
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+
+def write_header(array: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    described = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+    npy_format.write_array_header_1_0(file, described)
+    return file.getvalue()
+
+
+def read_header(file: Readable) -> Header:
+    """Raises ValueError if the file does not start with a sound header."""
+    head = file.read(10)
+    if head[6:7] != b"\x01":
+        head += file.read(2)
+    length = int.from_bytes(head[8:], "little")
+    if not head.startswith(npy_format.MAGIC_PREFIX) or length > MAX_HEADER:
+        raise ValueError("a member is not an npy array")
+    return _parse(head + file.read(length))
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse(data: bytes) -> Header:
+    file = io.BytesIO(data)
+    first = npy_format.read_magic(file) == (1, 0)
+    try:
+        read = npy_format.read_array_header_1_0 if first else npy_format.read_array_header_2_0
+        shape, fortran, dtype = read(file)
+    except Exception as error:  # numpy lets the errors of Python's own parser through.
+        raise ValueError(f"a member has a bad npy header ({type(error).__name__})") from error
+    if any(not 0 <= n < 2**40 for n in shape):
+        raise ValueError(f"a member has the shape {shape}")
+    return Header(shape, fortran and len(shape) > 1, dtype, len(data))

@@ -1,0 +1,60 @@
+"""Opening a shard of any format and version. One with a manifest takes at most two reads."""
+
+from collector.errors import CorruptShardError, UsageError
+from collector.formats import locator
+from collector.formats.plain_npz import PlainShard
+from collector.formats.registry import format_of
+from collector.formats.shard import BlockShard, Shard
+from collector.schema.manifest import MAX_MANIFEST_BYTES, decode_manifest
+from collector.storage.blocks import damaged
+from collector.storage.codecs import MAX_RATIO, crc32
+from collector.storage.folder import Folder
+
+#: Bools take one bit each before they are compressed.
+_MAX_EXPANSION = 8 * max(MAX_RATIO.values())
+
+
+class RewrittenShardError(CorruptShardError):
+    """The file may be sound, but it is not as this library wrote it: `convert` can import it."""
+
+
+def open_shard(folder: Folder, name: str) -> Shard:
+    format, where = format_of(name), folder.where(name)
+    if format is None:
+        raise UsageError(f"{where} is not a shard: expected .npz, .h5, .hdf5 or .parquet.")
+    tail, size = folder.tail(name, folder.tail_bytes)
+    found = locator.find(tail, size, at_end=format.name != "parquet")
+    if found is None and format.name == "parquet":
+        if not tail.endswith(b"PAR1"):
+            raise damaged(where, "it is cut off or is not a Parquet file")
+        footer = int.from_bytes(tail[-8:-4], "little") + 8
+        if len(tail) < footer <= min(size, 2 * MAX_MANIFEST_BYTES):
+            tail = folder.read(name, size - footer, footer)
+            found = locator.find(tail, size, at_end=False)
+    if found is None:
+        if format.name == "npz":
+            return PlainShard(folder, name, size)
+        raise _rewritten(where, "has no manifest where a shard has one")
+    if found.file_size != size:
+        raise _rewritten(where, f"has {size} bytes, but was written with {found.file_size}")
+    if found.size > MAX_MANIFEST_BYTES or found.offset + found.size > size:
+        limit = MAX_MANIFEST_BYTES >> 20
+        raise damaged(where, f"its manifest lies outside the file or exceeds {limit} MiB")
+    at = found.offset - (size - len(tail))
+    data = tail[at : at + found.size] if at >= 0 else folder.read(name, found.offset, found.size)
+    if crc32(data) != found.crc:
+        raise damaged(where, "the checksum of its manifest is wrong")
+    shard = BlockShard(folder, name, format, found, decode_manifest(data, where))
+    if shard.rows * sum([column.row_bytes for column in shard.columns]) > size * _MAX_EXPANSION:
+        raise damaged(where, "its manifest claims more bytes than the file can hold")
+    return shard
+
+
+def _rewritten(where: str, problem: str) -> RewrittenShardError:
+    error = RewrittenShardError(
+        f"{where} {problem}: it is cut off, or another tool wrote or rewrote it. `collector "
+        f"convert` imports a file that its own library still reads; restore any other from a "
+        f"copy, or move it out of the folder."
+    )
+    error.path = where
+    return error

@@ -1,0 +1,216 @@
+"""Parquet shards: one row a step, one data page a block.
+
+pyarrow writes them. Every column is required and plainly encoded, so a decoded page ends in its
+values, and the block reader needs no Parquet library.
+"""
+
+import io
+import math
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from collector.errors import CorruptShardError
+from collector.formats import locator
+from collector.formats.base import (
+    LIGHT_BLOCK_BYTES,
+    LIGHT_BLOCK_ROWS,
+    STOCK_BYTES,
+    Builder,
+    BuildOptions,
+    EncodeManifest,
+    StockReader,
+    row_slices,
+)
+from collector.formats.parquet_pages import Page, data_pages
+from collector.schema.columns import MANIFEST_NAME, Arrays, Column
+from collector.schema.manifest import Layout
+from collector.schema.records import Part
+from collector.storage import codecs, encodings
+
+#: Keeps every Arrow array far below the 2 GiB that its 32-bit offsets reach.
+ROW_GROUP_BYTES = 2**26
+_LEVELS = {"zstd": codecs.ZSTD_LEVEL, "lz4": 9}
+_INDEX = (pa.field("episode_id", pa.string(), False), pa.field("step", pa.int64(), False))
+
+
+class ShardBuilder(Builder):
+    def __init__(self, columns: Sequence[Column], options: BuildOptions) -> None:
+        super().__init__(columns, options)
+        fields = [pa.field(column.name, _arrow_type(column), False) for column in columns]
+        self._schema = pa.schema([*fields, *_INDEX])
+        # A page closes when, after a batch of rows, it has reached the page size. With these two
+        # numbers each heavy column closes its pages at its own block length, and light ones later.
+        heavy = [(options.rows_per_block(c.row_bytes), c.row_bytes) for c in columns if c.heavy]
+        self._file = io.BytesIO()
+        self._writer = pq.ParquetWriter(
+            self._file,
+            self._schema,
+            compression=options.codec,
+            compression_level=_LEVELS[options.codec],
+            use_dictionary=["episode_id"],
+            column_encoding={"step": "DELTA_BINARY_PACKED"},
+            write_statistics=["episode_id", "step"]
+            + [c.name for c in columns if not c.shape and not c.text],
+            data_page_version="1.0",
+            data_page_size=min((rows * size for rows, size in heavy), default=LIGHT_BLOCK_BYTES),
+            write_batch_size=min((rows for rows, _ in heavy), default=1024),
+            max_rows_per_page=max([LIGHT_BLOCK_ROWS, *(rows for rows, _ in heavy)]),
+            write_page_index=True,  # It also makes pages of lists start at the start of a row.
+        )
+        self._blocks = [array("q") for _ in columns]
+
+    def add(self, arrays: Arrays, parts: Sequence[Part]) -> None:
+        lengths = np.array([part.rows for part in parts])
+        total = int(lengths.sum())
+        shift = np.array([part.start for part in parts]) - (lengths.cumsum() - lengths)
+        steps = np.arange(total, dtype=np.int64) + np.repeat(shift, lengths)
+        owners = np.repeat(np.arange(len(parts), dtype=np.int32), lengths)
+        ids = _strings([part.id for part in parts])
+        row_bytes = 64 + sum(values.nbytes for values in arrays.values()) // total
+        for rows in row_slices(total, max(1, ROW_GROUP_BYTES // row_bytes)):
+            columns = [_to_arrow(column, arrays[column.name][rows]) for column in self.columns]
+            columns += [ids.take(_numbers(owners[rows])), _numbers(steps[rows])]
+            start, count = self._file.tell(), rows.stop - rows.start
+            self._writer.write_table(pa.Table.from_arrays(columns, schema=self._schema), count)
+            self._list_pages(start, count)
+        self.size = self._file.tell()
+
+    def _list_pages(self, start: int, rows: int) -> None:
+        """Add the pages of the row group at `start` to the block tables."""
+        with self._file.getbuffer() as view:
+            pages = data_pages(view, start, len(view))
+            for column, blocks in zip(self.columns, self._blocks, strict=True):
+                per_row = 1 if column.heavy else max(1, math.prod(column.shape))
+                left = rows
+                while left > 0:
+                    page = next(pages)
+                    count, split = divmod(page.values, per_row)
+                    left -= count
+                    if split or left < 0:
+                        raise CorruptShardError(f"pyarrow split a row of column {column.name!r}.")
+                    if count and 0 not in column.shape:
+                        with view[page.offset : page.offset + page.size] as data:
+                            skip = self._levels_size(column, page, count, data)
+                            crc = codecs.crc32(data)
+                        blocks.extend((page.offset, page.size, crc, count, page.decoded, skip))
+
+    def _levels_size(self, column: Column, page: Page, rows: int, data: memoryview) -> int:
+        """The bytes that a page of lists spends on their structure, before its values."""
+        if not column.text:
+            return page.decoded - encodings.least_bytes(_encoding(column), column, 0, rows)
+        skip = 0
+        if column.shape:
+            plain = codecs.decode(self.options.codec, bytes(data), page.decoded)
+            for _ in ("repetition", "definition"):
+                skip += 4 + int.from_bytes(plain[skip : skip + 4].tobytes(), "little")
+        return skip
+
+    def finish(self, encode_manifest: EncodeManifest) -> io.BytesIO:
+        layouts = [
+            Layout(self.options.codec, _encoding(column), blocks)
+            for column, blocks in zip(self.columns, self._blocks, strict=True)
+        ]
+        manifest, start = encode_manifest(layouts), self._file.tell()
+        self._writer.add_key_value_metadata(
+            {MANIFEST_NAME: manifest, "collector_locator": locator.PLACEHOLDER}
+        )
+        self._writer.close()
+        self._file.seek(start)
+        footer = self._file.read()
+        offset = start + footer.index(manifest)
+        return locator.seal(
+            self._file, manifest, offset, start + footer.rindex(locator.PLACEHOLDER)
+        )
+
+
+def _encoding(column: Column) -> str:
+    if column.text:
+        return "strings"
+    if column.heavy:
+        return "raw"
+    if column.dtype.kind == "b":
+        return "bits"
+    return "int32" if column.dtype.kind in "iu" and column.dtype.itemsize < 4 else "raw"
+
+
+def _arrow_type(column: Column) -> pa.DataType:
+    if column.heavy:
+        return pa.binary(column.row_bytes)
+    kind = pa.string() if column.text else pa.from_numpy_dtype(column.dtype)
+    if 0 in column.shape:  # Parquet readers refuse a fixed-size list of nothing.
+        return pa.list_(pa.field("element", kind, False))
+    for size in reversed(column.shape):
+        kind = pa.list_(pa.field("element", kind, False), size)
+    return kind
+
+
+# Arrays are built from buffers: that copies nothing, and pa.array would import pandas.
+def _numbers(values: np.ndarray) -> pa.Array:
+    data = np.packbits(values, bitorder="little") if values.dtype == bool else values
+    buffer = pa.py_buffer(codecs.as_bytes(data))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), values.size, [None, buffer])
+
+
+def _strings(items: list[str]) -> pa.Array:
+    encoded = [item.encode() for item in items]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
+    return pa.Array.from_buffers(pa.string(), len(items), buffers)
+
+
+def _to_arrow(column: Column, values: np.ndarray) -> pa.Array:
+    kind, rows = _arrow_type(column), len(values)
+    if column.heavy:
+        return pa.Array.from_buffers(kind, rows, [None, pa.py_buffer(codecs.as_bytes(values))])
+    result = _strings(values.ravel().tolist()) if column.text else _numbers(values.ravel())
+    if 0 in column.shape:
+        offsets = pa.py_buffer(np.zeros(rows + 1, np.int32))
+        return pa.Array.from_buffers(kind, rows, [None, offsets], children=[result])
+    for size in reversed(column.shape):
+        kind = pa.list_(pa.field("element", result.type, False), size)
+        result = pa.Array.from_buffers(kind, len(result) // size, [None], children=[result])
+    return result
+
+
+class Stock(StockReader):
+    def __init__(self, file: BinaryIO) -> None:
+        self._parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+
+    def manifest(self) -> bytes | None:
+        return (self._parquet.metadata.metadata or {}).get(MANIFEST_NAME.encode())
+
+    def names(self) -> list[str]:
+        index = {field.name for field in _INDEX}
+        return [name for name in self._parquet.schema_arrow.names if name not in index]
+
+    def chunks(self, name: str, column: Column | None = None) -> Iterator[np.ndarray]:
+        kind = self._parquet.schema_arrow.field(name).type
+        row_bytes = kind.byte_width if pa.types.is_fixed_size_binary(kind) else 1024
+        rows = max(1, STOCK_BYTES // max(1, row_bytes))
+        for batch in self._parquet.iter_batches(rows, columns=[name], use_threads=False):
+            yield _to_numpy(name, batch.column(name), column)
+
+
+def _to_numpy(name: str, values: pa.Array, column: Column | None) -> np.ndarray:
+    shape = [len(values)]
+    while pa.types.is_nested(values.type) and not values.null_count:
+        lengths = values.value_lengths().unique()
+        if len(lengths) > 1:
+            raise ValueError(f"column {name!r} holds lists of different lengths")
+        shape.append(lengths[0].as_py() if len(lengths) else 0)
+        values = values.flatten()
+    if values.null_count:
+        raise ValueError(f"column {name!r} holds nulls")
+    items = values.to_numpy(zero_copy_only=False)
+    if items.dtype == object and len(items) and isinstance(items[0], bytes):
+        if column is None:
+            raise ValueError(f"column {name!r} holds bytes whose dtype and shape are not known")
+        return np.frombuffer(b"".join(items), column.dtype).reshape(shape[0], *column.shape)
+    if column is not None and 0 in column.shape:
+        shape = [shape[0], *column.shape]
+    return (items.astype(str) if items.dtype == object else items).reshape(shape)
