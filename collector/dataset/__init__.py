@@ -1,0 +1,1 @@
+"""Writing, opening, checking and tidying a folder of shards."""

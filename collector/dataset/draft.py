@@ -1,0 +1,103 @@
+"""Chunks of rows on their way to disk, and the shard that is being assembled from them."""
+
+import math
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import orjson
+
+from collector.formats.base import BuildOptions
+from collector.formats.registry import Format
+from collector.schema.columns import FLAG_COLUMNS, Arrays, Column, filler
+from collector.schema.manifest import Manifest, encode_manifest
+from collector.schema.records import Part, flag_arrays, new_id
+
+#: A shard closes well before its manifest nears the readers' limit.
+_FULL_MANIFEST_BYTES = 2**24
+#: About what one part costs in a manifest, and in memory beside its arrays.
+PART_OVERHEAD = 160
+_BLOCK_OVERHEAD = 40
+
+
+class Chunk:
+    """The rows of one or more parts, end to end and without flags. Its arrays never change."""
+
+    __slots__ = ("arrays", "columns", "due", "held", "nbytes", "number", "parts")
+
+    def __init__(self, columns: tuple[Column, ...], arrays: Arrays, parts: list[Part]) -> None:
+        self.columns, self.arrays, self.parts = columns, arrays, parts
+        self.nbytes = sum([array.nbytes for array in arrays.values()]) + PART_OVERHEAD * len(parts)
+        self.number, self.due, self.held = 0, math.inf, False
+
+    def take(self, count: int) -> tuple["Chunk", "Chunk"]:
+        """Split after `count` parts."""
+        rows = sum(part.rows for part in self.parts[:count])
+        head = {name: array[:rows] for name, array in self.arrays.items()}
+        tail = {name: array[rows:] for name, array in self.arrays.items()}
+        return (
+            Chunk(self.columns, head, self.parts[:count]),
+            Chunk(self.columns, tail, self.parts[count:]),
+        )
+
+
+class Draft:
+    """One shard in the making."""
+
+    def __init__(self, format: Format, columns: tuple[Column, ...], options: BuildOptions) -> None:
+        self._format, self._columns = format, columns
+        self._builder = format.builder((*columns, *FLAG_COLUMNS), options)
+        self._blocks_per_row = sum(1 / options.rows_per_block(c.row_bytes) for c in columns)
+        self._manifest_bytes = 0
+        self.parts: list[Part] = []
+
+    @property
+    def size(self) -> int:
+        return self._builder.size + self._manifest_bytes
+
+    def accepts(self, chunk: Chunk) -> bool:
+        """Whether the shard has all of the chunk's columns."""
+        return chunk.columns is self._columns or set(chunk.columns) <= set(self._columns)
+
+    def full(self, shard_bytes: int) -> bool:
+        if not self._format.many_episodes or self._manifest_bytes >= _FULL_MANIFEST_BYTES:
+            return True
+        return self.size >= shard_bytes - shard_bytes // 16
+
+    def add(self, chunks: Sequence[Chunk]) -> None:
+        parts = [part for chunk in chunks for part in chunk.parts]
+        arrays = flag_arrays(parts)
+        for column in self._columns:
+            name = column.name
+            pieces = [
+                chunk.arrays[name]
+                if name in chunk.arrays
+                else filler(column, sum(part.rows for part in chunk.parts))
+                for chunk in chunks
+            ]
+            arrays[name] = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        self._builder.add(arrays, parts)
+        self.parts += parts
+        self._manifest_bytes += PART_OVERHEAD * len(parts)
+        self._manifest_bytes += len(orjson.dumps([part.metadata for part in parts]))
+        self._manifest_bytes += int(_BLOCK_OVERHEAD * self._blocks_per_row * len(arrays["is_last"]))
+
+    def finish(self, replaces: Sequence[str] = ()) -> tuple[str, memoryview]:
+        """Return the shard's file name and its bytes."""
+        columns = (*self._columns, *FLAG_COLUMNS)
+        file = self._builder.finish(
+            lambda layouts: encode_manifest(Manifest(columns, layouts, self.parts, replaces))
+        )
+        return self._name(unique=bool(replaces)), file.getbuffer()
+
+    def _name(self, unique: bool) -> str:
+        """`<timestamp>-<id>-<rows>`: PlaNet's and Dreamer's loaders read the last field."""
+        first = self.parts[0]
+        stamp = time.strftime("%Y%m%dT%H%M%S", time.gmtime(first.created // 10**6))
+        if self._format.many_episodes or unique:
+            key = new_id()
+        elif first.start or first.revision or not first.last:
+            key = f"{first.id}-part{first.start:09d}.{new_id()[:8]}"
+        else:
+            key = first.id
+        return f"{stamp}-{key}-{sum(part.rows for part in self.parts)}{self._format.suffixes[0]}"

@@ -1,0 +1,113 @@
+"""Finding the shards of a folder while others write and tidy it."""
+
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from collector.errors import CollectorError, NotFoundError, StorageError, UsageError
+from collector.formats.opening import open_shard
+from collector.formats.registry import format_of
+from collector.formats.shard import Shard
+from collector.storage.folder import Folder, Location, StorageOptions
+from collector.storage.locate import locate, locate_file
+from collector.storage.pool import Pool
+
+Sources = Location | Folder | Iterable[Location | Folder]
+
+
+class Source(NamedTuple):
+    """A folder, or with `name` one shard in it."""
+
+    folder: Folder
+    name: str | None = None
+
+    def __str__(self) -> str:
+        return self.folder.where(self.name) if self.name else self.folder.path
+
+
+def find_sources(paths: Sources, storage_options: StorageOptions = None) -> list[Source]:
+    single = isinstance(paths, str | bytes | os.PathLike | Folder) or not isinstance(
+        paths, Iterable
+    )
+    sources = {}
+    for path in [paths] if single else paths:  # type: ignore[union-attr]
+        source = Source(locate(path, storage_options))  # type: ignore[arg-type]
+        if not isinstance(path, Folder) and format_of(os.path.basename(source.folder.path)):
+            folder, name = locate_file(path, storage_options)  # type: ignore[arg-type]
+            source = Source(folder, name) if folder.is_file(name) else source
+        sources[str(source)] = source
+    if not sources:
+        raise UsageError("Expected at least one folder or shard, got an empty list.")
+    return list(sources.values())
+
+
+def shard_names(names: Iterable[str]) -> list[str]:
+    return sorted(name for name in names if format_of(name))
+
+
+def stable_names(folder: Folder) -> set[str]:
+    """List a folder until no shard has gone since the listing before.
+
+    Housekeeping publishes a shard and then removes those that it replaces. A listing that overlaps
+    both steps can miss both, but then the next one has the new shard.
+    """
+    before = set(folder.names())
+    while True:
+        names = set(folder.names())
+        if not shard_names(before - names):
+            return names
+        before = names
+
+
+def try_open(folder: Folder, name: str) -> Shard | CollectorError | None:
+    """Return the shard, or why it does not open; None if the name is that of a subfolder."""
+    try:
+        return open_shard(folder, name)
+    except StorageError as error:
+        if not isinstance(error, NotFoundError) and name in folder.subfolders():
+            return None
+        return error
+    except CollectorError as error:
+        return error
+
+
+def try_open_all(folder: Folder, names: list[str]) -> list[Shard | CollectorError | None]:
+    pool = Pool(folder.concurrency)
+    try:
+        return pool.map(lambda name: try_open(folder, name), names)
+    finally:
+        pool.close()
+
+
+class Scan(NamedTuple):
+    """The shards of a source, those that other shards replace, and the files that do not open."""
+
+    shards: dict[str, Shard]
+    replaced: dict[str, Shard]
+    failures: dict[str, CollectorError]
+    names: set[str]
+
+
+def scan(source: Source, known: dict[str, Shard] | None = None) -> Scan:
+    """Open the shards of a source, other than those `known` by name."""
+    opened = dict(known or {})
+    missing: set[str] = set()
+    while True:
+        names = {source.name} if source.name else stable_names(source.folder)
+        opened = {name: shard for name, shard in opened.items() if name in names}
+        new = shard_names(names - opened.keys())
+        failures = {}
+        for name, result in zip(new, try_open_all(source.folder, new), strict=True):
+            if isinstance(result, Shard):
+                opened[name] = result
+            elif result is not None:
+                failures[name] = result
+        # A name that is listed twice and cannot be found either time is a broken link.
+        gone = {name for name, error in failures.items() if isinstance(error, NotFoundError)}
+        if gone <= missing:
+            break
+        missing |= gone
+    obsolete = {old for shard in opened.values() for old in shard.replaces if old != shard.name}
+    replaced = {name: opened.pop(name) for name in obsolete if name in opened}
+    failures = {name: error for name, error in failures.items() if name not in obsolete}
+    return Scan(opened, replaced, failures, names)

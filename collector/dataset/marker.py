@@ -1,0 +1,34 @@
+"""The file that marks a folder as the output of a conversion that has not finished."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+
+from collector.errors import ConversionError, NotFoundError
+from collector.storage.folder import Folder
+
+MARKER = "UNFINISHED-CONVERSION.json"
+
+
+def write_marker(folder: Folder, job: Mapping[str, Any]) -> None:
+    """`job` says what is being converted. With `"append": true` the folder still opens."""
+    folder.publish(MARKER, orjson.dumps(job, option=orjson.OPT_INDENT_2))
+
+
+def read_marker(folder: Folder) -> dict[str, Any] | None:
+    """None if there is no marker; an empty dict if it cannot be read."""
+    try:
+        job = orjson.loads(folder.read_all(MARKER))
+    except NotFoundError:
+        return None
+    except orjson.JSONDecodeError:
+        return {}
+    return job if isinstance(job, dict) else {}
+
+
+def unfinished(folder: Folder) -> ConversionError:
+    return ConversionError(
+        f"{folder.path} is the output of a conversion that has not finished. Run the same "
+        f"`collector convert` again to resume it, or delete {MARKER} there to use it as it is."
+    )

@@ -1,0 +1,144 @@
+"""Summaries of a dataset, made from its manifests alone."""
+
+import html
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import orjson
+
+from collector.dataset.snapshot import Snapshot
+from collector.schema.records import Part
+from collector.schema.values import spell
+
+if TYPE_CHECKING:
+    import pyarrow
+
+
+def ending(part: Part) -> str:
+    """How an episode ended, in a word or two. A termination outranks a time limit."""
+    if not part.last:
+        return "unfinished"
+    if part.terminated:
+        return "terminated"
+    if part.truncated:
+        return "truncated"
+    return "unknown" if None in (part.terminated, part.truncated) else "cut short"
+
+
+def summarize(snapshot: Snapshot) -> dict[str, Any]:
+    """Return counts, returns, lengths, endings and sizes as strict JSON.
+
+    Sizes are those of the shards that hold the episodes, whole.
+    """
+    entries = snapshot.entries
+    shards = {entry.shard for entry in entries}
+    shards.update(segment.shard for entry in entries for segment in entry.joined or ())
+    stored_rows = sum(shard.rows for shard in shards)
+    environments = dict.fromkeys(filter(None, (entry.part.environment for entry in entries)))
+    labels = ((e.recipe or {}).get("descriptor") or (e.spec or {}).get("id") for e in environments)
+    columns = {}
+    for name, column in snapshot.columns.items():
+        size = sum(shard.stored_bytes(name) for shard in shards)
+        decoded = stored_rows * column.row_bytes
+        columns[name] = {
+            "dtype": column.dtype_name,
+            "shape": list(column.shape),
+            "optional": column.optional,
+            "bytes": size,
+            "ratio": decoded / size if size and decoded else None,
+        }
+    return {
+        "episodes": len(entries),
+        "steps": int(snapshot.rows.sum()) - len(entries),
+        "shards": len(shards),
+        "bytes": sum(shard.size for shard in shards),
+        "formats": sorted({shard.format.name for shard in shards}),
+        "versions": sorted({shard.version for shard in shards}),
+        "environments": list(dict.fromkeys(str(label) for label in labels if label)),
+        "return": _spread(np.array([entry.part.total_reward for entry in entries])),
+        "length": _spread(snapshot.rows - 1),
+        "endings": dict(Counter(ending(entry.part) for entry in entries).most_common()),
+        "columns": columns,
+    }
+
+
+def _spread(values: np.ndarray) -> dict[str, Any] | None:
+    if not len(values):
+        return None
+    measures = {"mean": np.mean, "std": np.std, "min": np.min, "median": np.median, "max": np.max}
+    with np.errstate(all="ignore"):
+        return {name: spell(measure(values).item()) for name, measure in measures.items()}  # type: ignore[operator]
+
+
+def human_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"
+
+
+def as_tables(summary: dict[str, Any]) -> tuple[list[tuple[str, ...]], list[tuple[str, ...]]]:
+    """A summary as text cells: facts by label, and the columns under a header row."""
+    facts: list[tuple[str, ...]] = [(key, f"{summary[key]:,}") for key in ("episodes", "steps")]
+    if not summary["episodes"]:
+        return facts, []
+    kinds = f"{', '.join(summary['formats'])}; version {', '.join(map(str, summary['versions']))}"
+    per_step = human_bytes(summary["bytes"] / max(1, summary["steps"]))
+    facts.append(("shards", f"{summary['shards']:,} ({kinds})"))
+    facts.append(("size", f"{human_bytes(summary['bytes'])} ({per_step} a step)"))
+    if summary["environments"]:
+        facts.append(("environment", ", ".join(summary["environments"])))
+    for key in ("return", "length"):
+        facts.append((key, "  ".join(f"{k} {float(v):.6g}" for k, v in summary[key].items())))
+    facts.append(("endings", ", ".join(f"{n:,} {kind}" for kind, n in summary["endings"].items())))
+    columns: list[tuple[str, ...]] = [("column", "dtype", "shape", "size", "compression")]
+    for name, column in summary["columns"].items():
+        label = f"{name} (optional)" if column["optional"] else name
+        ratio = f"{column['ratio']:.1f}x" if column["ratio"] else "-"
+        shape, size = str(tuple(column["shape"])), human_bytes(column["bytes"])
+        columns.append((label, column["dtype"], shape, size, ratio))
+    return facts, columns
+
+
+def as_html(title: str, summary: dict[str, Any]) -> str:
+    def row(cells: tuple[str, ...], heads: int) -> str:
+        tags = ["th" if index < heads else "td" for index in range(len(cells))]
+        items = zip(tags, map(html.escape, cells), strict=True)
+        return (
+            "<tr>" + "".join(f'<{t} style="text-align:left">{c}</{t}>' for t, c in items) + "</tr>"
+        )
+
+    facts, columns = as_tables(summary)
+    top = "".join(row(cells, 1) for cells in facts)
+    bottom = "".join(row(cells, 0 if index else len(cells)) for index, cells in enumerate(columns))
+    return f"<div><b>{html.escape(title)}</b><table>{top}</table><table>{bottom}</table></div>"
+
+
+def episode_table(snapshot: Snapshot) -> "pyarrow.Table":
+    import pyarrow as pa
+
+    parts = [entry.part for entry in snapshot.entries]
+    seeds = [part.seed for part in parts]
+    known = [seed for seed in seeds if seed is not None]
+    low, high = min(known, default=0), max(known, default=0)
+    if low >= -(2**63) and high < 2**63:
+        seed_column = pa.array(seeds, pa.int64())
+    elif low >= 0 and high < 2**64:
+        seed_column = pa.array(seeds, pa.uint64())
+    else:
+        seed_column = pa.array([None if seed is None else str(seed) for seed in seeds], pa.string())
+    return pa.table(
+        {
+            "id": pa.array([part.id for part in parts], pa.string()),
+            "steps": pa.array(snapshot.rows - 1, pa.int64()),
+            "total_reward": pa.array([part.total_reward for part in parts], pa.float64()),
+            "terminated": pa.array([part.terminated for part in parts], pa.bool_()),
+            "truncated": pa.array([part.truncated for part in parts], pa.bool_()),
+            "seed": seed_column,
+            "created": pa.array([part.created for part in parts], pa.timestamp("us", "UTC")),
+            "group": pa.array([part.group for part in parts], pa.string()),
+            "metadata": pa.array([orjson.dumps(part.metadata) for part in parts], pa.string()),
+        }
+    )

@@ -1,0 +1,323 @@
+"""Writer: stores episodes that are already arrays."""
+
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from collector import _checks
+from collector.dataset.draft import Chunk
+from collector.dataset.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
+from collector.dataset.reading import row_ranges
+from collector.errors import SchemaError, UsageError
+from collector.schema import records, spaces
+from collector.schema.columns import DTYPES, FLAGS, Arrays, Column, column_of, is_action
+from collector.schema.environment import describe_environment
+from collector.schema.records import EpisodeRecord, Part
+from collector.schema.values import as_array, as_metadata, chosen_dtypes, fit, flatten
+from collector.storage.folder import Folder, Location, StorageOptions
+
+
+class Writer:
+    """Adds episodes to a folder, beside any number of other writers.
+
+    Compression and I/O run in the background. Their errors surface in the next call, and the
+    episodes stay queued, so that `flush` can try again.
+
+    Args:
+        format: "npz", "hdf5" or "parquet". By default that of the folder's shards, else npz.
+        compression: "deflate" for npz; "gzip" or "zstd" for HDF5; "zstd" or "lz4" for Parquet.
+        dtypes: The dtype to store, by column. A float dtype may round.
+        shard_bytes: The size at which an HDF5 or Parquet shard is published. It is built in memory.
+        flush_seconds: How long an episode may wait to be published. The default is 2, but in
+            worker processes 0, which publishes before `write` returns.
+        part_bytes: An episode that is larger, decoded, is stored in parts.
+        block_rows: The rows in a block of a heavy column. By default they take 200 to 400 KB.
+        threads: How many threads compress npz and HDF5 blocks. By default up to 4.
+        observation_space, action_space: Kept in the schema.
+    """
+
+    def __init__(
+        self,
+        path: Location | Folder,
+        format: str | None = None,
+        *,
+        compression: str | None = None,
+        dtypes: Mapping[str, Any] | None = None,
+        shard_bytes: int = DEFAULT_SHARD_BYTES,
+        flush_seconds: float | None = None,
+        part_bytes: int = DEFAULT_PART_BYTES,
+        block_rows: int | None = None,
+        threads: int | None = None,
+        observation_space: gymnasium.Space | None = None,
+        action_space: gymnasium.Space | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        self._part_bytes = _checks.whole_number("part_bytes", part_bytes)
+        self._environment = describe_environment(observation_space, action_space)
+        leaves = [] if action_space is None else spaces.leaf_columns(action_space, "action")
+        self._casts = {"reward": DTYPES["float32"]} | {c.name: c.dtype for c in leaves}
+        self._casts |= chosen_dtypes(dtypes)
+        self._publisher = Publisher(
+            path,
+            format,
+            compression=compression,
+            shard_bytes=shard_bytes,
+            flush_seconds=flush_seconds,
+            block_rows=block_rows,
+            threads=threads,
+            storage_options=storage_options,
+        )
+        self._closed = False
+
+    @property
+    def format(self) -> str:
+        return self._publisher.format.name
+
+    def write(
+        self,
+        episode: Mapping[str, Any],
+        *,
+        terminated: bool | None = None,
+        truncated: bool | None = None,
+        seed: int | None = None,
+        group: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        optional: Iterable[str] = (),
+        id: str | None = None,
+        created: datetime | None = None,
+    ) -> EpisodeRecord:
+        """Store a copy of an episode of T steps, given as T+1 rows, and return its record.
+
+        Row 0 holds the first observation, a zero action and a zero reward. The flags are filled
+        in; given ones must agree. Without `terminated`, `truncated` or `is_terminal`, the ending
+        is unknown. `optional` names columns that other episodes may lack, as `info/...` always is.
+        """
+        return self.write_parts(
+            [episode],
+            terminated=terminated,
+            truncated=truncated,
+            seed=seed,
+            group=group,
+            metadata=metadata,
+            optional=optional,
+            id=id,
+            created=created,
+        )
+
+    def write_parts(
+        self,
+        parts: Iterable[Mapping[str, Any]],
+        *,
+        terminated: bool | None = None,
+        truncated: bool | None = None,
+        seed: int | None = None,
+        group: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        optional: Iterable[str] = (),
+        id: str | None = None,
+        created: datetime | None = None,
+    ) -> EpisodeRecord:
+        """As `write`, for an episode of any length that arrives as consecutive runs of rows.
+
+        If a run is refused after more than `part_bytes`, the earlier rows stay, as unfinished.
+        """
+        if self._closed:
+            raise UsageError(
+                f"The writer of {self._publisher.folder.path} is closed. Open a new one."
+            )
+        self._publisher.check()
+        head = Part(
+            *(_checked_id(id), _checked_created(created), 0, 0, False, 0, 0.0, False, False),
+            *(_checked_seed(seed), _checked_group(group), as_metadata(metadata), self._environment),
+        )
+        flags = _Flags()
+        pending: list[Arrays] = []
+        columns: tuple[Column, ...] = ()
+        size = 0
+        for columns, run in self._runs(parts, _checks.names("optional", optional), flags):
+            nbytes = sum(array.nbytes for array in run.values())
+            if pending and size + nbytes > self._part_bytes:
+                head = self._submit(head, columns, pending)
+                size = 0
+            pending.append({name: array.copy() for name, array in run.items()})
+            size += nbytes
+        if flags.rows < 2:
+            raise SchemaError(
+                f"An episode needs at least 2 rows, the first observation and one step; got "
+                f"{flags.rows}."
+            )
+        terminated, truncated = flags.ending(terminated, truncated)
+        head = head._replace(last=True, terminated=terminated, truncated=truncated)
+        return self._submit(head, columns, pending).record()
+
+    def flush(self) -> None:
+        """Return once every episode is published."""
+        self._publisher.flush()
+
+    def close(self) -> None:
+        """Flush, and accept no more episodes. If that fails, the writer stays open."""
+        self._publisher.close()
+        self._closed = True
+
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Writer({self._publisher.folder.path!r}, format={self.format!r})"
+
+    def _runs(
+        self, parts: Iterable[Mapping[str, Any]], optional: tuple[str, ...], flags: "_Flags"
+    ) -> Iterator[tuple[tuple[Column, ...], Arrays]]:
+        """Check the caller's rows, and yield views of them that each fit in a part."""
+        known: set[Column] = set()
+        for part in parts:
+            arrays, rows = _as_arrays(part)
+            if not rows:
+                continue
+            if not flags.rows:
+                _check_first_row(arrays)
+            flags.add({name: arrays.pop(name) for name in FLAGS if name in arrays}, rows)
+            for name in self._casts.keys() & arrays.keys():
+                arrays[name] = fit(name, arrays[name], self._casts[name], rounding=True)
+            columns = self._publisher.admit(
+                [column_of(n, a, n in optional) for n, a in arrays.items()]
+            )
+            if known and known != set(columns):
+                name = min(column.name for column in known ^ set(columns))
+                raise SchemaError(f"Column {name!r} is in only some runs of rows. Give it in all.")
+            known = set(columns)
+            for start, stop in row_ranges(0, rows, columns, self._part_bytes):
+                yield columns, {name: array[start:stop] for name, array in arrays.items()}
+
+    def _submit(self, head: Part, columns: tuple[Column, ...], runs: list[Arrays]) -> Part:
+        """Queue the rows after those of `head` as the next part, and empty `runs`."""
+        arrays = runs[0]
+        if len(runs) > 1:
+            arrays = {c.name: np.concatenate([run.pop(c.name) for run in runs]) for c in columns}
+        runs.clear()
+        total = head.total_reward + records.sum_rewards(arrays["reward"])
+        part = head._replace(start=head.stop, rows=len(arrays["reward"]), total_reward=total)
+        self._publisher.submit(Chunk(columns, arrays, [part]))
+        return part
+
+
+def _as_arrays(episode: Mapping[str, Any]) -> tuple[Arrays, int]:
+    if not isinstance(episode, Mapping):
+        raise SchemaError(f"An episode must be a dict of arrays, got {type(episode).__name__}.")
+    arrays: Arrays = {}
+    for name, value in flatten(episode):
+        if name in arrays:
+            raise SchemaError(f"Two columns are named {name!r}. Rename one of them.")
+        arrays[name] = as_array(name, value)
+        if not arrays[name].ndim:
+            raise SchemaError(
+                f"Column {name!r} is a single value. Give one a row, or use metadata=."
+            )
+    if "reward" not in arrays or not any(map(is_action, arrays)):
+        raise SchemaError(
+            f"An episode needs columns 'action' and 'reward', got {', '.join(arrays) or 'none'}."
+        )
+    rows = len(arrays["reward"])
+    for name, array in arrays.items():
+        if len(array) != rows:
+            raise SchemaError(
+                f"Column {name!r} has {len(array)} rows and 'reward' has {rows}. T steps make T+1 "
+                f"rows in every column: put a zero action and a zero reward in row 0."
+            )
+    return arrays, rows
+
+
+def _check_first_row(arrays: Arrays) -> None:
+    for name, array in arrays.items():
+        if (name == "reward" or is_action(name)) and np.count_nonzero(array[:1]):
+            raise SchemaError(
+                f"Row 0 of column {name!r} is not zero. Row t holds the action that caused "
+                f"observation t and its reward, so shift the column down and put zeros in row 0."
+            )
+
+
+class _Flags:
+    """Checks the flag columns that the caller gave against the episode's true ends."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self._latest: dict[str, bool] = {}
+
+    def add(self, given: Arrays, rows: int) -> None:
+        for name, array in given.items():
+            values = fit(name, array, DTYPES["bool"])
+            if values.shape != (rows,):
+                raise SchemaError(
+                    f"Column {name!r} must hold one bool a row, got {array.shape[1:]}."
+                )
+            if name == "is_first":
+                sound = values[0] == (self.rows == 0) and not values[1:].any()
+            else:
+                sound = not values[:-1].any() and not self._latest.get(name)
+            if not sound:
+                raise self._misplaced(name)
+            self._latest[name] = bool(values[-1])
+        self.rows += rows
+
+    def ending(self, terminated: Any, truncated: Any) -> tuple[bool | None, bool | None]:
+        """One way of ending, if it is the only one given, rules out the other."""
+        for name, value in (("terminated", terminated), ("truncated", truncated)):
+            if not isinstance(value, bool | np.bool_ | None):
+                raise UsageError(f"{name} must be True, False or None, got {value!r}.")
+        if not self._latest.get("is_last", True):
+            raise self._misplaced("is_last")
+        stored = self._latest.get("is_terminal", terminated)
+        if terminated is not None and stored != terminated:
+            raise SchemaError(
+                f"terminated={terminated} contradicts column 'is_terminal'. Give one."
+            )
+        if stored is None and truncated:
+            stored = False
+        if truncated is None and stored:
+            truncated = False
+        return None if stored is None else bool(stored), None if truncated is None else bool(
+            truncated
+        )
+
+    @staticmethod
+    def _misplaced(name: str) -> SchemaError:
+        row = "first" if name == "is_first" else "last"
+        return SchemaError(
+            f"Column {name!r} must mark the episode's {row} row and no other. Write one episode "
+            f"at a time, or leave the flags out."
+        )
+
+
+def _checked_id(key: str | None) -> str:
+    if key is not None and not (isinstance(key, str) and records.ID_PATTERN.fullmatch(key)):
+        raise UsageError(f"id must be 1 to 64 letters, digits, '_' or '-', got {key!r}.")
+    return key or records.new_id()
+
+
+def _checked_created(created: datetime | None) -> int:
+    if created is None:
+        return records.now()
+    moment = records.to_microseconds(created) if isinstance(created, datetime) else -1
+    if not 0 <= moment <= records.MAX_CREATED:
+        raise UsageError(f"created must be a datetime between 1970 and 2255, got {created!r}.")
+    return moment
+
+
+def _checked_seed(seed: int | None) -> int | None:
+    try:
+        return None if seed is None else operator.index(seed)
+    except TypeError:
+        raise UsageError(f"seed must be an integer or None, got {seed!r}.") from None
+
+
+def _checked_group(group: str | None) -> str | None:
+    if not isinstance(group, str | None):
+        raise UsageError(f"group must be text or None, got {group!r}.")
+    return as_metadata({"group": group})["group"]
