@@ -1,1 +1,69 @@
 """Record, store and replay episodes for world models."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from collector._version import __version__
+from collector.dataset.dataset import Dataset
+from collector.dataset.verify import VerifyReport, verify
+from collector.dataset.writer import Writer
+from collector.errors import (
+    CollectorError,
+    CollectorWarning,
+    ConversionError,
+    CorruptShardError,
+    MissingDependencyError,
+    NotFoundError,
+    OutOfRangeError,
+    SchemaError,
+    StorageError,
+    UsageError,
+    VersionError,
+    WorkerError,
+)
+from collector.load.loader import SequenceLoader
+from collector.record.single import CollectDataset
+from collector.schema.columns import Column
+from collector.schema.records import EpisodeRecord
+from collector.schema.schema import Schema
+
+if TYPE_CHECKING:
+    from collector.exchange.convert import convert
+
+__all__ = [
+    "CollectDataset",
+    "CollectorError",
+    "CollectorWarning",
+    "Column",
+    "ConversionError",
+    "CorruptShardError",
+    "Dataset",
+    "EpisodeRecord",
+    "MissingDependencyError",
+    "NotFoundError",
+    "OutOfRangeError",
+    "Schema",
+    "SchemaError",
+    "SequenceLoader",
+    "StorageError",
+    "UsageError",
+    "VerifyReport",
+    "VersionError",
+    "WorkerError",
+    "Writer",
+    "__version__",
+    "convert",
+    "verify",
+]
+
+#: Imported when first used, by the module that holds each.
+_LAZY = {"convert": "collector.exchange.convert"}
+_SUBMODULES = {"envs", "ray", "samplers", "torch", "transforms"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"collector.{name}")
+    if name in _LAZY:
+        return getattr(importlib.import_module(_LAZY[name]), name)
+    raise AttributeError(f"module 'collector' has no attribute {name!r}")

@@ -1,0 +1,73 @@
+"""`collector COMMAND`. Each command is a module with `add_arguments` and `run`."""
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from collector._version import __version__
+from collector.errors import CollectorError
+
+COMMANDS = {
+    "collect": "record episodes from an environment",
+    "info": "show a dataset's columns, counts and sizes",
+    "verify": "check every byte of a dataset",
+    "convert": "convert, merge, import or export datasets",
+    "split": "copy a dataset into a training and a test folder",
+    "compact": "join small HDF5 or Parquet shards",
+    "prune": "delete old or named episodes",
+    "view": "browse a dataset in the browser",
+    "video": "write an episode as mp4, GIF or a contact sheet",
+    "replay": "run the stored actions again and compare",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}. See `{self.prog} --help`.\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. A failure is one line on standard error."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = _Parser(prog="collector", description="Record, store and replay episodes.")
+    parser.add_argument("--version", action="version", version=f"collector {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
+        )
+        if words[:1] == [name]:  # Only the chosen command pays for its imports.
+            module = importlib.import_module(f"collector.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(words)
+    if args.command is None:
+        parser.print_help()
+        return 2
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            status = int(args.run(args))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (CollectorError, OSError) as error:
+        print(f"collector: error: {_one_line(error)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("collector: interrupted", file=sys.stderr)
+        return 130
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    print(f"collector: warning: {_one_line(message)}", file=sys.stderr)
+
+
+def _one_line(message: object) -> str:
+    return " ".join(line.strip() for line in str(message).splitlines())

@@ -1,0 +1,61 @@
+"""Arguments and output that several commands share."""
+
+import argparse
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+
+def key_and_value(text: str) -> tuple[str, Any]:
+    """Parse `KEY=VALUE`. The value is JSON where it can be, else text. It is never echoed."""
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError("expected KEY=VALUE")
+    try:
+        return key, json.loads(value)
+    except ValueError:
+        return key, value
+
+
+def add_storage_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--storage-option",
+        type=key_and_value,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="passed to fsspec for a URL, such as endpoint_url=...; repeatable",
+    )
+
+
+def storage_options(args: argparse.Namespace) -> dict[str, Any] | None:
+    return dict(args.storage_option) or None
+
+
+def add_compression(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--compression",
+        choices=["deflate", "gzip", "zstd", "lz4"],
+        help="npz: deflate; hdf5: gzip (default) or zstd; parquet: zstd (default) or lz4",
+    )
+
+
+@contextlib.contextmanager
+def progress_bar(unit: str) -> Iterator[Callable[[int, int | None], None]]:
+    """Yield a `progress(done, total)` that draws a bar, on a terminal only."""
+    with tqdm(unit=f" {unit}", disable=None, leave=False, delay=0.5) as bar:
+
+        def progress(done: int, total: int | None) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield progress
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(n) for cell, n in zip(row, widths, strict=True)).rstrip())

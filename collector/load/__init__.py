@@ -1,0 +1,1 @@
+"""Sampling windows of rows, and reading them as batches."""

@@ -1,0 +1,1 @@
+"""Wrappers that record environments, over one episode buffer."""

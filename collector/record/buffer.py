@@ -1,0 +1,422 @@
+"""The running episode of one environment, or of one agent."""
+
+import atexit
+import contextlib
+import inspect
+import operator
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from collector import _checks, _fork
+from collector.dataset.draft import Chunk
+from collector.dataset.publisher import DEFAULT_PART_BYTES, Publisher
+from collector.errors import CollectorWarning, SchemaError, UsageError
+from collector.record.layout import RowLayout
+from collector.record.tracks import Track
+from collector.schema import records
+from collector.schema.columns import DTYPES, RESERVED, Arrays, Column, check_columns, filler
+from collector.schema.environment import Environment
+from collector.schema.records import Part
+from collector.schema.values import as_metadata, flatten
+
+OnEpisode = Callable[..., object]
+Ending = tuple[bool, bool]
+CUT_SHORT: Ending = (False, False)
+
+
+class EpisodeBuffer:
+    """Collects rows, and hands them to a publisher at the episode's end or when they grow large.
+
+    An episode is current from `begin` to the next `begin`, so its last row can still be annotated
+    after it was handed over. The buffer then takes it back, or else stores a revision of that row.
+    """
+
+    def __init__(
+        self,
+        layout: RowLayout,
+        publisher: Publisher | None,
+        environment: Environment | None,
+        *,
+        on_episode: OnEpisode | None = None,
+        keep_partial: bool = True,
+        part_bytes: int = DEFAULT_PART_BYTES,
+    ) -> None:
+        self._layout, self._publisher, self._environment = layout, publisher, environment
+        self._on_episode, self._keep_partial = on_episode, keep_partial
+        self._wants_record = wants_record(on_episode)
+        self._part_bytes = _checks.whole_number("part_bytes", part_bytes)
+        chosen = layout.dtypes
+        self._observation = [
+            Track(c.name, chosen.get(c.name), c.shape, rounding=c.name in chosen)
+            for c in layout.observation.columns
+        ]
+        self._action = [
+            Track(c.name, chosen.get(c.name, c.dtype), c.shape, rounding=True)
+            for c in layout.action.columns
+        ]
+        self._reward = Track("reward", chosen.get("reward", DTYPES["float32"]), rounding=True)
+        self._tracks = [*self._observation, *self._action, self._reward]
+        self._optional: dict[str, Track] = {}
+        self._of_action: dict[str, bool] = {}
+        self._unseen = set(layout.info_keys)
+        #: The columns as the publisher admitted them; None whenever a track may have changed.
+        self._columns: tuple[Column, ...] | None = None
+        self._part_rows = 2
+        #: Whether `step` may be called.
+        self.running = False
+        self._forget()
+        self._register()
+
+    def _register(self) -> None:
+        _fork.watch(self)
+        _buffers.add(self)
+
+    def _forget(self) -> None:
+        self.running = self._current = self._annotated = self._called_back = False
+        self._ending: Ending | None = None
+        # The tracks hold `_rows` rows from `_start` on; the first `_counted` are in `_total`.
+        self._start = self._rows = self._counted = self._revision = 0
+        self._total = 0.0
+        self._id, self._created = "", 0
+        self._sent: Chunk | None = None
+        self._before_sent = (0.0, 0)
+        self._for_callback: list[Chunk] = []
+        self._next_row: dict[Track, Any] = {}
+        self._inherited_rows = -1
+        for track in self._tracks:
+            track.clear()
+
+    def after_fork(self) -> None:
+        """The original stores what it has. A copy stores the episode only if it goes on with it."""
+        if self._id or not self.running:
+            self._forget()
+        self._inherited_rows = self._rows
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_sent": None, "_for_callback": [], "_columns": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.after_fork()
+        self._register()
+
+    def begin(
+        self,
+        observation: Any,
+        info: Mapping[str, Any],
+        seed: int | None = None,
+        group: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Start an episode with row 0, after finishing the one before."""
+        if self._current:
+            self.finish()
+        self._seed = None if seed is None else operator.index(seed)
+        self._group, self._metadata = group, dict(metadata) if metadata else {}
+        layout = self._layout
+        try:
+            for track, leaf in zip(
+                self._observation, layout.observation.leaves(observation), strict=True
+            ):
+                encoded = track.encode(leaf, stepping=False)
+                track.data += encoded
+            if layout.may_echo:
+                layout.check_echoes(observation, reward=0, is_first=1, is_last=0, is_terminal=0)
+            if layout.info_keys:
+                self._put_infos(info, stepping=False)
+        except SchemaError:
+            self._forget()
+            raise
+        for track in self._action:
+            track.resize(1)
+        self._reward.resize(1)
+        self._rows = 1
+        self.running = self._current = True
+
+    def encode_action(self, action: Any) -> list[Any]:
+        """Copy an action for `step`, before the environment can change it."""
+        tree = self._layout.action
+        if tree.is_leaf:
+            return [self._action[0].encode(action)]
+        return [t.encode(leaf) for t, leaf in zip(self._action, tree.leaves(action), strict=True)]
+
+    def step(
+        self,
+        action: list[Any],
+        observation: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Mapping[str, Any],
+    ) -> None:
+        """Add a row. If a value is refused, the episode is cut short before this step."""
+        full = self._rows >= self._part_rows
+        if full:
+            self._send()
+        layout = self._layout
+        try:
+            if layout.observation.is_leaf:
+                track = self._observation[0]
+                encoded = track.encode(observation)
+                track.data += encoded
+            else:
+                for track, leaf in zip(
+                    self._observation, layout.observation.leaves(observation), strict=True
+                ):
+                    encoded = track.encode(leaf)
+                    track.data += encoded
+            if len(action) == 1:
+                self._action[0].data += action[0]
+            else:
+                for track, encoded in zip(self._action, action, strict=True):
+                    track.data += encoded
+            encoded = self._reward.encode(reward)
+            if not self._reward.data:
+                self._reward.resize(self._rows)
+            self._reward.data += encoded
+            if type(terminated) is not bool or type(truncated) is not bool:
+                terminated, truncated = (
+                    _flag("terminated", terminated),
+                    _flag("truncated", truncated),
+                )
+            if layout.may_echo:
+                ends = {"is_last": terminated or truncated, "is_terminal": terminated}
+                layout.check_echoes(observation, reward=reward, is_first=0, **ends)
+            if layout.info_keys:
+                self._put_infos(info, stepping=True)
+            if self._next_row:
+                for track, encoded in self._next_row.items():
+                    track.put(self._rows, encoded)
+                self._next_row = {}
+            if self._columns is None:
+                self._admit()
+        except SchemaError:
+            with contextlib.suppress(SchemaError):
+                self.finish()
+            raise
+        self._rows += 1
+        self._sent = None
+        if terminated or truncated:
+            self._ending, self.running = (terminated, truncated), False
+            self._send(hold=True)
+            self._settle()
+            if self._for_callback and not self._annotated:
+                self._call_back()
+        elif full:
+            self._settle()
+
+    def annotate(self, values: Mapping[str, Any]) -> None:
+        """Add values to the newest row."""
+        self._require_episode("annotate")
+        encoded = self._encode_annotations(values, of_action=False)
+        self._annotated = True
+        with self._amending():
+            for track, item in encoded.items():
+                track.put(self._rows - 1, item)
+
+    def annotate_action(self, values: Mapping[str, Any]) -> None:
+        """Add values to the row that the next step makes."""
+        self._require_episode("annotate_action")
+        self._next_row |= self._encode_annotations(values, of_action=True)
+
+    def tag(self, values: Mapping[str, Any]) -> None:
+        self._require_episode("tag")
+        metadata = as_metadata({**self._metadata, **values})
+        with self._amending():
+            self._metadata = metadata
+
+    def flush(self, partial: bool) -> None:
+        """Queue what there is: with `partial`, the rows of the running episode too."""
+        if self.running and partial and self._publisher and self._rows and self._has_own_step():
+            self._send()
+        if self._for_callback and not self.running:
+            self._call_back()
+
+    def finish(self) -> None:
+        """End the current episode: one that is still running is cut short."""
+        try:
+            # Parts that are already stored cannot be dropped, so their episode is closed.
+            keep = self._keep_partial or (self._id and self._publisher)
+            if self._ending is None and keep and self._has_own_step():
+                self._reopen()
+                self._ending = CUT_SHORT
+            if self._ending is not None and self._rows:
+                self._send()
+            elif self._sent is not None and self._publisher:
+                self._publisher.release(self._sent)
+            if self._for_callback and self._ending is not None:
+                self._call_back()
+        finally:
+            self._forget()
+
+    def warn_of_unseen_keys(self) -> None:
+        if self._unseen and self._reward.column is not None:
+            names, self._unseen = ", ".join(map(repr, sorted(self._unseen))), set()
+            warnings.warn(
+                f"info_keys names {names}, which no info held.", CollectorWarning, stacklevel=3
+            )
+
+    def _has_own_step(self) -> bool:
+        return self._start + self._rows > 1 and self._start + self._rows != self._inherited_rows
+
+    def _require_episode(self, method: str) -> None:
+        if not self._current:
+            raise UsageError(f"{method}() needs an episode. Call it after reset().")
+
+    def _put_infos(self, info: Mapping[str, Any], stepping: bool) -> None:
+        for key in self._layout.info_keys:
+            if key in info:
+                self._unseen.discard(key)
+                value = info[key]
+                items = flatten({key: value}) if isinstance(value, Mapping) else ((key, value),)
+                for name, leaf in items:
+                    track, encoded = self._encode_optional(f"info/{name}", leaf, stepping)
+                    track.put(self._rows, encoded)
+
+    def _encode_annotations(self, values: Mapping[str, Any], of_action: bool) -> dict[Track, Any]:
+        encoded = {}
+        for name, value in flatten(values):
+            if name not in self._of_action and name.partition("/")[0].lower() in RESERVED:
+                raise SchemaError(f"The annotation name {name!r} is reserved. Choose another.")
+            if self._of_action.get(name, of_action) != of_action:
+                raise SchemaError(
+                    f"{name!r} annotates both observations and actions. Use two names."
+                )
+            track, item = self._encode_optional(name, value, True)
+            encoded[track] = item
+            self._of_action[name] = of_action
+        return encoded
+
+    def _encode_optional(self, name: str, value: Any, stepping: bool) -> tuple[Track, Any]:
+        track = self._optional.get(name)
+        if track is not None and track.settled:
+            return track, track.encode(value)
+        self._columns = None
+        if track is not None:
+            return track, track.encode(value, stepping=stepping)
+        chosen = self._layout.dtypes.get(name)
+        track = Track(name, chosen, optional=True, rounding=chosen is not None)
+        encoded = track.encode(value, stepping=stepping)
+        check_columns(
+            [t.column or Column(t.name, DTYPES["bool"], ()) for t in (*self._tracks, track)]
+        )
+        if stepping and self._publisher and self._reward.column is not None:
+            self._publisher.admit([t.column for t in (*self._tracks, track) if t.column])
+        self._optional[name] = track
+        self._tracks.append(track)
+        return track, encoded
+
+    def _admit(self) -> tuple[Column, ...]:
+        """Fix the columns. From here on, a value must fit the dtype that its track has."""
+        for track in self._tracks:
+            track.settle()
+        columns = tuple(track.column for track in self._tracks if track.column)
+        self._columns = self._publisher.admit(columns) if self._publisher else columns
+        self._part_rows = max(2, self._part_bytes // max(1, sum(t.row_bytes for t in self._tracks)))
+        return self._columns
+
+    def _settle(self) -> None:
+        if self._publisher:
+            self._publisher.settle()
+
+    def _send(self, hold: bool = False) -> None:
+        """Hand over the buffered rows. Until they are queued, nothing is changed or lost."""
+        columns, rows = self._columns or self._admit(), self._rows
+        arrays = {track.name: track.rows(rows) for track in self._tracks}
+        if not self._id:
+            self._id, self._created = records.new_id(), records.now()
+        total = self._total + records.sum_rewards(arrays["reward"][self._counted :])
+        part = Part(
+            *(self._id, self._created, self._start, rows, self._ending is not None, self._revision),
+            *(total, *(self._ending or CUT_SHORT), self._seed, self._group, self._metadata),
+            self._environment,
+        )
+        chunk = Chunk(columns, arrays, [part])
+        if self._publisher:
+            self._publisher.enqueue(chunk, hold=hold)
+        self._before_sent = (self._total, self._counted)
+        self._sent, self._start, self._rows = chunk, self._start + rows, 0
+        self._total, self._counted = total, 0
+        for track in self._tracks:
+            track.clear()
+        if self._on_episode is not None and not self._called_back:
+            self._for_callback.append(chunk)
+
+    @contextlib.contextmanager
+    def _amending(self) -> Iterator[None]:
+        """Put the newest row back into the tracks; send it again if its episode has ended."""
+        self._reopen()
+        yield
+        if self._ending is not None:
+            self._send(hold=True)
+            self._settle()
+
+    def _reopen(self) -> None:
+        chunk = self._sent
+        if self._rows or chunk is None:
+            return
+        if self._publisher is None or self._publisher.retract(chunk):
+            rows, (self._total, self._counted) = chunk.parts[0].rows, self._before_sent
+        else:
+            rows, self._counted, self._revision = 1, 1, self._revision + 1
+        for track in self._tracks:
+            stored = chunk.arrays.get(track.name)
+            track.restore(None if stored is None else stored[-rows:])
+        self._sent, self._start, self._rows = None, self._start - rows, rows
+
+    def _call_back(self) -> None:
+        chunks, self._for_callback, self._called_back = self._for_callback, [], True
+        if self._on_episode is not None:
+            call_back(self._on_episode, self._wants_record, chunks)
+
+
+def wants_record(on_episode: OnEpisode | None) -> bool:
+    """Check the argument `on_episode`, and say whether it has a parameter named `record`."""
+    if on_episode is None:
+        return False
+    if not callable(on_episode):
+        raise UsageError(f"on_episode must be a function of an episode, got {on_episode!r}.")
+    try:
+        return "record" in inspect.signature(on_episode).parameters
+    except (TypeError, ValueError):
+        return False
+
+
+def call_back(on_episode: OnEpisode, with_record: bool, chunks: list[Chunk]) -> None:
+    """Give `on_episode` its own copy of an episode. A later chunk replaces rows of earlier ones."""
+    final = chunks[-1].parts[0]
+    starts = [chunk.parts[0].start for chunk in chunks]
+    counts = [max(0, min(starts[i + 1 :], default=final.stop) - at) for i, at in enumerate(starts)]
+    episode: Arrays = {
+        column.name: np.concatenate(
+            [
+                chunk.arrays[column.name][:count]
+                if column.name in chunk.arrays
+                else filler(column, count)
+                for chunk, count in zip(chunks, counts, strict=True)
+            ]
+        )
+        for column in chunks[-1].columns
+    }
+    episode |= records.flag_arrays([final._replace(start=0, rows=final.stop)])
+    on_episode(episode, **({"record": final.record()} if with_record else {}))
+
+
+def _flag(name: str, value: Any) -> bool:
+    array = np.asarray(value)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise SchemaError(f"The step's {name!r} must be one bool, got {value!r}.")
+    return bool(array.item())
+
+
+_buffers: "weakref.WeakSet[EpisodeBuffer]" = weakref.WeakSet()
+
+
+@atexit.register  # Runs before the publishers' own handler, which was registered first.
+def _finish_at_exit() -> None:
+    for buffer in list(_buffers):
+        buffer.finish()

@@ -1,0 +1,197 @@
+"""CollectDataset: records one Gymnasium environment."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from collector.dataset.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
+from collector.errors import CollectorWarning, UsageError
+from collector.record.buffer import EpisodeBuffer, OnEpisode
+from collector.record.layout import RowLayout
+from collector.schema.environment import describe_environment
+from collector.storage.folder import Folder, Location, StorageOptions
+
+
+class CollectDataset(gymnasium.Wrapper):
+    """Stores every episode of `env` in a folder, and changes nothing that `env` returns.
+
+    T steps make T+1 rows: row 0 holds the observation from `reset` with a zero action and reward,
+    and row t the action that caused observation t, with its reward.
+
+    Args:
+        path: A folder or URL. None stores nothing, and only calls `on_episode`.
+        info_keys: Keys of `info` to store as `info/<key>`; zeros in the rows that lack them.
+        exclude: Columns of the observation or action to leave out, such as "arm/mesh".
+        keep_partial: Whether to keep an episode that an early `reset` or `close` cuts short.
+        on_episode: Called with each stored episode, and with `record=` if it has that parameter.
+            For an episode that used `annotate`, the call waits for `reset`, `flush` or `close`.
+        format, compression, dtypes, shard_bytes, flush_seconds, part_bytes, block_rows,
+            storage_options: As for `Writer`.
+    """
+
+    def __init__(
+        self,
+        env: gymnasium.Env,
+        path: Location | Folder | None,
+        format: str | None = None,
+        *,
+        info_keys: Iterable[str] = (),
+        exclude: Iterable[str] = (),
+        dtypes: Mapping[str, Any] | None = None,
+        keep_partial: bool = True,
+        on_episode: OnEpisode | None = None,
+        compression: str | None = None,
+        shard_bytes: int = DEFAULT_SHARD_BYTES,
+        flush_seconds: float | None = None,
+        part_bytes: int = DEFAULT_PART_BYTES,
+        block_rows: int | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        if not isinstance(env, gymnasium.Env):
+            raise UsageError(
+                f"CollectDataset wraps a gymnasium.Env, got {type(env).__name__}. Use "
+                f"CollectVectorDataset for vector environments, CollectParallelDataset for several "
+                f"agents, or an adapter from collector.envs for old Gym and dm_env."
+            )
+        super().__init__(env)
+        spaces = env.observation_space, env.action_space
+        layout = RowLayout(*spaces, info_keys=info_keys, dtypes=dtypes, exclude=exclude)
+        self._publisher = None
+        if path is not None:
+            self._publisher = Publisher(
+                path,
+                format,
+                compression=compression,
+                shard_bytes=shard_bytes,
+                flush_seconds=flush_seconds,
+                block_rows=block_rows,
+                threads=1,
+                storage_options=storage_options,
+            )
+        self._buffer = EpisodeBuffer(
+            layout,
+            self._publisher,
+            describe_environment(*spaces, env, layout.excluded),
+            on_episode=on_episode,
+            keep_partial=keep_partial,
+            part_bytes=part_bytes,
+        )
+        self._promise: Callable[[], Any] | None = None
+
+    @property
+    def spec(self) -> EnvSpec | None:
+        """The wrapped environment's: making it again must not start a second recording."""
+        return self.env.spec
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None, **kwargs: Any
+    ) -> Any:
+        """Start an episode. `blocking=False` passes to an `Async` environment."""
+        self._catch_up()
+        was_running = self._buffer.running
+        self._buffer.finish()
+        if was_running and self._publisher:
+            self._publisher.settle()
+        result: Any = self.env.reset(seed=seed, options=options, **kwargs)
+        if kwargs and callable(result):
+            return self._defer(result, functools.partial(self._buffer.begin, seed=seed))
+        self._buffer.begin(result[0], result[1], seed)
+        return result
+
+    def step(self, action: Any, **kwargs: Any) -> Any:
+        """Take and record a step. An action that cannot be stored is refused before it is taken."""
+        buffer, publisher = self._buffer, self._publisher
+        if self._promise is not None or (publisher is not None and publisher.error is not None):
+            self._catch_up()
+        if not buffer.running:
+            return self._step_unrecorded(action, kwargs)
+        copy = buffer.encode_action(action)
+        result: Any = self.env.step(action, **kwargs) if kwargs else self.env.step(action)
+        if kwargs and callable(result):
+            return self._defer(result, functools.partial(buffer.step, copy))
+        if len(result) != 5:
+            raise UsageError(
+                f"step returned {len(result)} values, not Gymnasium's 5. Wrap an old Gym "
+                f"environment in the adapter from collector.envs."
+            )
+        buffer.step(copy, *result)
+        return result
+
+    def annotate(self, **values: Any) -> None:
+        """Store values beside the observation just returned, the first and last included."""
+        self._catch_up()
+        self._buffer.annotate(values)
+
+    def annotate_action(self, **values: Any) -> None:
+        """Store values beside the action that is about to be sent."""
+        self._catch_up()
+        self._buffer.annotate_action(values)
+
+    def tag(self, **metadata: Any) -> None:
+        """Add JSON metadata to the episode that the last `reset` began, even if it has ended."""
+        self._catch_up()
+        self._buffer.tag(metadata)
+
+    def flush(self, partial: bool = False) -> None:
+        """Publish every finished episode; with `partial`, the running one's rows so far too."""
+        self._resolve()
+        self._buffer.flush(partial)
+        if self._publisher:
+            self._publisher.flush()
+
+    def close(self) -> None:
+        """Publish everything and close the environment. If writing fails, `flush` tries again."""
+        try:
+            try:
+                self._resolve()
+            finally:
+                self._buffer.finish()
+        finally:
+            try:
+                if self._publisher:
+                    self._publisher.close()
+            finally:
+                super().close()
+        self._buffer.warn_of_unseen_keys()
+
+    def _step_unrecorded(self, action: Any, kwargs: dict[str, Any]) -> Any:
+        result = self.env.step(action, **kwargs)
+        warnings.warn(
+            "This step is not recorded, because no episode is running: call reset() first. If the "
+            "environment resets itself, put CollectDataset inside the wrapper that does so.",
+            CollectorWarning,
+            stacklevel=3,
+        )
+        return result
+
+    def _defer(self, promise: Callable[[], Any], record: Callable[..., None]) -> Callable[[], Any]:
+        """Return a promise that records its result once, whoever waits for it first."""
+
+        def recorded() -> Any:
+            first = self._promise is recorded
+            try:
+                result = promise()
+            except Exception:
+                if first:
+                    self._promise = None
+                raise
+            if first:
+                self._promise = None
+                record(*result)
+            return result
+
+        self._promise = recorded
+        return recorded
+
+    def _resolve(self) -> None:
+        if self._promise is not None:
+            self._promise()
+
+    def _catch_up(self) -> None:
+        self._resolve()
+        if self._publisher:
+            self._publisher.check()

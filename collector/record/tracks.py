@@ -1,0 +1,150 @@
+"""Tracks: the values of one column of a running episode, copied as they arrive."""
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from collector.errors import SchemaError
+from collector.schema.columns import DTYPES, TEXT, Column
+from collector.schema.values import as_array, fit, lossless
+
+#: struct packs a single number faster than numpy, and raises where it would not fit.
+_CODES = {name: f"<{code}" for name, code in zip(DTYPES, "?bhiqBHIQefd", strict=False)}
+
+
+class Track:
+    """One column's rows, as bytes or, for text, as a list of arrays.
+
+    A track that is not `settled` takes its dtype from its values: that of the first step, unless
+    the reset value needs a wider one. Without a shape it takes that of its first value.
+    `rounding` lets a float dtype round.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        dtype: np.dtype | None = None,
+        shape: tuple[int, ...] | None = None,
+        *,
+        optional: bool = False,
+        rounding: bool = False,
+    ) -> None:
+        self.name, self.optional, self._rounding = name, optional, rounding
+        self.settled = dtype is not None
+        self.dtype, self.shape = dtype, shape
+        self.data: Any = bytearray()
+        #: The length of one row in `data`.
+        self.stride = 0
+        self._retype(dtype, shape)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)  # An unpickled dtype is a copy, which `is` would not match.
+        self._retype(DTYPES[self.column.dtype_name] if self.column else self.dtype, self.shape)
+
+    def _retype(self, dtype: np.dtype | None, shape: tuple[int, ...] | None) -> None:
+        self.dtype, self.shape = dtype, shape
+        #: None until the track has a dtype and a shape.
+        self.column: Column | None = None
+        self._array_dtype: np.dtype | None = None
+        self._scalars: tuple[type, ...] = ()
+        if dtype is None or shape is None:
+            return
+        self.column = Column(self.name, dtype, shape, self.optional)
+        self.stride = 1 if self.column.text else self.column.row_bytes
+        if self.column.text:
+            self.data = self.data or []
+        elif self.settled:
+            self._array_dtype = dtype
+            if not shape:
+                self._scalars = (dtype.type,)
+                if dtype.kind != "f":
+                    self._scalars += (bool,) if dtype.kind == "b" else (int, np.int64)
+                elif self._rounding or dtype.itemsize == 8:
+                    self._scalars += (float, np.float64)
+                self._code = _CODES[dtype.name]
+
+    def encode(self, value: Any, *, stepping: bool = True) -> Any:
+        """Return a copy of `value` to add to `data`, or raise SchemaError."""
+        kind = type(value)
+        if kind is np.ndarray:
+            if value.dtype is self._array_dtype and value.shape == self.shape:
+                return value.tobytes()
+        elif kind in self._scalars:
+            try:
+                return struct.pack(self._code, value)
+            except (struct.error, OverflowError):
+                pass
+        return self._convert(as_array(self.name, value), stepping)
+
+    def _convert(self, array: np.ndarray, stepping: bool) -> Any:
+        if self.shape is not None and array.shape != self.shape:
+            raise SchemaError(
+                f"Column {self.name!r} holds values of shape {self.shape}, but got one of shape "
+                f"{array.shape}. Reshape it, or correct the space."
+            )
+        if not self.settled:
+            self._adopt(array, stepping)
+        elif self.column is None:
+            self._retype(self.dtype, array.shape)
+        array = fit(self.name, array, np.dtype(self.dtype), rounding=self._rounding)
+        return [array.copy()] if array.dtype.kind == "U" else array.tobytes()
+
+    def _adopt(self, array: np.ndarray, stepping: bool) -> None:
+        dtype = TEXT if array.dtype.kind == "U" else array.dtype
+        if self.dtype is not None and self.data:
+            if "U" in (dtype.kind, self.dtype.kind):
+                fit(self.name, array, self.dtype)
+                self.settled = stepping
+                return
+            earlier = np.frombuffer(bytes(self.data), self.dtype)
+            cast = lossless(earlier, dtype)
+            if cast is None:
+                fit(self.name, array, self.dtype)
+                dtype, cast = self.dtype, earlier
+            self.data = bytearray(cast.tobytes())
+        else:
+            self.data = bytearray()
+        self.settled = stepping
+        self._retype(dtype, array.shape)
+
+    def settle(self) -> None:
+        if not self.settled and self.dtype is not None:
+            self.settled = True
+            self._retype(self.dtype, self.shape)
+
+    @property
+    def row_bytes(self) -> int:
+        """About what a row takes in memory."""
+        return 256 if isinstance(self.data, list) else self.stride
+
+    def put(self, row: int, encoded: Any) -> None:
+        """Make `encoded` the last row, at number `row`; rows that were skipped are zeros."""
+        self.resize(row)
+        self.data += encoded
+
+    def resize(self, rows: int) -> None:
+        missing = rows * self.stride - len(self.data)
+        if missing < 0:
+            self.data = self.data[:missing]
+        elif missing and isinstance(self.data, list):
+            self.data += [np.zeros(self.shape or (), TEXT)] * missing
+        elif missing:
+            self.data += bytes(missing)
+
+    def rows(self, count: int) -> np.ndarray:
+        """The first `count` rows. They share the track's memory, so `clear` must follow."""
+        if len(self.data) != count * self.stride:
+            self.resize(count)
+        if isinstance(self.data, list):
+            return np.array(self.data, str)
+        return np.ndarray((count, *(self.shape or ())), self.dtype, self.data)
+
+    def clear(self) -> None:
+        self.data = type(self.data)()
+
+    def restore(self, rows: np.ndarray | None) -> None:
+        """Start again from a copy of rows that `rows` gave."""
+        self.clear()
+        if rows is not None:
+            self.data += list(map(np.array, rows)) if rows.dtype.kind == "U" else rows.tobytes()
