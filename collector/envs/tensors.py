@@ -16,9 +16,6 @@ from collector.envs._common import ByKind, Reset, Step, map_leaves, map_space
 from collector.envs.frames import channels_last, is_image
 from collector.errors import UsageError
 
-# A table gives the same values on every device, with 0 and 255 exactly at the ends.
-_PIXELS = (np.arange(256) / 255 * 2 - 1).astype(np.float32)
-
 
 def _image_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     if channels_last(shape):
@@ -51,7 +48,7 @@ class TorchEnv(ByKind):
         torch = require("torch", purpose="TorchEnv")
         try:
             self.device = torch.device(device)
-            self._pixels = torch.tensor(_PIXELS, device=self.device)
+            torch.empty(0, device=self.device)
         except (RuntimeError, AssertionError, TypeError) as error:
             raise UsageError(f"PyTorch cannot use the device {device!r}: {error}") from error
         if isinstance(env, VectorEnv):
@@ -79,8 +76,8 @@ class TorchEnv(ByKind):
             value = np.moveaxis(value, -1, -3)
         elif len(space.shape) == 2:
             value = np.expand_dims(value, -3)
-        pixels = self._tensor(value)  # Bytes travel to the device, and become floats there.
-        return self._pixels.index_select(0, pixels.view(-1).int()).view(pixels.shape)
+        # Bytes travel to the device, and become floats there.
+        return self._tensor(value).float().div_(255).mul_(2).sub_(1)
 
     def _observation(self, observation: Any) -> Any:
         return map_leaves(self._leaf, self._source, observation)

@@ -6,6 +6,7 @@ and answers come in the order of the requests.
 
 from __future__ import annotations
 
+import atexit
 import collections
 import contextlib
 import copy
@@ -150,15 +151,27 @@ class ThreadWorker(Worker):
     def __init__(self, constructor: Callable[[], Any], timeout: float) -> None:
         super().__init__(timeout)
         self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._answers = 0
         self._thread = threading.Thread(
             target=self._run, args=(constructor,), name="collector-env", daemon=True
         )
         self._thread.start()
 
+    def _answer(self, answer: Answer) -> None:
+        # Exit handlers run newest first, and a renderer adds one with its first frame that would
+        # free its context from the main thread. Ours is renewed, ever more rarely, to stay ahead
+        # of it and close the environment on its own thread.
+        self._answers += 1
+        if self._answers <= 16 or self._answers.bit_count() == 1:
+            atexit.unregister(self.close)
+            atexit.register(self.close)
+        self._resolve(answer)
+
     def _run(self, constructor: Callable[[], Any]) -> None:
         try:
-            _serve(constructor, self._requests.get, self._resolve)
+            _serve(constructor, self._requests.get, self._answer)
         finally:
+            atexit.unregister(self.close)
             self._end("The environment's thread has ended.")
 
     def _pack(self, request: Request) -> Any:

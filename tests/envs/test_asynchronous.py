@@ -187,6 +187,16 @@ def test_dm_control_renders_on_the_workers_thread(play):
         assert play(here, 0, 2) == play(there, 0, 2) == play(here, 0, 2)
 
 
+def test_a_rendering_thread_that_is_never_closed_exits_silently(script):
+    pytest.importorskip("dm_control")
+    done = script("""
+        from collector.envs import Async, make
+        env = Async(lambda: make("dmc:pendulum-swingup", size=8))
+        print(env.reset()[0]["image"].shape)
+    """)
+    assert (done.stdout, done.stderr, done.returncode) == ("(8, 8, 3)\n", "", 0)
+
+
 def test_mistakes_say_what_to_do(Counter):
     with pytest.raises(UsageError, match="lambda"):
         Async(Counter())
