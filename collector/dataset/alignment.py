@@ -10,17 +10,23 @@ blame trained policies, whose next action betrays that state.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from collector.errors import SchemaError, UsageError
+from collector._checks import whole_number
+from collector.errors import SchemaError
+from collector.schema.columns import FLAGS, HAS_OBSERVATION, is_action, is_observation
+
+if TYPE_CHECKING:
+    from collector.dataset.dataset import Dataset
 
 MAX_ROWS = 20_000
 
 _SHIFTS = (-2, -1, 0, 1, 2)  # The outer two only keep their neighbours from winning by default.
-_NOT_STATE = {"reward", "discount", "done", "is_first", "is_last", "is_terminal", "has_observation"}
-_NOT_STATE_PREFIXES = ("action/", "reward/", "info/", "log_", "logprob")
+_NOT_STATE = {"reward", "discount", "done", HAS_OBSERVATION, *FLAGS}
+_NOT_STATE_PREFIXES = ("info/", "log_", "logprob")
+_RUN_ROWS = 250
 _MAX_VALUES = 512  # in one row of a state column
 _MAX_FEATURES = 192
 _MAX_CATEGORIES = 64
@@ -54,16 +60,28 @@ class Alignment:
         return f"{self.verdict}: {self.reason}"
 
 
-def is_action(name: str) -> bool:
-    return name == "action" or name.startswith("action/")
+def check_dataset_alignment(dataset: "Dataset", *, max_rows: int = MAX_ROWS) -> Alignment:
+    """Run `check_alignment` on at most `max_rows` rows from all over a dataset.
 
-
-def is_state(name: str, dtype: np.dtype, shape: tuple[int, ...]) -> bool:
-    """Return whether a column, with rows of this shape, is a small numeric observation."""
-    if is_action(name) or name in _NOT_STATE or name.startswith(_NOT_STATE_PREFIXES):
-        return False
-    pixels = dtype == np.uint8 and len(shape) >= 2
-    return dtype.kind in "biuf" and not pixels and 0 < prod(shape) <= _MAX_VALUES
+    The states are its small numeric observations. Pixels, infos and annotations are not read.
+    """
+    max_rows = whole_number("max_rows", max_rows)
+    if not len(dataset):
+        return _unsure("there are no episodes")
+    schema = dataset.schema
+    states = [n for n, c in schema.items() if is_observation(c) and _is_state(n, c.dtype, c.shape)]
+    if not states:
+        return _unsure("there is no state column")
+    names = [*states, *(n for n in schema if is_action(n) or n == HAS_OBSERVATION)]
+    lengths = np.array([record.steps + 1 for record in dataset.records])
+    counts = -(-lengths // _RUN_ROWS)
+    indices = np.repeat(np.arange(len(lengths)), counts)
+    starts = (np.arange(len(indices)) - np.repeat(counts.cumsum() - counts, counts)) * _RUN_ROWS
+    sizes = np.minimum(lengths[indices] - starts, _RUN_ROWS)
+    drawn = np.random.default_rng(0).permutation(len(indices))
+    chosen = np.sort(drawn[: 1 + np.searchsorted(sizes[drawn].cumsum(), max_rows)])
+    runs = (dataset.read(indices[i], starts[i], starts[i] + sizes[i], names) for i in chosen)
+    return check_alignment(runs, columns=states, max_rows=max_rows)
 
 
 def check_alignment(
@@ -79,31 +97,30 @@ def check_alignment(
     or else every small numeric column that is no reward, flag or info. Leave annotations out:
     a log-probability says which action was taken, not what it did. The result is deterministic.
     """
-    if max_rows < 1:
-        raise UsageError(f"max_rows must be at least 1, got {max_rows}.")
+    max_rows = whole_number("max_rows", max_rows)
     states: list[str] = []
     actions: list[str] = []
     pieces: list[dict[str, np.ndarray]] = []
     for episode in episodes:
         if not pieces:
             actions = [n for n in episode if is_action(n) and episode[n].dtype.kind in "biuf"]
-            found = (n for n, a in episode.items() if is_state(n, a.dtype, a.shape[1:]))
+            found = (n for n, a in episode.items() if _is_state(n, a.dtype, a.shape[1:]))
             states = list(found if columns is None else columns)
             if not actions or not states:
                 return _unsure(f"there is no {'state' if actions else 'numeric action'} column")
         pieces.append(_take(episode, states + actions, max_rows, pieces[0] if pieces else None))
-        max_rows -= len(pieces[-1]["has_observation"])
+        max_rows -= len(pieces[-1][HAS_OBSERVATION])
         if max_rows <= 0:
             break
     if not pieces:
         return _unsure("there are no episodes")
 
     rows = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
-    lengths = [len(piece["has_observation"]) for piece in pieces]
+    lengths = [len(piece[HAS_OBSERVATION]) for piece in pieces]
     behind = np.concatenate([np.arange(n) for n in lengths])
     ahead = np.repeat(lengths, lengths) - behind - 1
     state, action = _encode(rows, states), _encode(rows, actions)
-    seen = rows["has_observation"] & np.isfinite(state).all(1)
+    seen = rows[HAS_OBSERVATION] & np.isfinite(state).all(1)
     acted = np.isfinite(action).all(1) & (behind > 0)
     usable = seen & np.roll(seen, 1) & acted & np.roll(acted, 1) & np.roll(acted, -1)
     steps = np.flatnonzero(usable & (ahead > 0))
@@ -125,6 +142,13 @@ def check_alignment(
         return _unsure("the states never change, or only repeat the actions")
     errors = _fit(state[steps - 1], state[steps], np.stack(targets, 1))
     return _judge(errors, len(steps), tuple(states))
+
+
+def _is_state(name: str, dtype: np.dtype, shape: tuple[int, ...]) -> bool:
+    if is_action(name) or name in _NOT_STATE or name.startswith(_NOT_STATE_PREFIXES):
+        return False
+    pixels = dtype == np.uint8 and len(shape) >= 2
+    return dtype.kind in "biuf" and not pixels and 0 < prod(shape) <= _MAX_VALUES
 
 
 def _unsure(reason: str) -> Alignment:
@@ -150,7 +174,7 @@ def _take(
             raise SchemaError(f"Column {name!r} has shape {column.shape}; expected {expected}.")
         piece[name] = np.array(column[:limit])
     everywhere = np.ones(len(piece[names[0]]), bool)
-    piece["has_observation"] = np.array(episode.get("has_observation", everywhere)[:limit], bool)
+    piece[HAS_OBSERVATION] = np.array(episode.get(HAS_OBSERVATION, everywhere)[:limit], bool)
     return piece
 
 

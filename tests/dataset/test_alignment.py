@@ -2,7 +2,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from collector.dataset.alignment import check_alignment
+import collector
+from collector.dataset.alignment import check_alignment, check_dataset_alignment
 from collector.errors import SchemaError, UsageError
 
 
@@ -152,3 +153,33 @@ def test_bad_arguments_are_named(pendulum):
         check_alignment([{**pendulum[0], "action": pendulum[0]["action"][1:]}])
     with pytest.raises(UsageError, match="max_rows"):
         check_alignment(pendulum, max_rows=0)
+
+
+def test_dataset_is_sampled_all_over_without_pixels_or_annotations(tmp_path, format, monkeypatch):
+    env = gym.wrappers.TransformObservation(
+        gym.make("Pendulum-v1", max_episode_steps=600),
+        lambda state: {"state": state, "image": np.zeros((4, 4, 3), np.uint8)},
+        gym.spaces.Dict(
+            state=gym.spaces.Box(-8, 8, (3,)), image=gym.spaces.Box(0, 255, (4, 4, 3), np.uint8)
+        ),
+    )
+    env.action_space.seed(0)
+    with collector.CollectDataset(env, tmp_path, format=format) as env:
+        for seed in range(4):
+            env.reset(seed=seed)
+            for _ in range(600):
+                action = env.action_space.sample()
+                env.annotate(plan=np.tanh(action))
+                env.step(action)
+    data, reads, read = collector.Dataset(tmp_path), [], collector.Dataset.read
+    monkeypatch.setattr(collector.Dataset, "read", lambda *a: reads.append(a[1:]) or read(*a))
+    result = check_dataset_alignment(data, max_rows=1200)
+    assert result.verdict == "aligned" and result.columns == ("state",)
+    assert {name for *_, names in reads for name in names} == {"state", "action"}
+    assert sum(stop - start for _, start, stop, _ in reads) < 1200 + 250
+    assert len({index for index, *_ in reads}) > 2
+
+
+def test_dataset_without_states_cannot_tell(shared):
+    result = check_dataset_alignment(collector.Dataset(shared / "corpus/pong"))
+    assert str(result) == "cannot tell: there is no state column"

@@ -1,0 +1,88 @@
+"""DreamerV3's replay: one stream of rows, cut into npz chunks that each name their successor."""
+
+import hashlib
+import string
+from datetime import timedelta
+
+import numpy as np
+
+from collector.exchange.export.base import last_only
+from collector.exchange.export.npz import HELD_BYTES, NpzExporter, created
+from collector.exchange.rows import Columns, join, view, zeros
+from collector.exchange.source import CUT_SHORT, Episode
+from collector.schema.columns import Arrays
+
+CHUNK_ROWS = 1024
+_DIGITS = string.digits + string.ascii_letters
+
+
+class ChunkExporter(NpzExporter):
+    shift = "actions one row earlier: row t holds the action taken from observation t"
+
+    def _plan(self, first: Episode) -> None:
+        self._lose(["ids", "creation times"])
+        self._lose_environment()
+        self._remark_on_extras()
+        if "stepid" in self._columns:
+            self._remarks.append("Not carried: the column stepid, which is made anew.")
+        if not any(name.startswith("dyn/") for name in self._columns):
+            self._remarks.append(
+                "The chunks hold no cached model state (dyn/*), which DreamerV3 reads unless "
+                "replay_context is 0."
+            )
+        size = sum(column.row_bytes for column in self._columns.values()) + 32
+        self._capacity = max(1, min(CHUNK_ROWS, HELD_BYTES // size))
+        self._pending: list[Arrays] = []
+        self._rows = 0
+        self._first = first.id, created(first)
+
+    def _review(self, episode: Episode) -> None:
+        self._review_ending(episode, unknown="truncations", both="terminations")
+        self._review_final_observation(episode)
+        self._lose_record(episode, "seed", "group", "metadata")
+
+    def _open(self, resumed: bool) -> None:
+        super()._open(resumed)
+        self._state.setdefault("chunks", 0)
+
+    def _write(self, episode: Episode, columns: Columns) -> None:
+        rows = episode.steps + 1
+        columns = {**columns, "is_first": np.arange(rows) == 0}
+        # DreamerV3 leaves an abandoned episode without is_last too, and sets it when sampling.
+        columns["is_last"] = last_only(rows, episode.ending != CUT_SHORT)
+        columns["is_terminal"] = last_only(rows, episode.ending[0])
+        for name in self._actions:
+            columns[name] = join(view(columns[name], 1, rows), zeros(columns[name]))
+        start = 0
+        while start < rows:
+            stop = min(rows, start + self._capacity - self._rows)
+            self._pending.append({name: column[start:stop] for name, column in columns.items()})
+            self._rows, start = self._rows + stop - start, stop
+            if self._rows == self._capacity:
+                self._close_chunk()
+
+    def _seal(self) -> None:
+        if self._rows:
+            self._close_chunk()
+        super()._seal()
+
+    def _close_chunk(self) -> None:
+        pending, rows, index = self._pending, self._rows, self._state["chunks"]
+        self._pending, self._rows = [], 0
+        chunk: Columns = {name: np.concatenate([p[name] for p in pending]) for name in pending[0]}
+        own, successor = self._id(index), self._id(index + 1)
+        counter = np.arange(rows, dtype=">u4").view(np.uint8).reshape(rows, 4)
+        chunk["stepid"] = np.hstack([np.tile(np.frombuffer(own, np.uint8), (rows, 1)), counter])
+        moment = self._first[1] + timedelta(microseconds=index)
+        name = f"{moment:%Y%m%dT%H%M%SF%f}-{_spell(own)}-{_spell(successor)}-{rows}.npz"
+        self._publish(name, chunk)
+        self._state["chunks"] += 1
+        self._state["files"] += 1
+
+    def _id(self, index: int) -> bytes:
+        return hashlib.blake2b(f"{self._first[0]} {index}".encode(), digest_size=16).digest()
+
+
+def _spell(key: bytes) -> str:
+    number = int.from_bytes(key, "big")
+    return "".join(_DIGITS[number // 62**place % 62] for place in reversed(range(22)))

@@ -1,0 +1,118 @@
+"""What the formats of one HDF5 file share.
+
+A killed process can leave an HDF5 file unreadable, so the episodes go into closed parts first,
+and those are joined at the end without compressing anything again.
+"""
+
+import functools
+import os
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import deflate
+import h5py
+import numpy as np
+
+from collector.errors import ConversionError
+from collector.exchange.export.base import Exporter
+from collector.exchange.export.workspace import PREFIX
+from collector.exchange.rows import BLOCK_BYTES, Rows, length, row_bytes
+
+_COMPRESSED_ROW_BYTES = 4096  # Smaller rows are mostly floats, which hardly shrink.
+
+
+class Hdf5Exporter(Exporter):
+    keeps_empty = False
+
+    def _open(self, resumed: bool) -> None:
+        self._state.setdefault("parts", 0)
+        self._file: Any = None
+        self._cleanup.callback(lambda: self._file and self._file.close())
+
+    def _current(self) -> h5py.File:
+        """The part that is being written."""
+        if not self._file:
+            self._path = self._workspace.temporary()
+            self._file = h5py.File(self._path, "w", locking=False)
+        return self._file
+
+    def _flush(self) -> None:
+        self._pipeline.drain()
+
+    def _seal(self) -> None:
+        self._flush()
+        self._file.close()
+        self._workspace.publish(self._path, _part_name(self._state["parts"]))
+        self._state["parts"] += 1
+
+    def _assemble(self, name: str) -> int:
+        """Publish all parts as the file `name`, and return its size."""
+        if self._state["parts"] and self._file:
+            self._seal()
+            self._save(self.episodes)
+        self._flush()
+        file = self._current()
+        for index in range(self._state["parts"]):
+            if not self._folder.is_file(_part_name(index)):
+                raise self._changed()
+            with (
+                self._workspace.local_copy(_part_name(index)) as path,
+                h5py.File(path, "r", locking=False) as part,
+            ):
+                self._append_part(file, part)
+        file.close()
+        size = os.path.getsize(self._path)
+        self._workspace.publish(self._path, name)
+        return size
+
+    @abstractmethod
+    def _append_part(self, file: h5py.File, part: h5py.File) -> None: ...
+
+    def _compress(self, column: Rows, step: int, store: Callable[[int, bytes], object]) -> None:
+        """Have each `step` rows compressed as an HDF5 chunk and stored with their first row."""
+
+        def store_all(start: int, chunks: list[bytes]) -> None:
+            for index, chunk in enumerate(chunks):
+                store(start + index * step, chunk)
+
+        stride = step * max(1, BLOCK_BYTES // 4 // (step * row_bytes(column)))
+        for start in range(0, length(column), stride):
+            block = column[start : min(start + stride, length(column))]
+            job = functools.partial(_gzip_chunks, block, step)
+            self._pipeline.submit(job, block.nbytes, functools.partial(store_all, start))
+
+
+def is_compressed(column: Rows) -> bool:
+    return column.dtype.kind != "U" and row_bytes(column) >= _COMPRESSED_ROW_BYTES
+
+
+def stored_dtype(column: Rows) -> np.dtype:
+    return h5py.string_dtype() if column.dtype.kind == "U" else column.dtype
+
+
+def storable(name: str, values: np.ndarray) -> np.ndarray:
+    """The values as h5py takes them."""
+    if values.dtype.kind != "U":
+        return values
+    values = values.astype(object)
+    if any("\0" in text for text in values.flat):
+        raise ConversionError(
+            f"The text in {name!r} holds a NUL character, which HDF5 strings cannot. Leave the "
+            f"column out."
+        )
+    return values
+
+
+def write_chunk(dataset: h5py.Dataset, row: int, chunk: bytes) -> None:
+    dataset.id.write_direct_chunk((row,) + (0,) * (dataset.ndim - 1), chunk)
+
+
+def _gzip_chunks(block: np.ndarray, step: int) -> list[bytes]:
+    size = step * block[0].nbytes
+    pieces = (block[start : start + step].tobytes() for start in range(0, len(block), step))
+    return [bytes(deflate.zlib_compress(piece.ljust(size, b"\0"), 6)) for piece in pieces]
+
+
+def _part_name(index: int) -> str:
+    return f"{PREFIX}part-{index:06d}"

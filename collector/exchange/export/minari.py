@@ -1,0 +1,185 @@
+"""Minari's HDF5 storage: a group for each episode, and `metadata.json` beside the file."""
+
+import functools
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import h5py
+import numpy as np
+
+from collector.errors import ConversionError, UsageError
+from collector.exchange.export import minari_spaces
+from collector.exchange.export.base import has_final_observation, last_only
+from collector.exchange.export.hdf5 import (
+    Hdf5Exporter,
+    is_compressed,
+    storable,
+    stored_dtype,
+    write_chunk,
+)
+from collector.exchange.rows import Columns, Rows, blocks, length, row_bytes, view, whole
+from collector.exchange.source import Episode
+from collector.schema.columns import HAS_OBSERVATION
+
+#: Minari refuses a version that it does not know, and older ones may take frames for JPEG.
+MINARI_VERSION = "0.5.4"
+_DATASET_ID = re.compile(r"([-\w]+/)*[-\w]+-v\d+")
+_CHUNK_BYTES = 256 << 10
+_STATISTICS = ("sum", "mean", "std", "min", "max")
+_OWN_ATTRIBUTES = {"id", "seed", "total_steps", *(f"rewards_{name}" for name in _STATISTICS)}
+
+
+class MinariExporter(Hdf5Exporter):
+    takes = ("dataset_id",)
+    shift = "actions and rewards one row earlier, and one fewer of them than observations"
+
+    def _check_options(self) -> None:
+        self._id = self._options.get("dataset_id", _id_of(self._folder.path))
+        if not isinstance(self._id, str) or not _DATASET_ID.fullmatch(self._id):
+            raise UsageError(
+                f"dataset_id must look like name-v0 or namespace/name-v0, got {self._id!r}."
+            )
+
+    def _plan(self, first: Episode) -> None:
+        self._lose(["ids", "creation times"])
+        layout, self._paths, self._spaces = self._layout, {"reward": "rewards"}, {}
+        for kind, root, declared, names in (
+            ("observation", "observ", layout.observation_space, self._observations),
+            ("action", "action", layout.action_space, self._actions),
+        ):
+            columns = {name: self._columns[name] for name in names}
+            for name, column in columns.items():
+                if column.text and column.shape:
+                    raise ConversionError(
+                        f"Column {name!r} is {column}, but Minari takes one text a step. Leave "
+                        f"the column out."
+                    )
+            space, paths, made_up = minari_spaces.fitting_space(declared, columns, root)
+            self._spaces[f"{kind}_space"] = json.dumps(minari_spaces.describe(space))
+            self._paths |= {name: f"{kind}s{path}" for name, path in paths.items()}
+            if made_up:
+                self._remarks.append(
+                    f"The source has no space for {', '.join(made_up)}, so the widest one of each "
+                    f"column's dtype and shape is declared."
+                )
+        others = [name for name in self._columns if name not in self._paths]
+        infos = {name: f"infos/{name.removeprefix('info/')}" for name in others}
+        if len(set(infos.values())) < len(infos):
+            raise ConversionError(
+                f"Two of the columns {', '.join(infos)} would have one name in infos. Rename one."
+            )
+        self._paths |= infos
+        if moved := [name for name in others if not name.startswith("info/")]:
+            self._remarks.append(
+                f"Stored in infos, in the row of their observation: {', '.join(moved)}."
+            )
+        self._spec = minari_spaces.spec_json(layout.env_spec) if layout.env_spec else None
+        if layout.env_spec and not self._spec:
+            self._remarks.append(
+                "Not carried: the environment's spec, which is not enough to rebuild it."
+            )
+
+    def _review(self, episode: Episode) -> None:
+        self._review_ending(episode, unknown="neither terminated nor truncated")
+        self._lose_record(episode, "group")
+        if episode.seed is not None and not _is_attribute(episode.seed):
+            self._count("Not carried: seeds of more than 64 bits")
+        for key in _attributes(episode.metadata)[1]:
+            self._count(f"Not carried: the metadata {key}, which suits no Minari attribute")
+        if not has_final_observation(episode):
+            self._count(
+                f"The last observation only repeats the one before, and Minari's users will not "
+                f"look at infos/{HAS_OBSERVATION}"
+            )
+
+    def _write(self, episode: Episode, columns: Columns) -> None:
+        steps, index = episode.steps, self.episodes - 1
+        group = self._current().create_group(f"episode_{index}")
+        group.create_group("infos")
+        rewards = whole(columns["reward"])
+        attributes = {**_attributes(episode.metadata)[0], "id": index, "total_steps": steps}
+        if episode.seed is not None and _is_attribute(episode.seed):
+            attributes["seed"] = episode.seed
+        with np.errstate(all="ignore"):
+            exact = rewards[1:].astype(np.float64)
+            attributes |= {f"rewards_{name}": getattr(exact, name)() for name in _STATISTICS}
+        group.attrs.update(attributes)
+        for name, column in {**columns, "reward": rewards}.items():
+            per_step = name == "reward" or name in self._actions
+            self._store(
+                group, self._paths[name], view(column, 1, steps + 1) if per_step else column
+            )
+        for key, flag in zip(("terminations", "truncations"), episode.ending, strict=True):
+            self._store(group, key, last_only(steps, flag))
+
+    def _store(self, group: h5py.Group, path: str, column: Rows) -> None:
+        if is_compressed(column):
+            step = max(1, min(length(column), _CHUNK_BYTES // row_bytes(column)))
+            chunks = (step, *column.shape[1:])
+            dataset = group.create_dataset(
+                path, column.shape, column.dtype, chunks=chunks, compression="gzip"
+            )
+            self._compress(column, step, functools.partial(write_chunk, dataset))
+            return
+        dataset = group.create_dataset(path, column.shape, stored_dtype(column))
+        for start, block in blocks(column) if dataset.size else ():
+            dataset[start : start + len(block)] = storable(path, block)
+
+    def _append_part(self, file: h5py.File, part: h5py.File) -> None:
+        for name in part:
+            part.copy(name, file)
+
+    def _finish(self) -> None:
+        size = self._assemble("data/main_data.hdf5")
+        metadata = {
+            "dataset_id": self._id,
+            "minari_version": MINARI_VERSION,
+            "data_format": "hdf5",
+            "jpeg_encoding": False,
+            "total_episodes": self.episodes,
+            "total_steps": self.steps,
+            "dataset_size": round(size / 1e6, 1),
+            **self._spaces,
+            **({"env_spec": self._spec} if self._spec else {}),
+        }
+        self._workspace.publish_bytes(json.dumps(metadata).encode(), "data/metadata.json")
+
+
+def _id_of(path: str) -> str:
+    """The id that Minari finds this folder under: its place in Minari's root, or else its name."""
+    root = os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")
+    root = os.path.join(os.path.abspath(os.path.expanduser(root)), "")
+    name = path.removeprefix(root) if path.startswith(root) else os.path.basename(path)
+    name = re.sub(r"[^-\w/]", "_", name.replace(os.sep, "/")) or "dataset"
+    return name if _DATASET_ID.fullmatch(name) else f"{name}-v0"
+
+
+def _attributes(metadata: Mapping[str, Any], prefix: str = "") -> tuple[dict[str, Any], list[str]]:
+    """Return the metadata as HDF5 attributes, nested with slashes, and the keys that do not fit."""
+    kept: dict[str, Any] = {}
+    lost: list[str] = []
+    for key, value in metadata.items():
+        name = prefix + key
+        if not key or not key.isprintable() or "/" in key or name in _OWN_ATTRIBUTES:
+            # The statistics of an episode that came from Minari are worked out again.
+            lost += [name] * (not name.startswith("rewards_"))
+        elif isinstance(value, Mapping) and value:
+            more, fewer = _attributes(value, name + "/")
+            kept, lost = kept | more, lost + fewer
+        elif _is_attribute(value):
+            kept[name] = value
+        else:
+            lost.append(name)
+    return kept, lost
+
+
+def _is_attribute(value: Any) -> bool:
+    if isinstance(value, list):
+        alike = len(set(map(type, value))) == 1 and not isinstance(value[0], list)
+        return alike and len(value) <= 1024 and all(map(_is_attribute, value))
+    if isinstance(value, str):
+        return "\0" not in value
+    return isinstance(value, float) or isinstance(value, int) and -(2**63) <= value < 2**64
