@@ -1,0 +1,1 @@
+"""The collection loop, in this process, on local workers or on Ray."""
