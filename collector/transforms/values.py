@@ -138,7 +138,8 @@ class Normalize:
             if name not in self._affine or (discrete and not self._explicit):
                 continue
             centre, scale = self._affine[name]
-            if values.shape[values.ndim - centre.ndim :] != centre.shape:
+            sizes = zip(centre.shape[::-1], values.shape[::-1], strict=False)
+            if values.ndim < centre.ndim or any(ours not in (1, theirs) for ours, theirs in sizes):
                 raise SchemaError(
                     f"Normalize: {name!r} has shape {values.shape}, but its statistics have shape "
                     f"{centre.shape}. Put Normalize before transforms that move axes."
