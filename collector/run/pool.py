@@ -1,0 +1,132 @@
+"""An ordered `map` over local processes or a Ray cluster."""
+
+import contextlib
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from collector import _checks
+from collector.errors import UsageError, WorkerError
+from collector.run.crew import Answer, Crew, State
+from collector.run.processes import ProcessCrew
+from collector.storage.folder import Folder
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+#: For each worker, how many tasks may be started beyond the one whose result is awaited.
+_LOOKAHEAD = 16
+_POLL_SECONDS = 0.2
+
+
+def open_crew(
+    workers: int | None, ray: str | None, ray_options: Mapping[str, Any] | None = None
+) -> Crew:
+    workers = None if workers is None else _checks.whole_number("workers", workers)
+    if ray is not None:
+        from collector.run.actors import RayCrew
+
+        return RayCrew(ray, workers, ray_options or {})
+    if ray_options:
+        raise UsageError("Options for Ray's actors need a cluster. Name one with ray.")
+    return ProcessCrew(workers or 1)
+
+
+def check_shared(folder: Folder) -> None:
+    """Refuse a folder that each worker would have its own copy of."""
+    if folder.path.startswith("memory://"):
+        raise UsageError(
+            f"{folder.path} exists only in this process, so workers cannot use it. Use a folder on "
+            f"a disk or in an object store."
+        )
+
+
+class WorkerPool:
+    """Workers start when there are tasks for them, and are kept from one `map` to the next."""
+
+    def __init__(self, crew: Crew, retries: int) -> None:
+        self._crew, self._retries = crew, retries
+        self._idle: list[int] = []
+        self._failed_starts = 0
+        #: The number of workers.
+        self.size = crew.size
+
+    def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
+        """Yield `function(task)` for each task, in order. One `map` runs at a time.
+
+        A task whose worker dies is run again, so it must be safe to repeat. An error of the library
+        is raised as it is, in its task's turn, and any other as a WorkerError.
+        """
+        crew, numbered = self._crew, enumerate(tasks)
+        waiting: deque[tuple[int, Task]] = deque()
+        running: dict[int, tuple[int, Task]] = {}
+        done: dict[int, Answer] = {}
+        deaths: Counter[int] = Counter()
+        taken = given = 0
+        try:
+            while True:
+                while len(waiting) < self.size and taken - given < _LOOKAHEAD * self.size:
+                    if (item := next(numbered, None)) is None:
+                        break
+                    waiting.append(item)
+                    taken += 1
+                while waiting and self._idle:
+                    crew.call(self._idle[-1], _apply, function, waiting[0][1])
+                    running[self._idle.pop()] = waiting.popleft()
+                while waiting and len(crew.busy) < min(self.size, len(running) + len(waiting)):
+                    crew.hire()
+                if given == taken:
+                    return
+                for answer in crew.wait(0 if given in done else _POLL_SECONDS):
+                    item = running.pop(answer.worker, None)
+                    self._note(answer, starting=item is None)
+                    if item is not None and answer.death is None:
+                        done[item[0]] = answer
+                    elif item is not None:
+                        deaths[item[0]] += 1
+                        if deaths[item[0]] > self._retries:
+                            raise _gave_up(f"on task {item[0] + 1}", deaths[item[0]], answer)
+                        waiting.appendleft(item)
+                if given in done:
+                    answer, given = done.pop(given), given + 1
+                    if answer.error is not None:
+                        raise answer.error
+                    yield answer.value
+        finally:
+            for worker in running.keys() & crew.busy:
+                crew.dismiss(worker)
+
+    def _note(self, answer: Answer, starting: bool) -> None:
+        if answer.death is None:
+            self._idle.append(answer.worker)
+            self._failed_starts = 0
+        elif starting:
+            self._failed_starts += 1
+            if self._failed_starts >= 3 * self.size:
+                raise _gave_up("while starting", self._failed_starts, answer)
+
+
+def _apply(state: State, function: Callable[[Task], Result], task: Task) -> Result:
+    return function(task)
+
+
+def _gave_up(when: str, count: int, last: Answer) -> WorkerError:
+    return WorkerError(
+        f"{count} worker{'s' * (count > 1)} died {when} ({last.death}). If memory ran out, use "
+        f"fewer workers."
+    )
+
+
+@contextlib.contextmanager
+def open_pool(
+    workers: int | None, ray: str | None = None, *, retries: int = 2
+) -> Iterator[WorkerPool | None]:
+    """Yield a pool of local processes or of Ray actors; None if both arguments are None.
+
+    On Ray, `workers` defaults to the cluster's CPUs. A task may lose `retries` workers before that
+    is a WorkerError. No worker outlives the block.
+    """
+    if workers is None and ray is None:
+        yield None
+        return
+    with contextlib.closing(open_crew(workers, ray)) as crew:
+        yield WorkerPool(crew, retries)

@@ -1,0 +1,123 @@
+"""Workers on this machine.
+
+Each is a new interpreter: forking is unsafe beside threads and OpenGL, and `multiprocessing` would
+run the caller's script again.
+"""
+
+import contextlib
+import json
+import multiprocessing.connection
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from multiprocessing.connection import Connection
+
+from collector import _checks
+from collector.run.crew import Crew, State, serve
+
+_BOOTSTRAP = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); "
+    "from collector.run.processes import main; main(int(sys.argv.pop()))"
+)
+_EXIT_SECONDS = 5.0
+#: How long a worker whose parent has died may take to publish what it has.
+_ORPHAN_SECONDS = 30.0
+
+
+class ProcessCrew(Crew):
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self._workers: dict[int, tuple[subprocess.Popen[bytes], Connection]] = {}
+        self._leaving: list[subprocess.Popen[bytes]] = []
+
+    def _start(self, worker: int) -> None:
+        ours, theirs = multiprocessing.Pipe()
+        threads = str(max(1, _checks.usable_cores() // self.size))
+        paths = json.dumps([os.fspath(path) for path in sys.path])
+        with theirs:
+            # In a session of its own, it leaves Ctrl-C to the parent, which ends it in good order.
+            process = subprocess.Popen(
+                [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), paths],
+                stdin=subprocess.DEVNULL,
+                env={"OMP_NUM_THREADS": threads, **os.environ},
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._workers[worker] = process, ours
+
+    def _send(self, worker: int, request: bytes) -> None:
+        with contextlib.suppress(OSError):  # `_receive` reports a dead worker.
+            self._workers[worker][1].send_bytes(request)
+
+    def _receive(self, timeout: float) -> dict[int, bytes | str]:
+        busy = {worker: self._workers[worker] for worker in self.busy}
+        ready = multiprocessing.connection.wait([pipe for _, pipe in busy.values()], timeout)
+        replies: dict[int, bytes | str] = {}
+        for worker, (process, pipe) in busy.items():
+            # A child that the worker forked may hold the pipe open after its death.
+            if process.poll() is not None:
+                replies[worker] = _cause_of_death(process)
+            elif pipe in ready:
+                try:
+                    replies[worker] = pipe.recv_bytes()
+                except (EOFError, OSError):
+                    replies[worker] = _cause_of_death(process)
+        return replies
+
+    def _stop(self, worker: int, gently: bool) -> None:
+        process, pipe = self._workers.pop(worker)
+        if gently:
+            with contextlib.suppress(OSError):
+                pipe.send_bytes(b"")
+            self._leaving.append(process)
+        else:
+            _end(process, 0)
+        pipe.close()
+
+    def close(self) -> None:
+        for worker in list(self._workers):
+            self.dismiss(worker)
+        deadline = time.monotonic() + _EXIT_SECONDS
+        with contextlib.ExitStack() as ending:
+            while self._leaving:
+                process = self._leaving.pop()
+                ending.callback(lambda p: _end(p, deadline - time.monotonic()), process)
+
+
+def _end(process: "subprocess.Popen[bytes]", patience: float) -> None:
+    """End a worker, and whatever its environments started."""
+    try:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(max(0.0, patience))
+    finally:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _cause_of_death(process: "subprocess.Popen[bytes]") -> str:
+    _end(process, _EXIT_SECONDS)
+    code = process.returncode
+    return f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
+
+
+def main(descriptor: int) -> None:
+    """Answer calls until the parent says to stop, or has gone."""
+    os.set_inheritable(descriptor, False)
+    threading.Thread(target=_outlive_briefly, args=(os.getppid(),), daemon=True).start()
+    state: State = {}
+    with Connection(descriptor) as pipe, contextlib.suppress(EOFError, OSError):
+        while request := pipe.recv_bytes():
+            pipe.send_bytes(serve(state, request))
+    for kept in state.values():
+        kept.close()
+
+
+def _outlive_briefly(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1.0)
+    time.sleep(_ORPHAN_SECONDS)
+    os.killpg(0, signal.SIGKILL)
