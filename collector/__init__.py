@@ -4,7 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from collector._version import __version__
+from collector.dataset.compact import compact
 from collector.dataset.dataset import Dataset
+from collector.dataset.prune import prune
 from collector.dataset.verify import VerifyReport, verify
 from collector.dataset.writer import Writer
 from collector.errors import (
@@ -23,6 +25,7 @@ from collector.errors import (
 )
 from collector.load.loader import SequenceLoader
 from collector.record.single import CollectDataset
+from collector.record.vector import CollectVectorDataset
 from collector.schema.columns import Column
 from collector.schema.records import EpisodeRecord
 from collector.schema.schema import Schema
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CollectDataset",
+    "CollectVectorDataset",
     "CollectorError",
     "CollectorWarning",
     "Column",
@@ -52,7 +56,9 @@ __all__ = [
     "WorkerError",
     "Writer",
     "__version__",
+    "compact",
     "convert",
+    "prune",
     "verify",
 ]
 

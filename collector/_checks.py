@@ -1,4 +1,4 @@
-"""Checks of the arguments that many functions share."""
+"""Checks of the arguments that many functions share, and words for their messages."""
 
 import operator
 import os
@@ -35,3 +35,8 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def counted(number: int, noun: str) -> str:
+    """A number and its noun, for messages: "1 shard", "2,000 shards"."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -42,6 +42,7 @@ class Catalog:
         self._pieces: dict[str, list[Entry]] = {}
         self._known: list[dict[str, Shard]] = [{} for _ in sources]
         self._discarded: set[str | None] = set()
+        self._pruned: frozenset[str] = frozenset()
         self._opened = False
         self.after_fork()
         _fork.watch(self)
@@ -57,11 +58,13 @@ class Catalog:
                 if marker.MARKER in found.names and not self._opened:
                     self._report_unfinished(source)
                 for name, error in found.failures.items():
-                    if not self.skip or isinstance(error, StorageError) and error.errno is None:
+                    if not self.skip or (isinstance(error, StorageError) and not error.errno):
                         raise error
                     self.warn(source.folder.where(name), f"Skipping a shard: {error}")
             self._known = [found.shards | found.replaced for found in scans]
-            self._show([shard for found in scans for shard in found.shards.values()])
+            shards = [shard for found in scans for shard in found.shards.values()]
+            self._pruned = frozenset().union(*(found.pruned for found in scans))
+            self._show(shards)
             self._opened = True
 
     def shard_names(self) -> list[list[str]]:
@@ -109,6 +112,7 @@ class Catalog:
             shards = [shard for shard in shards if shard.where not in self._discarded]
         new = [shard for shard in shards if shard not in self.space.bases]
         rebuild = len(shards) - len(new) != len(self.space.shards)
+        rebuild |= any(key in self.entries for key in self._pruned)
         if not new and not rebuild:
             return
         columns = self._merge_columns(shards)
@@ -154,6 +158,8 @@ class Catalog:
         for shard in shards:
             for entry in entries_of(shard):
                 key = entry.part.id
+                if key in self._pruned:
+                    continue
                 if key in pieces:
                     pieces[key].append(entry)
                 elif key in known:

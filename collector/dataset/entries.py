@@ -1,6 +1,6 @@
 """Joining the stored parts of an episode."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -44,6 +44,15 @@ def entries_of(shard: Shard) -> Iterator[Entry]:
     for part in shard.parts:
         yield Entry(part, shard, row, None)
         row += part.rows
+
+
+def parts_by_id(shards: Iterable[Shard], without: Container[str]) -> dict[str, list[Entry]]:
+    pieces: dict[str, list[Entry]] = {}
+    for shard in shards:
+        for entry in entries_of(shard):
+            if entry.part.id not in without:
+                pieces.setdefault(entry.part.id, []).append(entry)
+    return pieces
 
 
 def join(pieces: Sequence[Entry]) -> tuple[Entry | None, int | None]:
@@ -113,5 +122,6 @@ def gap_message(pieces: Sequence[Entry], row: int) -> str:
     effect = f"it is read up to row {row - 1}" if row else "it is left out"
     return (
         f"{later.shard.where} continues episode {later.part.id} from row {later.part.start}, but "
-        f"the shard with its rows from {row} on is missing, so {effect}. Put that shard back."
+        f"the shard with its rows from {row} on is missing, so {effect}. Put that shard back, or "
+        f"delete the episode with `collector prune --id {later.part.id}`."
     )

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from collector.dataset import marker
 from collector.errors import CollectorError, NotFoundError, StorageError, UsageError
 from collector.formats.opening import open_shard
 from collector.formats.registry import format_of
@@ -86,6 +87,8 @@ class Scan(NamedTuple):
     replaced: dict[str, Shard]
     failures: dict[str, CollectorError]
     names: set[str]
+    #: The episodes that a pruning has begun to delete.
+    pruned: frozenset[str]
 
 
 def scan(source: Source, known: dict[str, Shard] | None = None) -> Scan:
@@ -104,10 +107,14 @@ def scan(source: Source, known: dict[str, Shard] | None = None) -> Scan:
                 failures[name] = result
         # A name that is listed twice and cannot be found either time is a broken link.
         gone = {name for name, error in failures.items() if isinstance(error, NotFoundError)}
+        try:
+            pruned = marker.read_pruning(source.folder) if marker.PRUNING in names else frozenset()
+        except NotFoundError:
+            pruned, gone = frozenset(), gone | {marker.PRUNING}
         if gone <= missing:
             break
         missing |= gone
     obsolete = {old for shard in opened.values() for old in shard.replaces if old != shard.name}
     replaced = {name: opened.pop(name) for name in obsolete if name in opened}
     failures = {name: error for name, error in failures.items() if name not in obsolete}
-    return Scan(opened, replaced, failures, names)
+    return Scan(opened, replaced, failures, names, pruned)

@@ -1,30 +1,27 @@
 """verify: reads every byte of a dataset, and lists what is wrong with it."""
 
 import contextlib
-import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
-
-import numpy as np
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from collector import _checks
 from collector.dataset import marker
-from collector.dataset.entries import Entry, entries_of, gap_message, join
-from collector.dataset.listing import Sources, find_sources, scan, try_open
-from collector.dataset.reading import stream_cache
-from collector.errors import CollectorError, CorruptShardError, NotFoundError, SchemaError
-from collector.formats import locator
-from collector.formats.shard import BlockShard, Shard, empty_rows, finished_rows
-from collector.schema.columns import FLAGS, Column, merge_columns
-from collector.schema.records import flag_arrays, sum_rewards
-from collector.storage.blocks import damaged
-from collector.storage.codecs import as_bytes, crc32
-from collector.storage.folder import Folder, StorageOptions
+from collector.dataset.alignment import Alignment, check_dataset_alignment
+from collector.dataset.dataset import Dataset
+from collector.dataset.entries import Entry, gap_message, join, parts_by_id
+from collector.dataset.integrity import Outcome, check_file
+from collector.dataset.listing import Scan, Source, Sources, find_sources, scan
+from collector.dataset.quarantine import Quarantined, quarantine_shard
+from collector.errors import CorruptShardError, NotFoundError, SchemaError
+from collector.formats.shard import Shard
+from collector.schema.columns import Column, merge_columns
+from collector.storage.folder import StorageOptions
 from collector.storage.pool import Pool
 
-_READ_BYTES = 2**24
+#: Applies a function to tasks, in any process, and gives the results in the tasks' order.
+Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
+Progress = Callable[[int, int], None]
 
 
 class Problem(NamedTuple):
@@ -39,12 +36,17 @@ class Problem(NamedTuple):
 
 @dataclass(frozen=True)
 class VerifyReport:
-    """`episodes` and `steps` count what the sound shards hold. A report is true if it is `ok`."""
+    """`episodes` and `steps` count what the sound shards hold. A report is true if it is `ok`.
+
+    Shards that were `quarantined` are among the `problems` of the run that moved them.
+    """
 
     shards: int
     episodes: int
     steps: int
     problems: list[Problem]
+    quarantined: list[Quarantined] = field(default_factory=list)
+    alignment: Alignment | None = None
 
     @property
     def ok(self) -> bool:
@@ -55,84 +57,115 @@ class VerifyReport:
 
     def __str__(self) -> str:
         count = len(self.problems)
-        verdict = f"{count} problem{'s' * (count > 1)}" if count else "ok"
-        counts = f"{self.shards:,} shards, {self.episodes:,} episodes, {self.steps:,} steps"
-        return "\n".join([*map(str, self.problems), f"{verdict}: {counts}"])
-
-
-ShardTask = tuple[Folder, str]
-Outcome = CollectorError | None
-#: Applies a function to tasks, in any process, and gives the results in the tasks' order.
-Mapper = Callable[[Callable[[ShardTask], Outcome], Sequence[ShardTask]], Iterable[Outcome]]
-Progress = Callable[[int, int], None]
+        verdict = _checks.counted(count, "problem") if count else "ok"
+        counts = [(self.shards, "shard"), (self.episodes, "episode"), (self.steps, "step")]
+        lines = [*map(str, self.problems), *map(str, self.quarantined)]
+        if self.alignment is not None and self.alignment.verdict != "shifted":
+            lines.append(str(self.alignment))
+        return "\n".join([*lines, f"{verdict}: {', '.join(_checks.counted(*c) for c in counts)}"])
 
 
 def verify(
-    path: Sources, *, storage_options: StorageOptions = None, progress: Progress | None = None
+    path: Sources,
+    *,
+    alignment: bool = False,
+    quarantine: bool = False,
+    storage_options: StorageOptions = None,
+    progress: Progress | None = None,
+    executor: Mapper | None = None,
 ) -> VerifyReport:
     """Check every shard's checksums, and that its stock reader sees the same values.
 
     Also checks that the shards agree in their columns and records, and that no episode lacks a
-    part. `progress(done, total)` counts shards. Only a path that cannot be listed raises.
+    part. Damage is reported, not raised.
+
+    Args:
+        alignment: Also test whether the actions lie one row off. If so, that is a problem.
+        quarantine: Move damaged shards to the subfolder `quarantine`, and keep their intact
+            episodes in new shards.
+        progress: Called with the number of shards done, and their total.
+        executor: An ordered `map(function, tasks)`, such as a process pool's. By default, threads.
     """
-    return verify_with(None, path, storage_options, progress)
-
-
-def verify_with(
-    mapper: Mapper | None, path: Sources, storage_options: StorageOptions, progress: Progress | None
-) -> VerifyReport:
     sources = find_sources(path, storage_options)
     outcomes: dict[str, Outcome] = {}
-    while True:  # Again if housekeeping took a shard away meanwhile.
+    problems: list[Problem] = []
+    moved: list[Quarantined] = []
+    scans = _check_files(sources, outcomes, executor, progress)
+    if quarantine:
+        for source, found in zip(sources, scans, strict=True):
+            for name, error in _failures(found, outcomes).items():
+                if isinstance(error, CorruptShardError):
+                    problems.append(Problem(source.folder.where(name), str(error)))
+                    moved.append(quarantine_shard(source.folder, name))
+        sources = [s for s in sources if str(s) not in {item.path for item in moved}]
+        scans = _check_files(sources, outcomes, executor, None) if moved else scans
+    sound: list[Shard] = []
+    for source, found in zip(sources, scans, strict=True):
+        folder = source.folder
+        if marker.MARKER in found.names:
+            problems.append(Problem(folder.where(marker.MARKER), str(marker.unfinished(folder))))
+        problems += [
+            Problem(folder.where(n), str(e)) for n, e in _failures(found, outcomes).items()
+        ]
+        sound += [shard for shard in found.shards.values() if outcomes[shard.where] is None]
+    pruned = frozenset().union(*(found.pruned for found in scans))
+    episodes = _check_together(sound, pruned, problems)
+    count, where = sum(len(f.shards) + len(f.failures) for f in scans), ", ".join(map(str, sources))
+    if not count and not problems:
+        problems.append(Problem(where, f"{where} holds no shard. Subfolders are not searched."))
+    verdict = None
+    if alignment and not problems:
+        verdict = check_dataset_alignment(
+            Dataset(path, cache_bytes=0, storage_options=storage_options)
+        )
+        if verdict.verdict == "shifted":
+            problems.append(Problem(where, str(verdict)))
+    steps = sum(entry.rows - 1 for entry in episodes)
+    return VerifyReport(count, len(episodes), steps, problems, moved, verdict)
+
+
+def _failures(found: Scan, outcomes: dict[str, Outcome]) -> dict[str, Exception]:
+    checked = {name: outcomes[shard.where] for name, shard in found.shards.items()}
+    return {**found.failures, **{name: e for name, e in checked.items() if e is not None}}
+
+
+def _check_files(
+    sources: Sequence[Source],
+    outcomes: dict[str, Outcome],
+    executor: Mapper | None,
+    progress: Progress | None,
+) -> list[Scan]:
+    """Add the shards that `outcomes` lacks; again if housekeeping took one away meanwhile."""
+    while True:
         scans = [scan(source) for source in sources]
-        shards = [shard for found in scans for shard in found.shards.values()]
-        todo = [shard for shard in shards if shard.where not in outcomes]
-        tasks = [(shard.folder, shard.name) for shard in todo]
-        results = (mapper or _map_on_threads)(check_file, tasks)
+        todo = [s for found in scans for s in found.shards.values() if s.where not in outcomes]
+        results = (executor or _map_on_threads)(check_file, [(s.folder, s.name) for s in todo])
         for done, (shard, outcome) in enumerate(zip(todo, results, strict=True), 1):
             outcomes[shard.where] = outcome
             if progress is not None:
                 progress(done, len(todo))
         if not any(isinstance(outcomes[shard.where], NotFoundError) for shard in todo):
-            break
-    problems = []
-    for source, found in zip(sources, scans, strict=True):
-        folder = source.folder
-        if marker.MARKER in found.names:
-            problems.append(Problem(folder.where(marker.MARKER), str(marker.unfinished(folder))))
-        problems += [Problem(folder.where(name), str(e)) for name, e in found.failures.items()]
-    problems += [Problem(s.where, str(outcomes[s.where])) for s in shards if outcomes[s.where]]
-    episodes = _check_together([s for s in shards if not outcomes[s.where]], problems)
-    count = len(shards) + sum(len(found.failures) for found in scans)
-    if not count and not problems:
-        where = ", ".join(map(str, sources))
-        problems.append(Problem(where, f"{where} holds no shard. Subfolders are not searched."))
-    return VerifyReport(count, len(episodes), sum(entry.rows - 1 for entry in episodes), problems)
+            return scans
 
 
-def _map_on_threads(
-    function: Callable[[ShardTask], Outcome], tasks: Sequence[ShardTask]
-) -> Iterator[Outcome]:
+def _map_on_threads(function: Callable[[Any], Any], tasks: Sequence[Any]) -> Iterator[Any]:
     with contextlib.closing(Pool(min(4, _checks.usable_cores()))) as pool:
         for future in [pool.submit(function, task) for task in tasks]:
             yield future.result()
 
 
-def _check_together(shards: Sequence[Shard], problems: list[Problem]) -> list[Entry]:
-    distinct = {id(shard.columns): shard for shard in shards}
+def _check_together(
+    shards: Sequence[Shard], pruned: frozenset[str], problems: list[Problem]
+) -> list[Entry]:
     agreed: list[tuple[str, Sequence[Column]]] = []
-    for shard in distinct.values():
+    for shard in {id(shard.columns): shard for shard in shards}.values():
         try:
             merge_columns([*agreed, (shard.where, shard.columns)])
             agreed.append((shard.where, shard.columns))
         except SchemaError as error:
             problems.append(Problem(shard.where, str(error)))
-    pieces = defaultdict(list)
-    for shard in shards:
-        for entry in entries_of(shard):
-            pieces[entry.part.id].append(entry)
     episodes = []
-    for listed in pieces.values():
+    for listed in parts_by_id(shards, pruned).values():
         try:
             whole = len(listed) == 1 and not listed[0].part.start
             joined, gap = (listed[0], None) if whole else join(listed)
@@ -144,78 +177,3 @@ def _check_together(shards: Sequence[Shard], problems: list[Problem]) -> list[En
         if joined is not None:
             episodes.append(joined)
     return episodes
-
-
-def check_file(task: ShardTask) -> Outcome:
-    """Read one shard in full; return what is wrong with it, if anything."""
-    shard = try_open(*task)
-    if not isinstance(shard, Shard):
-        return shard
-    try:
-        if isinstance(shard, BlockShard):
-            # First, so that a stock reader never sees bytes other than those that were written.
-            _check_bytes(shard)
-            _check_records(shard)
-        _compare_with_stock(shard)
-    except CollectorError as error:
-        return error
-    return None
-
-
-def _check_bytes(shard: BlockShard) -> None:
-    crc, position = 0, shard.locator.position
-    for start, stop in ((0, position), (position + locator.SIZE, shard.size)):
-        for offset in range(start, stop, _READ_BYTES):
-            crc = crc32(shard.folder.read(shard.name, offset, min(_READ_BYTES, stop - offset)), crc)
-    if crc != shard.locator.file_crc:
-        raise damaged(shard.where, "the checksum of the file is wrong")
-
-
-def _check_records(shard: Shard) -> None:
-    columns, flags = {column.name: column for column in shard.columns}, flag_arrays(shard.parts)
-    for name in FLAGS:
-        if not np.array_equal(shard.read(columns[name], 0, shard.rows), flags[name]):
-            raise damaged(shard.where, f"column {name!r} contradicts the episode records")
-    if "reward" in columns:
-        rewards = shard.read(columns["reward"], 0, shard.rows)
-        for part, _, row, _ in entries_of(shard):
-            own = rewards[row : row + part.rows]
-            if not part.start and math.isfinite(total := sum_rewards(own)):
-                slack = 1e-9 * sum_rewards(np.abs(own.astype(np.float64)))
-                if not abs(total - part.total_reward) <= slack:
-                    raise damaged(shard.where, f"the return of episode {part.id} is not its sum")
-
-
-def _compare_with_stock(shard: Shard) -> None:
-    made_up = FLAGS if shard.version == 0 else ()
-    columns = [column for column in shard.columns if column.name not in made_up]
-    with shard.folder.open(shard.name) as file:
-        try:
-            with contextlib.closing(shard.format.stock_reader(file)) as stock:
-                if set(stock.names()) - set(made_up) != {column.name for column in columns}:
-                    raise ValueError("it finds other columns")
-                for column in columns:
-                    _compare_column(shard, column, stock.chunks(column.name, column))
-        except CollectorError:
-            raise
-        except Exception as error:  # Each library has errors of its own.
-            raise damaged(shard.where, f"its stock reader disagrees ({error})") from error
-
-
-def _compare_column(shard: Shard, column: Column, pieces: Iterable[np.ndarray]) -> None:
-    row = 0
-    with stream_cache() as cache:
-        for theirs in pieces:
-            ours = empty_rows(column, min(len(theirs), shard.rows - row))
-            shard.read_into(column, row, ours, cache)
-            ours = finished_rows(column, ours)
-            if column.text or ours.shape != theirs.shape:
-                same = np.array_equal(ours, theirs)
-            else:
-                native = theirs.astype(ours.dtype, casting="equiv", copy=False)
-                same = np.array_equal(as_bytes(ours), as_bytes(native))
-            if not same:
-                raise ValueError(f"it reads other values in column {column.name!r}")
-            row += len(theirs)
-    if row != shard.rows:
-        raise ValueError(f"it finds {row} rows in column {column.name!r}, not {shard.rows}")

@@ -1,8 +1,9 @@
 """A folder of immutable files, on a local disk or in an object store."""
 
+import contextlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, BinaryIO
 
 Buffer = bytes | bytearray | memoryview
@@ -63,11 +64,22 @@ class Folder(ABC):
     def read_all(self, name: str) -> bytes:
         return self.tail(name, 2**62)[0]
 
-    def move(self, name: str, target: "Folder", target_name: str) -> None:
-        """Move a file. After a crash it is in one place or in both."""
+    def copy(self, name: str, target: "Folder", target_name: str) -> None:
         with self.open(name) as file:
             target.publish(target_name, iter(lambda: file.read(2**24), b""))
+
+    def move(self, name: str, target: "Folder", target_name: str) -> None:
+        """Move a file. After a crash it is in one place or in both."""
+        self.copy(name, target, target_name)
         self.remove(name)
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Keep other housekeeping out, where the storage has locks that end with their process."""
+        yield
+
+    def sweep(self) -> None:  # noqa: B027
+        """Delete the temporary files that killed writers left behind."""
 
     def where(self, name: str) -> str:
         """A file of this folder, as messages name it."""

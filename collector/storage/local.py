@@ -3,7 +3,9 @@
 import contextlib
 import errno
 import os
-from collections.abc import Iterable
+import sys
+import time
+from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 from collector.errors import NotFoundError, StorageError
@@ -11,6 +13,7 @@ from collector.storage.folder import Buffer, Folder
 
 _READ = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 TEMPORARY_SUFFIX = ".collector-tmp"
+_ABANDONED_SECONDS = 3600
 
 
 class LocalFolder(Folder):
@@ -101,6 +104,37 @@ class LocalFolder(Folder):
 
     def child(self, name: str) -> "LocalFolder":
         return LocalFolder(self._prefix + name)
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        if sys.platform == "win32":
+            yield
+            return
+        import fcntl
+
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise _failure("open", self.path, error) from error
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise StorageError(
+                    f"Another process is tidying {self.path}. Try again when it has finished."
+                ) from None
+            except OSError:
+                pass  # Some network file systems cannot lock a folder.
+            yield
+        finally:
+            os.close(descriptor)
+
+    def sweep(self) -> None:
+        for name in self.names():
+            if name.endswith(TEMPORARY_SUFFIX):
+                with contextlib.suppress(OSError):
+                    if os.path.getmtime(self.where(name)) < time.time() - _ABANDONED_SECONDS:
+                        os.remove(self.where(name))
 
     def _sync(self) -> None:
         """Make the rename durable, where the system lets a folder be synced."""

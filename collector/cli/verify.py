@@ -1,0 +1,32 @@
+"""`collector verify DIR`."""
+
+import argparse
+
+from collector.cli import options
+from collector.dataset.verify import verify
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="DIR", nargs="+", help="folders, shards or URLs")
+    parser.add_argument(
+        "--alignment", action="store_true", help="also test whether the actions lie one row off"
+    )
+    parser.add_argument(
+        "--quarantine",
+        action="store_true",
+        help="move damaged shards to DIR/quarantine, and save their intact episodes",
+    )
+    options.add_storage_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    with options.progress_bar("shards") as progress:
+        report = verify(
+            args.path,
+            alignment=args.alignment,
+            quarantine=args.quarantine,
+            storage_options=options.storage_options(args),
+            progress=progress,
+        )
+    print(report)
+    return 0 if report.ok else 1

@@ -1,0 +1,83 @@
+"""compact: many small HDF5 or Parquet shards into few."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from collector import _checks
+from collector.dataset.draft import PART_OVERHEAD
+from collector.dataset.entries import entries_of
+from collector.dataset.publisher import DEFAULT_SHARD_BYTES
+from collector.dataset.rewriting import codec_of, housekeeping, replace
+from collector.errors import UsageError
+from collector.formats.shard import BlockShard, Shard
+from collector.storage.folder import Location, StorageOptions
+from collector.storage.locate import locate
+
+_MANIFEST_BYTES = 2**25
+
+
+@dataclass(frozen=True)
+class CompactReport:
+    shards_before: int
+    shards_after: int
+
+    def __str__(self) -> str:
+        before = _checks.counted(self.shards_before, "shard")
+        if self.shards_after == self.shards_before:
+            return f"Nothing to join: the folder has {before}."
+        return f"Joined {before} into {self.shards_after:,}."
+
+
+def compact(
+    path: Location,
+    *,
+    shard_bytes: int = DEFAULT_SHARD_BYTES,
+    storage_options: StorageOptions = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> CompactReport:
+    """Join a folder's small shards into shards of up to about `shard_bytes`.
+
+    Episodes, ids and order stay the same, also for loaders that are running and after a crash.
+    Each shard keeps its format and compression. `progress` counts the new shards.
+    """
+    shard_bytes = _checks.whole_number("shard_bytes", shard_bytes)
+    folder = locate(path, storage_options)
+    with housekeeping(folder) as found:
+        shards = sorted(found.shards.values(), key=lambda shard: shard.parts[0].created)
+        if shards and not any(shard.format.many_episodes for shard in shards):
+            raise UsageError(
+                f"{folder.path} holds npz files, which take one episode each and cannot be "
+                f"joined. Convert it with `collector convert --format parquet`."
+            )
+        groups = [group for group in _groups(shards, shard_bytes) if len(group) > 1]
+        for done, group in enumerate(groups, 1):
+            entries = (entry for shard in group for entry in entries_of(shard))
+            # Of parts that are equal in all but their place, one is enough.
+            distinct = {repr(entry.part[:-1]): entry for entry in entries}
+            replace(group, list(distinct.values()))
+            if progress is not None:
+                progress(done, len(groups))
+    return CompactReport(len(shards), len(shards) - sum(len(group) - 1 for group in groups))
+
+
+def _groups(shards: Iterable[Shard], shard_bytes: int) -> Iterator[list[Shard]]:
+    kinds = defaultdict(list)
+    for shard in shards:
+        if isinstance(shard, BlockShard) and shard.format.many_episodes:
+            kinds[shard.format.name, codec_of(shard), frozenset(shard.columns)].append(shard)
+    for members in kinds.values():
+        group: list[Shard] = []
+        size = manifest = 0
+        for shard in members:
+            # Most of a very small file is its container, which joining does away with.
+            stored = sum(shard.stored_bytes(column.name) for column in shard.columns)
+            stored += min(shard.locator.size, PART_OVERHEAD * len(shard.parts))
+            if stored > shard_bytes // 2:
+                continue
+            if size + stored > shard_bytes or manifest + shard.locator.size > _MANIFEST_BYTES:
+                yield group
+                group, size, manifest = [], 0, 0
+            group.append(shard)
+            size, manifest = size + stored, manifest + shard.locator.size
+        yield group

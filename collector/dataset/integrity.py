@@ -1,0 +1,99 @@
+"""Checking one shard: its checksums, its records, and what its stock reader sees."""
+
+import contextlib
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from collector.dataset.entries import entries_of
+from collector.dataset.listing import try_open
+from collector.dataset.reading import stream_cache
+from collector.errors import CollectorError
+from collector.formats import locator
+from collector.formats.shard import BlockShard, Shard, empty_rows, finished_rows
+from collector.schema.columns import FLAGS, Column
+from collector.schema.records import flag_arrays, sum_rewards
+from collector.storage.blocks import damaged
+from collector.storage.codecs import as_bytes, crc32
+from collector.storage.folder import Folder
+
+ShardTask = tuple[Folder, str]
+Outcome = CollectorError | None
+_READ_BYTES = 2**24
+
+
+def check_file(task: ShardTask) -> Outcome:
+    """Read one shard in full; return what is wrong with it, if anything."""
+    shard = try_open(*task)
+    if not isinstance(shard, Shard):
+        return shard
+    try:
+        if isinstance(shard, BlockShard):
+            # First, so that a stock reader never sees bytes other than those that were written.
+            check_bytes(shard)
+            _check_records(shard)
+        _compare_with_stock(shard)
+    except CollectorError as error:
+        return error
+    return None
+
+
+def check_bytes(shard: BlockShard) -> None:
+    """Raise unless the file is, byte for byte, the one that was written."""
+    crc, position = 0, shard.locator.position
+    for start, stop in ((0, position), (position + locator.SIZE, shard.size)):
+        for offset in range(start, stop, _READ_BYTES):
+            crc = crc32(shard.folder.read(shard.name, offset, min(_READ_BYTES, stop - offset)), crc)
+    if crc != shard.locator.file_crc:
+        raise damaged(shard.where, "the checksum of the file is wrong")
+
+
+def _check_records(shard: Shard) -> None:
+    columns, flags = {column.name: column for column in shard.columns}, flag_arrays(shard.parts)
+    for name in FLAGS:
+        if not np.array_equal(shard.read(columns[name], 0, shard.rows), flags[name]):
+            raise damaged(shard.where, f"column {name!r} contradicts the episode records")
+    if "reward" in columns:
+        rewards = shard.read(columns["reward"], 0, shard.rows)
+        for part, _, row, _ in entries_of(shard):
+            own = rewards[row : row + part.rows]
+            if not part.start and math.isfinite(total := sum_rewards(own)):
+                slack = 1e-9 * sum_rewards(np.abs(own.astype(np.float64)))
+                if not abs(total - part.total_reward) <= slack:
+                    raise damaged(shard.where, f"the return of episode {part.id} is not its sum")
+
+
+def _compare_with_stock(shard: Shard) -> None:
+    made_up = FLAGS if shard.version == 0 else ()
+    columns = [column for column in shard.columns if column.name not in made_up]
+    with shard.folder.open(shard.name) as file:
+        try:
+            with contextlib.closing(shard.format.stock_reader(file)) as stock:
+                if set(stock.names()) - set(made_up) != {column.name for column in columns}:
+                    raise ValueError("it finds other columns")
+                for column in columns:
+                    _compare_column(shard, column, stock.chunks(column.name, column))
+        except CollectorError:
+            raise
+        except Exception as error:  # Each library has errors of its own.
+            raise damaged(shard.where, f"its stock reader disagrees ({error})") from error
+
+
+def _compare_column(shard: Shard, column: Column, pieces: Iterable[np.ndarray]) -> None:
+    row = 0
+    with stream_cache() as cache:
+        for theirs in pieces:
+            ours = empty_rows(column, min(len(theirs), shard.rows - row))
+            shard.read_into(column, row, ours, cache)
+            ours = finished_rows(column, ours)
+            if column.text or ours.shape != theirs.shape:
+                same = np.array_equal(ours, theirs)
+            else:
+                native = theirs.astype(ours.dtype, casting="equiv", copy=False)
+                same = np.array_equal(as_bytes(ours), as_bytes(native))
+            if not same:
+                raise ValueError(f"it reads other values in column {column.name!r}")
+            row += len(theirs)
+    if row != shard.rows:
+        raise ValueError(f"it finds {row} rows in column {column.name!r}, not {shard.rows}")

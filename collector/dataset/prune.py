@@ -1,0 +1,88 @@
+"""prune: deletes old or named episodes."""
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from collector import _checks
+from collector.dataset import marker
+from collector.dataset.entries import Entry, parts_by_id
+from collector.dataset.rewriting import delete_episodes, housekeeping, sound_scan
+from collector.errors import NotFoundError, UsageError
+from collector.schema.records import EpisodeRecord, Part
+from collector.storage.folder import Location, StorageOptions
+from collector.storage.locate import locate
+
+
+@dataclass(frozen=True)
+class PruneReport:
+    """The records of the episodes that were `deleted`, or would be, oldest first."""
+
+    deleted: list[EpisodeRecord]
+    kept_episodes: int
+    kept_steps: int
+    dry_run: bool
+
+    def __str__(self) -> str:
+        steps = _checks.counted(sum(record.steps for record in self.deleted), "step")
+        return (
+            f"{'Would delete' if self.dry_run else 'Deleted'} "
+            f"{_checks.counted(len(self.deleted), 'episode')} ({steps}), keeping "
+            f"{self.kept_episodes:,} ({_checks.counted(self.kept_steps, 'step')})."
+        )
+
+
+def prune(
+    path: Location,
+    *,
+    keep_steps: int | None = None,
+    ids: Iterable[str] | None = None,
+    dry_run: bool = False,
+    storage_options: StorageOptions = None,
+) -> PruneReport:
+    """Delete the episodes named in `ids`, or all but the newest that make up `keep_steps`.
+
+    Whole episodes are kept until they have at least `keep_steps` steps. An unfinished episode may
+    still be growing, so it is deleted only by id. An episode disappears whole, also after a crash.
+    """
+    if (keep_steps is None) == (ids is None):
+        raise UsageError("Say what to prune with either keep_steps (--keep-steps) or ids (--id).")
+    named = frozenset(_checks.names("ids", ids or ()))
+    if keep_steps is not None:
+        keep_steps = _checks.whole_number("keep_steps", keep_steps, 0)
+    folder = locate(path, storage_options)
+    access = contextlib.nullcontext(sound_scan(folder)) if dry_run else housekeeping(folder)
+    with access as found:
+        pieces = parts_by_id(found.shards.values(), found.pruned)
+        heads = sorted(map(_head, pieces.values()), key=lambda part: (part.created, part.id))
+        if unknown := sorted(named - pieces.keys()):
+            raise NotFoundError(
+                f"{folder.path} has no episode {unknown[0]!r}, so nothing was deleted. Give ids "
+                f"in full, as Dataset.records has them."
+            )
+        doomed = named if keep_steps is None else _older_than(heads, keep_steps)
+        if not dry_run:
+            spread = any(len(pieces[key]) > 1 for key in doomed)
+            if spread:
+                marker.write_pruning(folder, doomed)
+            # Oldest first, so that what is left after a crash is still the newest.
+            shards = sorted(found.shards.values(), key=lambda shard: shard.parts[0].created)
+            delete_episodes(shards, doomed)
+            if spread:
+                folder.remove(marker.PRUNING)
+    kept = [head.stop - 1 for head in heads if head.id not in doomed]
+    deleted = [head.record() for head in heads if head.id in doomed]
+    return PruneReport(deleted, len(kept), sum(kept), dry_run)
+
+
+def _head(pieces: list[Entry]) -> Part:
+    return max((entry.part for entry in pieces), key=lambda p: (p.stop, p.revision, p.last))
+
+
+def _older_than(heads: list[Part], keep_steps: int) -> frozenset[str]:
+    steps, doomed = 0, set()
+    for head in reversed(heads):
+        if steps >= keep_steps and head.last:
+            doomed.add(head.id)
+        steps += head.stop - 1
+    return frozenset(doomed)
