@@ -40,6 +40,10 @@ class NotFoundError(StorageError, FileNotFoundError):
     """A folder, shard or episode is not there, or is no longer there."""
 
 
+class TimedOutError(CollectorError, TimeoutError):
+    """Waiting for episodes took longer than allowed."""
+
+
 class WorkerError(CollectorError, RuntimeError):
     """A worker thread, process or actor failed or died."""
 

@@ -78,6 +78,7 @@ class Dataset:
         self._positions: dict[str, int] = {}
         #: How much of the catalog's log has been looked at.
         self._seen = 0
+        self._refreshes = 0
 
     def __len__(self) -> int:
         return len(self._snapshot.entries)
@@ -129,6 +130,7 @@ class Dataset:
         """
         with self._catalog.lock:
             self._catalog.refresh()
+            self._refreshes += 1
             return self._update()
 
     def filter(self, predicate: Predicate) -> "Dataset":

@@ -33,7 +33,7 @@ def check_file(task: ShardTask) -> Outcome:
             # First, so that a stock reader never sees bytes other than those that were written.
             check_bytes(shard)
             _check_records(shard)
-        _compare_with_stock(shard)
+        compare_with_stock(shard)
     except CollectorError as error:
         return error
     return None
@@ -64,7 +64,8 @@ def _check_records(shard: Shard) -> None:
                     raise damaged(shard.where, f"the return of episode {part.id} is not its sum")
 
 
-def _compare_with_stock(shard: Shard) -> None:
+def compare_with_stock(shard: Shard) -> None:
+    """Raise unless the stock reader finds the same columns and values as ours."""
     made_up = FLAGS if shard.version == 0 else ()
     columns = [column for column in shard.columns if column.name not in made_up]
     with shard.folder.open(shard.name) as file:

@@ -65,6 +65,7 @@ class Publisher:
             raise UsageError(f"flush_seconds must be 0 or more seconds, got {flush_seconds!r}.")
         self._flush_seconds = flush_seconds
         self.shard_bytes = _checks.whole_number("shard_bytes", shard_bytes)
+        self.queue_bytes = QUEUE_BYTES
         if block_rows is not None:
             block_rows = _checks.whole_number("block_rows", block_rows)
         threads = min(4, _checks.usable_cores()) if threads is None else threads
@@ -87,7 +88,7 @@ class Publisher:
         _fork.watch(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("folder", "format", "options", "shard_bytes", "_flush_seconds")
+        kept = ("folder", "format", "options", "shard_bytes", "queue_bytes", "_flush_seconds")
         return {name: getattr(self, name) for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -114,6 +115,13 @@ class Publisher:
         self._retry_at = 0.0
         self._reported = False
 
+    @property
+    def delay(self) -> float:
+        """`flush_seconds`, or its default in this process."""
+        if self._delay is None:
+            self._delay = self._choose_delay()
+        return self._delay
+
     def admit(self, columns: Sequence[Column]) -> tuple[Column, ...]:
         """Return the `columns` for a chunk, or raise if the folder holds others."""
         return self._admission.admit(columns)
@@ -123,16 +131,16 @@ class Publisher:
         self.enqueue(chunk)
         self.settle()
 
-    def enqueue(self, chunk: Chunk, *, hold: bool = False) -> None:
+    def enqueue(self, chunk: Chunk, *, hold: bool = False, since: float | None = None) -> None:
         """Queue a chunk; this never blocks or fails.
 
         With `hold` it stays in the queue, for `retract`, until `release` or until it is due.
+        `since` is the `time.monotonic()` at which its first episode ended, if not just now.
         """
-        if self._delay is None:
-            self._delay = self._choose_delay()
+        due = (time.monotonic() if since is None else since) + self.delay
         pieces = [chunk] if len(chunk.parts) == 1 else self._cut(chunk)
         with self._changed:
-            due, was_empty = time.monotonic() + self._delay, not self._queue
+            was_empty = not self._queue
             for piece in pieces:
                 self._numbered += 1
                 piece.number, piece.due, piece.held = self._numbered, due, hold
@@ -146,9 +154,9 @@ class Publisher:
         """Wait for room in the queue, or with `flush_seconds=0` for the disk; raise any failure."""
         if self._delay == 0:
             self.flush()
-        elif self._queued_bytes > QUEUE_BYTES:
+        elif self._queued_bytes > self.queue_bytes:
             with self._changed:
-                while self._queued_bytes > QUEUE_BYTES and len(self._queue) > 1:
+                while self._queued_bytes > self.queue_bytes and len(self._queue) > 1:
                     if self._failure is not None:
                         self._raise(self._failure)
                     self._wait()
@@ -284,7 +292,8 @@ class Publisher:
             if draft is not None and (draft.full(self.shard_bytes) or not draft.accepts(first)):
                 return False
             room = min(_GROUP_BYTES, self.shard_bytes - (draft.size if draft else 0))
-            group, size = [], 0
+            group: list[Chunk] = []
+            size = 0
             for chunk in self._queue:
                 if group and (size >= room or len(group) == _GROUP_CHUNKS or self._waits(chunk)):
                     break

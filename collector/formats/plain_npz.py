@@ -23,7 +23,7 @@ from collector.schema.records import flag_arrays
 from collector.storage.blocks import ColumnReader, ConstantReader, damaged
 from collector.storage.cache import BlockCache
 from collector.storage.codecs import MAX_RATIO, crc32
-from collector.storage.folder import Folder
+from collector.storage.folder import Buffer, Folder
 
 #: A larger member is decoded in stretches of `STRETCH_BYTES`, not whole.
 WHOLE_BYTES = 2**26
@@ -196,7 +196,7 @@ class _MemberReader(ColumnReader):
 
     def _decode_whole(self) -> memoryview:
         member = self._member
-        data = self._folder.read(self._name, member.offset, member.stored)
+        data: Buffer = self._folder.read(self._name, member.offset, member.stored)
         if member.deflated:
             data = deflate.deflate_decompress(data, member.size)
         if len(data) != member.size or crc32(data) != member.crc:

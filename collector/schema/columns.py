@@ -1,7 +1,7 @@
 """Columns: their types, their names, and when two sets of them agree."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -161,7 +161,7 @@ def merge_columns(
     """
     merged: dict[str, Column] = {}
     origin: dict[str, str] = {}
-    members: list[tuple[str, Mapping[str, Column]]] = []
+    members: list[tuple[str, dict[str, Column]]] = []
     for where, columns in sets:
         own = {c.name: c for c in columns if only is None or c.name in only}
         members.append((where, own))

@@ -129,7 +129,7 @@ def _decode_columns(data: bytes) -> tuple[Column, ...]:
 
 _NONE = type(None)
 _STR, _INT = frozenset({str}), frozenset({int})
-_FIELD_TYPES = {
+_FIELD_TYPES: dict[str, frozenset[type]] = {
     **dict.fromkeys(Part._fields, _INT),
     "id": _STR,
     "last": frozenset({bool}),

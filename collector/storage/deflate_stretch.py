@@ -79,7 +79,7 @@ def _unfinish(library: ctypes.CDLL, stream: bytearray) -> bool:
 def _last_block(library: ctypes.CDLL, data: bytes) -> tuple[int, int] | None:
     """The bit positions at which the stream's last block starts and ends."""
     scratch = np.empty(_SCRATCH, np.uint8)
-    state = _Stream(next_in=ctypes.cast(data, ctypes.c_void_p), avail_in=len(data))
+    state = _Stream(next_in=np.frombuffer(data, np.uint8).ctypes.data, avail_in=len(data))
     pointer = ctypes.byref(state)
     if library.inflateInit2_(pointer, _RAW, library.zlibVersion(), ctypes.sizeof(state)) != 0:
         return None
