@@ -33,10 +33,13 @@ from collector.schema.schema import Schema
 
 if TYPE_CHECKING:
     from collector.exchange.convert import convert
+    from collector.run.collect import collect
+    from collector.run.collection import Collection
 
 __all__ = [
     "CollectDataset",
     "CollectVectorDataset",
+    "Collection",
     "CollectorError",
     "CollectorWarning",
     "Column",
@@ -58,6 +61,7 @@ __all__ = [
     "WorkerError",
     "Writer",
     "__version__",
+    "collect",
     "compact",
     "convert",
     "prune",
@@ -65,7 +69,11 @@ __all__ = [
 ]
 
 #: Imported when first used, by the module that holds each.
-_LAZY = {"convert": "collector.exchange.convert"}
+_LAZY = {
+    "Collection": "collector.run.collection",
+    "collect": "collector.run.collect",
+    "convert": "collector.exchange.convert",
+}
 _SUBMODULES = {"envs", "ray", "samplers", "torch", "transforms"}
 
 

@@ -1,11 +1,16 @@
 """`collector collect ENV DIR`."""
 
 import argparse
+import contextlib
 import os
+import signal
 import sys
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 from collector.cli import options
+from collector.cli.workers import add_workers
 from collector.dataset.publisher import DEFAULT_FLUSH_SECONDS
 from collector.errors import UsageError
 from collector.run.collect import collect
@@ -25,6 +30,8 @@ def _camera(text: str) -> int | str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    pairs = {"type": options.key_and_value, "metavar": "KEY=VALUE", **repeated}
     add = parser.add_argument
     add("env", metavar="ENV", help="a Gymnasium id, dmc:domain-task, atari:Game or module:callable")
     add("path", metavar="DIR", help="a folder or URL; episodes are added to those in it")
@@ -32,6 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=int, metavar="N", help="add exactly N steps, cutting episodes short")
     add("--seed", type=int, help="decides the episodes' own seeds (default: a random one)")
     add("--envs", type=int, default=1, metavar="N", help="environments in each process")
+    add_workers(parser)
+    add("--ray-option", help="for each Ray actor, such as num_gpus=0.25; repeatable", **pairs)
 
     add = parser.add_argument_group("policy").add_argument
     add("--policy", metavar="MODULE:CALLABLE", help="maps observation to action (default: random)")
@@ -43,8 +52,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the deviation of Gaussian noise; for discrete actions, the chance of a random one",
     )
 
-    repeated: dict[str, Any] = {"action": "append", "default": []}
-    pairs = {"type": options.key_and_value, "metavar": "KEY=VALUE", **repeated}
     add = parser.add_argument_group("environment").add_argument
     add("--pixels", action=argparse.BooleanOptionalAction, help="record frames (on for dmc, atari)")
     add("--size", type=_size, help="of the frames: a side or HEIGHTxWIDTH (default: 64)")
@@ -76,7 +83,8 @@ def run(args: argparse.Namespace) -> int:
     if os.getcwd() not in sys.path:  # So that module:callable finds a file in this folder.
         sys.path.append(os.getcwd())
     chosen = {name: value for name in _MAKE_OPTIONS if (value := getattr(args, name)) is not None}
-    with options.progress_bar("episodes" if args.steps is None else "steps") as progress:
+    unit = "episodes" if args.steps is None else "steps"
+    with _terminate_as_interrupt(), options.progress_bar(unit) as progress:
         done = collect(
             args.env,
             args.path,
@@ -89,6 +97,9 @@ def run(args: argparse.Namespace) -> int:
             policy=args.policy,
             batched=args.batched,
             noise=args.noise,
+            workers=args.workers,
+            ray=args.ray,
+            ray_options=dict(args.ray_option),
             progress=progress,
             tags=dict(args.tag),
             info_keys=args.info_key,
@@ -97,5 +108,20 @@ def run(args: argparse.Namespace) -> int:
             flush_seconds=args.flush_seconds,
             storage_options=options.storage_options(args),
         )
-    print(f"Added {done.episodes:,} finished episodes and {done.steps:,} steps.")
+    episodes = f"{done.episodes:,} finished episode{'s' * (done.episodes != 1)}"
+    result = f"mean return {done.mean_return:.6g}, " if done.episodes else ""
+    print(f"Added {episodes} and {done.steps:,} steps ({result}--seed {done.seed}).")
     return 0
+
+
+@contextlib.contextmanager
+def _terminate_as_interrupt() -> Iterator[None]:
+    """Schedulers end a job with SIGTERM, which should keep as much as Ctrl-C does."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

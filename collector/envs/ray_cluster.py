@@ -7,7 +7,7 @@ import re
 import signal
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -152,6 +152,14 @@ def _same_host(one: str, other: str) -> bool:
         return any(info[4][0] == one for info in socket.getaddrinfo(other, None))
     except OSError:
         return False
+
+
+def actor_class(kind: type, options: Mapping[str, Any]) -> Any:
+    """The class of Ray actors for `kind`, which are spread over the nodes."""
+    try:
+        return import_ray().remote(**{"scheduling_strategy": "SPREAD", **options})(kind)
+    except (AssertionError, TypeError, ValueError) as error:
+        raise UsageError(f"Ray refuses these options for an actor: {error}") from error
 
 
 def cause_of_death(error: Exception) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
@@ -96,6 +96,8 @@ def make_vector(
     seed: int | None = None,
     *,
     processes: bool = False,
+    ray: str | None = None,
+    ray_options: Mapping[str, Any] | None = None,
     autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
     wrap: Callable[[gymnasium.Env], gymnasium.Env] | None = None,
     start_method: str | None = None,
@@ -107,6 +109,9 @@ def make_vector(
     environment i with `seed * n + i`, so that two seeds share no environment; the attribute `seeds`
     lists these. A seed passed to `reset` wins, and means what it means in Gymnasium. `wrap` is
     applied to each environment, and without it the result has their `recipe`.
+
+    With `ray`, the address of a cluster or "local" to start one, each lives on a Ray actor.
+    `ray_options`, such as `num_gpus`, go to these actors.
     """
     n, mode = whole("n", n), _mode(autoreset_mode)
     seed = None if seed is None else whole("seed", seed, 0)
@@ -115,7 +120,16 @@ def make_vector(
         functools.partial(make_member, descriptor, options, each, wrap) for each in seeds
     ]
     envs: VectorEnv
-    if flag("processes", processes):
+    first: Any
+    if ray is not None:
+        if flag("processes", processes) or start_method is not None:
+            raise UsageError("With ray, environments live on actors. Leave out processes.")
+        from collector.envs.ray_vector import RayVectorEnv
+
+        first = envs = RayVectorEnv(builders, ray, mode, ray_options)
+    elif ray_options:
+        raise UsageError("Options for Ray's actors need a cluster. Name one with ray.")
+    elif flag("processes", processes):
         # A first copy shows mistakes here, and loads what decides whether forking is safe.
         with make_member(descriptor, options, None, wrap) as first:
             kinds = leaves(first.observation_space).values()
@@ -128,7 +142,7 @@ def make_vector(
         )
     else:
         envs = SyncVectorEnv(builders, autoreset_mode=mode)
-        first = envs.envs[0]  # type: ignore[assignment]
+        first = envs.envs[0]
     envs.spec = first.spec
     vars(envs)["seeds"] = seeds
     if "recipe" in vars(first):

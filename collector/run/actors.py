@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from collector.envs.ray_cluster import cause_of_death, connected
-from collector.errors import CollectorWarning, UsageError, WorkerError
+from collector.envs.ray_cluster import actor_class, cause_of_death, connected
+from collector.errors import CollectorWarning, WorkerError
 from collector.run.crew import Crew, State, serve
 
 #: With no worker running for so long, there is a warning and then an error. Autoscaling is slow.
@@ -28,11 +28,8 @@ class RayCrew(Crew):
     def __init__(self, address: str, size: int | None, options: Mapping[str, Any]) -> None:
         with contextlib.ExitStack() as cleanup:
             self._ray = ray = cleanup.enter_context(connected(address, size or 1))
-            self._options = {"num_cpus": 1, "scheduling_strategy": "SPREAD", **options}
-            try:
-                self._kind = ray.remote(**self._options)(CollectorWorker)
-            except (AssertionError, TypeError, ValueError) as error:
-                raise UsageError(f"Ray refuses these options for an actor: {error}") from error
+            self._options = {"num_cpus": 1, **options}
+            self._kind = actor_class(CollectorWorker, self._options)
             fitting = ray.cluster_resources().get("CPU", 1) // (self._options["num_cpus"] or 1)
             super().__init__(size or max(1, int(fitting)))
             self._cleanup = cleanup.pop_all()

@@ -1,13 +1,9 @@
 """`collect`: from an environment's name to a folder of episodes."""
 
-import contextlib
-import itertools
 import math
 import numbers
 import os
-import signal
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import gymnasium
@@ -19,15 +15,14 @@ from collector.dataset.publisher import (
     DEFAULT_SHARD_BYTES,
 )
 from collector.errors import UsageError
-from collector.run.loop import Job, Loop, Totals
+from collector.formats.registry import format_named
+from collector.run.collection import Collection, Progress
+from collector.run.loop import Job
 from collector.run.policy import Policy, policy_name
-from collector.run.seeds import episode_seeds, open_new_shards
 from collector.schema.columns import is_action
-from collector.schema.values import as_metadata
+from collector.schema.values import as_metadata, chosen_dtypes
 from collector.storage.folder import Folder, Location, StorageOptions
 from collector.storage.locate import locate
-
-Progress = Callable[[int, int | None], None]
 
 
 def collect(
@@ -43,6 +38,10 @@ def collect(
     policy: Policy = None,
     batched: bool = False,
     noise: float = 0.0,
+    workers: int | None = None,
+    ray: str | None = None,
+    ray_options: Mapping[str, Any] | None = None,
+    background: bool = False,
     progress: Progress | None = None,
     tags: Mapping[str, Any] | None = None,
     info_keys: Iterable[str] = (),
@@ -53,18 +52,52 @@ def collect(
     flush_seconds: float = DEFAULT_FLUSH_SECONDS,
     part_bytes: int = DEFAULT_PART_BYTES,
     storage_options: StorageOptions = None,
-) -> Totals:
-    """Add episodes to a folder, each from a seed that no episode there has."""
+) -> Collection:
+    """Add episodes to a folder, each from a seed of its own that no episode there has.
+
+    Ctrl-C and errors keep every finished episode. A worker that dies is replaced.
+
+    Args:
+        env: A descriptor for `collector.envs.make`, or a function that returns an environment.
+            Either gets `env_options` as keyword arguments.
+        episodes: Add exactly so many finished episodes.
+        steps: Add exactly so many steps, and cut short the episodes that are running then. With
+            `episodes` too, the first to be reached counts.
+        seed: Decides the episodes' seeds, whatever `envs` and `workers` are. None draws one.
+        envs: The environments that each process steps in turn.
+        policy: A function from an observation to an action, a class whose instance is one, or
+            "module:callable" for either; None acts at random. It also gets those of `rng`,
+            `memory`, `annotate` and `action_space` that it has a parameter for.
+        batched: Call the policy once a step, with the observations of a process's `envs` stacked.
+        noise: The deviation of Gaussian noise on continuous actions, which are then clipped to
+            their bounds; for discrete ones, the probability of a random action.
+        workers: The processes to collect in. None is this one, or with `ray` one for each CPU.
+        ray: The address of a Ray cluster; "local" starts one. `ray_options` go to its actors.
+        background: Return at once, and collect on workers until the limit, if any, or `stop()`.
+        progress: Called with the episodes done and wanted, or the steps if `steps` is given.
+        tags: JSON metadata for every episode.
+        format, info_keys, exclude, dtypes, compression, shard_bytes, flush_seconds, part_bytes,
+            storage_options: As for `CollectDataset`.
+    """
     if not isinstance(env, str) and not callable(env):
-        raise UsageError(f"env must be a descriptor or a function, got {env!r}.")
-    if episodes is None and steps is None:
+        raise UsageError(
+            f"env must be a descriptor such as 'CartPole-v1', or a function that returns an "
+            f"environment, got {env!r}. To record an environment that you step, use CollectDataset."
+        )
+    if episodes is None and steps is None and not background:
         raise UsageError("Say how much to collect, with episodes or steps.")
-    if not isinstance(noise, numbers.Real) or not 0 <= noise < math.inf:
-        raise UsageError(f"noise must be a number of 0 or more, got {noise!r}.")
-    if any(map(is_action, dtypes or ())):
-        raise UsageError("dtypes cannot change the actions: rounded ones would not replay.")
+    for name, number in (("noise", noise), ("flush_seconds", flush_seconds)):
+        if not isinstance(number, numbers.Real) or not 0 <= number < math.inf:
+            raise UsageError(f"{name} must be a number of 0 or more, got {number!r}.")
+    mappings = {"env_options": env_options, "ray_options": ray_options, "tags": tags}
+    for name, mapping in mappings.items():
+        if not isinstance(mapping, Mapping | None):
+            raise UsageError(f"{name} must be a dict, got {type(mapping).__name__}.")
+    if any(map(is_action, chosen_dtypes(dtypes))):
+        raise UsageError("dtypes cannot change the actions here: rounded ones would not replay.")
+    if format is not None:
+        format_named(format).codec(compression)
     policy_name(policy)
-    seed = int.from_bytes(os.urandom(4), "big") if seed is None else seed
     job = Job(
         env=env,
         env_options=dict(env_options or {}),
@@ -75,8 +108,12 @@ def collect(
         episodes=None if episodes is None else _checks.whole_number("episodes", episodes),
         steps=None if steps is None else _checks.whole_number("steps", steps),
         folder=locate(path, storage_options),
-        part_bytes=part_bytes,
-        layout={"info_keys": info_keys, "exclude": exclude, "dtypes": dtypes},
+        part_bytes=_checks.whole_number("part_bytes", part_bytes),
+        layout={
+            "info_keys": _checks.names("info_keys", info_keys),
+            "exclude": _checks.names("exclude", exclude),
+            "dtypes": dtypes,
+        },
         publishing={
             "format": format,
             "compression": compression,
@@ -84,42 +121,10 @@ def collect(
             "flush_seconds": flush_seconds,
         },
     )
-    used = {part.seed for shard in open_new_shards(job.folder, set()) for part in shard.parts}
-    seeds = itertools.islice(
-        episode_seeds(_checks.whole_number("seed", seed, 0), used), job.episodes
-    )
-    loop = Loop(job, policy)
-    with _interrupts_deferred(lambda: setattr(loop, "stopping", True)), contextlib.closing(loop):
-        while loop.episodes != job.episodes and loop.steps != job.steps and not loop.stopping:
-            loop.advance(seeds, job.steps or math.inf)
-            loop.take_saved()
-            if progress:
-                progress(*((loop.steps, job.steps) if job.steps else (loop.episodes, job.episodes)))
-    loop.take_saved()
-    return loop.saved
-
-
-@contextlib.contextmanager
-def _interrupts_deferred(stop: Callable[[], None]) -> Iterator[None]:
-    """Turn the first Ctrl-C into a call of `stop`, and raise it when the block has ended."""
-    caught = []
-
-    def handler(*details: Any) -> None:
-        if caught:
-            raise KeyboardInterrupt
-        caught.append(True)
-        stop()
-
-    kinds = [signal.SIGINT, signal.SIGTERM]
-    ours = [kind for kind in kinds if signal.getsignal(kind) is signal.default_int_handler]
-    if threading.current_thread() is not threading.main_thread():
-        ours = []
-    for kind in ours:
-        signal.signal(kind, handler)
-    try:
-        yield
-    finally:
-        for kind in ours:
-            signal.signal(kind, signal.default_int_handler)
-    if caught:
-        raise KeyboardInterrupt
+    seed = int.from_bytes(os.urandom(4), "big") if seed is None else seed
+    collection = Collection(job, _checks.whole_number("seed", seed, 0), progress)
+    if workers is None and ray is None and not background and not ray_options:
+        collection._run_here(policy)
+    else:
+        collection._run_on_workers(policy, workers, ray, ray_options, background)
+    return collection

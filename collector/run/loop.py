@@ -116,6 +116,8 @@ class Loop:
         self.saved = Totals()
         #: Set from a signal handler or another thread to end `advance` after the current step.
         self.stopping = False
+        #: How many of the next episodes to publish as soon as they end.
+        self.eager = 0
         with contextlib.ExitStack() as cleanup:
             envs = [cleanup.enter_context(_build(job)) for _ in range(job.envs)]
             self._spaces = envs[0].observation_space, envs[0].action_space
@@ -174,6 +176,9 @@ class Loop:
                     self.episodes += 1
                     running.remove(slot)
                     idle.append(slot)
+                    if self.eager:
+                        self.eager -= 1
+                        outbox.flush()
             outbox.check()
             if time.monotonic() >= deadline:
                 return

@@ -84,7 +84,7 @@ class WorkerPool:
                     elif item is not None:
                         deaths[item[0]] += 1
                         if deaths[item[0]] > self._retries:
-                            raise _gave_up(f"on task {item[0] + 1}", deaths[item[0]], answer)
+                            raise gave_up(f"on task {item[0] + 1}", deaths[item[0]], answer)
                         waiting.appendleft(item)
                 if given in done:
                     answer, given = done.pop(given), given + 1
@@ -102,14 +102,14 @@ class WorkerPool:
         elif starting:
             self._failed_starts += 1
             if self._failed_starts >= 3 * self.size:
-                raise _gave_up("while starting", self._failed_starts, answer)
+                raise gave_up("while starting", self._failed_starts, answer)
 
 
 def _apply(state: State, function: Callable[[Task], Result], task: Task) -> Result:
     return function(task)
 
 
-def _gave_up(when: str, count: int, last: Answer) -> WorkerError:
+def gave_up(when: str, count: int, last: Answer) -> WorkerError:
     return WorkerError(
         f"{count} worker{'s' * (count > 1)} died {when} ({last.death}). If memory ran out, use "
         f"fewer workers."

@@ -1,0 +1,261 @@
+"""Hands seeds and steps to workers, and keeps the count exact when they die.
+
+A worker gets a little work with each call, and returns what it has not begun. It reports an episode
+as saved only once that is in the folder. Of the others, after a death, only the folder can tell.
+"""
+
+import math
+import pickle
+import warnings
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from collector.dataset.entries import Entry, entries_of
+from collector.errors import CollectorWarning, NotFoundError, UsageError
+from collector.run.crew import Answer, Crew, State, pack
+from collector.run.loop import Job, Loop, Totals, totals_of
+from collector.run.pool import gave_up
+from collector.run.seeds import open_new_shards
+from collector.storage.local import LocalFolder
+
+_POLL_SECONDS = 0.1
+#: A dead worker's successor publishes its first episodes one by one, so that an environment which
+#: crashes more often than shards are published still gets somewhere.
+_EAGER_EPISODES = 16
+
+
+class PackedPolicy(NamedTuple):
+    version: int
+    pickled: bytes
+
+
+class _Report(NamedTuple):
+    """A worker's counts since its start, and the seeds that this call left over or saw saved."""
+
+    episodes: int
+    steps: int
+    running: int
+    saved: Totals
+    saved_seeds: list[int | None]
+    unused_seeds: list[int]
+
+
+def _build(state: State, pickled: bytes, policy: PackedPolicy, eager: int, remote: bool) -> None:
+    job: Job = pickle.loads(pickled)
+    if remote and isinstance(job.folder, LocalFolder):
+        try:
+            job.folder.names()
+        except NotFoundError:
+            raise UsageError(
+                f"A node of the Ray cluster does not see {job.folder.path}. Collect into a folder "
+                f"that every node has mounted, or into a URL such as s3://bucket/run."
+            ) from None
+    loop = Loop(job, pickle.loads(policy.pickled), policy.version, job.episodes is not None)
+    state["loop"], loop.eager = loop, eager
+
+
+def _advance(
+    state: State, seeds: list[int], limit: float, more: bool, policy: PackedPolicy | None
+) -> _Report:
+    loop: Loop = state["loop"]
+    if policy is not None:
+        loop.set_policy(pickle.loads(policy.pickled), policy.version)
+    remaining = iter(seeds)
+    loop.advance(remaining, limit, more)
+    return _report(loop, list(remaining))
+
+
+def _close(state: State) -> _Report:
+    loop: Loop = state.pop("loop")
+    loop.close()
+    return _report(loop, [])
+
+
+def _report(loop: Loop, unused: list[int]) -> _Report:
+    saved_seeds = loop.take_saved()
+    return _Report(loop.episodes, loop.steps, loop.running, loop.saved, saved_seeds, unused)
+
+
+@dataclass
+class _Account:
+    """What the driver knows of one living worker."""
+
+    phase: Literal["starting", "building", "playing", "closing"] = "starting"
+    version: int = 0
+    episodes: int = 0
+    steps: int = 0
+    running: int = 0
+    saved: Totals = Totals()
+    #: Seeds that the worker was given, and has neither returned nor reported as saved.
+    unsaved: set[int] = field(default_factory=set)
+    #: What the call in progress may use, and how many seeds the call before it used.
+    lent_seeds: int = 0
+    lent_steps: int = 0
+    appetite: int = 0
+
+
+class Dispatcher:
+    """Call `advance` until it returns False. Only `policy` and `stopping` may be set meanwhile."""
+
+    def __init__(
+        self,
+        job: Job,
+        policy: PackedPolicy,
+        seeds: Iterator[int],
+        old_shards: set[str],
+        crew: Crew,
+        remote: bool,
+    ) -> None:
+        self._job, self._crew, self._remote = job, crew, remote
+        self._pickled = pack(job, "The environment or one of its options")
+        self._size = min(crew.size, job.episodes or crew.size, job.steps or crew.size)
+        self._seeds, self._old_shards = seeds, old_shards
+        self._returned: deque[int] = deque()
+        self._accounts: dict[int, _Account] = {}
+        #: What the workers that have ended left in the folder.
+        self._settled = Totals()
+        self._strikes = self._steps_at_last_death = 0
+        self._error: Exception | None = None
+        self.policy, self.stopping, self.deaths = policy, False, 0
+        #: Counts for other threads to read: what has been played, and what is in the folder.
+        self.episodes = self.steps = 0
+        self.saved = Totals()
+
+    def advance(self) -> bool:
+        """Give idle workers their next call, and take in answers. Raises once all have ended."""
+        job, crew = self._job, self._crew
+        ending = self.stopping or self.episodes == job.episodes or self.steps == job.steps
+        while not ending and len(self._accounts) < self._size:
+            self._accounts[crew.hire()] = _Account()
+        free_seeds, free_steps = self._unassigned()
+        for worker, account in list(self._accounts.items()):
+            if ending and account.phase in ("starting", "building"):
+                self._retire(worker)
+            elif worker in crew.busy:
+                continue
+            elif ending:
+                account.phase = "closing"
+                crew.call(worker, _close)
+            elif account.phase == "starting":
+                account.phase, account.version = "building", (policy := self.policy).version
+                eager = _EAGER_EPISODES if self.deaths else 0
+                crew.call(worker, _build, self._pickled, policy, eager, self._remote)
+            else:
+                self._lend(worker, account, free_seeds, free_steps)
+                free_seeds -= account.lent_seeds
+                free_steps -= account.lent_steps
+        if not self._accounts:
+            if self._error is not None:
+                raise self._error
+            return False
+        answers = crew.wait(_POLL_SECONDS)
+        for answer in answers:
+            if answer.death is None:
+                self._take(answer)
+        if dead := [answer for answer in answers if answer.death is not None]:
+            self._bury(dead)
+        self._count()
+        return True
+
+    def _count(self) -> None:
+        accounts, saved = self._accounts.values(), self._settled
+        self.episodes = saved.episodes + sum(account.episodes for account in accounts)
+        self.steps = saved.steps + sum(account.steps for account in accounts)
+        for account in accounts:
+            saved = saved.plus(account.saved)
+        self.saved = saved
+
+    def _unassigned(self) -> tuple[float, float]:
+        job, accounts = self._job, self._accounts.values()
+        seeds = self.episodes + sum(account.running + account.lent_seeds for account in accounts)
+        steps = self.steps + sum(account.lent_steps for account in accounts)
+        return (job.episodes or math.inf) - seeds, (job.steps or math.inf) - steps
+
+    def _lend(self, worker: int, account: _Account, free_seeds: float, free_steps: float) -> None:
+        """Lend enough seeds for one slice of time, but no more than a fair share of the rest."""
+        job = self._job
+        if job.episodes is not None:
+            share = math.ceil((job.episodes - self.episodes) / self._size)
+            free_seeds = max(0, min(free_seeds, share - account.running))
+        count = int(min(free_seeds, max(1, job.envs - account.running, 2 * account.appetite)))
+        if free_steps <= 0 or not (count or account.running):
+            return
+        limit = math.inf
+        if job.steps is not None:
+            account.lent_steps = math.ceil(free_steps / self._size)
+            limit = account.steps + account.lent_steps
+        seeds = [
+            self._returned.popleft() if self._returned else next(self._seeds) for _ in range(count)
+        ]
+        account.unsaved.update(seeds)
+        policy = self.policy
+        news = None if policy.version == account.version else policy
+        account.lent_seeds, account.version = count, policy.version
+        self._crew.call(worker, _advance, seeds, limit, count < free_seeds, news)
+
+    def _take(self, answer: Answer) -> None:
+        account = self._accounts[answer.worker]
+        if answer.error is not None:
+            self._fail(answer.error)
+        elif account.phase == "building":
+            account.phase = "playing"
+        elif account.phase != "starting":
+            report: _Report = answer.value
+            account.episodes, account.steps = report.episodes, report.steps
+            account.running, account.saved = report.running, report.saved
+            account.unsaved.difference_update(report.saved_seeds, report.unused_seeds)
+            account.appetite = account.lent_seeds - len(report.unused_seeds)
+            account.lent_seeds = account.lent_steps = 0
+            self._returned.extendleft(reversed(report.unused_seeds))
+        if account.phase == "closing":
+            self._retire(answer.worker)
+
+    def _fail(self, error: Exception) -> None:
+        """The other workers first publish what they have."""
+        self._error, self.stopping = self._error or error, True
+
+    def _retire(self, worker: int) -> None:
+        self._crew.dismiss(worker)
+        self._settled = self._settled.plus(self._accounts.pop(worker).saved)
+
+    def _bury(self, dead: list[Answer]) -> None:
+        unsaved: set[int] = set()
+        for answer in dead:
+            account = self._accounts.pop(answer.worker)
+            self._settled = self._settled.plus(account.saved)
+            unsaved |= account.unsaved
+        if unsaved:
+            self._recount(unsaved)
+        self._count()
+        if self.saved.steps > self._steps_at_last_death:
+            self._strikes, self._steps_at_last_death = 0, self.saved.steps
+        self._strikes += len(dead)
+        self.deaths += len(dead)
+        if self._strikes >= 3 * self._size:
+            self._fail(gave_up("with no episode saved in between", self._strikes, dead[-1]))
+        elif not self.stopping:
+            message = f"A worker died ({dead[-1].death}). Another takes over what it had not saved."
+            warnings.warn(message, CollectorWarning, stacklevel=2)
+
+    def _recount(self, unsaved: set[int]) -> None:
+        """Count what the folder holds of these seeds, and take back the others."""
+        found: dict[int, list[Entry]] = defaultdict(list)
+        for shard in open_new_shards(self._job.folder, set(self._old_shards)):
+            for entry in entries_of(shard):
+                if entry.part.seed in unsaved:
+                    found[entry.part.seed].append(entry)
+        for seed, entries in found.items():
+            entries.sort(key=lambda entry: entry.rows, reverse=True)
+            latest = entries[0].part
+            if latest.last or self._job.episodes is None:
+                self._settled = self._settled.plus(totals_of(latest))
+                unsaved.remove(seed)
+                continue
+            # It is played again from its start. Going backwards never leaves a gap.
+            for _, shard, _, _ in entries:
+                if any(part.id != latest.id for part in shard.parts):
+                    break  # Housekeeping has joined it to others, so it stays, unfinished.
+                shard.folder.remove(shard.name)
+        self._returned.extendleft(sorted(unsaved, reverse=True))
