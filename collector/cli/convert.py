@@ -1,0 +1,104 @@
+"""`collector convert SRC... DST`."""
+
+import argparse
+
+from collector.cli import options
+from collector.exchange import export
+from collector.exchange.align import ALIGNMENTS
+from collector.exchange.convert import CHOICES, convert
+from collector.exchange.detect import SOURCE_FORMATS
+from collector.exchange.importers.d4rl import TERMINALS
+from collector.formats.registry import FORMATS
+
+_EXPORT_OPTIONS = ("fps", "task", "dataset_id", "one_hot", "flatten")
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, got {text!r}")
+    return key, value
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _explained(choices: dict[str, str]) -> str:
+    return "; ".join(f"{name}: {meaning}" for name, meaning in choices.items())
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sources", nargs="+", metavar="SRC", help="a folder, file or URL")
+    parser.add_argument("target", metavar="DST", help="the folder to write")
+    parser.add_argument(
+        "--format",
+        choices=[*FORMATS, *export.FORMATS],
+        help="the target's format (default: that of its shards, else npz)",
+    )
+    options.add_compression(parser)
+    parser.add_argument("--append", action="store_true", help="add to a target that is not empty")
+    parser.add_argument("--dry-run", action="store_true", help="only say what would be done")
+    options.add_storage_options(parser)
+
+    add = parser.add_argument_group("reading the source").add_argument
+    add("--from", dest="source_format", metavar="NAME", help=", ".join(SOURCE_FORMATS))
+    add("--alignment", choices=CHOICES["alignment"], help=f"for a table. {_explained(ALIGNMENTS)}")
+    add(
+        "--map",
+        type=_pair,
+        action="append",
+        default=[],
+        metavar="PART=COLUMNS",
+        help="a table's columns for episode, step, action, reward, terminated, truncated, done, "
+        "is_first, info/NAME, next/NAME or an observation's name, as in 'observ=obs_*'; repeatable",
+    )
+    add("--terminals", choices=CHOICES["terminals"], help=f"for D4RL. {_explained(TERMINALS)}")
+    add("--boundaries", choices=CHOICES["boundaries"], help="what ends an episode, where in doubt")
+    add("--decimal", choices=CHOICES["decimal"], metavar="SIGN", help="of a CSV file: . or ,")
+    add("--no-videos", dest="videos", action="store_false", help="leave LeRobot's videos out")
+
+    add = parser.add_argument_group("selecting").add_argument
+    add("--min-return", type=float, metavar="R")
+    add("--max-return", type=float, metavar="R")
+    add("--min-steps", type=int, metavar="N")
+    add("--max-steps", type=int, metavar="N")
+    add("--id", dest="ids", action="append", metavar="ID", help="keep this episode; repeatable")
+    add(
+        "--columns",
+        type=_names,
+        action="extend",
+        metavar="A,B",
+        help="keep these names, groups or globs, beside action and reward",
+    )
+    add("--rename", type=_pair, action="append", default=[], metavar="OLD=NEW", help="repeatable")
+    add("--dtype", type=_pair, action="append", default=[], metavar="NAME=DTYPE", help="repeatable")
+
+    add = parser.add_argument_group("exporting").add_argument
+    add("--fps", type=int, help="lerobot: frames a second")
+    add("--task", help="lerobot: the task's description")
+    add("--dataset-id", help="minari: NAMESPACE/NAME-vK")
+    add("--one-hot", type=int, metavar="N", help="dreamer: the number of discrete actions")
+    add("--no-one-hot", dest="one_hot", action="store_const", const=False, help="keep integers")
+    add("--flatten", action="store_const", const=True, help="d4rl: one vector of observations")
+
+
+def run(args: argparse.Namespace) -> int:
+    passed = ("append", "dry_run", "source_format", "videos", "ids", "columns", "compression")
+    bounds = ("min_return", "max_return", "min_steps", "max_steps")
+    with options.progress_bar("episodes") as progress:
+        report = convert(
+            args.sources,
+            args.target,
+            args.format,
+            mapping=dict(args.map) or None,
+            rename=dict(args.rename),
+            dtypes=dict(args.dtype),
+            progress=progress,
+            storage_options=options.storage_options(args),
+            **{
+                name: getattr(args, name) for name in (*passed, *bounds, *CHOICES, *_EXPORT_OPTIONS)
+            },
+        )
+    print(report)
+    return 0

@@ -1,0 +1,1 @@
+"""Conversion between our formats and those of other tools."""

@@ -1,0 +1,147 @@
+"""The ways in which sources place actions and rewards, and the shift that undoes each."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from collector.errors import ConversionError
+from collector.exchange.rows import Columns, Lazy, Rows, join, length, mapped, squeezed, view, zeros
+
+ALIGNMENTS = {
+    "into": "a row holds the action and reward that led into its observation; row 0 is the reset",
+    "into-no-reset": "as into, but the observation from the reset was not saved",
+    "from": "a row holds the action taken from its observation and the reward that this earned",
+    "from-final": "as from, and one more row holds the final observation",
+    "mixed": "a row holds the reward that led into its observation and the action taken from it",
+}
+SHIFTS = {
+    "into": "none",
+    "into-no-reset": "none; a row was put in front of each episode",
+    "from": "actions and rewards moved one row later",
+    "from-final": "actions and rewards moved one row later",
+    "mixed": "actions moved one row later; rewards left in place",
+}
+NO_FINAL = (
+    "The source has no final observation: the last row keeps the last action and reward, "
+    "repeats the previous observation, and has has_observation false."
+)
+_NO_RESET = (
+    "The source has no observation from the reset: row 0 repeats the next observation, and has "
+    "has_observation false."
+)
+_RESERVED = {
+    *("action", "reward", "is_first", "is_last", "is_terminal", "info"),
+    *("episode_id", "step", "mask", "has_observation"),
+}
+
+
+@dataclass
+class Steps:
+    """One episode's columns as the source stores them, sorted by what they move with.
+
+    `actions` may include `info/` columns that belong to the action, and `outcomes` are those that
+    come with the reward. `infos` belong to the observation. `final` has a one-row column for each
+    observation, where a source of T rows keeps the final ones apart.
+    """
+
+    observations: Columns
+    actions: Columns
+    reward: Rows | None = None
+    infos: Columns = field(default_factory=dict)
+    outcomes: Columns = field(default_factory=dict)
+    final: Columns | None = None
+
+
+def align(steps: Steps, alignment: str, where: str, notes: list[str]) -> Columns:
+    """Return the T+1 canonical rows of `steps`. What is made up or dropped goes into `notes`."""
+    rows = _common_length(steps, alignment, where)
+    total = rows + (alignment in ("from", "into-no-reset"))
+    if total < 2:
+        return {"reward": np.zeros(1, np.float32)}
+    columns = _observations(steps, alignment, rows, notes)
+
+    def moved(column: Rows, *, is_action: bool) -> Rows:
+        skip = int(alignment == "into" or (alignment == "mixed" and not is_action))
+        return join(zeros(column), view(column, skip, skip + total - 1))
+
+    columns |= {name: moved(rows_, is_action=True) for name, rows_ in steps.actions.items()}
+    columns |= {name: moved(rows_, is_action=False) for name, rows_ in steps.outcomes.items()}
+    if steps.reward is None:
+        notes.append("The source has no rewards: they are stored as zeros.")
+        columns["reward"] = np.zeros(total, np.float32)
+    else:
+        columns["reward"] = moved(_as_reward(steps.reward, where), is_action=False)
+    if alignment in ("into", "mixed"):
+        checked = [steps.reward, *(steps.actions.values() if alignment == "into" else ())]
+        if any(column is not None and holds_value(column[0:1]) for column in checked):
+            notes.append(
+                "Not carried: an action or reward in an episode's first row, which no step of the "
+                "episode led into. (A table without reset rows needs --alignment into-no-reset.)"
+            )
+    return columns
+
+
+def holds_value(row: np.ndarray) -> bool:
+    """Whether a row that should be a filler is anything but zero, NaN or empty."""
+    values = np.ma.compressed(row)
+    if values.dtype.kind == "U":
+        return bool((values != "").any())
+    return bool(((values != 0) & (values == values)).any())
+
+
+def _common_length(steps: Steps, alignment: str, where: str) -> int:
+    if not steps.observations or not steps.actions:
+        lacking = "actions" if steps.observations else "observations"
+        raise ConversionError(f"{where} has no {lacking} that can be read.")
+    first, rows = next((name, length(column)) for name, column in steps.observations.items())
+    stepwise = steps.actions | steps.outcomes
+    if steps.reward is not None:
+        stepwise["reward"] = steps.reward
+    for name, column in (steps.observations | steps.infos | stepwise).items():
+        expected = rows - 1 if alignment == "from-final" and name in stepwise else rows
+        if length(column) not in (rows, expected):
+            raise ConversionError(
+                f"{where}: {name!r} has {length(column)} rows, but the {rows} rows of {first!r} "
+                f"call for {expected}. The episode is incomplete; repair or remove it."
+            )
+    return rows
+
+
+def _observations(steps: Steps, alignment: str, rows: int, notes: list[str]) -> Columns:
+    columns: Columns = {}
+    for name, column in steps.observations.items():
+        if alignment == "from":
+            last = view(column, rows - 1, rows) if steps.final is None else steps.final[name]
+            column = join(column, last)
+        elif alignment == "into-no-reset":
+            column = join(view(column, 0, 1), column)
+        if name.partition("/")[0].lower() in _RESERVED:
+            notes.append(f"The observation {name!r} has a reserved name: it is 'obs_{name}' here.")
+            name = f"obs_{name}"
+        columns[name] = column
+    for name, column in steps.infos.items():
+        if alignment == "from":
+            column = join(column, zeros(column))
+        elif alignment == "into-no-reset":
+            column = join(zeros(column), column)
+        columns[name] = column
+    if alignment == "from" and steps.infos:
+        notes.append(f"Zero in the last row, which the source lacks: {', '.join(steps.infos)}.")
+    if alignment == "into-no-reset" or (alignment == "from" and steps.final is None):
+        missing = rows if alignment == "from" else 0
+        columns["has_observation"] = Lazy(
+            (rows + 1,), bool, lambda a, b: np.arange(a, b) != missing
+        )
+        notes.append(NO_FINAL if alignment == "from" else _NO_RESET)
+    return columns
+
+
+def _as_reward(column: Rows, where: str) -> Rows:
+    """Rewards as floats that hold every value of the source."""
+    if column.dtype.kind not in "biuf":
+        raise ConversionError(f"{where}: the rewards are text, but must be numbers.")
+    column = squeezed(column)
+    if column.dtype.kind == "f":
+        return column
+    dtype = np.promote_types(column.dtype, np.float32)
+    return mapped(column, lambda values: values.astype(dtype), dtype)

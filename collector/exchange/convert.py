@@ -1,0 +1,339 @@
+"""convert: any dataset into any format, saying what was done and what could not be carried."""
+
+import itertools
+import numbers
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Any
+
+from collector import _checks
+from collector.dataset.dataset import Dataset
+from collector.dataset.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES
+from collector.dataset.target import existing_format
+from collector.errors import ConversionError, NotFoundError, UsageError
+from collector.exchange import export
+from collector.exchange.align import ALIGNMENTS
+from collector.exchange.destination import Destination, identity, refuse_overlap
+from collector.exchange.detect import open_sources
+from collector.exchange.files import Location
+from collector.exchange.importers.d4rl import TERMINALS
+from collector.exchange.importers.native import Native
+from collector.exchange.job import Executor, Job, Progress
+from collector.exchange.report import ConversionReport, SourceReport, Tally, counted
+from collector.exchange.selection import Selection
+from collector.exchange.source import Options, Source
+from collector.exchange.tasks import Output
+from collector.formats.registry import FORMATS
+from collector.schema.values import chosen_dtypes
+from collector.storage.folder import Folder, StorageOptions
+from collector.storage.locate import locate, locate_file
+
+__all__ = ["ConversionReport", "convert"]
+
+CHOICES = {
+    "alignment": tuple(ALIGNMENTS),
+    "terminals": tuple(TERMINALS),
+    "boundaries": ("flags", "observations", "files"),
+    "decimal": (".", ","),
+}
+#: npz keeps an episode in one file where it can. The others join parts inside a shard.
+_PART_BYTES = {"npz": DEFAULT_PART_BYTES, "hdf5": 8 << 20, "parquet": 8 << 20}
+
+_Path = str | os.PathLike[str]
+
+
+def convert(
+    source: _Path | Dataset | Iterable[Any],
+    target: _Path,
+    format: str | None = None,
+    *,
+    append: bool = False,
+    dry_run: bool = False,
+    source_format: str | None = None,
+    alignment: str | None = None,
+    mapping: Mapping[str, str | Sequence[str]] | None = None,
+    terminals: str | None = None,
+    boundaries: str | None = None,
+    decimal: str | None = None,
+    videos: bool = True,
+    min_return: float | None = None,
+    max_return: float | None = None,
+    min_steps: int | None = None,
+    max_steps: int | None = None,
+    ids: Iterable[str] | None = None,
+    columns: Iterable[str] | None = None,
+    rename: Mapping[str, str] | None = None,
+    dtypes: Mapping[str, Any] | None = None,
+    compression: str | None = None,
+    shard_bytes: int = DEFAULT_SHARD_BYTES,
+    part_bytes: int | None = None,
+    block_rows: int | None = None,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    progress: Progress | None = None,
+    storage_options: StorageOptions = None,
+    target_storage_options: StorageOptions = None,
+    **export_options: Any,
+) -> ConversionReport:
+    """Copy the episodes of `source` into the folder `target`, in bounded memory.
+
+    The source is never changed. Where it can be read in two ways, a ConversionError names the
+    argument that decides. Until the end the target is marked as unfinished, and the same call
+    resumes it. Print the report: it says what was shifted, made up or left behind.
+
+    Args:
+        source: A path, a URL, a Dataset, a list of these (an id counts once), or an iterable of
+            RLDS episodes.
+        format: "npz", "hdf5", "parquet", or one to export to: "planet", "dreamer", "dreamerv3",
+            "minari", "d4rl", "lerobot". By default that of the target's shards, else npz.
+        append: Add to a target that is not empty.
+        dry_run: Write nothing, and give the same report.
+        source_format: Overrides detection.
+        alignment: For a table: "into", "into-no-reset", "from", "from-final" or "mixed".
+        mapping: For a table: its columns by the part they play, as in `{"observ": "obs_*"}`.
+        terminals: For D4RL: whether that array means "terminated", "truncated" or just the "end",
+            or is to be "ignore"d.
+        boundaries: Where signs of an episode's end disagree: "flags", "observations" or "files".
+        decimal: The decimal sign of a CSV file, where its numbers do not show it.
+        videos: False leaves LeRobot's videos out.
+        min_return, max_return, min_steps, max_steps, ids: Keep only these episodes (inclusive).
+        columns: Keep only these names, groups or globs, beside the action and the reward.
+        rename: New names by old name.
+        dtypes: The dtype to store, by new name. A float dtype may round.
+        compression, shard_bytes, part_bytes, block_rows: As for Writer.
+        workers: Into how many shares each source is split. They run on threads, or through
+            `executor`, a `map`-like function such as `ProcessPoolExecutor().map`.
+        progress: Called with the number of episodes done, and their total if it is known.
+        storage_options: Passed to fsspec for URLs, and never stored.
+        target_storage_options: Used for the target instead.
+        export_options: For exports: `fps`, `task`, `dataset_id`, `one_hot`, `flatten`.
+    """
+    names = None if columns is None else _checks.names("columns", columns)
+    options = Options(alignment, mapping, terminals, boundaries, decimal, videos, names)
+    selection = Selection(
+        min_return=_bound("min_return", min_return),
+        max_return=_bound("max_return", max_return),
+        min_steps=_bound("min_steps", min_steps),
+        max_steps=_bound("max_steps", max_steps),
+        ids=None if ids is None else frozenset(_checks.names("ids", ids)),
+        columns=names,
+        rename=_renaming(rename),
+        dtypes=chosen_dtypes(dtypes),
+    )
+    _check_options(options)
+    workers = None if workers is None else _checks.whole_number("workers", workers)
+    into = storage_options if target_storage_options is None else target_storage_options
+    folder, where = locate(target, into), Location.of(target, into)
+    extras = {key: value for key, value in export_options.items() if value is not None}
+    format = _checked_format(format, folder, where, compression, extras, append)
+    given = _listed(source)
+    places = [Location.of(item, storage_options) for item in given if _is_path(item)]
+    inner = [s for item in given if isinstance(item, Dataset) for s in item._catalog.sources]
+    refuse_overlap(where, places + [Location.of(str(s)) for s in inner if "://" not in str(s)])
+
+    settings = asdict(options) | asdict(selection)
+    settings |= {"ids": selection.ids and sorted(selection.ids), "export_options": extras}
+    settings = {key: None if value is None else str(value) for key, value in settings.items()}
+    shown = [*map(identity, places), *map(str, inner)]
+    described = {"sources": shown, "from": source_format, "format": format, **settings}
+    destination = None
+    if format == "d4rl" and where.suffix in (".h5", ".hdf5"):  # one file, which appears whole
+        folder, extras["filename"] = locate_file(target, into)
+        if where.is_file():
+            raise ConversionError(f"{where} exists already. Choose another name.")
+    elif where.is_file():
+        raise ConversionError(f"The target {where} is a file, but must be a folder.")
+    else:
+        destination = Destination(folder, described, append)
+
+    with ExitStack() as stack:
+        sources = []
+        for item in given:
+            for opened in open_sources(item, source_format, options, storage_options):
+                stack.callback(opened.close)
+                sources.append(opened)
+        _refuse_unused(options, sources)
+        job = Job(sources, selection, progress, stack)
+        if destination is not None and format in FORMATS:
+            part_bytes = _PART_BYTES[format] if part_bytes is None else part_bytes
+            shards = {
+                "compression": compression,
+                "shard_bytes": shard_bytes,
+                "block_rows": block_rows,
+            }
+            output = Output(folder, format, _checks.whole_number("part_bytes", part_bytes), shards)
+            notes = _store(job, sources, destination, output, dry_run, append, workers, executor)
+        else:
+            notes = _export(job, sources, selection, destination, folder, format, dry_run, extras)
+    if selection.ids and (absent := selection.ids - job.met.keys()):
+        notes.append(f"No selected episode has the id {', '.join(sorted(absent)[:5])}.")
+    return _report(sources, job.tallies, str(where), format, notes, dry_run)
+
+
+def _store(
+    job: Job,
+    sources: Sequence[Source],
+    destination: Destination,
+    output: Output,
+    dry_run: bool,
+    append: bool,
+    workers: int | None,
+    executor: Executor | None,
+) -> list[str]:
+    destination.read_shards()
+    present, first = destination.records, destination.first or 0
+    job.columns(destination.columns, destination.folder.path)
+    if dry_run:
+        for _ in job.episodes(first, present, identify=False):
+            pass
+        return []
+    destination.begin()
+    try:
+        job.write(output, first, present, workers, executor)
+    except BaseException:
+        destination.abandon()
+        raise
+    # The ids of imported episodes follow their content, so strangers mean that it has changed.
+    imports = not all(isinstance(source, Native) for source in sources)
+    if imports and not append and (strangers := present.keys() - job.met.keys()):
+        raise ConversionError(
+            f"{destination.folder.path} holds {counted(len(strangers), 'episode')} that the "
+            "source no longer has: it changed after the conversion began. Delete the target "
+            "and convert again."
+        )
+    destination.finish()
+    return ["Resumed an unfinished conversion."] * destination.resumed
+
+
+def _export(
+    job: Job,
+    sources: Sequence[Source],
+    selection: Selection,
+    destination: Destination | None,
+    folder: Folder,
+    format: str,
+    dry_run: bool,
+    options: Mapping[str, Any],
+) -> list[str]:
+    spaces = (
+        selection.space(sources[0].observation_space),
+        selection.space(sources[0].action_space, "action"),
+    )
+    layout = export.Layout(job.columns() or None, *spaces, sources[0].env_spec)
+    exporter = export.open_exporter(format, folder, layout, dry_run=dry_run, **options)
+    destination = None if dry_run else destination
+    if destination is not None:
+        destination.begin()
+    elif not dry_run:
+        folder.create()
+    try:
+        with exporter:
+            for episode in job.episodes(0, {}, identify=not dry_run):
+                exporter.write(episode)
+    except BaseException:
+        if destination is not None:
+            destination.abandon()
+        raise
+    if destination is not None:
+        destination.finish()
+    return [f"Shift: {exporter.shift}", *exporter.notes]
+
+
+def _report(
+    sources: Sequence[Source],
+    tallies: Sequence[Tally],
+    target: str,
+    format: str,
+    notes: list[str],
+    dry_run: bool,
+) -> ConversionReport:
+    total, reports = Tally(), []
+    for source, tally in zip(sources, tallies, strict=True):
+        total.add(tally)
+        own = list(dict.fromkeys([*source.notes, *tally.remarks()]))
+        reports.append(SourceReport(source.name, source.format, source.shift, own))
+    counts = (total.endings.total(), total.steps, dict(total.endings), total.passed["present"])
+    return ConversionReport(reports, target, format, *counts, notes, dry_run)
+
+
+def _is_path(item: Any) -> bool:
+    return isinstance(item, str | os.PathLike)
+
+
+def _listed(source: Any) -> list[Any]:
+    """The sources, where `source` may be one, several, or itself the episodes of one."""
+    if _is_path(source) or isinstance(source, Dataset | Mapping | bytes):
+        return [source]
+    if not isinstance(source, Iterable):
+        return [source]
+    items = iter(source)
+    first = list(itertools.islice(items, 1))
+    if not first:
+        raise UsageError("Expected at least one source or episode, but the list is empty.")
+    rest = itertools.chain(first, items)
+    return [rest] if isinstance(first[0], Mapping) else list(rest)
+
+
+def _bound(name: str, value: Any) -> Any:
+    if value is not None and not (isinstance(value, numbers.Real) and value == value):
+        raise UsageError(f"{name} must be a number, got {value!r}.")
+    return value
+
+
+def _renaming(rename: Mapping[str, str] | None) -> dict[str, str]:
+    if not isinstance(rename, Mapping | None):
+        raise UsageError(f"rename must map old names to new ones, got {rename!r}.")
+    _checks.names("rename", [*(rename or {}), *(rename or {}).values()])
+    return dict(rename or {})
+
+
+def _check_options(options: Options) -> None:
+    for name, choices in CHOICES.items():
+        if (value := getattr(options, name)) not in (None, *choices):
+            raise UsageError(
+                f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}."
+            )
+    if not isinstance(options.mapping, Mapping | None):
+        raise UsageError(f"mapping must be a dict of column names, got {options.mapping!r}.")
+    for part, value in (options.mapping or {}).items():
+        _checks.names(f"mapping[{part!r}]", value)
+
+
+def _refuse_unused(options: Options, sources: Sequence[Source]) -> None:
+    """An option that is passed over in silence would leave the user believing that it held."""
+    for name in (*CHOICES, "mapping"):
+        if getattr(options, name) and not any(name in source.uses for source in sources):
+            flag = "map" if name == "mapping" else name
+            raise UsageError(
+                f"--{flag} ({name}=) does not apply to {sources[0].name}, whose format is "
+                f"{sources[0].format}. Leave it out, or read the source with --from table."
+            )
+
+
+def _checked_format(
+    format: str | None,
+    folder: Folder,
+    where: Location,
+    compression: str | None,
+    export_options: Mapping[str, Any],
+    append: bool,
+) -> str:
+    if format is None:
+        try:
+            format = "npz" if where.is_file() else existing_format(folder).name
+        except NotFoundError:
+            format = "npz"
+    if format not in (*FORMATS, *export.FORMATS):
+        every = ", ".join((*FORMATS, *export.FORMATS))
+        raise UsageError(f"format must be one of {every}; got {format!r}.")
+    if format in FORMATS:
+        FORMATS[format].codec(compression)
+        if export_options:
+            raise UsageError(f"The {format} format has no option {min(export_options)!r}.")
+    elif compression is not None:
+        raise UsageError(f"The {format} format has no choice of compression. Leave it out.")
+    elif append and format not in export.APPENDABLE:
+        raise UsageError(f"Cannot append to a {format} dataset. Export all sources in one go.")
+    return format

@@ -1,0 +1,101 @@
+"""The target of a conversion: whether it may be written, what it holds, and its marker."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import orjson
+
+from collector.dataset import marker
+from collector.dataset.catalog import Catalog
+from collector.dataset.listing import Source as Shards
+from collector.dataset.listing import shard_names
+from collector.errors import ConversionError, NotFoundError
+from collector.exchange.files import Location
+from collector.schema.columns import FLAGS, Column
+from collector.schema.records import Part
+from collector.storage.folder import Folder
+from collector.storage.local import TEMPORARY_SUFFIX
+
+_UNDATED_SECONDS = 10**9  # a date before 2001 is one that a conversion counted out
+
+
+def identity(location: Location) -> str:
+    """The same text for every spelling of one place, without credentials."""
+    return os.path.realpath(location.path) if location.is_local else location.shown
+
+
+def refuse_overlap(target: Location, sources: Sequence[Location]) -> None:
+    for source in sources:
+        inside = source.is_file() and shard_names([source.name])
+        if identity(target) in (identity(source), inside and identity(source.parent)):
+            raise ConversionError(
+                f"The target {target} is or holds the source, and a conversion never changes its "
+                "source. Choose another folder."
+            )
+
+
+class Destination:
+    """Checked when it is made, and first touched by `begin`. `job` is what a resume must match."""
+
+    def __init__(self, folder: Folder, job: Mapping[str, Any], append: bool) -> None:
+        self.folder = folder
+        self._job = orjson.loads(orjson.dumps({**job, "append": append}))
+        try:
+            self._names = folder.names()
+        except NotFoundError:
+            self._names = []
+        found = marker.read_marker(folder) if marker.MARKER in self._names else None
+        self.resumed = found is not None
+        #: The second after 1970 at which undated episodes begin.
+        self.first: int | None = None
+        self.records: dict[str, Part] = {}
+        self.columns: list[Column] = []
+        if found is not None:
+            self.first = found.pop("first", None)
+            if found != self._job:
+                keys = [key for key in self._job if found.get(key) != self._job[key]]
+                raise ConversionError(
+                    f"{folder.path} holds an unfinished conversion with other settings "
+                    f"({', '.join(keys)}; see {marker.MARKER} there). Run that one again to "
+                    "finish it, or choose another folder."
+                )
+        elif not append and (held := self._held()):
+            raise ConversionError(
+                f"{folder.path} is not empty (it holds {min(held)}). Choose another folder, or add "
+                "to this one with --append (append=True)."
+            )
+
+    def _held(self) -> list[str]:
+        return [n for n in self._names if n[0] != "." and not n.endswith(TEMPORARY_SUFFIX)]
+
+    def read_shards(self) -> None:
+        """Learn which episodes are there, so that none is written twice."""
+        if shard_names(self._names):
+            catalog = Catalog([Shards(self.folder)], None, 0, False)
+            catalog.restore([[]])  # as a dataset that is open already, which heeds no marker
+            catalog.refresh()
+            self.records = {key: entry.part for key, entry in catalog.entries.items()}
+            self.columns = [c for c in catalog.columns.values() if c.name not in FLAGS]
+        if self.first is None:
+            seconds = (part.created // 10**6 for part in self.records.values())
+            self.first = max((s + 1 for s in seconds if s < _UNDATED_SECONDS), default=0)
+
+    def begin(self) -> None:
+        self.folder.create()
+        if not self.resumed:
+            marker.write_marker(self.folder, {**self._job, "first": self.first})
+        if not self._job["append"]:  # else they may be a running writer's
+            for name in self._names:
+                if name.endswith(TEMPORARY_SUFFIX):
+                    self.folder.remove(name)
+
+    def finish(self) -> None:
+        self.folder.remove(marker.MARKER)
+
+    def abandon(self) -> None:
+        """After a failure: if nothing was written, there is nothing to resume."""
+        with suppress(OSError):
+            if not self.resumed and set(self.folder.names()) <= {*self._names, marker.MARKER}:
+                self.finish()

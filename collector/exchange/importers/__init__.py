@@ -1,0 +1,1 @@
+"""One module per foreign format, each turning its files into canonical episodes."""

@@ -1,0 +1,68 @@
+"""d3rlpy's HDF5 files: flat arrays in version 1, and arrays per episode in version 2."""
+
+import numpy as np
+
+from collector.exchange.align import SHIFTS, Steps, align
+from collector.exchange.containers import hdf5
+from collector.exchange.containers.arrays import Arrays
+from collector.exchange.files import Location
+from collector.exchange.importers.flat import ENDS_TERMINATED, ENDS_TRUNCATED, FlatSource
+from collector.exchange.rows import length
+from collector.exchange.source import TERMINATED, TRUNCATED, Episode, Episodes, Options, Source
+
+
+def open_d3rlpy(file: Location, options: Options) -> Source:
+    with hdf5.open_file(file) as root:
+        per_episode = "num_episodes" in root
+    return Version2(file) if per_episode else Version1(file, "d3rlpy")
+
+
+class Version1(FlatSource):
+    def _steps(self, arrays: Arrays) -> Steps:
+        arrays.columns.pop("terminals", None)
+        arrays.columns.pop("episode_terminals", None)
+        observations = arrays.take_observations("observations", self.file)
+        actions = arrays.take_actions("actions", self.file)
+        steps = Steps(observations, actions, arrays.take("rewards", self.file))
+        rows = length(next(iter(observations.values())))
+        return self._with_infos(self._checked(steps, rows), arrays, rows)
+
+    def _scan(self, arrays: Arrays) -> None:
+        flags = Arrays(dict(arrays.columns))
+        rows = length(next(iter(self._steps(arrays).observations.values())))
+        ends = self._flags(flags, "episode_terminals", rows)
+        # `terminals` may be set in the last two rows; only the last one counts.
+        terminated = np.isin(ends, self._flags(flags, "terminals", rows))
+        self._split(ends, np.where(terminated, ENDS_TERMINATED, ENDS_TRUNCATED), rows)
+
+
+class Version2(Source):
+    def __init__(self, file: Location) -> None:
+        super().__init__(file, "d3rlpy", SHIFTS["from"])
+        self.file = file
+        with hdf5.open_file(file) as root, file.reading():
+            self.count = int(root["num_episodes"][()])
+            self._names = [bytes(name).decode() for name in root["columns"][()]]
+
+    def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:
+        with hdf5.open_file(self.file) as root:
+            for position in self._positions(start, stop):
+                arrays, label = Arrays(), f"{self.file}, episode {position}"
+                with self.file.reading(f"episode {position}"):
+                    for name in self._names:
+                        if (key := f"{name}_{position}") in root:
+                            hdf5.add(self.file, arrays, name, root[key])
+                        member = 0
+                        while f"{key}_{member}" in root:  # a tuple of observations
+                            dataset = root[f"{key}_{member}"]
+                            hdf5.add(self.file, arrays, f"{name}/{member}", dataset)
+                            member += 1
+                    ending = TERMINATED if arrays.scalars["terminated"] else TRUNCATED
+                steps = Steps(
+                    arrays.take_tree("observations", "observ", "observ/"),
+                    arrays.take_actions("actions", label),
+                    arrays.take("rewards", label),
+                    {f"info/{name}": column for name, column in arrays.columns.items()},
+                )
+                notes = arrays.notes()
+                yield Episode(align(steps, "from", label, notes), position, label, ending, notes)

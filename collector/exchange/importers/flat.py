@@ -1,0 +1,124 @@
+"""What the formats share that lay all episodes end to end in one file."""
+
+from abc import abstractmethod
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from collector.errors import ConversionError
+from collector.exchange.align import SHIFTS, Steps, align
+from collector.exchange.containers.arrays import Arrays
+from collector.exchange.containers.hdf5 import open_hdf5
+from collector.exchange.containers.npz import open_npz
+from collector.exchange.files import Location
+from collector.exchange.rows import Rows, length, true_rows, view, views
+from collector.exchange.source import (
+    CUT_SHORT,
+    TERMINATED,
+    TRUNCATED,
+    UNKNOWN,
+    Ending,
+    Episode,
+    Episodes,
+    Source,
+    left_out,
+)
+
+ENDINGS: tuple[Ending, ...] = (CUT_SHORT, TERMINATED, TRUNCATED, (True, True), UNKNOWN)
+ENDS_CUT_SHORT, ENDS_TERMINATED, ENDS_TRUNCATED, ENDS_BOTH, ENDS_UNKNOWN = range(5)
+
+
+def open_flat(file: Location) -> AbstractContextManager[Arrays]:
+    return open_npz(file) if file.head(2) == b"PK" else open_hdf5(file)
+
+
+def cut(steps: Steps, start: int, stop: int) -> Steps:
+    """Rows `start` to `stop` of a whole file, whose `final` holds every next observation."""
+    return Steps(
+        views(steps.observations, start, stop),
+        views(steps.actions, start, stop),
+        None if steps.reward is None else view(steps.reward, start, stop),
+        views(steps.infos, start, stop),
+        views(steps.outcomes, start, stop),
+        None if steps.final is None else views(steps.final, stop - 1, stop),
+    )
+
+
+class FlatSource(Source):
+    """Episode i is rows `starts[i]` to `stops[i]`, and ends as `ENDINGS[endings[i]]`."""
+
+    alignment = "from"
+    starts = stops = endings = np.zeros(0, np.int64)
+
+    def __init__(self, file: Location, format: str) -> None:
+        super().__init__(file, format, SHIFTS[self.alignment])
+        self.file = file
+        with open_flat(file) as arrays:
+            self._scan(arrays)
+            self.notes += arrays.notes() + left_out([*arrays.scalars], "not per step")
+        self.count = len(self.stops)
+
+    @abstractmethod
+    def _scan(self, arrays: Arrays) -> None:
+        """Find the episodes. Scalars that are left in `arrays` are reported as not carried."""
+
+    @abstractmethod
+    def _steps(self, arrays: Arrays) -> Steps:
+        """Sort the columns of the whole file."""
+
+    def _cut(self, steps: Steps, position: int) -> Steps:
+        return cut(steps, int(self.starts[position]), int(self.stops[position]))
+
+    def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:
+        with open_flat(self.file) as arrays:
+            steps = self._steps(arrays) if self.count else Steps({}, {})
+            for position in self._positions(start, stop):
+                label = f"{self.file}, rows {self.starts[position]} to {self.stops[position] - 1}"
+                notes: list[str] = []
+                columns = align(self._cut(steps, position), self.alignment, label, notes)
+                yield Episode(columns, position, label, ENDINGS[self.endings[position]], notes)
+
+    def _split(self, last_rows: np.ndarray, endings: np.ndarray | int, rows: int) -> None:
+        """End an episode at each of `last_rows`. What follows the last is cut short."""
+        self.stops, self.endings = last_rows + 1, np.broadcast_to(endings, last_rows.shape)
+        if rows > (self.stops[-1] if len(self.stops) else 0):
+            self.stops = np.append(self.stops, rows)
+            self.endings = np.append(self.endings, ENDS_CUT_SHORT)
+        self.starts = np.concatenate([[0], self.stops[:-1]]).astype(np.int64)
+
+    def _flags(self, arrays: Arrays, name: str, rows: int) -> np.ndarray:
+        """Take a column of flags, and return the rows in which it is set."""
+        column = self._per_row(arrays.take(name, self.file), name, rows)
+        if column.shape[1:] not in ((), (1,)) or column.dtype.kind == "U":
+            raise ConversionError(
+                f"{self.file}: {name!r} has shape {column.shape}, but should be one flag a row."
+            )
+        return true_rows(column)
+
+    def _per_row(self, column: Rows, name: str, rows: int) -> Rows:
+        if length(column) != rows:
+            raise ConversionError(
+                f"{self.file}: {name!r} has {length(column)} rows, but the {self.format} format "
+                f"calls for {rows}. If the file has another layout, read it with --from table."
+            )
+        return column
+
+    def _checked(self, steps: Steps, rows: int) -> Steps:
+        """Raise unless every column has `rows` rows."""
+        named = steps.observations | steps.actions
+        named |= {f"next {name}": column for name, column in (steps.final or {}).items()}
+        named |= {} if steps.reward is None else {"reward": steps.reward}
+        for name, column in named.items():
+            self._per_row(column, name, rows)
+        return steps
+
+    def _with_infos(self, steps: Steps, arrays: Arrays, rows: int) -> Steps:
+        """Add what is left in `arrays` as infos, if it has a value for each row."""
+        for name, column in list(arrays.columns.items()):
+            if length(column) != rows or name.startswith("metadata/"):
+                arrays.scalars[name] = None
+                continue
+            name = name.removeprefix("infos/").removeprefix("info/")
+            with_action = name.startswith(("action", "log_prob", "logprob"))
+            (steps.actions if with_action else steps.infos)[f"info/{name}"] = column
+        return steps

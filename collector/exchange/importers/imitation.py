@@ -1,0 +1,85 @@
+"""The trajectories of `imitation`: an npz file, or a Hugging Face `datasets` folder."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from collector.errors import ConversionError
+from collector.exchange.align import SHIFTS, Steps, align
+from collector.exchange.containers.arrays import Arrays
+from collector.exchange.containers.arrow import open_ipc, to_numpy
+from collector.exchange.files import Location
+from collector.exchange.importers.flat import ENDS_CUT_SHORT, ENDS_UNKNOWN, FlatSource, cut
+from collector.exchange.rows import length, views, whole
+from collector.exchange.source import (
+    CUT_SHORT,
+    UNKNOWN,
+    Episode,
+    Episodes,
+    Options,
+    Source,
+    left_out,
+)
+
+
+def open_imitation(location: Location, options: Options) -> Source:
+    return Folder(location) if location.is_folder() else Npz(location, "imitation")
+
+
+class Npz(FlatSource):
+    alignment = "from-final"
+
+    def _steps(self, arrays: Arrays) -> Steps:
+        observations = arrays.take_observations("obs", self.file)
+        actions = arrays.take_actions("acts", self.file)
+        return Steps(observations, actions, arrays.columns.pop("rews", None))
+
+    def _scan(self, arrays: Arrays) -> None:
+        steps = self._steps(arrays)
+        rows = length(next(iter(steps.actions.values())))
+        self.stops = np.append(whole(arrays.take("indices", self.file)), rows).astype(np.int64)
+        self.starts = np.append(0, self.stops[:-1])
+        if (self.stops < self.starts).any():
+            raise ConversionError(f"{self.file}: 'indices' must rise, and end before row {rows}.")
+        for column in steps.observations.values():
+            self._per_row(column, "obs", rows + len(self.stops))
+        self._checked(Steps({}, steps.actions, steps.reward), rows)
+        # `terminal` is true at time limits too; false marks a fragment.
+        self.endings = np.full(len(self.stops), ENDS_CUT_SHORT)
+        self.endings[self._flags(arrays, "terminal", len(self.stops))] = ENDS_UNKNOWN
+        self.notes += left_out([*arrays.columns], "unknown to this format")
+
+    def _cut(self, steps: Steps, position: int) -> Steps:
+        start, stop = int(self.starts[position]), int(self.stops[position])
+        episode = cut(steps, start, stop)
+        episode.observations = views(steps.observations, start + position, stop + position + 1)
+        return episode
+
+
+class Folder(Source):
+    """Each row of its Arrow files is a trajectory."""
+
+    def __init__(self, folder: Location) -> None:
+        super().__init__(folder, "imitation", SHIFTS["from-final"])
+        with (state := folder / "state.json").reading():
+            self._files = [folder / entry["filename"] for entry in state.json()["_data_files"]]
+
+    def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:
+        for position, (file, row) in enumerate(self._rows()):
+            label = f"{self.name}, trajectory {position}"
+            unknown = sorted(row.keys() - {"obs", "acts", "rews", "terminal"})
+            notes = left_out(unknown, "serialized objects, which are never loaded")
+            with file.reading(f"trajectory {position}"):
+                reward = to_numpy(row["rews"].values) if "rews" in row else None
+                observation, action = to_numpy(row["obs"].values), to_numpy(row["acts"].values)
+                ending = UNKNOWN if row["terminal"].as_py() else CUT_SHORT
+            steps = Steps({"observ": observation}, {"action": action}, reward)
+            yield Episode(align(steps, "from-final", label, notes), position, label, ending, notes)
+
+    def _rows(self) -> Iterator[tuple[Location, dict[str, Any]]]:
+        for file in self._files:
+            with open_ipc(file) as reader, file.reading():
+                for batch in reader:
+                    for row in range(batch.num_rows):
+                        yield file, {name: batch[name][row] for name in batch.schema.names}

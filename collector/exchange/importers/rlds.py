@@ -1,0 +1,163 @@
+"""RLDS, from any iterable of episodes. TensorFlow is never imported."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from collector.errors import ConversionError
+from collector.exchange.align import SHIFTS, Steps, align, holds_value
+from collector.exchange.containers.arrays import Arrays
+from collector.exchange.containers.spool import Spool
+from collector.exchange.rows import BLOCK_BYTES, Rows, join, length
+from collector.exchange.source import (
+    CUT_SHORT,
+    TERMINATED,
+    TRUNCATED,
+    UNKNOWN,
+    Ending,
+    Episode,
+    Episodes,
+    Options,
+    Source,
+    metadata_of,
+)
+
+_STATED = {2: "from-final", 3: "into", 4: "mixed"}  # RLDS calls them SAR, ARS and RSA
+
+
+class RLDS(Source):
+    """An episode is a mapping with `steps`: an iterable of step dicts, or a dict of arrays."""
+
+    uses = ("alignment",)
+
+    def __init__(self, episodes: Iterable[Any], options: Options) -> None:
+        super().__init__("the RLDS episodes", "rlds", SHIFTS[options.alignment or "from-final"])
+        self._episodes, self._alignment = episodes, options.alignment
+
+    def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:
+        for position, episode in enumerate(self._episodes):
+            label = f"RLDS episode {position}"
+            if not isinstance(episode, Mapping) or "steps" not in episode:
+                found = list(episode) if isinstance(episode, Mapping) else type(episode).__name__
+                raise ConversionError(
+                    f"{label} should be a mapping with 'steps', but is {found}. To store episodes "
+                    "that are dicts of arrays, use collector.Writer."
+                )
+            fields = dict(_leaves({k: v for k, v in episode.items() if k != "steps"}, ""))
+            if np.any(fields.pop("invalid", False)):
+                if (note := "Not carried: episodes that are flagged invalid.") not in self.notes:
+                    self.notes.append(note)
+                continue
+            with closing(Spool()) as spool:
+                yield self._episode(position, _gather(episode["steps"], spool, label), fields)
+
+    def _episode(self, position: int, arrays: Arrays, fields: dict[str, Any]) -> Episode:
+        label, notes = f"RLDS episode {position}", arrays.notes()
+        if not arrays.names():
+            return Episode({"reward": np.zeros(1, np.float32)}, position, label)
+        ending = _ending(arrays, label)
+        stated = arrays.columns.pop("alignment", None)
+        number = 2 if stated is None else int(stated[0:1].item())
+        if self._alignment is None and number not in _STATED:
+            raise ConversionError(f"{label} has the unknown alignment {number}. Pass alignment=.")
+        alignment = self._alignment or _STATED[number]
+        self.shift = SHIFTS[alignment]
+        steps = Steps(
+            arrays.take_observations("observation", label),
+            arrays.take_actions("action", label),
+            arrays.columns.pop("reward", None),
+        )
+        for name, column in arrays.columns.items():
+            goes_with = steps.actions if name.startswith("action") else steps.infos
+            (steps.outcomes if name == "discount" else goes_with)[f"info/{name}"] = column
+        last = [*steps.actions.values(), *([] if steps.reward is None else [steps.reward])]
+        if alignment == "from-final" and any(
+            holds_value(c[length(c) - 1 : length(c)]) for c in last
+        ):
+            notes.append(
+                "Not carried: the action and reward of each last step, which are not zero although "
+                'RLDS gives them no meaning. If they are real, pass alignment="from".'
+            )
+        metadata = metadata_of(fields, notes)
+        return Episode(
+            align(steps, alignment, label, notes), position, label, ending, notes, metadata
+        )
+
+
+def _ending(arrays: Arrays, label: str) -> Ending:
+    last = {}
+    for name in ("is_first", "is_last", "is_terminal"):
+        if (column := arrays.columns.pop(name, None)) is not None:
+            flags = column[0 : length(column)].ravel() != 0
+            if name != "is_terminal" and (flags[1:] if name == "is_first" else flags[:-1]).any():
+                raise ConversionError(
+                    f"{label}: {name!r} is set inside it. Give each episode its own 'steps'."
+                )
+            last[name] = bool(flags[-1])
+    if last.get("is_terminal"):
+        return TERMINATED
+    if last.get("is_last") is False:
+        return CUT_SHORT
+    return TRUNCATED if len(last.keys() & {"is_last", "is_terminal"}) == 2 else UNKNOWN
+
+
+def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(item, f"{name}/{key}" if name else str(key))
+    else:
+        yield name, value.numpy() if hasattr(value, "numpy") else value
+
+
+def _as_array(value: Any) -> np.ndarray | None:
+    """A copy, as numbers or text; None if it is neither."""
+    try:
+        array = np.array(value)
+        if array.dtype.kind in "SO" and all(isinstance(v, bytes | str) for v in array.flat):
+            text = [v.decode() if isinstance(v, bytes) else v for v in array.flat]
+            array = np.array(text, str).reshape(array.shape)
+    except ValueError:
+        return None
+    return array if array.dtype.kind in "biufU" else None
+
+
+def _gather(steps: Any, spool: Spool, label: str) -> Arrays:
+    """Turn steps into columns, through the spool so that an episode may have any length."""
+    arrays = Arrays()
+    if isinstance(steps, Mapping):
+        for name, value in _leaves(steps, ""):
+            if (array := _as_array(value)) is None or not array.ndim:
+                arrays.unreadable.append(name)
+            elif len(array):
+                arrays.columns[name] = array
+        return arrays
+    kept: dict[str, list[Rows]] = {}
+    waiting: dict[str, list[np.ndarray]] = {}
+    shapes: dict[str, tuple[int, ...] | None] = {}
+    size = 0
+    for row, step in enumerate(itertools.chain(steps, [None])):
+        if step is None or size > BLOCK_BYTES:
+            for name, values in waiting.items():
+                kept.setdefault(name, []).append(spool.keep(np.stack(values)))
+            waiting, size = {}, 0
+        if step is None:
+            break
+        leaves = {name: _as_array(value) for name, value in _leaves(step, "")}
+        found = {name: None if array is None else array.shape for name, array in leaves.items()}
+        shapes = shapes or found
+        if found != shapes:
+            name = next(n for n in (*shapes, *found) if shapes.get(n, -1) != found.get(n, -1))
+            raise ConversionError(
+                f"{label}, step {row}: {name!r} has shape {found.get(name)}, but had "
+                f"{shapes.get(name)} in step 0. Every step must have the same fields and shapes."
+            )
+        for name, array in leaves.items():
+            if array is not None:
+                waiting.setdefault(name, []).append(array)
+                size += array.nbytes + 128
+    arrays.unreadable = [name for name, shape in shapes.items() if shape is None]
+    arrays.columns = {name: join(*pieces) for name, pieces in kept.items()}
+    return arrays

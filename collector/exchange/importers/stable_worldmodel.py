@@ -1,0 +1,68 @@
+"""The HDF5 store of stable-worldmodel."""
+
+import numpy as np
+
+from collector.errors import ConversionError
+from collector.exchange.align import Steps
+from collector.exchange.containers.arrays import Arrays
+from collector.exchange.files import Location
+from collector.exchange.importers.flat import ENDS_TRUNCATED, ENDS_UNKNOWN, FlatSource
+from collector.exchange.rows import blocks, length, squeezed, whole
+from collector.exchange.source import Options, left_out
+
+_COUNTERS = ("step_idx", "ep_idx", "episode_idx", "id")
+
+
+class StableWorldModel(FlatSource):
+    alignment = "mixed"
+
+    def __init__(self, file: Location, options: Options) -> None:
+        super().__init__(file, "stable_worldmodel")
+
+    def _steps(self, arrays: Arrays) -> Steps:
+        for name in ("ep_len", "ep_offset", "terminated", "truncated", *_COUNTERS):
+            arrays.columns.pop(name, None)
+        actions = arrays.take_actions("action", self.file)
+        steps = Steps({}, actions, arrays.columns.pop("reward", None))
+        rows = length(next(iter(actions.values())))
+        for name, column in arrays.columns.items():
+            if length(column) != rows:
+                arrays.scalars[name] = None
+            else:
+                (steps.infos if name.startswith("info/") else steps.observations)[name] = column
+        return self._checked(steps, rows)
+
+    def _scan(self, arrays: Arrays) -> None:
+        index = Arrays(dict(arrays.columns))
+        rows = length(next(iter(self._steps(arrays).actions.values())))
+        self.starts = whole(index.take("ep_offset", self.file)).astype(np.int64)
+        lengths = self._per_row(index.take("ep_len", self.file), "ep_len", len(self.starts))
+        self.stops = self.starts + whole(lengths).astype(np.int64)
+        if ((self.starts < 0) | (self.stops < self.starts) | (self.stops > rows)).any():
+            raise ConversionError(
+                f"{self.file}: 'ep_offset' and 'ep_len' point outside its {rows} rows. The file "
+                "is incomplete; write or download it again."
+            )
+        terminated, truncated = (
+            np.isin(self.stops - 1, self._set_rows(index, name, rows))
+            for name in ("terminated", "truncated")
+        )
+        self.endings = terminated + truncated * ENDS_TRUNCATED
+        if not {"terminated", "truncated"} <= index.names():
+            self.endings[self.endings == 0] = ENDS_UNKNOWN
+        if "step_idx" in index.columns:
+            late = np.isin(self.starts, self._set_rows(index, "step_idx", rows)).sum()
+            if late:
+                self.notes.append(
+                    f"{late} episodes lack the row of their reset, and start at the first "
+                    "observation that they have."
+                )
+        self.notes += left_out([n for n in _COUNTERS if n in index.columns], "counters")
+
+    def _set_rows(self, index: Arrays, name: str, rows: int) -> np.ndarray:
+        """The rows with a value above zero: the NaN of a reset row is none."""
+        found = [np.zeros(0, np.int64)]
+        if name in index.columns:
+            column = squeezed(self._per_row(index.columns[name], name, rows))
+            found += [start + np.flatnonzero(block > 0) for start, block in blocks(column)]
+        return np.concatenate(found)

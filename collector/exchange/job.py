@@ -1,0 +1,178 @@
+"""Running a conversion: source by source, each on as many cores as it can use."""
+
+import itertools
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any
+
+from collector._checks import usable_cores
+from collector.errors import ConversionError
+from collector.exchange.importers.native import Native
+from collector.exchange.report import Tally
+from collector.exchange.rows import row_bytes
+from collector.exchange.selection import Selection, describe
+from collector.exchange.source import Episode, Source
+from collector.exchange.tasks import Output, Result, Share, run_share, selected, store
+from collector.schema.columns import FLAG_COLUMNS, Column, check_columns, merge_columns
+from collector.schema.records import Part
+
+#: Applies a function to tasks, in any process, and gives their results in any order.
+Executor = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
+Progress = Callable[[int, int | None], None]
+
+#: A smaller source is not split unasked: that would only make more shards.
+SHARE_BYTES = 32 << 20
+_ADVICE = "Convert them separately, or make the columns agree (--columns, --rename, --dtype)."
+
+
+class Job:
+    """Looks at the first episode of each source when it is made, so that a misfit fails early."""
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        selection: Selection,
+        progress: Progress | None,
+        stack: ExitStack,
+    ) -> None:
+        self._sources, self._selection, self._progress = sources, selection, progress
+        self.tallies = [Tally() for _ in sources]
+        #: The records met so far, kept only where a later step needs them.
+        self.met: dict[str, Part] = {}
+        self._streams: dict[int, Iterator[Episode]] = {}
+        self._bytes = [0] * len(sources)
+        self._members: list[tuple[str, Sequence[Column]]] = []
+        self._done, self._lock = 0, threading.Lock()
+        counts = [source.count for source in sources]
+        self._total = None if None in counts else sum(filter(None, counts))
+        names: dict[str, None] = {}
+        for index in range(len(sources)):
+            names |= dict.fromkeys(self._peek(index, stack))
+        if self._members:
+            selection.check(names, {c.name: c for _, own in self._members for c in own})
+        natives = [source for source in sources if isinstance(source, Native)]
+        absent = set(selection.ids or ()).difference(*(source.ids for source in natives))
+        if absent and len(natives) == len(sources):
+            raise ConversionError(f"No source has an episode with the id {min(absent)!r}.")
+
+    def _peek(self, index: int, stack: ExitStack) -> list[str]:
+        source = self._sources[index]
+        stream = source.episodes()
+        stack.callback(stream.close)
+        seen, names = [], []
+        for episode in stream:
+            seen.append(episode)
+            if episode.steps:
+                names = [*episode.columns, *source.unselected]
+                sample = replace(episode, notes=[])
+                self._selection.apply(sample)
+                check_columns((*describe(sample), *FLAG_COLUMNS))
+                self._members.append((source.name, describe(sample)))
+                size = sum(map(row_bytes, sample.columns.values())) * (episode.steps + 1)
+                self._bytes[index] = size * (source.count or 0)
+                break
+        if source.count is None:
+            self._streams[index] = itertools.chain(seen, stream)
+        else:
+            stream.close()
+        return names
+
+    def columns(self, held: Sequence[Column] = (), where: str = "") -> dict[str, Column]:
+        """The columns of the result. Raises if the sources and the target disagree."""
+        return merge_columns([*[(where, held)] * bool(held), *self._members], advice=_ADVICE)
+
+    def _tick(self, count: int = 1) -> None:
+        if self._progress is not None:
+            with self._lock:
+                self._done += count
+                self._progress(self._done, self._total)
+
+    def _shares(self, first: int, present: dict[str, Part]) -> Iterator[tuple[int, Share, Result]]:
+        """Each source as one share, and the result to fill in before the next is taken."""
+        for index, source in enumerate(self._sources):
+            remember = index + 1 < len(self._sources) or self._selection.ids is not None
+            result = Result(self.tallies[index])
+            yield index, Share(source, self._selection, first, present, self.met, remember), result
+            self.met |= result.records
+            first += 0 if isinstance(source, Native) else result.positions
+
+    def _walk(
+        self, index: int, share: Share, result: Result, identify: bool = True
+    ) -> Generator[tuple[Episode, Part, Part | None], None, None]:
+        with ExitStack() as stack:
+            stream = self._streams.get(index) or stack.enter_context(
+                closing(share.source.episodes())
+            )
+            yield from selected(share, stream, result, self._tick, identify=identify)
+
+    def episodes(
+        self, first: int, present: dict[str, Part], *, identify: bool
+    ) -> Iterator[Episode]:
+        """The selected episodes that the target lacks, in order, in this thread."""
+        identify = identify or bool(present) or len(self._sources) > 1 or bool(self._selection.ids)
+        for index, share, result in self._shares(first, present):
+            for episode, _, known in self._walk(index, share, result, identify):
+                if known is None:
+                    yield episode
+
+    def write(
+        self,
+        output: Output,
+        first: int,
+        present: dict[str, Part],
+        workers: int | None,
+        executor: Executor | None,
+    ) -> None:
+        with output.publisher() as publisher:
+            for index, share, result in self._shares(first, present):
+                count = self._split(index, output, workers, executor)
+                if not count:
+                    with closing(self._walk(index, share, result)) as found:
+                        for episode, head, known in found:
+                            store(publisher, episode, head, known, output.part_bytes)
+                    continue
+                publisher.flush()
+                cuts = [(share.source.count or 0) * i // count for i in range(count + 1)]
+                shares = [
+                    replace(share, start=start, stop=stop, output=output)
+                    for start, stop in itertools.pairwise(cuts)
+                ]
+                for own in self._run(shares, executor):
+                    result.tally.add(own.tally)
+                    result.records |= own.records
+                result.positions = cuts[-1]
+
+    def _split(
+        self, index: int, output: Output, workers: int | None, executor: Executor | None
+    ) -> int:
+        """Into how many shares a source is split; 0 to convert it in this thread."""
+        episodes = self._sources[index].count or 0
+        if executor is not None:
+            return min(
+                episodes, workers or max(2, min(64, self._bytes[index] // (8 * SHARE_BYTES)))
+            )
+        if workers is None:
+            # The other formats' writers compress on several threads themselves.
+            large = output.format == "parquet" and self._bytes[index] >= SHARE_BYTES
+            workers = min(2, usable_cores()) if large else 1
+        return min(episodes, workers) if min(episodes, workers) > 1 else 0
+
+    def _run(self, shares: list[Share], executor: Executor | None) -> Iterator[Result]:
+        if executor is not None:
+            for result in executor(run_share, shares):
+                passed = result.tally.passed
+                self._tick(result.tally.endings.total() + passed.total() - passed["present"])
+                yield result
+            return
+        cancel = threading.Event()
+        with ThreadPoolExecutor(len(shares), "collector-convert") as pool:
+            futures = [pool.submit(run_share, share, self._tick, cancel) for share in shares]
+            try:
+                for future in as_completed(futures):
+                    future.result()
+            finally:
+                cancel.set()
+        yield from (future.result() for future in futures)

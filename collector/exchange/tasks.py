@@ -1,0 +1,212 @@
+"""A share of a conversion: some episodes of one source, written to shards of their own."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import orjson
+
+from collector.dataset.draft import Chunk
+from collector.dataset.publisher import Publisher
+from collector.errors import CollectorError, ConversionError, SchemaError
+from collector.exchange.report import Tally
+from collector.exchange.rows import row_bytes
+from collector.exchange.selection import Selection, describe
+from collector.exchange.source import Episode, Source
+from collector.schema.environment import Environment, describe_environment, environment_from_json
+from collector.schema.records import Part, sum_rewards, to_datetime, to_microseconds
+from collector.schema.values import as_metadata
+from collector.storage.folder import Folder
+
+SECOND = 10**6
+#: The longest that converted episodes wait for their shard, and so what a crash can cost.
+_FLUSH_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Output:
+    """Where and how shards are written."""
+
+    folder: Folder
+    format: str
+    part_bytes: int
+    options: Mapping[str, Any]
+
+    @contextmanager
+    def publisher(self, threads: int | None = None) -> Iterator[Publisher]:
+        publisher = Publisher(
+            self.folder, self.format, flush_seconds=_FLUSH_SECONDS, threads=threads, **self.options
+        )
+        try:
+            yield publisher
+        except BaseException:
+            with suppress(CollectorError):  # Keep what is done; the first error says more.
+                publisher.close()
+            raise
+        publisher.close()
+
+
+@dataclass
+class Share:
+    """Positions `start` to `stop` of a source. It pickles, and running it twice does no harm.
+
+    An undated episode is created `first` seconds plus its position after 1970. `present` has the
+    records in the target, and `earlier` those of earlier sources; `remember` returns this one's.
+    """
+
+    source: Source
+    selection: Selection
+    first: int
+    present: Mapping[str, Part]
+    earlier: Mapping[str, Part]
+    remember: bool
+    start: int = 0
+    stop: int | None = None
+    output: Output | None = None
+
+
+@dataclass
+class Result:
+    tally: Tally = field(default_factory=Tally)
+    records: dict[str, Part] = field(default_factory=dict)
+    positions: int = 0
+
+
+def run_share(
+    share: Share, tick: Callable[[], None] | None = None, cancel: threading.Event | None = None
+) -> Result:
+    """Convert a share with a writer of its own. This is what an executor is given to call."""
+    if share.output is None:
+        raise ConversionError("A share without an output cannot be run on its own.")
+    result, episodes = Result(), share.source.episodes(share.start, share.stop)
+    with share.output.publisher(threads=1) as publisher, closing(episodes):
+        for episode, head, known in selected(share, episodes, result, tick):
+            if cancel is not None and cancel.is_set():
+                break
+            store(publisher, episode, head, known, share.output.part_bytes)
+    return result
+
+
+def selected(
+    share: Share,
+    episodes: Iterable[Episode],
+    result: Result,
+    tick: Callable[[], None] | None = None,
+    *,
+    identify: bool = True,
+) -> Iterator[tuple[Episode, Part, Part | None]]:
+    """Yield each episode that has rows to store, its record, and the record stored so far.
+
+    Without `identify` no id is worked out, which spares a dry run from reading rows.
+    """
+    selection, tally = share.selection, result.tally
+    environment = lru_cache(maxsize=16)(selection.environment)
+    imported = _environment(share.source)
+    for episode in episodes:
+        result.positions = episode.position + 1
+        if tick is not None:
+            tick()
+        if not episode.steps and episode.stored is None:
+            tally.passed["empty"] += 1
+            continue
+        if not selection.keeps(episode):
+            tally.passed["unselected"] += 1
+            continue
+        head = episode.stored or _record(episode, share.first, imported, identify)
+        head = head._replace(environment=environment(head.environment))
+        earlier = share.earlier.get(head.id)
+        known = earlier or share.present.get(head.id)
+        if known is not None and episode.stored is None:
+            head = head._replace(created=known.created)  # it depends on the order of the sources
+        episode.created = to_datetime(head.created)
+        selection.apply(episode)
+        needed = known is None or _adds_to(known, head, episode)
+        if earlier is None:
+            tally.count(episode)
+        else:
+            tally.passed["repeated"] += 1
+            tally.steps += head.stop - earlier.stop if needed else 0
+        if share.remember or known is not None:
+            result.records[head.id] = head if needed or known is None else known
+        if needed:
+            yield episode, head, known
+        elif earlier is None:
+            tally.passed["present"] += 1
+
+
+def store(
+    publisher: Publisher, episode: Episode, head: Part, known: Part | None, part_bytes: int
+) -> None:
+    """Queue the rows of an episode that the target lacks, in parts of bounded size."""
+    try:
+        columns = publisher.admit(describe(episode))
+    except SchemaError as error:
+        raise SchemaError(str(error).replace("The new episode", episode.label)) from None
+    start, total = 0, 0.0
+    if known is not None and known.revision == head.revision and known.stop < head.stop:
+        start, total = known.stop, known.total_reward
+    step = max(1, part_bytes // sum(map(row_bytes, episode.columns.values())))
+    is_cast = any(note.startswith("reward was cast") for note in episode.notes)
+    for low in range(start, head.stop, step):
+        high = min(low + step, head.stop)
+        arrays = {name: np.ascontiguousarray(c[low:high]) for name, c in episode.columns.items()}
+        total += sum_rewards(arrays["reward"])
+        part = head._replace(start=low, rows=high - low)
+        if high < head.stop:
+            part = part._replace(last=False, total_reward=total, terminated=False, truncated=False)
+        elif episode.stored is None or is_cast:
+            part = part._replace(total_reward=total)
+        publisher.check()
+        publisher.submit(Chunk(columns, arrays, [part]))
+        del arrays
+
+
+def _record(episode: Episode, first: int, environment: Environment | None, identify: bool) -> Part:
+    created = (first + episode.position) * SECOND
+    if episode.created is not None:
+        created = max(0, to_microseconds(episode.created))
+    return Part(
+        *(episode.id if identify else "", created, 0, episode.steps + 1, True, 0, 0.0),
+        *(*episode.ending, episode.seed, episode.group, as_metadata(episode.metadata), environment),
+    )
+
+
+def _adds_to(known: Part, head: Part, episode: Episode) -> bool:
+    """Whether `head` has more of an episode than is known. Two different ones are an error."""
+    same = (known.created, known.seed, known.group) == (head.created, head.seed, head.group)
+    if known.last and head.last and known.revision == head.revision:
+        same &= (known.stop, known.terminated, known.truncated, known.metadata) == (
+            *(head.stop, head.terminated, head.truncated, head.metadata),
+        )
+        if episode.stored is not None and known.total_reward == known.total_reward:
+            same &= bool(np.isclose(known.total_reward, head.total_reward, 1e-3, 1e-6))
+    if not same or (known.last and head.stop > known.stop):
+        raise ConversionError(
+            f"{episode.label} has the id of an episode in the target or an earlier source, but "
+            "another record. An id names one episode: leave one of the two out."
+        )
+    return (head.revision, head.last, head.stop) > (known.revision, known.last, known.stop)
+
+
+def _environment(source: Source) -> Environment | None:
+    """What an imported source says of its environment, in the form that a recorder gives it."""
+    try:
+        spaces = describe_environment(source.observation_space, source.action_space)
+    except SchemaError:  # such as a key with a reserved name, whose column was renamed
+        spaces = describe_environment(None, source.action_space)
+    described = orjson.loads(spaces.json) if spaces else {}
+    if spec := source.env_spec:
+        described["spec"] = {
+            **{key: spec.get(key) for key in ("id", "entry_point", "max_episode_steps", "kwargs")},
+            "omitted": [],
+            "wrappers": [
+                {key: wrapper.get(key) for key in ("name", "entry_point", "kwargs")}
+                | {"omitted": []}
+                for wrapper in spec.get("additional_wrappers") or ()
+            ],
+        }
+    return environment_from_json(described) if described else None
