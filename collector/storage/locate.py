@@ -1,13 +1,26 @@
 """From what the user typed to a Folder."""
 
+import atexit
 import os
 import re
+from collections.abc import Callable
 
 from collector.errors import UsageError
 from collector.storage.folder import Folder, Location, StorageOptions
 from collector.storage.local import LocalFolder
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::.*://)")
+#: What pathlib makes of a URL. Taking it for a local folder would put episodes in the wrong place.
+_FLATTENED_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|https?|hf|memory):[/\\](?![/\\])")
+
+#: Closes connections. Registered before any writer's flush at exit, so that it runs after them.
+at_exit: list[Callable[[], None]] = []
+
+
+@atexit.register
+def _close_connections() -> None:
+    for close in at_exit:
+        close()
 
 
 def locate(location: Location | Folder, storage_options: StorageOptions = None) -> Folder:
@@ -27,14 +40,29 @@ def locate(location: Location | Folder, storage_options: StorageOptions = None) 
 def locate_file(location: Location, storage_options: StorageOptions = None) -> tuple[Folder, str]:
     """Return the folder that a file is in, and the file's name."""
     path = _as_text(location)
-    if _URL.match(path):
-        parent, _, name = path.rpartition("/")
-    else:
+    if not _URL.match(path):
         parent, name = os.path.split(os.path.abspath(os.path.expanduser(path)))
-    return locate(parent, storage_options), name
+        return LocalFolder(parent), name
+    from collector.storage.redaction import split_url
+
+    shown, _, query = split_url(path)
+    # In a chain such as zip://a/b.npz::s3://c/d.zip, the first link with a path names the file.
+    found = re.match(r"(.*?://)(.*?)(::\w+(::|://).*)?$", path.removesuffix(query), re.DOTALL)
+    start, inner, chain = found.group(1, 2, 3) if found else (path, "", "")
+    parent, _, name = inner.rstrip("/").rpartition("/")
+    if "@" in name and not shown.rstrip("/").endswith(name):
+        raise UsageError(f"Expected the URL of a file, got {shown}.")
+    return locate(f"{start}{parent}{chain or ''}{query}", storage_options), name
 
 
 def _as_text(location: Location) -> str:
-    if not isinstance(location, str | os.PathLike) or not os.fspath(location):
-        raise UsageError(f"Expected a path or a URL, got {location!r}.")
-    return os.fsdecode(location)
+    if not isinstance(location, str | os.PathLike):
+        raise UsageError(f"Expected a path or a URL, got a {type(location).__name__}.")
+    path = os.fsdecode(location)
+    if not path:
+        raise UsageError("Expected a path or a URL, got an empty string.")
+    if found := _FLATTENED_URL.match(path):
+        raise UsageError(
+            f"Expected {found[1]}:// with two slashes. Give a URL as a str: pathlib drops one."
+        )
+    return path

@@ -1,0 +1,106 @@
+"""Files on a server, for readers that expect small reads to be cheap."""
+
+import contextlib
+import io
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from collector.errors import UsageError
+from collector.storage.store import Piece
+
+LEAST_REQUEST = 2**17
+_MOST_AHEAD = 2**23
+_KEPT_PIECES = 16
+_KEPT_BYTES = 2**25
+
+
+class Pieces:
+    """The parts of one file that were fetched last. Reading on from one fetches further ahead."""
+
+    def __init__(self, fetch: Callable[[int, int], Piece], tail: Piece) -> None:
+        self._fetch, self._kept = fetch, [tail]
+        self.size = tail.total or 0
+
+    def read(self, offset: int, size: int) -> bytes:
+        end, found = min(self.size, offset + size), []
+        while offset < end:
+            piece = self._holding(offset, end)
+            found.append(piece.data[offset - piece.offset : end - piece.offset])
+            if not found[-1]:
+                break
+            offset += len(found[-1])
+        return b"".join(found)
+
+    def _holding(self, offset: int, end: int) -> Piece:
+        kept, ahead = self._kept, LEAST_REQUEST
+        for index, piece in enumerate(kept):
+            if 0 <= offset - piece.offset < len(piece.data):
+                kept.append(kept.pop(index))
+                return piece
+            if offset == piece.offset + len(piece.data):
+                ahead = max(ahead, min(4 * len(piece.data), _MOST_AHEAD))
+        stops = [piece.offset for piece in kept if piece.offset >= end]
+        stop = min(max(end, offset + ahead), self.size, *stops)
+        piece = self._fetch(offset, stop - offset)
+        kept.append(piece)
+        while len(kept) > _KEPT_PIECES or sum(len(each.data) for each in kept) > _KEPT_BYTES:
+            del kept[0]
+        return piece
+
+
+class RemoteFile(io.BufferedIOBase):
+    """Seekable and read-only. A failed request raises the folder's own StorageError."""
+
+    def __init__(self, pieces: Pieces, name: str) -> None:
+        self._pieces, self._position, self.name = pieces, 0, name
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = (0, self._position, self._pieces.size)[whence] + offset
+        if position < 0:
+            raise OSError(f"Cannot seek to before the start of {self.name}.")
+        self._position = position
+        return position
+
+    def read(self, size: int | None = -1) -> bytes:
+        if self.closed:
+            raise UsageError(f"{self.name} is closed. Open it again.")
+        wanted = self._pieces.size if size is None or size < 0 else size
+        data = self._pieces.read(self._position, wanted)
+        self._position += len(data)
+        return data
+
+    def read1(self, size: int = -1) -> bytes:
+        return self.read(size)
+
+    def __repr__(self) -> str:
+        return f"RemoteFile({self.name!r})"
+
+
+class _Opening(threading.local):
+    files: dict[Any, Pieces] | None = None
+
+
+opening = _Opening()
+
+
+@contextlib.contextmanager
+def remembering() -> Iterator[None]:
+    """Within this, what a thread has fetched of a remote file, from its tail on, serves it again.
+
+    So the many small reads that open an npz without a manifest come to the file's two ends.
+    """
+    before, opening.files = opening.files, {}
+    try:
+        yield
+    finally:
+        opening.files = before
