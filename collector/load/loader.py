@@ -1,117 +1,410 @@
 """SequenceLoader: batches of windows."""
 
-import inspect
+import copy
+import multiprocessing
 import os
+import threading
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
+import cloudpickle
 
 from collector import _checks, _fork
 from collector.dataset.dataset import Dataset
 from collector.dataset.listing import Sources
 from collector.dataset.rows import BatchMemory
 from collector.errors import CollectorError, CollectorWarning, UsageError
+from collector.load import arguments, checkpoint
+from collector.load.batches import Reader, Transform, Transforms, choose_columns
+from collector.load.drawing import Cursor, Drawer, as_sampler
+from collector.load.epoch import Epoch
+from collector.load.feed import Feed, mixture
+from collector.load.independent import Independent
+from collector.load.prefetch import Prefetcher, default_depth
+from collector.load.prioritized import Priorities, Prioritized, checked_update
+from collector.load.source import Rules
+from collector.load.stream import Stream
+from collector.load.windows import Pad, Sampler
+from collector.load.written import Written
 from collector.storage.folder import StorageOptions
 from collector.storage.pool import Pool
 
+_MAX_LOCAL_THREADS = 8
+
 
 class SequenceLoader:
-    """An endless iterator of batches: dicts of `[batch_size, length, ...]` arrays."""
+    """An iterator of batches: dicts of `[batch_size, length, ...]` arrays that the caller owns.
+
+    Batch k depends on the seed, the rank, k and the visible episodes, and on the priorities and
+    values given before it is asked for; never on format, sharding, cache, threads or prefetch.
+
+    Args:
+        data: A Dataset or whatever opens one; with `weights`, a list of them.
+        length: The rows in a window. An episode of T steps has T+1.
+        sampler: "uniform", "episodes", "recent", "prioritized", "epoch" or "stream", or an object
+            from `collector.samplers` or like them. All but "epoch" go on for ever.
+        transform: A function from batch to batch, or a list of them. It may run on several threads
+            at once. One with an `rng` parameter gets the batch's own generator.
+        pad: True keeps short episodes, followed by zeros. "before", "after" and "both" let windows
+            overhang that side of every episode. Each adds `mask`, true on real rows.
+        capacity: Use only the newest this many steps of each dataset.
+        weights: Each dataset's share of a batch.
+        indices: Add `episode_id` and `step`, which say where each row is from.
+        follow: Refresh while iterating: about once a second, or after this many seconds.
+        timeout: How many seconds `next` may wait for the first window. By default 60 with
+            `follow`. Otherwise 0, and a dataset without a window is refused here.
+        rank, world_size: Ranks get different batches, and disjoint ones in an epoch.
+        threads: By default the cores, up to 8; for an object store, the requests worth overlapping.
+        prefetch: Batches to make ahead; 0 makes each inside `next`. By default 2, none for small
+            batches of light columns, and more for an object store.
+    """
 
     def __init__(
         self,
-        data: Dataset | Sources,
+        data: Dataset | Sources | Sequence[Dataset | Sources],
         batch_size: int,
         length: int,
         *,
+        sampler: str | Sampler = "uniform",
         seed: int | None = None,
         columns: Iterable[str] | None = None,
+        transform: Transform | Sequence[Transform] | None = None,
+        pad: Pad = False,
+        capacity: int | None = None,
+        weights: Sequence[float] | None = None,
+        indices: bool = False,
+        follow: bool | float = False,
+        timeout: float | None = None,
+        rank: int = 0,
+        world_size: int = 1,
         threads: int | None = None,
-        prefetch: int = 2,
-        transform: Any = None,
+        prefetch: int | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        self.batch_size = _checks.whole_number("batch_size", batch_size)
-        self.length = _checks.whole_number("length", length)
-        self._prefetch = _checks.whole_number("prefetch", prefetch, 0)
-        self._seed = int.from_bytes(os.urandom(8), "big") if seed is None else seed
+        self._batch_size = _checks.whole_number("batch_size", batch_size)
+        self._sampler = as_sampler(sampler)
+        self._rules = Rules(
+            _checks.whole_number("length", length),
+            arguments.padding(pad),
+            arguments.optional("capacity", capacity, 1),
+            bool(getattr(self._sampler, "crosses_episodes", False)),
+            *arguments.place("rank", rank, "world_size", world_size),
+        )
+        self._given_seed = arguments.optional("seed", seed, 0)
+        self._threads = arguments.optional("threads", threads, 1)
+        self._prefetch = arguments.optional("prefetch", prefetch, 0)
         self._names = None if columns is None else _checks.names("columns", columns)
-        if not isinstance(data, Dataset):
-            data = Dataset(data, columns=self._names, storage_options=storage_options)
-        self.dataset = data
-        self._pool = Pool(threads or min(8, _checks.usable_cores()))
-        self._memory = BatchMemory()
-        steps = transform if isinstance(transform, list | tuple) else [transform] * bool(transform)
-        self._transforms: list[tuple[Callable[..., Any], bool]] = [
-            (step, "rng" in inspect.signature(step).parameters) for step in steps
-        ]
-        self._count = 0
-        self.after_fork()
-        _fork.watch(self)
-        self._follow()
-
-    def after_fork(self) -> None:
-        self._ahead: deque[Future[Any]] = deque()
-
-    def _follow(self) -> None:
-        snapshot = self.dataset._snapshot
-        windows = np.maximum(0, snapshot.rows - self.length + 1)
-        if not windows.any():
+        self._transforms, self._indices = Transforms(transform), bool(indices)
+        members, self._weights = mixture(data, weights)
+        if isinstance(self._sampler, Stream):
+            self._sampler._check(self._rules.length)
+        if isinstance(self._sampler, Epoch) and len(members) > 1:
             raise UsageError(
-                f"No episode has the {self.length} rows that length asks for; the longest has "
-                f"{snapshot.rows.max(initial=0)}."
+                "An epoch visits every window once, so it takes no weights. Pass a list of paths "
+                "without weights, or use another sampler."
             )
-        if short := int((windows == 0).sum()):
-            warnings.warn(f"Skipping {short} short episodes.", CollectorWarning, stacklevel=3)
-        self._plan = (snapshot, windows, windows.cumsum(), self.dataset._columns(self._names))
-        self._ahead.clear()
+        self._feed = Feed(members, self._rules, self._names, follow, timeout, storage_options)
+        self._start()
+        if not self._feed.timeout or self._feed.ready():
+            self._look()
 
-    def _make(self, plan: Any, number: int) -> Any:
-        snapshot, windows, ends, columns = plan
-        rng = np.random.default_rng([self._seed, number])
-        drawn = rng.integers(ends[-1], size=self.batch_size)
-        episode = ends.searchsorted(drawn, "right")
-        start = drawn - ends[episode] + windows[episode]
-        addresses = snapshot.addresses(episode[:, None], start[:, None] + np.arange(self.length))
-        batch = snapshot.space.gather(addresses, columns, self._pool, self._memory)
-        for step, takes_rng in self._transforms:
-            batch = step(batch, rng=rng) if takes_rng else step(batch)
-        return batch
+    def _start(self) -> None:
+        """Set up everything that is not pickled, at batch 0."""
+        seed = _random_seed() if self._given_seed is None else self._given_seed
+        self._drawer = Drawer(
+            self._sampler, self._batch_size, self._weights, seed, self._rules.rank
+        )
+        self._cursor = Cursor(0, (None,) * len(self._weights))
+        self._written, self._ended, self._duplicate = Written(), False, False
+        remote = self._feed.concurrency if self._feed.concurrency > 1 else 0
+        self._pool = Pool(
+            self._threads or remote or min(_checks.usable_cores(), _MAX_LOCAL_THREADS)
+        )
+        self._memory, self._ahead, self._lock = BatchMemory(), Prefetcher(), threading.RLock()
+        self._reader: Reader | None = None
+        self._depth = 0
+        _fork.watch(self)
+
+    @property
+    def batch_size(self) -> int:
+        return self._batch_size
+
+    @property
+    def length(self) -> int:
+        return self._rules.length
+
+    @property
+    def seed(self) -> int:
+        """The seed in use, also where none was given."""
+        return self._drawer.seed
+
+    @property
+    def dataset(self) -> Dataset:
+        """The dataset that is sampled; the first, if several are mixed."""
+        return self._feed.sources[0].opened()
+
+    @property
+    def skipped(self) -> list[str]:
+        """The ids of the episodes that are left out because they are shorter than a window."""
+        with self._lock:
+            views = [source.look() for source in self._feed.sources]
+            return [key for view in views if view for key in view.skipped]
 
     def __iter__(self) -> "SequenceLoader":
+        """Go on with the next batch. If a pass has ended, a new one begins."""
+        if self._ended:
+            self.restart()
         return self
 
     def __next__(self) -> Any:
-        while True:
-            if self._plan[0] is not self.dataset._snapshot:
-                self._follow()
-            while self._prefetch and len(self._ahead) <= self._prefetch:
-                number = self._count + len(self._ahead)
-                self._ahead.append(self._pool.submit(self._make, self._plan, number))
-            try:
-                ahead = self._ahead
-                batch = ahead.popleft().result() if ahead else self._make(self._plan, self._count)
-            except CollectorError as error:
-                self._ahead.clear()
-                if self.dataset._recover(error, self._plan[0]):
-                    continue
-                raise
-            self._count += 1
-            return batch
+        with self._lock:
+            if self._feed.closed or self._duplicate:
+                self._object()
+            while not self._ended:
+                reader = self._reader
+                if reader is None or not self._feed.shows(reader.views):
+                    reader = self._look()
+                # Written values may change until the last moment, and transforms must see them.
+                late = self._written.columns
+                early = None if late else self._transforms
+                try:
+                    taken = self._ahead.take(self._drawer, reader, early, self._cursor, self._depth)
+                    if taken is None:
+                        self._ended = True
+                        break
+                    batch, cursor = taken
+                    if late:
+                        self._written.fill(batch)
+                        seed = self._drawer.transform_seed(cursor.number - 1)
+                        batch = self._transforms(batch, seed)
+                except BaseException as error:
+                    self._ahead.clear()
+                    if not self._recover(error, reader):
+                        raise
+                else:
+                    self._cursor = cursor
+                    return batch
+            raise StopIteration
+
+    def __len__(self) -> int:
+        """The number of batches in an epoch that begins now. Other samplers have no length."""
+        if not isinstance(self._sampler, Epoch):
+            raise TypeError('Only a loader with sampler="epoch" has a length; others never end.')
+        with self._lock:
+            return self._sampler._batches(self._feed.views()[0].windows, self._batch_size)
+
+    def __bool__(self) -> bool:
+        return True
 
     def refresh(self) -> int:
-        return self.dataset.refresh()
+        """Refresh the datasets, and return the number of new episodes.
+
+        They can be in the very next batch, as they can after the dataset's own `refresh`.
+        """
+        with self._lock:
+            return self._feed.refresh()
+
+    def restart(self) -> None:
+        """Begin a new pass: a newly shuffled epoch, or new streams. Priorities are kept."""
+        with self._lock:
+            self._ahead.clear()
+            self._ended = False
+            if not isinstance(self._sampler, Prioritized):
+                self._cursor = Cursor(self._cursor.number, (None,) * len(self._weights))
+
+    def update_priorities(self, batch: Any, priorities: Any) -> None:
+        """Give each window of a batch, or each `priority_key`, a priority of 0 or more.
+
+        They apply from the very next batch. Windows that have gone meanwhile are passed over.
+        """
+        if not isinstance(self._sampler, Prioritized):
+            raise UsageError('update_priorities needs a loader with sampler="prioritized".')
+        keys, values = checked_update(batch, priorities)
+        keys, owners = divmod(keys, len(self._weights))
+        with self._lock:
+            for index, sampler in enumerate(self._prioritized()):
+                sampler._update(keys[owners == index], values[owners == index])
+            self._ahead.doubt()
+
+    def write_back(self, batch: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+        """Keep `[batch, length, ...]` arrays for the rows of a batch, in memory.
+
+        From the very next batch on, batches carry each name, and `written/<name>` to say which rows
+        have a value. Other rows hold zeros, or the stored column of that name. Only the batch's
+        `episode_id` and `step` are used: slice them and the values alike to write fewer rows.
+        Transforms then run inside `next`, so that they see the latest values.
+        """
+        if not self._indices:
+            raise UsageError("write_back needs a loader with indices=True.")
+        with self._lock:
+            reader = self._reader or self._look()
+            first = not self._written.columns
+            self._written.write(batch, values, reader.columns, [v.windows for v in reader.views])
+            if first and self._transforms:
+                self._ahead.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what `load_state_dict` needs to go on with the batch that would come next.
+
+        It is plain data, and JSON unless values were written back.
+        """
+        with self._lock:
+            return {
+                "version": checkpoint.VERSION,
+                "arguments": self._arguments(),
+                "seed": self._drawer.seed,
+                "cursor": copy.deepcopy([self._cursor.number, list(self._cursor.states)]),
+                "skip": self._cursor.skip,
+                "ended": self._ended,
+                "episodes": [source.state_dict() for source in self._feed.sources],
+                "priorities": [s._priorities.state_dict() for s in self._prioritized()],
+                "written": self._written.state_dict(),
+            }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on where `state_dict` was called, with its seed.
+
+        Episodes that are newer than the state join at the next refresh. If some of its own have
+        gone, the batches cannot be the same, and a warning says so.
+        """
+        with self._lock:
+            checkpoint.check(state, self._arguments())
+            for message in self._restore(state):
+                warnings.warn(message, CollectorWarning, stacklevel=2)
+
+    def for_worker(self, index: int, count: int) -> "SequenceLoader":
+        """Return a new loader for worker `index` of `count`, on the same datasets.
+
+        Workers divide this rank as ranks divide the world. `collector.torch` needs no such call.
+        """
+        index, count = arguments.place("index", index, "count", count)
+        rules = self._rules
+        worker = object.__new__(type(self))
+        vars(worker).update(self._settings())
+        worker._rules = rules._replace(
+            rank=rules.rank + rules.world_size * index, world_size=rules.world_size * count
+        )
+        worker._feed = self._feed.with_rules(worker._rules)
+        worker._start()
+        return worker
 
     def close(self) -> None:
-        self._ahead.clear()
-        self._pool.close()
+        """Stop the threads. Dropping the loader does so too. `state_dict` still works."""
+        self._feed.closed = True
+        with self._lock:
+            self._ahead.clear()
+            self._pool.close()
+            self._reader, self._memory = None, BatchMemory()
 
     def __enter__(self) -> "SequenceLoader":
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __repr__(self) -> str:
+        where = ", ".join(source.where for source in self._feed.sources)
+        return (
+            f"SequenceLoader({where!r}, batch_size={self.batch_size}, length={self.length}, "
+            f"sampler={self._sampler!r})"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            settings = cloudpickle.dumps(self._settings())  # Lambdas, too.
+            state = self.state_dict()
+            return {"settings": settings, "feed": self._feed, "state": state, "pid": os.getpid()}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        vars(self).update(cloudpickle.loads(pickled["settings"]))
+        self._feed = pickled["feed"].with_rules(self._rules)
+        self._start()
+        self._restore(pickled["state"])
+        # While a spawned process unpickles its arguments, it does not know its parent yet.
+        process = multiprocessing.current_process()
+        child = multiprocessing.parent_process() or getattr(process, "_inheriting", False)
+        self._duplicate = bool(child) and pickled["pid"] != os.getpid()
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self._ahead.abandon()
+        self._duplicate = True
+
+    def _interleave(self, count: int, cursor: Cursor | None) -> None:
+        """As one of `count` copies that take turns, make every `count`-th batch from `cursor`."""
+        independent = isinstance(self._sampler, Independent)
+        if self._prioritized() or (count > 1 and self._feed.follows and not independent):
+            what = "priorities" if self._prioritized() else "episodes as they follow the folder"
+            raise UsageError(
+                f"{type(self._sampler).__name__} cannot run in DataLoader workers here, since each "
+                f"would have its own {what}. Use num_workers=0: the loader has threads of its own."
+            )
+        self._ahead.clear()
+        self._drawer.every, self._duplicate = count, False
+        if cursor is not None:
+            self._cursor, self._ended = cursor, False
+        if self._feed.concurrency == 1:  # The workers already use the cores, and work ahead.
+            self._pool.threads = self._threads or 1
+            self._prefetch = self._depth = self._prefetch or 0
+
+    def _settings(self) -> dict[str, Any]:
+        names = "batch_size sampler rules given_seed threads prefetch names transforms indices"
+        return {f"_{name}": getattr(self, f"_{name}") for name in (*names.split(), "weights")}
+
+    def _arguments(self) -> dict[str, Any]:
+        return checkpoint.arguments(self._batch_size, self._sampler, self._rules, self._weights)
+
+    def _prioritized(self) -> list[Prioritized]:
+        return [sampler for sampler in self._drawer.samplers if isinstance(sampler, Prioritized)]
+
+    def _restore(self, state: Mapping[str, Any]) -> list[str]:
+        """Return what the user should be told."""
+        self._ahead.clear()
+        number, states = copy.deepcopy(state["cursor"])
+        self._cursor, self._ended = Cursor(number, tuple(states), state["skip"]), state["ended"]
+        self._drawer.seed, self._written = state["seed"], Written(state["written"])
+        for sampler, saved in zip(self._prioritized(), state["priorities"], strict=True):
+            sampler._priorities = Priorities(saved)
+        self._reader, self._duplicate = None, False
+        return self._feed.pin(state["episodes"])
+
+    def _look(self) -> Reader:
+        """Take in the episodes that are visible now. Prefetched batches are dropped."""
+        self._ahead.clear()
+        views = self._feed.views()
+        places = [source.where for source in self._feed.sources]
+        columns = choose_columns(views, places, self._names)
+        self._written.keep([view.windows for view in views])
+        self._depth = self._prefetch or 0
+        if self._prefetch is None:
+            sizes = (self._batch_size, self.length, self._feed.concurrency)
+            self._depth = default_depth(columns, *sizes, bool(self._transforms))
+        self._reader = Reader(views, columns, self._indices, self._pool, self._memory)
+        return self._reader
+
+    def _recover(self, error: BaseException, reader: Reader) -> bool:
+        pairs = zip(self._feed.sources, reader.views, strict=True)
+        return isinstance(error, CollectorError) and any(s.recover(error, v) for s, v in pairs)
+
+    def _object(self) -> None:
+        """Refuse to go on when closed. As a copy in a worker, differ from the others or warn."""
+        if self._feed.closed:
+            raise UsageError(f"{self!r} is closed. Make a new one.")
+        self._duplicate = False
+        if self._given_seed is None:
+            self._drawer.seed = _random_seed()
+            if isinstance(self._sampler, Stream):
+                self.restart()
+        if self._given_seed is not None or isinstance(self._sampler, Epoch):
+            warnings.warn(
+                "This loader was copied into a worker process, where it draws the same windows as "
+                "every other copy. Iterate over loader.for_worker(index, count) instead.",
+                CollectorWarning,
+                stacklevel=3,
+            )
+
+
+def _random_seed() -> int:
+    """Small enough for any JSON reader, and drawn without touching a generator of the user's."""
+    return int.from_bytes(os.urandom(8), "big") >> 11

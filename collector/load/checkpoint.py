@@ -1,0 +1,47 @@
+"""Whether a saved state fits the loader that it is given to."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from collector.errors import UsageError, VersionError
+from collector.load.drawing import NAMED
+from collector.load.source import Rules
+from collector.load.windows import Sampler
+
+VERSION = 1
+_KEYS = {"arguments", "seed", "cursor", "skip", "ended", "episodes", "priorities", "written"}
+
+
+def arguments(
+    batch_size: int, sampler: Sampler, rules: Rules, weights: Sequence[float]
+) -> dict[str, Any]:
+    """The arguments that decide which rows are drawn, as plain data."""
+    ours = type(sampler) in NAMED.values() and dataclasses.is_dataclass(sampler)
+    return {
+        "batch_size": batch_size,
+        "length": rules.length,
+        "sampler": repr(sampler) if ours else type(sampler).__name__,
+        "pad": rules.pad,
+        "capacity": rules.capacity,
+        "weights": list(weights),
+        "rank": rules.rank,
+        "world_size": rules.world_size,
+    }
+
+
+def check(state: Any, own: Mapping[str, Any]) -> None:
+    version = state.get("version") if isinstance(state, Mapping) else None
+    if isinstance(version, int) and version > VERSION:
+        raise VersionError(
+            f"The loader's state has version {version}, but this release reads up to {VERSION}. "
+            f"Upgrade episode-collector."
+        )
+    if version != VERSION or not state.keys() >= _KEYS:
+        raise UsageError("load_state_dict takes what a SequenceLoader's state_dict() returned.")
+    for name, value in own.items():
+        if (saved := state["arguments"].get(name)) != value:
+            raise UsageError(
+                f"The state was saved with {name}={saved}, but this loader has {name}={value}. "
+                f"Build the loader as before, or start afresh without the state."
+            )

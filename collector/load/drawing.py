@@ -1,0 +1,177 @@
+"""Which rows batch k holds. Drawing changes nothing, so it can be done ahead and done again."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from collector.errors import UsageError
+from collector.load.batches import Draws
+from collector.load.epoch import Epoch
+from collector.load.independent import Episodes, Recent, Uniform
+from collector.load.prioritized import KEY, Prioritized
+from collector.load.source import View
+from collector.load.stream import Stream
+from collector.load.windows import Draw, Sampler, Windows
+
+NAMED: dict[str, type] = {
+    "uniform": Uniform,
+    "episodes": Episodes,
+    "recent": Recent,
+    "prioritized": Prioritized,
+    "epoch": Epoch,
+    "stream": Stream,
+}
+
+
+class Cursor(NamedTuple):
+    """Batch `number` comes next, once `skip` others have been drawn and left to other workers."""
+
+    number: int
+    states: tuple[Any, ...]
+    skip: int = 0
+
+
+def as_sampler(sampler: str | Sampler) -> Sampler:
+    if isinstance(sampler, str) and sampler in NAMED:
+        return NAMED[sampler]()
+    if isinstance(sampler, str | type) or not callable(getattr(sampler, "sample", None)):
+        raise UsageError(
+            f"sampler must be one of {', '.join(map(repr, NAMED))}, or an object with a sample "
+            f"method such as collector.samplers.Epoch(stride=8), got {sampler!r}."
+        )
+    return sampler
+
+
+class Drawer:
+    """Shares each batch out among the datasets, and asks the sampler for each share."""
+
+    def __init__(
+        self, sampler: Sampler, batch_size: int, weights: Sequence[float], seed: int, rank: int
+    ) -> None:
+        self.samplers = [
+            dataclasses.replace(sampler) if isinstance(sampler, Prioritized) else sampler
+            for _ in weights
+        ]
+        self.seed, self._rank, self._batch_size = seed, rank, batch_size
+        #: Only every `every`-th batch is this process's.
+        self.every = 1
+        self._trusted = type(sampler) in NAMED.values()
+        self._stateless = type(sampler) in (Uniform, Episodes, Recent)
+        ends = np.cumsum(weights)
+        self._ends = ends / ends[-1] * batch_size
+        self._fixed = None
+        if len(weights) == 1 or getattr(sampler, "crosses_episodes", False):
+            self._fixed = self._counts(0.5)
+            if any(w and not count for w, count in zip(weights, self._fixed, strict=True)):
+                raise UsageError(
+                    f"A stream keeps each batch row in one dataset, and {batch_size} rows are too "
+                    f"few for weights={list(weights)}. Raise batch_size."
+                )
+        self._bits = np.random.PCG64(0)
+        self._rng = np.random.Generator(self._bits)
+
+    def draw(self, views: Sequence[View], cursor: Cursor) -> tuple[int, Draws, Cursor] | None:
+        """Return the next batch's number, its rows and the cursor after it; None at the end."""
+        number, states, skip = cursor
+        last = number + skip
+        if self._stateless:
+            number = last
+        while True:
+            self._seed_generator(number)
+            if len(views) == 1:
+                draw = self._sample(0, views[0].windows, self._batch_size, states[0])
+                if draw is None:
+                    return None
+                draws: Draws = (draw,)
+                states = (draw.state,)
+            else:
+                mixed = self._mix(views, states)
+                if mixed is None:
+                    return None
+                draws = mixed
+                states = tuple(d.state if d else s for d, s in zip(draws, states, strict=True))
+            if number == last:
+                return number, draws, Cursor(number + 1, states, self.every - 1)
+            number += 1
+
+    def transform_seed(self, number: int) -> tuple[int, ...]:
+        return self.seed % 2**32, self._rank, number % 2**32, number >> 32, self.seed >> 32
+
+    def _seed_generator(self, number: int) -> None:
+        """A hash sets the state, at a tenth of the cost of a new generator."""
+        digest = hashlib.blake2s(b"%d %d %d" % (self.seed, self._rank, number)).digest()
+        state, step = int.from_bytes(digest[:16], "big"), int.from_bytes(digest[16:], "big")
+        self._bits.state = {
+            "bit_generator": "PCG64",
+            "state": {"state": state, "inc": step | 1},
+            "has_uint32": 0,
+            "uinteger": 0,
+        }
+
+    def _counts(self, offset: float) -> list[int]:
+        """Each share rounded up or down; on average over offsets from 0 to 1, exactly the share."""
+        ends = np.minimum(self._ends + offset, self._batch_size).astype(np.int64)
+        return np.diff(ends, prepend=0).tolist()
+
+    def _mix(self, views: Sequence[View], states: Sequence[Any]) -> Draws | None:
+        draws = []
+        for index, count in enumerate(self._fixed or self._counts(self._rng.random())):
+            draw = None
+            if count:
+                draw = self._sample(index, views[index].windows, count, states[index])
+                if draw is None:
+                    return None
+                if isinstance(self.samplers[index], Prioritized) and draw.extras:
+                    keys = draw.extras[KEY] * len(views) + index
+                    draw = draw._replace(extras={**draw.extras, KEY: keys})
+            draws.append(draw)
+        return draws
+
+    def _sample(self, index: int, windows: Windows, count: int, state: Any) -> Draw | None:
+        sampler = self.samplers[index]
+        draw = sampler.sample(windows, count, self._rng, state)
+        return draw if self._trusted or draw is None else _checked(sampler, draw, windows, count)
+
+
+def same_draws(one: Draws, other: Draws) -> bool:
+    def arrays(draws: Draws) -> list[np.ndarray]:
+        return [a for d in draws if d for a in (d.episode, d.row, *(d.extras or {}).values())]
+
+    return all(map(np.array_equal, arrays(one), arrays(other)))
+
+
+def _checked(sampler: Sampler, draw: Any, windows: Windows, count: int) -> Draw:
+    """A row outside its episode would otherwise be read from the episode stored next to it."""
+
+    def wrong(problem: str) -> UsageError:
+        return UsageError(f"{type(sampler).__name__}.sample returned {problem}.")
+
+    if not isinstance(draw, Draw):
+        raise wrong(f"a {type(draw).__name__}. Return a collector.samplers.Draw, or None to stop")
+    episode, row = np.asarray(draw.episode), np.asarray(draw.row)
+    size = len(row) if row.ndim else 0
+    shaped = episode.shape == row.shape and row.shape[1:] in ((), (windows.length,))
+    if not shaped or not 0 < size <= count or {episode.dtype.kind, row.dtype.kind} - {"i", "u"}:
+        raise wrong(
+            f"episode as {episode.dtype} {episode.shape} and row as {row.dtype} {row.shape}. Both "
+            f"must be integers of shape ({count},) or ({count}, {windows.length})"
+        )
+    episode, row = episode.astype(np.int64), row.astype(np.int64)
+    if (outside := (episode < 0) | (episode >= len(windows))).any():
+        raise wrong(f"episode {episode[outside][0]}, but {len(windows)} are on offer")
+    last = row + (windows.length - 1) * (row.ndim == 1)
+    outside = (row < windows.first[episode]) | (last >= windows.rows[episode])
+    if outside.any() and not windows.pad:
+        at = episode[outside][0]
+        raise wrong(
+            f"rows {row[outside][0]} to {last[outside][0]} of episode {windows.ids[at]}, which "
+            f"offers {windows.first[at]} to {windows.rows[at] - 1}. Stay inside, or pass pad=True"
+        )
+    extras = {name: np.array(values) for name, values in (draw.extras or {}).items()}
+    for name, values in extras.items():
+        if values.shape[:1] != (size,):
+            raise wrong(f"the extra {name!r} with shape {values.shape} for {size} windows")
+    return Draw(episode, row, extras, draw.state)

@@ -1,0 +1,88 @@
+"""The samplers that draw each window independently of all others."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from collector import _checks
+from collector.load import arguments
+from collector.load.windows import Draw, Runs, Windows, below
+
+
+@dataclass(frozen=True)
+class Independent:
+    """Gives each window a ticket, and the last window of a finished episode `end_weight`."""
+
+    _: KW_ONLY
+    end_weight: int = 1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "end_weight", _checks.whole_number("end_weight", self.end_weight))
+
+    def _tickets(self, windows: Windows) -> Runs:
+        return windows.cached(("tickets", self.end_weight), self._count_tickets)
+
+    def _count_tickets(self, windows: Windows) -> Runs:
+        return Runs(windows.counts + (self.end_weight - 1) * windows.finished)
+
+    def _draw(self, windows: Windows, episode: np.ndarray, ticket: np.ndarray) -> Draw:
+        if self.end_weight > 1:
+            ticket = np.minimum(ticket, windows.counts.take(episode) - 1)
+        return Draw(episode, ticket + windows.starts.take(episode))
+
+
+@dataclass(frozen=True)
+class Uniform(Independent):
+    """Every window is equally likely, so long episodes come up more often.
+
+    The last window of a finished episode counts `end_weight` times. DreamerV2's `prioritize_ends`
+    is `end_weight=length + 1`.
+    """
+
+    def sample(self, windows: Windows, count: int, rng: np.random.Generator, state: Any) -> Draw:
+        tickets = self._tickets(windows)
+        return self._draw(windows, *tickets.locate(below(rng, tickets.total, count)))
+
+
+@dataclass(frozen=True)
+class Episodes(Independent):
+    """Every episode is equally likely, and then every window in it, as in PlaNet and Dreamer.
+
+    Within a finished episode, the last window counts `end_weight` times.
+    """
+
+    def sample(self, windows: Windows, count: int, rng: np.random.Generator, state: Any) -> Draw:
+        tickets = self._tickets(windows)
+        episode = below(rng, len(windows), count)
+        sizes = tickets.ends.take(episode) - tickets.begins.take(episode)
+        return self._draw(windows, episode, below(rng, sizes, count))
+
+
+@dataclass(frozen=True)
+class Recent(Independent):
+    """Splits the episodes by age into equal groups, each with its share of the draws, oldest first.
+
+    These are DIAMOND's `sample_weights`. The remainder joins the newest group, and within a group
+    the draw is as `Uniform`'s. While there are fewer episodes than shares, the last shares apply.
+    """
+
+    shares: Sequence[float] = (0.1, 0.1, 0.1, 0.7)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "shares", arguments.shares("shares", self.shares))
+
+    def sample(self, windows: Windows, count: int, rng: np.random.Generator, state: Any) -> Draw:
+        shares, begins, sizes = windows.cached(self, self._groups)
+        group = shares.searchsorted(rng.random(count) * shares[-1], "right")
+        numbers = begins.take(group) + below(rng, sizes.take(group), count)
+        return self._draw(windows, *self._tickets(windows).locate(numbers))
+
+    def _groups(self, windows: Windows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        tickets = self._tickets(windows)
+        shares = np.array(self.shares[-len(windows) :])
+        begins = tickets.begins[np.arange(len(shares)) * (len(windows) // len(shares))]
+        sizes = np.diff(begins, append=tickets.total)
+        return (shares if shares.any() else sizes).cumsum(), begins, sizes

@@ -1,0 +1,143 @@
+"""Values that the trainer writes back for rows. They live in memory, by episode id and row."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from collector.errors import SchemaError, UsageError
+from collector.load import arguments
+from collector.load.windows import Windows
+from collector.schema.columns import FLAGS, NEVER_STORED, Arrays, Column
+
+_PAGE_ROWS = 64
+#: The values of `_PAGE_ROWS` rows, and which of them have been written.
+Page = tuple[np.ndarray, np.ndarray]
+Place = tuple[str, int]
+
+
+class Written:
+    """Takes memory in pages, when a row of one is first written."""
+
+    def __init__(self, state: Mapping[str, Any] | None = None) -> None:
+        self.columns: dict[str, Column] = {}
+        self._pages: dict[str, dict[Place, Page]] = {}
+        for name, saved in (state or {}).items():
+            column = Column(name, np.dtype(saved["dtype"]), tuple(saved["shape"]))
+            self.columns[name] = column
+            self._pages[name] = {
+                (key, number): (
+                    np.frombuffer(values, column.dtype).reshape(_PAGE_ROWS, *column.shape).copy(),
+                    np.frombuffer(known, bool).copy(),
+                )
+                for key, number, values, known in saved["pages"]
+            }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            name: {
+                "dtype": column.dtype.str,
+                "shape": list(column.shape),
+                "pages": [
+                    [*place, values.tobytes(), known.tobytes()]
+                    for place, (values, known) in self._pages[name].items()
+                ],
+            }
+            for name, column in self.columns.items()
+        }
+
+    def write(
+        self,
+        batch: Mapping[str, Any],
+        values: Mapping[str, Any],
+        stored: Sequence[Column],
+        offered: Sequence[Windows],
+    ) -> None:
+        """Padding and episodes that are no longer `offered` are passed over."""
+        if not isinstance(batch, Mapping) or "episode_id" not in batch or "step" not in batch:
+            raise UsageError(
+                "write_back needs the batch's 'episode_id' and 'step'. Keep them through your "
+                "transforms."
+            )
+        if not isinstance(values, Mapping):
+            raise UsageError(
+                f'write_back takes a dict such as {{"latent": array}}, got {type(values).__name__}.'
+            )
+        ids, steps = np.asarray(batch["episode_id"]), arguments.as_numpy("step", batch["step"])
+        if ids.shape != steps.shape or steps.dtype.kind not in "iu":
+            raise UsageError(
+                f"'episode_id' is {ids.shape} and 'step' is {steps.dtype} {steps.shape}, but they "
+                f"must name the same rows. Slice both alike."
+            )
+        arrays = {name: arguments.as_numpy(name, value) for name, value in values.items()}
+        known = {column.name: column for column in stored} | self.columns
+        columns = [_fitting(name, array, steps.shape, known) for name, array in arrays.items()]
+        runs = [r for r in _runs(ids, steps) if any(r[0][0] in w.positions for w in offered)]
+        for column, array in zip(columns, arrays.values(), strict=True):
+            self.columns[column.name] = column
+            pages = self._pages.setdefault(column.name, {})
+            flat = array.reshape(steps.size, *column.shape)
+            for place, within, rows in runs:
+                if place not in pages:
+                    empty = np.zeros((_PAGE_ROWS, *column.shape), column.dtype)
+                    pages[place] = empty, np.zeros(_PAGE_ROWS, bool)
+                pages[place][0][within] = flat[rows]
+                pages[place][1][within] = True
+
+    def fill(self, batch: Arrays) -> None:
+        """Add the columns to a batch, or lay them over stored ones of the same name."""
+        shape = batch["step"].shape
+        runs = list(_runs(batch["episode_id"], batch["step"]))
+        for name, column in self.columns.items():
+            if name not in batch:
+                batch[name] = np.zeros((*shape, *column.shape), column.dtype)
+            flat = batch[name].reshape(batch["step"].size, *column.shape)
+            found = np.zeros(len(flat), bool)
+            for place, within, rows in runs:
+                if page := self._pages[name].get(place):
+                    known = found[rows] = page[1][within]
+                    where = True if known.all() else known.reshape(-1, *[1] * len(column.shape))
+                    np.copyto(flat[rows], page[0][within], where=where)
+            batch[f"written/{name}"] = found.reshape(shape)
+
+    def keep(self, offered: Sequence[Windows]) -> None:
+        """Free the pages whose rows can no longer be drawn."""
+        for pages in self._pages.values():
+            for key, number in list(pages):
+                firsts = [w.first[w.positions[key]] for w in offered if key in w.positions]
+                if not firsts or (number + 1) * _PAGE_ROWS <= min(firsts):
+                    del pages[key, number]
+
+
+def _runs(ids: np.ndarray, steps: np.ndarray) -> Iterator[tuple[Place, slice, slice]]:
+    """Yield each run of real rows in one page: the page, its rows there and its rows here."""
+    ids, steps = ids.ravel(), steps.ravel()
+    if not len(steps):
+        return
+    breaks = (ids[1:] != ids[:-1]) | (np.diff(steps) != 1) | (steps[1:] % _PAGE_ROWS == 0)
+    firsts = [0, *(np.flatnonzero(breaks) + 1).tolist()]
+    heads = zip(ids[firsts].tolist(), steps[firsts].tolist(), strict=True)
+    for (key, step), low, high in zip(heads, firsts, [*firsts[1:], len(steps)], strict=True):
+        if step >= 0:
+            number, row = divmod(step, _PAGE_ROWS)
+            yield (key, number), slice(row, row + high - low), slice(low, high)
+
+
+def _fitting(
+    name: str, array: np.ndarray, shape: tuple[int, ...], known: Mapping[str, Column]
+) -> Column:
+    if not isinstance(name, str) or name in (*NEVER_STORED, *FLAGS) or name.startswith("written/"):
+        raise SchemaError(f"{name!r} cannot be written back: the loader sets it. Use another name.")
+    if array.shape[: len(shape)] != shape or array.dtype.kind not in "biuf":
+        raise SchemaError(
+            f"{name!r} is {array.dtype} {array.shape}, but write_back needs numbers in one of "
+            f"NumPy's dtypes, with a shape that starts like that of the batch's 'step', {shape}."
+        )
+    column = Column(name, array.dtype, array.shape[len(shape) :])
+    earlier = known.get(name, column)
+    if (earlier.dtype, earlier.shape) != (column.dtype, column.shape):
+        raise SchemaError(
+            f"A row of {name!r} is {column}, but batches already hold it as {earlier}. Convert "
+            f"it, or write it under another name."
+        )
+    return column
