@@ -1,0 +1,155 @@
+"""What differs among vector environments: autoreset modes, seeds, infos and final observations."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from collector.errors import SchemaError, UsageError
+from collector.record.layout import Tree
+from collector.record.vector_tracks import as_batch
+from collector.schema.values import as_array, fit
+
+_MODES = "'next_step', 'same_step' or 'disabled'"
+
+
+def find_mode(envs: VectorEnv, stated: AutoresetMode | str | None) -> AutoresetMode:
+    """The attribute comes first, because some releases share `metadata` between instances."""
+    inner: Any = envs
+    while (own := getattr(inner, "autoreset_mode", None)) is None and inner is not envs.unwrapped:
+        inner = getattr(inner, "env", envs.unwrapped)
+    if own is not None and stated is not None and _as_mode(own) != _as_mode(stated):
+        raise UsageError(
+            f"autoreset_mode is {stated!r}, but {envs} has {_as_mode(own)}. Leave the argument out."
+        )
+    # ale-py writes its own mode into the dict of the base class.
+    declared = {} if envs.metadata is VectorEnv.metadata else envs.metadata
+    mode = own or stated or declared.get("autoreset_mode")
+    if mode is None:
+        raise UsageError(f"{envs} does not say when it resets. Pass autoreset_mode= as {_MODES}.")
+    return _as_mode(mode)
+
+
+def _as_mode(mode: Any) -> AutoresetMode:
+    for known in AutoresetMode:
+        if mode in (known, known.value, known.name.lower()):
+            return known
+    raise UsageError(f"autoreset_mode must be {_MODES}, got {mode!r}.")
+
+
+def is_atari(envs: VectorEnv) -> bool:
+    return any(base.__name__ == "AtariVectorEnv" for base in type(envs.unwrapped).__mro__)
+
+
+def forgets_resets(envs: VectorEnv) -> bool:
+    """Whether an ended environment resets itself in the next step although `reset` came between."""
+    inner = envs.unwrapped
+    release = tuple(int(number) for number in gymnasium.__version__.split(".")[:2])
+    return isinstance(inner, AsyncVectorEnv) and not inner.shared_memory and release <= (1, 4)
+
+
+def reset_mask(options: Mapping[str, Any] | None, count: int) -> np.ndarray:
+    """Which environments `reset` restarts. Call it first: `reset` removes the mask."""
+    if not options or "reset_mask" not in options:
+        return np.ones(count, bool)
+    mask = as_array("reset_mask", options["reset_mask"])
+    if mask.shape != (count,) or mask.dtype != bool:
+        raise UsageError(
+            f"reset_mask must be a bool array of shape ({count},), got {mask.dtype} {mask.shape}."
+        )
+    return mask.copy()
+
+
+def first_seeds(envs: VectorEnv) -> list[int | None]:
+    """The seeds that the environments of `make_vector` take if their next reset has none."""
+    inner = envs.unwrapped
+    if (
+        isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
+        and "seeds" in vars(inner)
+        and all(inner.call("has_wrapper_attr", "_first_seed"))
+    ):
+        return list(inner.get_attr("_first_seed"))
+    return [None] * envs.num_envs
+
+
+def reset_seeds(envs: VectorEnv, seed: Any, mask: np.ndarray) -> list[int | None]:
+    """The seed that `reset(seed=seed)` gives each environment, where it has one of its own."""
+    count = len(mask)
+    seeds: list[Any] = [None] * count
+    whole = isinstance(seed, int | np.integer)
+    if seed is None:
+        pass
+    elif is_atari(envs):  # It numbers only those that restart, and -1 means no seed.
+        given = range(seed, seed + count) if whole else seed
+        for env, own in zip(np.flatnonzero(mask), given, strict=False):
+            seeds[env] = own if own >= 0 else None
+    elif not whole:
+        seeds = list(seed) if len(seed) == count else seeds
+    elif count == 1 or isinstance(envs.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+        seeds = list(range(seed, seed + count))
+    return [None if own is None else operator.index(own) for own in seeds]
+
+
+def as_flags(name: str, value: Any, count: int) -> np.ndarray:
+    """Return a copy of a step's `terminated` or `truncated`, or of an info's mask."""
+    if type(value) is np.ndarray and value.dtype == bool and value.shape == (count,):
+        return value.copy()
+    array = as_array(name, value)
+    if array.size != count or array.dtype.kind == "U":
+        raise SchemaError(f"{name!r} must hold a bool for each of {count} environments: {value!r}.")
+    return array.reshape(count).astype(bool)
+
+
+def info_leaves(
+    info: Mapping[str, Any], key: str, wanted: np.ndarray, prefix: str = "info/"
+) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Yield the column, the mask and the values of each leaf under `key` that a wanted row has."""
+    name, value = f"{prefix}{key}", info[key]
+    if f"_{key}" in info:
+        wanted = wanted & as_flags(f"{prefix}_{key}", info[f"_{key}"], len(wanted))
+    if isinstance(value, Mapping):
+        for inner in value:
+            if not (str(inner).startswith("_") and str(inner)[1:] in map(str, value)):
+                yield from info_leaves(value, inner, wanted, f"{name}/")
+    elif wanted.any():
+        if isinstance(value, list | tuple) and len(value) == len(wanted):
+            yield name, wanted, as_array(name, [value[row] for row in np.flatnonzero(wanted)])
+        else:
+            yield name, wanted, as_batch(name, value, len(wanted))[wanted]
+
+
+def final_leaves(
+    tree: Tree, info: Mapping[str, Any], rows: np.ndarray, batch: list[np.ndarray]
+) -> list[np.ndarray]:
+    """The leaves of the final observations in `rows`, in the dtypes of those in `batch`."""
+    finals = info.get("final_obs") if isinstance(info, Mapping) else None
+    by_row = isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object)
+    if finals is None or by_row and any(finals[row] is None for row in rows):
+        raise SchemaError(
+            "An episode ended, but info['final_obs'] lacks its last observation, which same-step "
+            "autoreset puts there. Check autoreset_mode, and the wrappers that change the info."
+        )
+    names = [column.name for column in tree.columns]
+    if not by_row:
+        dense = zip(names, tree.leaves(finals), batch, strict=True)
+        return [as_batch(name, leaf, len(like))[rows] for name, leaf, like in dense]
+    singles = zip(*[tree.leaves(finals[row]) for row in rows.tolist()], strict=True)
+    # The vector environment casts every other observation to the dtype of its space.
+    return [
+        fit(name, as_array(name, leaves), like.dtype, rounding=True)
+        for name, leaves, like in zip(names, singles, batch, strict=True)
+    ]
+
+
+def overwrote_final(envs: VectorEnv, tree: Tree, info: Mapping[str, Any], env: int) -> bool:
+    """Whether the reset wrote into the arrays of `final_obs`. That shows only in this process."""
+    inner = envs.unwrapped
+    latest = getattr(inner, "_env_obs", None)
+    if inner is not envs or not isinstance(inner, SyncVectorEnv) or latest is None:
+        return False
+    pairs = zip(tree.leaves(info["final_obs"][env]), tree.leaves(latest[env]), strict=True)
+    shared = [np.may_share_memory(old, new) for old, new in pairs if isinstance(old, np.ndarray)]
+    return bool(shared) and all(shared)

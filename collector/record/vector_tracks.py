@@ -1,0 +1,125 @@
+"""The tracks of a recorder, and their values in batches."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from collector.dataset.publisher import Publisher
+from collector.errors import CollectorWarning, SchemaError
+from collector.record.layout import RowLayout
+from collector.record.tracks import Track
+from collector.schema.columns import DTYPES, RESERVED, Column, check_columns
+from collector.schema.values import as_array, fit
+
+
+def as_batch(name: str, value: Any, count: int) -> np.ndarray:
+    """Return `value` as an array with an entry for each of `count` environments."""
+    array = value if type(value) is np.ndarray else as_array(name, value)
+    if array.shape[:1] != (count,):
+        raise SchemaError(
+            f"Column {name!r} needs a value for each of {count} environments, but got shape "
+            f"{array.shape}. Give it a first axis of {count}."
+        )
+    return array
+
+
+class BatchTrack(Track):
+    """A track that checks and copies many rows at once, and leaves keeping them to the caller."""
+
+    def encode(self, value: Any, *, stepping: bool = True) -> np.ndarray:
+        """Return a copy of the rows in the array `value`, or raise SchemaError."""
+        if value.dtype is self._array_dtype and value.shape[1:] == self.shape:
+            return value.copy()
+        array = as_array(self.name, value.tolist() if value.dtype == object else value)
+        if not self.settled or array.shape[1:] != self.shape:
+            self._convert(array[0, ...], stepping)
+        rows = fit(self.name, array, np.dtype(self.dtype), rounding=self._rounding)
+        if self.settled:
+            self.clear()
+        else:  # The dtype that a step brings must hold these values too.
+            self.data += list(rows) if rows.dtype.kind == "U" else rows.tobytes()
+        return rows.copy() if rows is array else rows
+
+
+class TrackSet:
+    """The tracks of a layout, and those that infos and annotations add as they first occur."""
+
+    def __init__(
+        self, layout: RowLayout, publisher: Publisher | None, kind: type[Track] = Track
+    ) -> None:
+        self._publisher, self._kind, self._dtypes = publisher, kind, layout.dtypes
+        chosen = layout.dtypes
+        self.observation = [
+            kind(c.name, chosen.get(c.name), c.shape, rounding=c.name in chosen)
+            for c in layout.observation.columns
+        ]
+        self.action = [
+            kind(c.name, chosen.get(c.name, c.dtype), c.shape, rounding=True)
+            for c in layout.action.columns
+        ]
+        self.reward = kind("reward", chosen.get("reward", DTYPES["float32"]), rounding=True)
+        self.all = [*self.observation, *self.action, self.reward]
+        self._optional: dict[str, Track] = {}
+        #: For each annotation, whether it belongs to the action.
+        self.of_action: dict[str, bool] = {}
+        #: The `info_keys` that no info has held yet.
+        self.unseen = set(layout.info_keys)
+        #: The columns as the publisher admitted them; None whenever a track may have changed.
+        self.columns: tuple[Column, ...] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"columns": None}
+
+    def encode_annotations(
+        self, values: Iterable[tuple[str, Any]], of_action: bool
+    ) -> dict[Track, Any]:
+        encoded = {}
+        for name, value in values:
+            if name not in self.of_action and name.partition("/")[0].lower() in RESERVED:
+                raise SchemaError(f"The annotation name {name!r} is reserved. Choose another.")
+            if self.of_action.get(name, of_action) != of_action:
+                raise SchemaError(
+                    f"{name!r} annotates both observations and actions. Use two names."
+                )
+            track, item = self.encode_optional(name, value, True)
+            encoded[track] = item
+            self.of_action[name] = of_action
+        return encoded
+
+    def encode_optional(self, name: str, value: Any, stepping: bool) -> tuple[Track, Any]:
+        track = self._optional.get(name)
+        if track is not None and track.settled:
+            return track, track.encode(value)
+        self.columns = None
+        if track is not None:
+            return track, track.encode(value, stepping=stepping)
+        chosen = self._dtypes.get(name)
+        track = self._kind(name, chosen, optional=True, rounding=chosen is not None)
+        encoded = track.encode(value, stepping=stepping)
+        check_columns([t.column or Column(t.name, DTYPES["bool"], ()) for t in (*self.all, track)])
+        if stepping and self._publisher and self.reward.column is not None:
+            self._publisher.admit([t.column for t in (*self.all, track) if t.column])
+        self._optional[name] = track
+        self.all.append(track)
+        return track, encoded
+
+    def admit(self) -> tuple[Column, ...]:
+        """Fix the columns. From here on, a value must fit the dtype that its track has."""
+        for track in self.all:
+            track.settle()
+        columns = tuple(track.column for track in self.all if track.column)
+        self.columns = self._publisher.admit(columns) if self._publisher else columns
+        return self.columns
+
+    @property
+    def row_bytes(self) -> int:
+        return max(1, sum(track.row_bytes for track in self.all))
+
+    def warn_of_unseen_keys(self) -> None:
+        if self.unseen and self.reward.column is not None:
+            names, self.unseen = ", ".join(map(repr, sorted(self.unseen))), set()
+            warnings.warn(
+                f"info_keys names {names}, which no info held.", CollectorWarning, stacklevel=3
+            )
