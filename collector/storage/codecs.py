@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 
+import cramjam
 import deflate
 import numpy as np
 import zstandard
@@ -19,8 +20,8 @@ DEFLATE_ENDING = b"\x03\x00"
 
 #: The most that each codec can expand its input by.
 MAX_RATIO = {"deflate": 1032, "zlib": 1032, "zstd": 32768, "lz4": 255}
-#: What the codecs raise on bad input. pyarrow raises OSError.
-DECODE_ERRORS = (deflate.DeflateError, zstandard.ZstdError, ValueError, OSError)
+#: What the codecs raise on bad input.
+DECODE_ERRORS = (deflate.DeflateError, zstandard.ZstdError, cramjam.DecompressionError, ValueError)
 
 
 class _Contexts(threading.local):
@@ -47,30 +48,31 @@ def compress(codec: str, data: np.ndarray) -> Buffer:
 
 def decode(codec: str, data: Buffer, size: int) -> np.ndarray:
     """Return the `size` bytes that a block holds."""
-    if codec == "zstd":
+    if codec == "zlib":
+        decoded = deflate.zlib_decompress(data, size)
+    elif codec == "deflate":
+        decoded = deflate.deflate_decompress(b"".join((data, DEFLATE_ENDING)), size)
+    else:
         out = np.empty(size, np.uint8)
         decode_into(codec, data, size, 0, out)
         return out
-    if codec == "lz4":
-        import pyarrow
-
-        decoded = pyarrow.decompress(data, size, "lz4_raw")
-    elif codec == "zlib":
-        decoded = deflate.zlib_decompress(data, size)
-    else:
-        decoded = deflate.deflate_decompress(b"".join((data, DEFLATE_ENDING)), size)
-    if len(decoded) != size:
-        raise ValueError(f"it holds {len(decoded)} bytes, not {size}")
+    _check_size(len(decoded), size)
     return np.frombuffer(decoded, np.uint8)
 
 
 def decode_into(codec: str, data: Buffer, size: int, skip: int, out: np.ndarray) -> None:
     """Fill the uint8 array `out` from a block of `size` bytes, after its first `skip`."""
-    if codec != "zstd":
+    if codec == "zstd":
+        reader = _zstd.decompressor.stream_reader(data)
+        if skip:
+            reader.seek(skip)
+        _check_size(reader.readinto(out), len(out))
+    elif codec == "lz4" and len(out) == size:
+        _check_size(cramjam.lz4.decompress_block_into(data, out, output_len=size), size)
+    else:
         out[:] = decode(codec, data, size)[skip : skip + len(out)]
-        return
-    reader = _zstd.decompressor.stream_reader(data)
-    if skip:
-        reader.seek(skip)
-    if reader.readinto(out) != len(out):
-        raise ValueError(f"it holds fewer than {size} bytes")
+
+
+def _check_size(found: int, expected: int) -> None:
+    if found != expected:
+        raise ValueError(f"it yields {found} bytes, not {expected}")
