@@ -25,6 +25,7 @@ from collector.errors import (
     WorkerError,
 )
 from collector.load.loader import SequenceLoader
+from collector.record.parallel import CollectParallelDataset
 from collector.record.single import CollectDataset
 from collector.record.vector import CollectVectorDataset
 from collector.schema.columns import Column
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CollectDataset",
+    "CollectParallelDataset",
     "CollectVectorDataset",
     "Collection",
     "CollectorError",

@@ -2,28 +2,35 @@
 
 import atexit
 import contextlib
-import inspect
 import operator
-import warnings
+import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
 
 import numpy as np
 
 from collector import _checks, _fork
 from collector.dataset.draft import Chunk
 from collector.dataset.publisher import DEFAULT_PART_BYTES, Publisher
-from collector.errors import CollectorWarning, SchemaError, UsageError
+from collector.errors import SchemaError, UsageError
+from collector.record.callback import OnEpisode, call_back, wants_record
 from collector.record.layout import RowLayout
 from collector.record.tracks import Track
+from collector.record.trackset import TrackSet
 from collector.schema import records
-from collector.schema.columns import DTYPES, RESERVED, Arrays, Column, check_columns, filler
+from collector.schema.columns import (
+    HAS_OBSERVATION,
+    Column,
+)
 from collector.schema.environment import Environment
 from collector.schema.records import Part
 from collector.schema.values import as_metadata, flatten
 
-OnEpisode = Callable[..., object]
+#: For the running episodes of all environments or agents together.
+DEFAULT_BUFFER_BYTES = 2**28
+#: Stands for the observation of a last step that brought none.
+UNOBSERVED = object()
 Ending = tuple[bool, bool]
 CUT_SHORT: Ending = (False, False)
 
@@ -49,34 +56,31 @@ class EpisodeBuffer:
         self._on_episode, self._keep_partial = on_episode, keep_partial
         self._wants_record = wants_record(on_episode)
         self._part_bytes = _checks.whole_number("part_bytes", part_bytes)
-        chosen = layout.dtypes
-        self._observation = [
-            Track(c.name, chosen.get(c.name), c.shape, rounding=c.name in chosen)
-            for c in layout.observation.columns
-        ]
-        self._action = [
-            Track(c.name, chosen.get(c.name, c.dtype), c.shape, rounding=True)
-            for c in layout.action.columns
-        ]
-        self._reward = Track("reward", chosen.get("reward", DTYPES["float32"]), rounding=True)
-        self._tracks = [*self._observation, *self._action, self._reward]
-        self._optional: dict[str, Track] = {}
-        self._of_action: dict[str, bool] = {}
-        self._unseen = set(layout.info_keys)
-        #: The columns as the publisher admitted them; None whenever a track may have changed.
-        self._columns: tuple[Column, ...] | None = None
+        tracks = self.tracks = TrackSet(layout, publisher)
+        self._observation, self._action = tracks.observation, tracks.action
+        self._reward, self._tracks = tracks.reward, tracks.all
+        #: The columns that `_part_rows` was worked out for.
+        self._sized: object = False
         self._part_rows = 2
-        #: Whether `step` may be called.
-        self.running = False
+        #: Whether `step` may be called, and whether the episode may be annotated and tagged.
+        self.running = self.current = False
         self._forget()
         self._register()
 
+    @property
+    def part_bytes(self) -> int:
+        return self._part_bytes
+
+    @part_bytes.setter
+    def part_bytes(self, size: int) -> None:
+        self._part_bytes, self._sized = size, False
+
     def _register(self) -> None:
         _fork.watch(self)
-        _buffers.add(self)
+        finish_at_exit(self)
 
     def _forget(self) -> None:
-        self.running = self._current = self._annotated = self._called_back = False
+        self.running = self.current = self._annotated = self._called_back = False
         self._ending: Ending | None = None
         # The tracks hold `_rows` rows from `_start` on; the first `_counted` are in `_total`.
         self._start = self._rows = self._counted = self._revision = 0
@@ -97,7 +101,7 @@ class EpisodeBuffer:
         self._inherited_rows = self._rows
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_sent": None, "_for_callback": [], "_columns": None}
+        return vars(self) | {"_sent": None, "_for_callback": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -113,7 +117,7 @@ class EpisodeBuffer:
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
         """Start an episode with row 0, after finishing the one before."""
-        if self._current:
+        if self.current:
             self.finish()
         self._seed = None if seed is None else operator.index(seed)
         self._group, self._metadata = group, dict(metadata) if metadata else {}
@@ -135,7 +139,7 @@ class EpisodeBuffer:
             track.resize(1)
         self._reward.resize(1)
         self._rows = 1
-        self.running = self._current = True
+        self.running = self.current = True
 
     def encode_action(self, action: Any) -> list[Any]:
         """Copy an action for `step`, before the environment can change it."""
@@ -159,7 +163,9 @@ class EpisodeBuffer:
             self._send()
         layout = self._layout
         try:
-            if layout.observation.is_leaf:
+            if observation is UNOBSERVED:
+                self._repeat_observation()
+            elif layout.observation.is_leaf:
                 track = self._observation[0]
                 encoded = track.encode(observation)
                 track.data += encoded
@@ -183,7 +189,7 @@ class EpisodeBuffer:
                     _flag("terminated", terminated),
                     _flag("truncated", truncated),
                 )
-            if layout.may_echo:
+            if layout.may_echo and observation is not UNOBSERVED:
                 ends = {"is_last": terminated or truncated, "is_terminal": terminated}
                 layout.check_echoes(observation, reward=reward, is_first=0, **ends)
             if layout.info_keys:
@@ -192,7 +198,7 @@ class EpisodeBuffer:
                 for track, encoded in self._next_row.items():
                     track.put(self._rows, encoded)
                 self._next_row = {}
-            if self._columns is None:
+            if self.tracks.columns is not self._sized:
                 self._admit()
         except SchemaError:
             with contextlib.suppress(SchemaError):
@@ -212,7 +218,7 @@ class EpisodeBuffer:
     def annotate(self, values: Mapping[str, Any]) -> None:
         """Add values to the newest row."""
         self._require_episode("annotate")
-        encoded = self._encode_annotations(values, of_action=False)
+        encoded = self.tracks.encode_annotations(flatten(values), of_action=False)
         self._annotated = True
         with self._amending():
             for track, item in encoded.items():
@@ -221,7 +227,7 @@ class EpisodeBuffer:
     def annotate_action(self, values: Mapping[str, Any]) -> None:
         """Add values to the row that the next step makes."""
         self._require_episode("annotate_action")
-        self._next_row |= self._encode_annotations(values, of_action=True)
+        self._next_row |= self.tracks.encode_annotations(flatten(values), of_action=True)
 
     def tag(self, values: Mapping[str, Any]) -> None:
         self._require_episode("tag")
@@ -254,70 +260,38 @@ class EpisodeBuffer:
             self._forget()
 
     def warn_of_unseen_keys(self) -> None:
-        if self._unseen and self._reward.column is not None:
-            names, self._unseen = ", ".join(map(repr, sorted(self._unseen))), set()
-            warnings.warn(
-                f"info_keys names {names}, which no info held.", CollectorWarning, stacklevel=3
-            )
+        self.tracks.warn_of_unseen_keys()
 
     def _has_own_step(self) -> bool:
         return self._start + self._rows > 1 and self._start + self._rows != self._inherited_rows
 
     def _require_episode(self, method: str) -> None:
-        if not self._current:
+        if not self.current:
             raise UsageError(f"{method}() needs an episode. Call it after reset().")
 
     def _put_infos(self, info: Mapping[str, Any], stepping: bool) -> None:
         for key in self._layout.info_keys:
             if key in info:
-                self._unseen.discard(key)
+                self.tracks.unseen.discard(key)
                 value = info[key]
                 items = flatten({key: value}) if isinstance(value, Mapping) else ((key, value),)
                 for name, leaf in items:
-                    track, encoded = self._encode_optional(f"info/{name}", leaf, stepping)
+                    track, encoded = self.tracks.encode_optional(f"info/{name}", leaf, stepping)
                     track.put(self._rows, encoded)
 
-    def _encode_annotations(self, values: Mapping[str, Any], of_action: bool) -> dict[Track, Any]:
-        encoded = {}
-        for name, value in flatten(values):
-            if name not in self._of_action and name.partition("/")[0].lower() in RESERVED:
-                raise SchemaError(f"The annotation name {name!r} is reserved. Choose another.")
-            if self._of_action.get(name, of_action) != of_action:
-                raise SchemaError(
-                    f"{name!r} annotates both observations and actions. Use two names."
-                )
-            track, item = self._encode_optional(name, value, True)
-            encoded[track] = item
-            self._of_action[name] = of_action
-        return encoded
-
-    def _encode_optional(self, name: str, value: Any, stepping: bool) -> tuple[Track, Any]:
-        track = self._optional.get(name)
-        if track is not None and track.settled:
-            return track, track.encode(value)
-        self._columns = None
-        if track is not None:
-            return track, track.encode(value, stepping=stepping)
-        chosen = self._layout.dtypes.get(name)
-        track = Track(name, chosen, optional=True, rounding=chosen is not None)
-        encoded = track.encode(value, stepping=stepping)
-        check_columns(
-            [t.column or Column(t.name, DTYPES["bool"], ()) for t in (*self._tracks, track)]
-        )
-        if stepping and self._publisher and self._reward.column is not None:
-            self._publisher.admit([t.column for t in (*self._tracks, track) if t.column])
-        self._optional[name] = track
-        self._tracks.append(track)
-        return track, encoded
+    def _repeat_observation(self) -> None:
+        for track in self._observation:
+            if self._rows or self._sent is None:
+                track.data += track.data[len(track.data) - track.stride :]
+            else:
+                track.data += track.encode(self._sent.arrays[track.name][-1])
+        track, encoded = self.tracks.encode_optional(HAS_OBSERVATION, False, True)
+        track.put(self._rows, encoded)
 
     def _admit(self) -> tuple[Column, ...]:
-        """Fix the columns. From here on, a value must fit the dtype that its track has."""
-        for track in self._tracks:
-            track.settle()
-        columns = tuple(track.column for track in self._tracks if track.column)
-        self._columns = self._publisher.admit(columns) if self._publisher else columns
-        self._part_rows = max(2, self._part_bytes // max(1, sum(t.row_bytes for t in self._tracks)))
-        return self._columns
+        columns = self._sized = self.tracks.admit()
+        self._part_rows = max(2, self._part_bytes // self.tracks.row_bytes)
+        return columns
 
     def _settle(self) -> None:
         if self._publisher:
@@ -325,7 +299,7 @@ class EpisodeBuffer:
 
     def _send(self, hold: bool = False) -> None:
         """Hand over the buffered rows. Until they are queued, nothing is changed or lost."""
-        columns, rows = self._columns or self._admit(), self._rows
+        columns, rows = self.tracks.columns or self._admit(), self._rows
         arrays = {track.name: track.rows(rows) for track in self._tracks}
         if not self._id:
             self._id, self._created = records.new_id(), records.now()
@@ -359,51 +333,27 @@ class EpisodeBuffer:
         chunk = self._sent
         if self._rows or chunk is None:
             return
-        if self._publisher is None or self._publisher.retract(chunk):
-            rows, (self._total, self._counted) = chunk.parts[0].rows, self._before_sent
-        else:
-            rows, self._counted, self._revision = 1, 1, self._revision + 1
-        for track in self._tracks:
-            stored = chunk.arrays.get(track.name)
-            track.restore(None if stored is None else stored[-rows:])
+        try:
+            if self._publisher is None or self._publisher.retract(chunk):
+                rows, revision, sums = chunk.parts[0].rows, self._revision, self._before_sent
+            else:
+                rows, revision, sums = 1, self._revision + 1, (self._total, 1)
+            for track in self._tracks:
+                stored = chunk.arrays.get(track.name)
+                track.restore(None if stored is None else stored[-rows:])
+        except BaseException:  # Ctrl-C must not cost the chunk. If it is stored twice, one counts.
+            if self._publisher:
+                self._publisher.enqueue(Chunk(chunk.columns, chunk.arrays, chunk.parts))
+            for track in self._tracks:
+                track.clear()
+            raise
+        self._revision, (self._total, self._counted) = revision, sums
         self._sent, self._start, self._rows = None, self._start - rows, rows
 
     def _call_back(self) -> None:
         chunks, self._for_callback, self._called_back = self._for_callback, [], True
         if self._on_episode is not None:
             call_back(self._on_episode, self._wants_record, chunks)
-
-
-def wants_record(on_episode: OnEpisode | None) -> bool:
-    """Check the argument `on_episode`, and say whether it has a parameter named `record`."""
-    if on_episode is None:
-        return False
-    if not callable(on_episode):
-        raise UsageError(f"on_episode must be a function of an episode, got {on_episode!r}.")
-    try:
-        return "record" in inspect.signature(on_episode).parameters
-    except (TypeError, ValueError):
-        return False
-
-
-def call_back(on_episode: OnEpisode, with_record: bool, chunks: list[Chunk]) -> None:
-    """Give `on_episode` its own copy of an episode. A later chunk replaces rows of earlier ones."""
-    final = chunks[-1].parts[0]
-    starts = [chunk.parts[0].start for chunk in chunks]
-    counts = [max(0, min(starts[i + 1 :], default=final.stop) - at) for i, at in enumerate(starts)]
-    episode: Arrays = {
-        column.name: np.concatenate(
-            [
-                chunk.arrays[column.name][:count]
-                if column.name in chunk.arrays
-                else filler(column, count)
-                for chunk, count in zip(chunks, counts, strict=True)
-            ]
-        )
-        for column in chunks[-1].columns
-    }
-    episode |= records.flag_arrays([final._replace(start=0, rows=final.stop)])
-    on_episode(episode, **({"record": final.record()} if with_record else {}))
 
 
 def _flag(name: str, value: Any) -> bool:
@@ -413,10 +363,21 @@ def _flag(name: str, value: Any) -> bool:
     return bool(array.item())
 
 
-_buffers: "weakref.WeakSet[EpisodeBuffer]" = weakref.WeakSet()
+class _Finishing(Protocol):
+    def finish(self) -> None: ...
+
+
+_unfinished: "weakref.WeakSet[_Finishing]" = weakref.WeakSet()
+
+
+def finish_at_exit(buffer: _Finishing) -> None:
+    _unfinished.add(buffer)
 
 
 @atexit.register  # Runs before the publishers' own handler, which was registered first.
-def _finish_at_exit() -> None:
-    for buffer in list(_buffers):
-        buffer.finish()
+def _finish_all() -> None:
+    for buffer in list(_unfinished):
+        try:
+            buffer.finish()
+        except Exception as error:  # One callback's failure must not cost the others' episodes.
+            print(f"collector: finishing a recording at exit failed: {error!r}", file=sys.stderr)

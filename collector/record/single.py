@@ -10,7 +10,8 @@ from gymnasium.envs.registration import EnvSpec
 
 from collector.dataset.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
 from collector.errors import CollectorWarning, UsageError
-from collector.record.buffer import EpisodeBuffer, OnEpisode
+from collector.record.buffer import EpisodeBuffer
+from collector.record.callback import OnEpisode
 from collector.record.layout import RowLayout
 from collector.schema.environment import describe_environment
 from collector.storage.folder import Folder, Location, StorageOptions
@@ -83,7 +84,7 @@ class CollectDataset(gymnasium.Wrapper):
         self._promise: Callable[[], Any] | None = None
 
     @property
-    def spec(self) -> EnvSpec | None:
+    def spec(self) -> EnvSpec | None:  # type: ignore[override]
         """The wrapped environment's: making it again must not start a second recording."""
         return self.env.spec
 
@@ -110,15 +111,20 @@ class CollectDataset(gymnasium.Wrapper):
         if not buffer.running:
             return self._step_unrecorded(action, kwargs)
         copy = buffer.encode_action(action)
-        result: Any = self.env.step(action, **kwargs) if kwargs else self.env.step(action)
-        if kwargs and callable(result):
-            return self._defer(result, functools.partial(buffer.step, copy))
-        if len(result) != 5:
-            raise UsageError(
-                f"step returned {len(result)} values, not Gymnasium's 5. Wrap an old Gym "
-                f"environment in the adapter from collector.envs."
-            )
-        buffer.step(copy, *result)
+        try:
+            result: Any = self.env.step(action, **kwargs) if kwargs else self.env.step(action)
+            if kwargs and callable(result):
+                return self._defer(result, functools.partial(buffer.step, copy))
+            if len(result) != 5:
+                raise UsageError(
+                    f"step returned {len(result)} values, not Gymnasium's 5. Wrap an old Gym "
+                    f"environment in collector.envs.OldGymWrapper."
+                )
+            observation, reward, terminated, truncated, info = result
+            buffer.step(copy, observation, reward, terminated, truncated, info)
+        except KeyboardInterrupt:  # The step may have been taken, so no row may follow this gap.
+            buffer.finish()
+            raise
         return result
 
     def annotate(self, **values: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from collector.errors import SchemaError
-from collector.schema.columns import DTYPES, TEXT, Column
+from collector.schema.columns import DTYPES, HAS_OBSERVATION, TEXT, Column
 from collector.schema.values import as_array, fit, lossless
 
 #: struct packs a single number faster than numpy, and raises where it would not fit.
@@ -130,7 +130,11 @@ class Track:
         elif missing and isinstance(self.data, list):
             self.data += [np.zeros(self.shape or (), TEXT)] * missing
         elif missing:
-            self.data += bytes(missing)
+            self.data += b"\1" * missing if self.name == HAS_OBSERVATION else bytes(missing)
+
+    def zero(self) -> Any:
+        """A row of zeros, as `encode` would give it."""
+        return self.encode(np.zeros(self.shape or (), self.dtype))
 
     def rows(self, count: int) -> np.ndarray:
         """The first `count` rows. They share the track's memory, so `clear` must follow."""
@@ -148,3 +152,32 @@ class Track:
         self.clear()
         if rows is not None:
             self.data += list(map(np.array, rows)) if rows.dtype.kind == "U" else rows.tobytes()
+
+
+class BatchTrack(Track):
+    """A track that checks and copies many rows at once, and leaves keeping them to the caller."""
+
+    def encode(self, value: Any, *, stepping: bool = True) -> np.ndarray:
+        """Return a copy of the rows in the array `value`, or raise SchemaError."""
+        if value.dtype is self._array_dtype and value.shape[1:] == self.shape:
+            return value.copy()
+        array = as_array(self.name, value.tolist() if value.dtype == object else value)
+        if not self.settled or array.shape[1:] != self.shape:
+            self._convert(array[0, ...], stepping)
+        rows = fit(self.name, array, np.dtype(self.dtype), rounding=self._rounding)
+        if self.settled:
+            self.clear()
+        else:  # The dtype that a step brings must hold these values too.
+            self.data += list(rows) if rows.dtype.kind == "U" else rows.tobytes()
+        return rows.copy() if rows is array else rows
+
+
+def as_batch(name: str, value: Any, count: int) -> np.ndarray:
+    """Return `value` as an array with an entry for each of `count` environments."""
+    array = value if type(value) is np.ndarray else as_array(name, value)
+    if array.shape[:1] != (count,):
+        raise SchemaError(
+            f"Column {name!r} needs a value for each of {count} environments, but got shape "
+            f"{array.shape}. Give it a first axis of {count}."
+        )
+    return array

@@ -11,11 +11,12 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrap
 from collector.dataset.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
 from collector.errors import CollectorWarning, SchemaError, UsageError
 from collector.record import vector_api as api
-from collector.record.buffer import OnEpisode
+from collector.record.buffer import DEFAULT_BUFFER_BYTES
+from collector.record.callback import OnEpisode
 from collector.record.layout import ECHOES, RowLayout
+from collector.record.tracks import as_batch
 from collector.record.vector_cut import scatter
-from collector.record.vector_log import DEFAULT_BUFFER_BYTES, VectorLog
-from collector.record.vector_tracks import as_batch
+from collector.record.vector_log import VectorLog
 from collector.schema.columns import Arrays
 from collector.schema.environment import describe_environment
 from collector.storage.folder import Folder, Location, StorageOptions

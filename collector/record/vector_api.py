@@ -10,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from collector.errors import SchemaError, UsageError
 from collector.record.layout import Tree
-from collector.record.vector_tracks import as_batch
+from collector.record.tracks import as_batch
 from collector.schema.values import as_array, fit
 
 _MODES = "'next_step', 'same_step' or 'disabled'"

@@ -13,15 +13,16 @@ import numpy as np
 from collector import _checks, _fork
 from collector.dataset.publisher import Publisher
 from collector.errors import UsageError
-from collector.record.buffer import OnEpisode, _buffers, call_back, wants_record
+from collector.record.buffer import finish_at_exit
+from collector.record.callback import OnEpisode, call_back, wants_record
 from collector.record.layout import RowLayout
+from collector.record.tracks import BatchTrack, as_batch
+from collector.record.trackset import TrackSet
 from collector.record.vector_cut import Cut, Head, Log, Note, Rows, Rules
-from collector.record.vector_tracks import BatchTrack, TrackSet, as_batch
 from collector.schema.columns import Arrays
 from collector.schema.environment import Environment
 from collector.schema.values import as_metadata, flatten
 
-DEFAULT_BUFFER_BYTES = 2**28
 #: The log is cut when it has grown by this much.
 _LOG_BYTES = 2**22
 _LOG_ROWS = 2**15
@@ -79,7 +80,7 @@ class VectorLog:
 
     def _register(self) -> None:
         _fork.watch(self)
-        _buffers.add(self)
+        finish_at_exit(self)
 
     def after_fork(self) -> None:
         """The original stores what it has. A copy stores the episodes that it goes on with."""

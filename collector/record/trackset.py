@@ -1,46 +1,14 @@
-"""The tracks of a recorder, and their values in batches."""
+"""All the tracks of one recorder, and the columns that they make."""
 
 import warnings
 from collections.abc import Iterable
 from typing import Any
-
-import numpy as np
 
 from collector.dataset.publisher import Publisher
 from collector.errors import CollectorWarning, SchemaError
 from collector.record.layout import RowLayout
 from collector.record.tracks import Track
 from collector.schema.columns import DTYPES, RESERVED, Column, check_columns
-from collector.schema.values import as_array, fit
-
-
-def as_batch(name: str, value: Any, count: int) -> np.ndarray:
-    """Return `value` as an array with an entry for each of `count` environments."""
-    array = value if type(value) is np.ndarray else as_array(name, value)
-    if array.shape[:1] != (count,):
-        raise SchemaError(
-            f"Column {name!r} needs a value for each of {count} environments, but got shape "
-            f"{array.shape}. Give it a first axis of {count}."
-        )
-    return array
-
-
-class BatchTrack(Track):
-    """A track that checks and copies many rows at once, and leaves keeping them to the caller."""
-
-    def encode(self, value: Any, *, stepping: bool = True) -> np.ndarray:
-        """Return a copy of the rows in the array `value`, or raise SchemaError."""
-        if value.dtype is self._array_dtype and value.shape[1:] == self.shape:
-            return value.copy()
-        array = as_array(self.name, value.tolist() if value.dtype == object else value)
-        if not self.settled or array.shape[1:] != self.shape:
-            self._convert(array[0, ...], stepping)
-        rows = fit(self.name, array, np.dtype(self.dtype), rounding=self._rounding)
-        if self.settled:
-            self.clear()
-        else:  # The dtype that a step brings must hold these values too.
-            self.data += list(rows) if rows.dtype.kind == "U" else rows.tobytes()
-        return rows.copy() if rows is array else rows
 
 
 class TrackSet:

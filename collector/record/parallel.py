@@ -1,0 +1,416 @@
+"""CollectParallelDataset: records an environment in which several agents act."""
+
+import contextlib
+import functools
+import numbers
+import re
+import warnings
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from collector import _checks
+from collector.dataset.publisher import (
+    DEFAULT_PART_BYTES,
+    DEFAULT_SHARD_BYTES,
+    QUEUE_BYTES,
+    Publisher,
+)
+from collector.errors import CollectorWarning, SchemaError, UsageError
+from collector.record.buffer import (
+    DEFAULT_BUFFER_BYTES,
+    UNOBSERVED,
+    EpisodeBuffer,
+)
+from collector.record.callback import OnEpisode, wants_record
+from collector.record.layout import RowLayout
+from collector.record.parallel_api import ALL, agent_spaces, split_reset, split_step
+from collector.schema import records
+from collector.schema.environment import describe_environment
+from collector.schema.values import as_array, as_metadata
+from collector.storage.folder import Folder, Location, StorageOptions
+
+
+@dataclass
+class _Agent:
+    buffer: EpisodeBuffer
+    publisher: Publisher | None
+    #: Whether it is in the game. Its buffer stops earlier if a value is refused.
+    playing: bool = False
+    #: The action that its next observation answers, and the rewards since.
+    action: list[Any] | None = None
+    reward: Any = None
+
+
+class CollectParallelDataset:
+    """Stores one episode for each agent of a game, in a subfolder for each agent.
+
+    `env` has PettingZoo's parallel API, or RLlib's with `"__all__"`; the wrapper passes for one of
+    its class. The episodes of a game share `group` and `seed`, and have `metadata["agent"]`. An
+    agent that joins late has `metadata["joined_at"]`, the number of game steps before its row 0.
+
+    An agent gets a row whenever it gets an observation, with the rewards since its action summed.
+    If its episode ends without one, the last row repeats the one before with `has_observation`
+    false.
+
+    Args:
+        buffer_bytes: The agents share this much for running episodes, and as much for shards.
+        path, format, info_keys, exclude, dtypes, keep_partial, on_episode, compression,
+            shard_bytes, flush_seconds, part_bytes, block_rows, storage_options: As for
+            `CollectDataset`, for every agent.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        path: Location | Folder | None,
+        format: str | None = None,
+        *,
+        info_keys: Iterable[str] = (),
+        exclude: Iterable[str] = (),
+        dtypes: Mapping[str, Any] | None = None,
+        keep_partial: bool = True,
+        on_episode: OnEpisode | None = None,
+        compression: str | None = None,
+        shard_bytes: int = DEFAULT_SHARD_BYTES,
+        flush_seconds: float | None = None,
+        part_bytes: int = DEFAULT_PART_BYTES,
+        buffer_bytes: int = DEFAULT_BUFFER_BYTES,
+        block_rows: int | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        if hasattr(env, "agent_iter") or not (hasattr(env, "reset") and hasattr(env, "step")):
+            raise UsageError(
+                f"CollectParallelDataset wraps an environment with PettingZoo's parallel API or "
+                f"RLlib's, got {type(env).__name__}. For a PettingZoo game, use its parallel_env()."
+            )
+        self.env = env
+        wants_record(on_episode)
+        self._on_episode, self._keep_partial = on_episode, keep_partial
+        self._shard_bytes = _checks.whole_number("shard_bytes", shard_bytes)
+        self._part_bytes = _checks.whole_number("part_bytes", part_bytes)
+        self._buffer_bytes = _checks.whole_number("buffer_bytes", buffer_bytes)
+        self._layout = functools.partial(
+            RowLayout,
+            info_keys=_checks.names("info_keys", info_keys),
+            exclude=_checks.names("exclude", exclude),
+            dtypes=dtypes,
+        )
+        for agent in getattr(env, "possible_agents", None) or ():
+            with _naming(agent):
+                self._layout(*agent_spaces(env, agent))
+        self._publisher = functools.partial(
+            Publisher,
+            format=format,
+            compression=compression,
+            flush_seconds=flush_seconds,
+            block_rows=block_rows,
+            threads=1,
+        )
+        self._folder = None
+        if path is not None:  # This checks the options, and makes the folder.
+            self._folder = self._publisher(path, storage_options=storage_options).folder
+        self._agents: dict[Hashable, _Agent] = {}
+        self._folder_names: dict[str, Hashable] = {}
+        #: The agents that have an episode in this game.
+        self._cast: dict[Hashable, _Agent] = {}
+        self._group: str | None = None
+        self._seed: int | None = None
+        self._tags: dict[str, Any] = {}
+        self._steps = 0
+        #: `_stepping` is still true if the last step was interrupted, so that a row may be missing.
+        self._running = self._stepping = False
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "env":
+            raise AttributeError(f"CollectParallelDataset has no attribute {name!r}")
+        return getattr(self.env, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Libraries that take these environments ask `isinstance`, and neither is imported here."""
+        return self.env.__class__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (type(self),), vars(self)
+
+    def __repr__(self) -> str:
+        return f"CollectParallelDataset({self.env!r})"
+
+    def __enter__(self) -> "CollectParallelDataset":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        """Start a game. The episodes of the one before that are still running are cut short."""
+        self._catch_up()
+        self._end_game()
+        for own in self._agents.values():
+            if own.publisher:
+                own.publisher.settle()
+        given = {"seed": seed, "options": options}
+        result = self.env.reset(**{key: value for key, value in given.items() if value is not None})
+        observations, infos = split_reset(result)
+        self._group, self._seed, self._tags, self._steps = records.new_id(), seed, {}, 0
+        self._running = True
+        with _Failures() as failures:
+            for agent, observation in observations.items():
+                with failures, _naming(agent):
+                    self._join(agent, observation, infos.get(agent, {}), None)
+        return result
+
+    def step(self, actions: Mapping[Any, Any]) -> Any:
+        """Take and record a step. Actions that cannot be stored are refused before it is taken."""
+        self._catch_up()
+        if not isinstance(actions, Mapping):
+            raise UsageError(f"step takes a dict of actions by agent, got {actions!r}.")
+        if not self._running:
+            warnings.warn(
+                "This step is not recorded, because no game is running: call reset() first.",
+                CollectorWarning,
+                stacklevel=2,
+            )
+            return self.env.step(actions)
+        sent = []
+        for agent, action in actions.items():
+            own = self._cast.get(agent)
+            if own is not None and own.buffer.running and own.action is None:
+                with _naming(agent):
+                    sent.append((own, own.buffer.encode_action(action)))
+        self._stepping = True
+        result = self.env.step(actions)
+        for own, copy in sent:
+            own.action = copy
+        self._record(*split_step(result))
+        return result
+
+    def annotate(self, **values: Mapping[Any, Any]) -> None:
+        """Store values, each a dict by agent, beside those agents' latest observations."""
+        for agent, own in self._by_agent("annotate", values).items():
+            with _naming(agent):
+                self._cast[agent].buffer.annotate(own)
+
+    def annotate_action(self, **values: Mapping[Any, Any]) -> None:
+        """Store values, each a dict by agent, beside the actions that are about to be sent."""
+        for agent, own in self._by_agent("annotate_action", values).items():
+            with _naming(agent):
+                self._cast[agent].buffer.annotate_action(own)
+
+    def tag(self, which: Any = None, /, **metadata: Any) -> None:
+        """Add JSON metadata to all episodes of this game, or to those of one agent or a list."""
+        if "agent" in metadata:
+            raise SchemaError("The recorder sets the tag 'agent' itself. Choose another name.")
+        named = () if which is None else which if isinstance(which, list | set) else [which]
+        self._require("tag", named)
+        if which is None:
+            self._tags = as_metadata(self._tags | metadata)
+        for agent in self._cast if which is None else named:
+            if self._cast[agent].buffer.current:
+                self._cast[agent].buffer.tag(metadata)
+
+    def flush(self, partial: bool = False) -> None:
+        """Publish every finished episode; with `partial`, the running ones' rows so far too."""
+        with _Failures() as failures:
+            for own in self._agents.values():
+                with failures:
+                    own.buffer.flush(partial)
+                    if own.publisher:
+                        own.publisher.flush()
+
+    def close(self) -> None:
+        """Publish everything and close the environment. If writing fails, `flush` tries again."""
+        with _Failures() as failures:
+            with failures:
+                self._end_game()
+            for own in self._agents.values():
+                if own.publisher:
+                    with failures:
+                        own.publisher.close()
+            if hasattr(self.env, "close"):
+                self.env.close()
+        if everyone := [own.buffer.tracks for own in self._agents.values()]:
+            everyone[0].unseen = set.intersection(*(tracks.unseen for tracks in everyone))
+            everyone[0].warn_of_unseen_keys()
+
+    def _catch_up(self) -> None:
+        if self._stepping:
+            self._end_game()
+        for own in self._cast.values():
+            if own.publisher is not None and own.publisher.error is not None:
+                own.publisher.check()
+
+    def _end_game(self) -> None:
+        self._running = False
+        with _Failures() as failures:
+            for own in self._cast.values():
+                with failures:
+                    own.playing = False
+                    own.buffer.finish()
+            self._cast, self._stepping = {}, False
+
+    def _require(self, method: str, agents: Iterable[Any]) -> None:
+        self._catch_up()
+        if not self._cast:
+            raise UsageError(f"{method}() needs a game. Call it after reset().")
+        for agent in agents:
+            if agent not in self._cast:
+                raise UsageError(
+                    f"{method}() got the agent {agent!r}, which has no episode in this game. "
+                    f"These have: {', '.join(map(repr, self._cast))}."
+                )
+
+    def _by_agent(self, method: str, values: Mapping[str, Any]) -> dict[Any, dict[str, Any]]:
+        turned: dict[Any, dict[str, Any]] = {}
+        for name, by_agent in values.items():
+            if not isinstance(by_agent, Mapping):
+                raise UsageError(f"{method}() takes {name}= as a dict by agent, got {by_agent!r}.")
+            for agent, value in by_agent.items():
+                turned.setdefault(agent, {})[name] = value
+        self._require(method, turned)
+        return turned
+
+    def _record(
+        self,
+        observations: Mapping[Any, Any],
+        rewards: Mapping[Any, Any],
+        terminated: Mapping[Any, Any],
+        truncated: Mapping[Any, Any],
+        infos: Mapping[Any, Any],
+    ) -> None:
+        self._steps += 1
+        game = bool(terminated.get(ALL)), bool(truncated.get(ALL))
+        # PettingZoo lists who is left. RLlib's `agents` need not be kept up to date.
+        listed = None if ALL in terminated else getattr(self.env, "agents", None)
+        present = None if listed is None else set(listed)
+        with _Failures() as failures:
+            playing = [agent for agent, own in self._cast.items() if own.playing]
+            for agent in dict.fromkeys([*playing, *observations]):
+                own, info = self._cast.get(agent), infos.get(agent, {})
+                ending = bool(terminated.get(agent)), bool(truncated.get(agent))
+                ending = ending if any(ending) else game
+                stays = not any(ending) and (present is None or agent in present)
+                with failures, _naming(agent):
+                    if own is not None and own.playing:
+                        own.playing = stays
+                        observation = observations.get(agent, UNOBSERVED)
+                        self._advance(agent, observation, rewards.get(agent), ending, info)
+                    elif stays:
+                        self._join(agent, observations[agent], info, rewards.get(agent))
+            self._running = not any(game) and (present is None or bool(present))
+            self._stepping = False
+
+    def _advance(
+        self, agent: Any, observation: Any, reward: Any, ending: tuple[bool, bool], info: Any
+    ) -> None:
+        own = self._cast[agent]
+        if not own.buffer.running:
+            return
+        if reward is not None and own.reward is not None:
+            reward = np.add(own.reward, as_array("reward", reward), dtype=np.float64)
+        reward = own.reward if reward is None else reward
+        if observation is UNOBSERVED and own.playing:
+            own.reward = None if reward is None else as_array("reward", reward).copy()
+            return
+        action, own.action, own.reward = own.action, None, None
+        if action is None:
+            warnings.warn(
+                f"Agent {agent!r} got no action before this step, so its row holds a zero action.",
+                CollectorWarning,
+                stacklevel=4,
+            )
+            action = [track.zero() for track in own.buffer.tracks.action]
+        if reward is None:
+            reward = np.zeros(own.buffer.tracks.reward.shape or (), np.float32)
+        own.buffer.step(action, observation, reward, *ending, info)
+        if not own.playing and not any(ending):
+            own.buffer.finish()
+
+    def _join(self, agent: Any, observation: Any, info: Any, reward: Any) -> None:
+        own = self._cast[agent] = self._agents.get(agent) or self._add_agent(agent)
+        own.playing, own.action, own.reward = True, None, None
+        name = agent if isinstance(agent, str | numbers.Integral) else str(agent)
+        metadata = {"agent": name, **self._tags}
+        if self._steps:
+            metadata["joined_at"] = self._steps
+        if reward is not None and (earned := as_array("reward", reward)).any():
+            metadata["joining_reward"] = earned  # Row 0 has no place for it.
+        self._share_memory()
+        own.buffer.begin(observation, info, self._seed, self._group, as_metadata(metadata))
+
+    def _add_agent(self, agent: Any) -> _Agent:
+        spaces: tuple[gymnasium.Space, gymnasium.Space] = agent_spaces(self.env, agent)
+        layout, publisher = self._layout(*spaces), None
+        if self._folder is not None:
+            name = _folder_name(agent)
+            if (other := self._folder_names.setdefault(name.lower(), agent)) != agent:
+                raise SchemaError(
+                    f"It would share the folder {name!r} with agent {other!r}. Rename one of them."
+                )
+            publisher = self._publisher(self._folder.child(name))
+        buffer = EpisodeBuffer(
+            layout,
+            publisher,
+            describe_environment(*spaces, self.env, layout.excluded),
+            on_episode=self._on_episode,
+            keep_partial=self._keep_partial,
+        )
+        own = self._agents[agent] = _Agent(buffer, publisher)
+        return own
+
+    def _share_memory(self) -> None:
+        """Halve everyone's share whenever the number of agents in the game has doubled."""
+        count = len(self._cast)
+        ways = 1 << (count - 1).bit_length()
+        share = max(1, self._buffer_bytes // ways)
+        for own in self._cast.values():
+            if own.buffer.part_bytes != min(self._part_bytes, share):
+                own.buffer.part_bytes = min(self._part_bytes, share)
+            if own.publisher:
+                own.publisher.shard_bytes = min(self._shard_bytes, share)
+                own.publisher.queue_bytes = QUEUE_BYTES // ways
+
+
+def _folder_name(agent: Any) -> str:
+    """The agent's name, with what a path cannot hold spelled as in a URL."""
+
+    def spell(match: re.Match[str]) -> str:
+        return "".join(f"%{byte:02X}" for byte in match[0].encode(errors="surrogatepass"))
+
+    return re.sub(r"[^\w .,()-]|^[. ]|[. ]\Z", spell, str(agent)) or "%"
+
+
+@contextlib.contextmanager
+def _naming(agent: Any) -> Iterator[None]:
+    try:
+        yield
+    except SchemaError as error:
+        raise SchemaError(f"Agent {agent!r}: {error}") from error
+
+
+class _Failures:
+    """Nested in itself, it holds back errors until the outer block ends, then raises the first.
+
+    So one agent's failure costs the others nothing.
+    """
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._first: BaseException | None = None
+
+    def __enter__(self) -> "_Failures":
+        self._depth += 1
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        self._depth -= 1
+        if self._depth and isinstance(error, Exception):
+            self._first = self._first or error
+            return True
+        if not self._depth and error is None and self._first is not None:
+            raise self._first
+        return False
