@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from collector.exchange.convert import convert
     from collector.run.collect import collect
     from collector.run.collection import Collection
+    from collector.run.replay import ReplayReport, replay
 
 __all__ = [
     "CollectDataset",
@@ -52,6 +53,7 @@ __all__ = [
     "MissingDependencyError",
     "NotFoundError",
     "OutOfRangeError",
+    "ReplayReport",
     "Schema",
     "SchemaError",
     "SequenceLoader",
@@ -67,11 +69,14 @@ __all__ = [
     "compact",
     "convert",
     "prune",
+    "replay",
     "verify",
 ]
 
 #: Imported when first used, by the module that holds each.
 _LAZY = {
+    "ReplayReport": "collector.run.replay",
+    "replay": "collector.run.replay",
     "Collection": "collector.run.collection",
     "collect": "collector.run.collect",
     "convert": "collector.exchange.convert",

@@ -1,0 +1,58 @@
+"""`collector replay DIR`."""
+
+import argparse
+import os
+import sys
+from typing import Any
+
+from collector.cli import options
+from collector.cli.video import episode_index
+from collector.dataset.dataset import Dataset
+from collector.run.replay import replay
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    add("path", metavar="DIR", nargs="+", help="folders, shards or URLs")
+    add("--env", help="a Gymnasium id, dmc:, atari: or module:callable (default: the stored one)")
+    add(
+        "--env-option",
+        type=options.key_and_value,
+        metavar="KEY=VALUE",
+        help="passed to collector.envs.make, over the stored ones; repeatable",
+        **repeated,
+    )
+    add("--episode", metavar="N", help="a number or an id; repeatable (default: all)", **repeated)
+    add(
+        "--column",
+        metavar="NAME",
+        help="compare only this; repeatable (default: the observations and the reward)",
+        **repeated,
+    )
+    add(
+        "--tolerance",
+        type=float,
+        default=0.0,
+        metavar="X",
+        help="let observations and rewards differ by this much (default: 0)",
+    )
+    options.add_storage_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.env and os.getcwd() not in sys.path:  # So that module:callable finds a file here.
+        sys.path.append(os.getcwd())
+    data = Dataset(args.path, cache_bytes=0, storage_options=options.storage_options(args))
+    with options.progress_bar("steps") as progress:
+        report = replay(
+            data,
+            args.env,
+            env_options=dict(args.env_option),
+            indices=[episode_index(data, name) for name in args.episode] or None,
+            columns=args.column or None,
+            tolerance=args.tolerance,
+            progress=progress,
+        )
+    print(report)
+    return 0 if report.ok else 1

@@ -1,0 +1,43 @@
+"""`collector view DIR`."""
+
+import argparse
+import contextlib
+import gc
+import threading
+import webbrowser
+
+from collector import _checks
+from collector.cli import options
+from collector.dataset.dataset import Dataset
+from collector.view.server import DEFAULT_PORT, Viewer
+
+_CACHE_BYTES = 2**28
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="DIR", nargs="+", help="folders, shards or URLs")
+    parser.add_argument(
+        "--port",
+        type=int,
+        metavar="N",
+        help=f"0 takes any free one (default: {DEFAULT_PORT}, or any if that is taken)",
+    )
+    parser.add_argument("--open", action="store_true", help="open the page in your browser")
+    options.add_storage_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    data = Dataset(
+        args.path,
+        cache_bytes=_CACHE_BYTES,
+        on_error="skip",  # The page lists what was skipped.
+        storage_options=options.storage_options(args),
+    )
+    gc.freeze()  # The records stay to the end; walking them would delay the first table.
+    with Viewer(data, args.port) as viewer, contextlib.suppress(KeyboardInterrupt):
+        episodes = _checks.counted(len(data), "episode")
+        print(f"Showing {episodes} at {viewer.url} (Ctrl-C stops)", flush=True)
+        if args.open:
+            threading.Thread(target=webbrowser.open, args=[viewer.url], daemon=True).start()
+        viewer.serve_forever()
+    return 0

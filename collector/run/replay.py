@@ -1,0 +1,332 @@
+"""`replay`: run the stored actions again, and compare what comes back."""
+
+import contextlib
+import math
+import numbers
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from collector._checks import counted
+from collector.dataset.dataset import Dataset
+from collector.dataset.entries import Entry
+from collector.dataset.listing import Sources
+from collector.dataset.reading import row_ranges, stream_cache
+from collector.errors import CollectorError, UsageError
+from collector.run.rebuild import Builder, describe_failure
+from collector.schema import spaces
+from collector.schema.columns import HAS_OBSERVATION, Arrays, Column, is_action, is_observation
+from collector.schema.environment import Environment
+from collector.schema.records import Part
+from collector.schema.values import as_array, flatten
+from collector.storage.folder import StorageOptions
+
+_PIECE_BYTES = 2**23
+_LISTED = 10
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The first row and column in which the episode at `index` differs from its replay."""
+
+    index: int
+    id: str
+    row: int
+    column: str
+    detail: str
+
+    def __str__(self) -> str:
+        place = f"row {self.row}, column {self.column!r}"
+        return f"Episode {self.index} ({self.id}) differs first in {place}: {self.detail}"
+
+
+@dataclass
+class ReplayReport:
+    """Each episode's index is in exactly one of the first four fields.
+
+    `skipped` gives the reason why a seeded episode was not replayed. `steps` counts those of the
+    episodes that matched. `notes` names what was stored but left out of the environment.
+    """
+
+    matched: list[int] = field(default_factory=list)
+    differences: list[Difference] = field(default_factory=list)
+    unseeded: list[int] = field(default_factory=list)
+    skipped: dict[int, str] = field(default_factory=dict)
+    steps: int = 0
+    tolerance: float = 0.0
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        """Whether there was a seeded episode, and every one of them matched."""
+        return bool(self.matched) and not self.differences and not self.skipped
+
+    def __str__(self) -> str:
+        lines = [*self.notes, *map(str, self.differences[:_LISTED])]
+        if (more := len(self.differences) - _LISTED) > 0:
+            lines.append(f"... and {more:,} more.")
+        for reason, count in Counter(self.skipped.values()).most_common(_LISTED):
+            lines.append(f"Skipped {counted(count, 'episode')}: {reason}")
+        if self.unseeded:
+            lines.append(
+                f"{counted(len(self.unseeded), 'episode')} cannot be replayed without a seed. "
+                f"Record with reset(seed=...) before every episode."
+            )
+        counts = {"differ": self.differences, "skipped": self.skipped, "unseeded": self.unseeded}
+        total = len(self.matched) + sum(map(len, counts.values()))
+        how = f"within {self.tolerance:g}" if self.tolerance else "exactly"
+        rest = "".join(f", {len(found):,} {word}" for word, found in counts.items() if found)
+        lines.append(
+            f"{len(self.matched):,} of {counted(total, 'episode')} replayed {how} "
+            f"({counted(self.steps, 'step')}){rest}."
+        )
+        return "\n".join(lines)
+
+
+def replay(
+    data: Dataset | Sources,
+    env: str | Callable[..., gymnasium.Env] | None = None,
+    *,
+    env_options: Mapping[str, Any] | None = None,
+    indices: Iterable[int] | None = None,
+    columns: Iterable[str] | None = None,
+    tolerance: float = 0.0,
+    progress: Callable[[int, int | None], None] | None = None,
+    storage_options: StorageOptions = None,
+) -> ReplayReport:
+    """Reset to each episode's seed, send its actions, and report the first value that differs.
+
+    Observations, rewards and endings are compared, after the rounding that storing them did.
+    If the environment of no episode can be built, that is an error and not a report.
+
+    Args:
+        env: A descriptor for `collector.envs.make`, or a function that returns an environment.
+            By default it is built from what the dataset stores, but a dataset is not trusted to
+            name code: only a registered id, dmc: or atari:, plain arguments and Gymnasium's own
+            wrappers are taken from it.
+        env_options: Keyword arguments for the environment, over the stored ones.
+        indices: Replay only these episodes.
+        columns: Compare only these, and the endings. `info/...` is compared only if named here.
+        tolerance: The absolute difference that a number may show.
+        progress: Called with the steps done and their total.
+    """
+    if not isinstance(env, str | None) and not callable(env):
+        raise UsageError(f"env must be a descriptor or a function that builds one, got {env!r}.")
+    if not isinstance(tolerance, numbers.Real) or not 0 <= tolerance < math.inf:
+        raise UsageError(f"tolerance must be a number of 0 or more, got {tolerance!r}.")
+    if not isinstance(indices, Iterable | None):
+        raise UsageError(f"indices must be a list of episode numbers, got {indices!r}.")
+    if not isinstance(data, Dataset):
+        data = Dataset(data, cache_bytes=0, storage_options=storage_options)
+    if not len(data):
+        raise UsageError(f"{data._where} has no episode to replay. Subfolders are not searched.")
+    report = ReplayReport(tolerance=float(tolerance))
+    chosen = [(data._entry(i), i) for i in (range(len(data)) if indices is None else indices)]
+    groups: dict[Environment | None, dict[int, Entry]] = {}
+    for index, entry in {int(i) % len(data): entry for entry, i in chosen}.items():
+        if entry.part.seed is None:
+            report.unseeded.append(index)
+        elif entry.part.group is not None and env is None:
+            report.skipped[index] = "One agent's actions cannot replay a game of several."
+        else:
+            groups.setdefault(entry.part.environment, {})[index] = entry
+    total = sum(entry.rows - 1 for group in groups.values() for entry in group.values())
+    player = _Player(data, _compared(data, columns), report, total, progress)
+    builder = Builder(None if callable(env) else env, env_options or {})
+    failures = []
+    for stored, group in groups.items():
+        try:
+            built = env(**env_options or {}) if callable(env) else builder.build(stored)
+            if not isinstance(built, gymnasium.Env):
+                raise UsageError(f"env must return a gymnasium.Env, got {type(built).__name__}.")
+        except Exception as error:
+            failures.append(_as_ours(error))
+            report.skipped |= dict.fromkeys(group, describe_failure(failures[-1]))
+            continue
+        with contextlib.closing(built):
+            for index, entry in group.items():
+                player.play(built, index, entry)
+    if failures and len(failures) == len(groups):
+        raise failures[0]
+    report.matched.sort()
+    report.differences.sort(key=lambda difference: difference.index)
+    report.notes = list(builder.notes)
+    return report
+
+
+def _as_ours(error: Exception) -> CollectorError:
+    if isinstance(error, CollectorError):
+        return error
+    ours = UsageError(
+        f"Building the environment failed ({describe_failure(error)}). Check --env and "
+        f"--env-option, and that the packages are those that recorded the dataset."
+    )
+    ours.__cause__ = error
+    return ours
+
+
+def _compared(data: Dataset, names: Iterable[str] | None) -> list[Column]:
+    columns = data._columns(names)
+    usual = [c for c in columns if is_observation(c)] + [c for c in columns if c.name == "reward"]
+    if names is None:
+        return usual
+    for column in columns:
+        if column not in usual and not column.name.startswith("info/"):
+            raise UsageError(
+                f"Column {column.name!r} cannot be compared. Name observations, 'reward' or "
+                f"'info/...'; endings are always compared."
+            )
+    return columns
+
+
+class _Player:
+    """Replays episodes into a report."""
+
+    def __init__(
+        self,
+        data: Dataset,
+        compared: Sequence[Column],
+        report: ReplayReport,
+        total: int,
+        progress: Callable[[int, int | None], None] | None,
+    ) -> None:
+        self._data, self._compared, self._report = data, compared, report
+        self._done, self._total, self._progress = 0, total, progress
+        present = data._snapshot.columns.values()
+        self._read = [*compared, *(c for c in present if _steers(c.name))]
+        self._with_info = any(column.name.startswith("info/") for column in compared)
+
+    def play(self, env: gymnasium.Env, index: int, entry: Entry) -> None:
+        report = self._report
+        try:
+            found = self._first_difference(env, entry)
+        except _Failure as failure:
+            report.skipped[index] = str(failure)
+        else:
+            if found:
+                report.differences.append(Difference(index, entry.part.id, *found))
+            else:
+                report.matched.append(index)
+                report.steps += entry.rows - 1
+        self._done += entry.rows - 1
+        if self._progress:
+            self._progress(self._done, self._total)
+
+    def _rows(self, entry: Entry) -> Iterator[tuple[int, Arrays]]:
+        with stream_cache() as recent:
+            for start, stop in row_ranges(0, entry.rows, self._read, _PIECE_BYTES):
+                try:
+                    arrays = self._data._read(entry, self._read, start, stop, recent)
+                except CollectorError as error:
+                    raise _Failure(describe_failure(error)) from error
+                if self._progress:
+                    self._progress(self._done + max(start - 1, 0), self._total)
+                for i in range(stop - start):
+                    yield start + i, {name: array[i, ...] for name, array in arrays.items()}
+
+    def _first_difference(self, env: gymnasium.Env, entry: Entry) -> tuple[int, str, str] | None:
+        space = env.observation_space
+        for row, stored in self._rows(entry):
+            values: dict[str, Any] = {}
+            action = _action(env.action_space, "action", stored) if row else None
+            try:
+                if row:
+                    observation, reward, terminated, truncated, info = env.step(action)
+                else:
+                    observation, info = env.reset(seed=entry.part.seed)
+                    terminated = truncated = False
+                values.update(_leaves(space, spaces.root_name(space), observation))
+                values["reward"] = reward if row else np.zeros_like(stored.get("reward", 0))
+                values.update(flatten(info, "info/") if self._with_info else ())
+            except Exception as error:
+                detail = f"the environment raised {describe_failure(error)}"
+                return row, "action" if row else "is_first", detail
+            for column in self._compared:
+                name = column.name
+                if is_observation(column) and not stored.get(HAS_OBSERVATION, True):
+                    continue
+                if name not in values and not column.optional:
+                    return row, name, "the environment has no such observation"
+                value = values.get(name, np.zeros_like(stored[name]))
+                if unlike := _compare(name, stored[name], value, self._report.tolerance):
+                    return row, name, unlike
+            if ending := _compare_ending(entry.part, row, bool(terminated), bool(truncated)):
+                return row, *ending
+        return None
+
+
+class _Failure(Exception):
+    """An episode cannot be replayed, through no fault of the environment."""
+
+
+def _steers(name: str) -> bool:
+    return is_action(name) or name == HAS_OBSERVATION
+
+
+def _leaves(space: gymnasium.Space, name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    members = spaces.children(space)
+    if members is None:
+        yield name, value
+    for key, member in members or ():
+        yield from _leaves(member, spaces.child_name(name, key), value[key])
+
+
+def _action(space: gymnasium.Space, name: str, stored: Arrays) -> Any:
+    if (members := spaces.children(space)) is not None:
+        parts = {key: _action(one, spaces.child_name(name, key), stored) for key, one in members}
+        return parts if isinstance(space, gymnasium.spaces.Dict) else tuple(parts.values())
+    if name not in stored:
+        raise _Failure(f"The environment needs the column {name!r}, which the dataset lacks.")
+    if isinstance(space, gymnasium.spaces.Text):
+        return str(stored[name])
+    return stored[name][()] if isinstance(space, gymnasium.spaces.Discrete) else stored[name].copy()
+
+
+def _compare(name: str, stored: np.ndarray, value: Any, tolerance: float) -> str | None:
+    """Say how a value differs from the stored one. NaN equals NaN."""
+    try:
+        found = as_array(name, value)
+    except CollectorError:
+        return f"the environment gave a {type(value).__name__}"
+    text = stored.dtype.kind == "U"
+    if found.shape != stored.shape or (found.dtype.kind == "U") != text:
+        return f"stored {stored.dtype} {stored.shape}, replayed {found.dtype} {found.shape}"
+    with np.errstate(all="ignore"):
+        if stored.dtype.kind == "f":
+            found = found.astype(stored.dtype, copy=False)
+        if found.dtype == stored.dtype and found.tobytes() == stored.tobytes():
+            return None
+        unlike = np.asarray((found != stored) & ((found == found) | (stored == stored)))
+        gaps = np.zeros(stored.shape) if text else np.abs(found.astype(float) - stored)
+        if tolerance and not text:
+            unlike = unlike & ~(gaps <= tolerance)
+    if not unlike.any():
+        return None
+    at = np.unravel_index(unlike.argmax(), unlike.shape)
+    old, new = (repr(str(array[at])[:200]) if text else str(array[at]) for array in (stored, found))
+    if stored.size == 1:
+        return f"stored {old}, replayed {new}"
+    most = "" if text else f", by up to {gaps[unlike].max():.3g}"
+    return (
+        f"stored {old}, replayed {new} at {list(map(int, at))}; {unlike.sum():,} of "
+        f"{stored.size:,} values differ{most}"
+    )
+
+
+def _compare_ending(
+    part: Part, row: int, terminated: bool, truncated: bool
+) -> tuple[str, str] | None:
+    if row < part.stop - 1:
+        if terminated or truncated:
+            how = "terminated" if terminated else "was truncated"
+            return "is_last", f"the replay {how} here, but the stored episode goes on"
+        return None
+    if part.terminated not in (None, terminated):
+        return "is_terminal", f"stored {part.terminated}, replayed {terminated}"
+    if part.truncated not in (None, truncated):
+        return "is_last", f"stored truncated={part.truncated}, replayed truncated={truncated}"
+    return None

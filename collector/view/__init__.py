@@ -1,0 +1,1 @@
+"""Looking at episodes: the browser viewer and videos."""

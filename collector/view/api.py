@@ -1,0 +1,158 @@
+"""What the viewer's page may ask. A request names an episode and a column, and never a file."""
+
+import functools
+import io
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import orjson
+from PIL import Image
+
+from collector.dataset import summary
+from collector.dataset.dataset import Dataset
+from collector.errors import NotFoundError, OutOfRangeError, UsageError
+from collector.schema.columns import FLAGS, Column, is_action, is_observation
+from collector.schema.values import spell
+from collector.view import series
+from collector.view.episode import Episode
+from collector.view.pictures import MAX_PLANES, Levels, Picture, picture_of
+from collector.view.table import Table
+
+Query = Mapping[str, str]
+_VALUE_ROWS = 256
+_STRIP_PIXELS = 2**19
+_STRIP_ROWS = 32
+
+
+class Reply(NamedTuple):
+    body: bytes
+    type: str
+
+
+def as_json(value: Any) -> Reply:
+    """NaN becomes null."""
+    return Reply(orjson.dumps(value), "application/json")
+
+
+class Api:
+    """Answers from any number of threads."""
+
+    def __init__(self, data: Dataset) -> None:
+        self._data = data
+        self._table = Table(data)
+        # Remembered, so that a running episode keeps one brightness as it grows.
+        self._levels = functools.lru_cache(256)(self._choose_levels)
+        self.routes: dict[str, Callable[[Query], Reply]] = {
+            "/api/episodes": self._episodes,
+            "/api/episode": self._describe,
+            "/api/frames": self._frames,
+            "/api/series": self._series,
+            "/api/values": self._values,
+        }
+
+    def _episodes(self, query: Query) -> Reply:
+        return as_json(self._table.since(query.get("version", "")[:32]))
+
+    def _describe(self, query: Query) -> Reply:
+        episode = self._episode(query.get("id", ""))
+        part = episode.part
+        columns = [
+            column
+            for column in self._data._snapshot.columns.values()
+            if column.name not in FLAGS and 0 not in column.shape and episode.stores(column)
+        ]
+        columns.sort(key=_rank)
+        return as_json(
+            {
+                "id": part.id,
+                "rows": episode.rows,
+                "return": spell(part.total_reward),
+                "ending": summary.ending(part),
+                "created": part.created // 1000,
+                "seed": None if part.seed is None else str(part.seed),
+                "group": part.group,
+                "metadata": [
+                    [key, value if isinstance(value, str) else orjson.dumps(value).decode()]
+                    for key, value in part.metadata.items()
+                ],
+                "columns": [_described(column) for column in columns],
+            }
+        )
+
+    def _frames(self, query: Query) -> Reply:
+        """Consecutive frames, one below the other in a PNG."""
+        episode, column, start = self._locate(query)
+        picture = picture_of(column)
+        if picture is None:
+            raise UsageError(f"Column {column.name!r} is {column}, which is no picture.")
+        rows = episode.read(column, start, min(episode.rows, start + _strip_rows(picture)))
+        frames = picture.frames(rows, self._levels(episode.part.id, picture))
+        file = io.BytesIO()
+        Image.fromarray(frames.reshape(-1, *frames.shape[2:])).save(file, "PNG", compress_level=1)
+        return Reply(file.getvalue(), "image/png")
+
+    def _series(self, query: Query) -> Reply:
+        episode, column, start = self._locate(query)
+        if column.text:
+            raise UsageError(f"Column {column.name!r} holds text, which cannot be plotted.")
+        stop = _number(query, "stop", start + 1, episode.rows, default=episode.rows)
+        return as_json(series.series(episode, column, start, stop, _first(query, column)))
+
+    def _values(self, query: Query) -> Reply:
+        episode, column, start = self._locate(query)
+        stop = min(episode.rows, start + _VALUE_ROWS)
+        return as_json(series.values(episode, column, start, stop, _first(query, column)))
+
+    def _episode(self, id: str) -> Episode:
+        entry = self._data._catalog.entries.get(id)
+        if entry is None:
+            raise NotFoundError(
+                f"Episode {id[:64]} is not in the dataset. It may have been pruned."
+            )
+        return Episode(self._data, entry)
+
+    def _locate(self, query: Query) -> tuple[Episode, Column, int]:
+        episode = self._episode(query.get("id", ""))
+        column = episode.column(query.get("column", ""))
+        return episode, column, _number(query, "start", 0, episode.rows - 1)
+
+    def _choose_levels(self, id: str, picture: Picture) -> Levels:
+        return picture.levels(self._episode(id))
+
+
+def _number(query: Query, name: str, least: int, most: int, default: int = 0) -> int:
+    text = query.get(name, str(default))
+    if not (text.isdecimal() and len(text) < 19 and least <= int(text) <= most):
+        raise OutOfRangeError(f"{name} must be a number from {least} to {most}, got {text[:20]!r}.")
+    return int(text)
+
+
+def _first(query: Query, column: Column) -> int:
+    return _number(query, "first", 0, math.prod(column.shape) - 1)
+
+
+def _rank(column: Column) -> int:
+    if column.name == "reward":
+        return 0
+    return 1 if is_action(column.name) else 2 if is_observation(column) else 3
+
+
+def _strip_rows(picture: Picture) -> int:
+    return max(1, min(_STRIP_ROWS, _STRIP_PIXELS // math.prod(picture.size)))
+
+
+def _described(column: Column) -> dict[str, Any]:
+    common = {"name": column.name, "dtype": column.dtype_name, "shape": column.shape}
+    if picture := picture_of(column):
+        height, width = picture.size
+        planes = {"planes": picture.planes, "shownPlanes": min(picture.planes, MAX_PLANES)}
+        sizes = {"height": height, "width": width, "chunk": _strip_rows(picture)}
+        return {**common, "kind": "picture", **sizes, **planes}
+    return {
+        **common,
+        "kind": "text" if column.text else "plot",
+        "size": math.prod(column.shape),
+        "lines": series.LINES,
+        "chunk": _VALUE_ROWS,
+    }

@@ -1,0 +1,136 @@
+"""Which columns are pictures, and how their rows become RGB frames."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from collector.schema.columns import Column, is_action
+from collector.view.episode import Episode
+
+MAX_PLANES = 16
+#: A frame with a longer side is thinned out.
+MAX_SIDE = 2048
+#: The colour of a pixel that is NaN or infinite.
+NOT_FINITE = (255, 0, 255)
+_SAMPLED_ROWS = 5
+_USUAL_RANGES = ((0, 1), (-0.5, 0.5), (-1, 1), (0, 255))
+_RAMP = np.array([(20, 24, 82), (40, 96, 160), (38, 166, 154), (168, 214, 96), (255, 244, 176)])
+_PALETTE = np.stack(
+    [np.interp(np.linspace(0, 4, 256), range(5), channel) for channel in _RAMP.T], axis=1
+).astype(np.uint8)
+
+
+class Levels(NamedTuple):
+    """The values that show darkest and brightest, and whether one channel gets false colours."""
+
+    low: float
+    high: float
+    logarithmic: bool = False
+    coloured: bool = False
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A column whose rows hold `planes` images of `channels` 1 or 3, which are shown as tiles."""
+
+    column: Column
+    planes: int
+    height: int
+    width: int
+    channels: int
+    channels_last: bool
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The number of tiles down and across."""
+        shown = min(self.planes, MAX_PLANES)
+        across = shown if shown <= 3 else math.ceil(math.sqrt(shown))
+        return math.ceil(shown / across), across
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The height and width of a frame."""
+        down, across = self.grid
+        height, width = (math.ceil(side / self._stride) for side in (self.height, self.width))
+        return down * height, across * width
+
+    @property
+    def _stride(self) -> int:
+        down, across = self.grid
+        return math.ceil(max(down * self.height, across * self.width) / MAX_SIDE)
+
+    def levels(self, episode: Episode) -> Levels:
+        """Choose one brightness scale for an episode, from a few rows spread over it."""
+        rows = np.unique(np.linspace(0, episode.rows - 1, _SAMPLED_ROWS).astype(int)).tolist()
+        values = np.concatenate([self._planes(episode.read(self.column, r, r + 1)) for r in rows])
+        values = values[np.isfinite(values)]
+        low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
+        dtype = self.column.dtype
+        if dtype.kind == "b":
+            return Levels(0, 1)
+        if dtype == np.uint8:
+            labels = 0 < high < 16  # A grid world or a segmentation, which would look black.
+            return Levels(0, high, coloured=True) if labels else Levels(0, 255)
+        if self.channels == 3 or "depth" not in self.column.name.lower():
+            for usual in _USUAL_RANGES[: None if self.channels == 3 else -1]:
+                if usual[0] <= low and high <= usual[1]:
+                    return Levels(*usual)
+        # The far plane of a depth image would leave a linear scale no room for the scene.
+        far = self.channels == 1 and low > 0 and high > 20 * low
+        return Levels(low, high, far, coloured=True)
+
+    def frames(self, rows: np.ndarray, levels: Levels) -> np.ndarray:
+        """Return rows of the column as uint8 of shape `(len(rows), *size, 3)`."""
+        planes = self._planes(rows)
+        shades = planes if rows.dtype == np.uint8 and levels.high == 255 else _shade(planes, levels)
+        if self.channels == 3:
+            rgb = shades
+        else:
+            rgb = _PALETTE[shades[..., 0]] if levels.coloured else shades.repeat(3, -1)
+        if rows.dtype.kind == "f":
+            rgb[~np.isfinite(planes).all(-1)] = NOT_FINITE
+        down, across = self.grid
+        if spare := down * across - rgb.shape[1]:
+            rgb = np.pad(rgb, [(0, 0), (0, spare), (0, 0), (0, 0), (0, 0)])
+        tiles = rgb.reshape(len(rows), down, across, *rgb.shape[2:])
+        return tiles.swapaxes(2, 3).reshape(len(rows), *self.size, 3)
+
+    def _planes(self, rows: np.ndarray) -> np.ndarray:
+        """Rearrange rows as (row, plane, height, width, channel)."""
+        if self.channels_last:
+            rows = np.moveaxis(rows, -1, -3)
+        planes = rows.reshape(len(rows), self.planes, self.channels, self.height, self.width)
+        return np.moveaxis(planes, 2, -1)[:, :MAX_PLANES, :: self._stride, :: self._stride]
+
+
+def _shade(values: np.ndarray, levels: Levels) -> np.ndarray:
+    low, high = levels[:2]
+    with np.errstate(all="ignore"):
+        values = np.clip(values.astype(np.float64), low, high)
+        if levels.logarithmic:
+            values, low, high = np.log(values), math.log(low), math.log(high)
+        share = (values / 2 - low / 2) / (high / 2 - low / 2 or 1)  # Halves cannot overflow.
+        return np.rint(np.nan_to_num(share) * 255).astype(np.uint8)
+
+
+def picture_of(column: Column, *, asked_for: bool = False) -> Picture | None:
+    """Return how a column shows as frames, or None if it is better plotted.
+
+    Of the last three axes, the channels are on the shorter end; any before them are a stack. A
+    multiple of three channels is colour, and other counts are grey planes. A column that is
+    `asked_for` by name need not look like an image.
+    """
+    shape = column.shape
+    if column.text or len(shape) < 2 or 0 in shape:
+        return None
+    last = len(shape) > 2 and (shape[-1] in (1, 3) or shape[-1] < shape[-3])
+    height, width = shape[-3:-1] if last else shape[-2:]
+    depth = shape[-1] if last else (1, *shape)[-3]
+    least = 16 if column.dtype.kind == "f" else 5
+    if not asked_for and (min(height, width) < least or is_action(column.name)):
+        return None
+    channels = 1 if depth % 3 else 3
+    planes = math.prod(shape) // (height * width * channels)
+    return Picture(column, planes, height, width, channels, last)

@@ -1,0 +1,116 @@
+"""The table of episodes, which follows the folder and tells a page only what it lacks."""
+
+import itertools
+import os
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import orjson
+
+from collector.dataset import summary
+from collector.dataset.dataset import Dataset
+from collector.dataset.snapshot import Snapshot
+from collector.errors import CollectorError
+from collector.schema.records import Part
+from collector.schema.values import spell
+from collector.view.series import shortened
+
+#: The least time between two looks at the folder. A slow folder is looked at less often.
+REFRESH_SECONDS = 0.5
+_MAX_TAGS = 8
+_MAX_CELL = 60
+_MAX_PROBLEMS = 20
+
+
+class Table:
+    """A page passes the `version` that it was last given, and gets the rows changed since."""
+
+    def __init__(self, data: Dataset) -> None:
+        self._data = data
+        self._lock = threading.Lock()
+        self._due = time.monotonic() + REFRESH_SECONDS
+        self._failure: list[str] = []
+        #: Tells the versions of this process from those of an earlier one on the same port.
+        self._run = os.urandom(4).hex()
+        self._version = 0
+        self._shown: Snapshot | None = None
+        self._parts: list[Part] = []
+        #: For each row, the version in which it last changed.
+        self._changed = np.zeros(0, np.int64)
+        self._tags: list[str] = []
+        self._summary: dict[str, Any] = {}
+
+    def since(self, version: str) -> dict[str, Any]:
+        with self._lock:
+            self._refresh()
+            self._catch_up()
+            run, _, number = version.partition("-")
+            known = int(number) if run == self._run and number[:12].isdecimal() else -1
+            positions = np.flatnonzero(self._changed > known).tolist()
+            parts = [self._parts[position] for position in positions]
+            problems = [*self._failure, *self._data._catalog.skipped.copy().values()]
+            return {
+                "version": f"{self._run}-{self._version}",
+                "count": len(self._parts),
+                "problems": problems[:_MAX_PROBLEMS],
+                "problemCount": len(problems),
+                "summary": self._summary,
+                "positions": positions,
+                "rows": _cells(parts),
+                "tags": [[key, [_tag(part, key) for part in parts]] for key in self._tags],
+            }
+
+    def _refresh(self) -> None:
+        began = time.monotonic()
+        if began < self._due:
+            return
+        try:
+            self._data.refresh()
+            self._failure = []
+        except (CollectorError, OSError) as error:
+            self._failure = [f"New episodes cannot be shown: {error}"]
+        self._due = began + max(REFRESH_SECONDS, 5 * (time.monotonic() - began))
+
+    def _catch_up(self) -> None:
+        snapshot = self._data._snapshot
+        if snapshot is self._shown:
+            return
+        self._version += 1
+        parts = [entry.part for entry in snapshot.entries]
+        kept = np.flatnonzero([old is new for old, new in zip(self._parts, parts, strict=False)])
+        changed = np.full(len(parts), self._version)
+        changed[kept] = self._changed[kept]
+        keys = itertools.chain(self._tags, *filter(None, (part.metadata for part in parts)))
+        self._tags = list(dict.fromkeys(keys))[:_MAX_TAGS]
+        found = summary.summarize(snapshot)
+        sources = [str(source) for source in self._data._catalog.sources]
+        self._summary = {
+            "name": ", ".join(os.path.basename(source.rstrip("/")) or source for source in sources),
+            "where": ", ".join(sources),
+            "size": summary.human_bytes(found["bytes"]),
+            "columns": summary.as_tables(found)[1],
+            **{key: found[key] for key in ("steps", "shards", "formats", "environments")},
+        }
+        self._shown, self._parts, self._changed = snapshot, parts, changed
+
+
+def _cells(parts: Sequence[Part]) -> dict[str, list[Any]]:
+    return {
+        "id": [part.id for part in parts],
+        "steps": [part.start + part.rows - 1 for part in parts],
+        "return": [spell(part.total_reward) for part in parts],
+        "ending": [summary.ending(part) for part in parts],
+        "created": [part.created // 1000 for part in parts],
+        "seed": [None if part.seed is None else spell(part.seed) for part in parts],
+        "group": [part.group and shortened(part.group, _MAX_CELL) for part in parts],
+    }
+
+
+def _tag(part: Part, key: str) -> Any:
+    value = part.metadata.get(key)
+    if value is None or (type(value) in (int, float) and abs(value) < 2**53):
+        return value
+    return shortened(value if isinstance(value, str) else orjson.dumps(value).decode(), _MAX_CELL)
