@@ -34,6 +34,7 @@ from collector.schema.schema import Schema
 
 if TYPE_CHECKING:
     from collector.exchange.convert import convert
+    from collector.exchange.split import split
     from collector.run.collect import collect
     from collector.run.collection import Collection
     from collector.run.replay import ReplayReport, replay
@@ -69,6 +70,7 @@ __all__ = [
     "compact",
     "convert",
     "prune",
+    "split",
     "replay",
     "verify",
 ]
@@ -80,6 +82,7 @@ _LAZY = {
     "Collection": "collector.run.collection",
     "collect": "collector.run.collect",
     "convert": "collector.exchange.convert",
+    "split": "collector.exchange.split",
 }
 _SUBMODULES = {"envs", "ray", "samplers", "torch", "transforms"}
 
