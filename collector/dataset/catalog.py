@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from collector import _fork
 from collector.dataset import marker
 from collector.dataset.entries import Entry, entries_of, gap_message, join
-from collector.dataset.listing import Source, scan, try_open_all
+from collector.dataset.listing import Source, concurrently, scan, try_open_all
 from collector.dataset.rows import RowSpace
 from collector.errors import (
     CollectorWarning,
@@ -53,7 +53,10 @@ class Catalog:
     def refresh(self) -> None:
         """Open the shards that are new, and forget those that have gone."""
         with self.lock, _without_garbage_collection():
-            scans = [scan(s, known) for s, known in zip(self.sources, self._known, strict=True)]
+            pairs = list(zip(self.sources, self._known, strict=True))
+            # Each folder is opened on threads of its own; single shards need them here.
+            shards = [source.folder for source in self.sources if source.name]
+            scans = concurrently(shards, lambda pair: scan(*pair), pairs)
             for source, found in zip(self.sources, scans, strict=True):
                 if marker.MARKER in found.names and not self._opened:
                     self._report_unfinished(source)

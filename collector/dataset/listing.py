@@ -1,8 +1,9 @@
 """Finding the shards of a folder while others write and tidy it."""
 
+import contextlib
 import os
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from collector.dataset import marker
 from collector.errors import CollectorError, NotFoundError, StorageError, UsageError
@@ -11,7 +12,8 @@ from collector.formats.registry import format_of
 from collector.formats.shard import Shard
 from collector.storage.folder import Folder, Location, StorageOptions
 from collector.storage.locate import locate, locate_file
-from collector.storage.pool import Pool
+from collector.storage.pool import Item, Pool, Result
+from collector.storage.remote_file import remembering
 
 Sources = Location | Folder | Iterable[Location | Folder]
 
@@ -30,16 +32,36 @@ def find_sources(paths: Sources, storage_options: StorageOptions = None) -> list
     single = isinstance(paths, str | bytes | os.PathLike | Folder) or not isinstance(
         paths, Iterable
     )
-    sources = {}
-    for path in [paths] if single else paths:  # type: ignore[union-attr]
-        source = Source(locate(path, storage_options))  # type: ignore[arg-type]
-        if not isinstance(path, Folder) and format_of(os.path.basename(source.folder.path)):
-            folder, name = locate_file(path, storage_options)  # type: ignore[arg-type]
-            source = Source(folder, name) if folder.is_file(name) else source
-        sources[str(source)] = source
+    listed: list[Any] = [paths] if single else list(paths)  # type: ignore[arg-type]
+    folders = [locate(path, storage_options) for path in listed]
+
+    def identify(index: int) -> Source:
+        path, whole = listed[index], folders[index]
+        named = os.path.basename(whole.path.partition("::")[0]), os.path.basename(whole.path)
+        if isinstance(path, Folder) or not any(map(format_of, named)):
+            return Source(whole)
+        folder, name = locate_file(path, storage_options)
+        # In a bucket, a shard that is missing would otherwise pass for an empty folder.
+        if format_of(name) and (
+            folder.is_file(name) or whole.concurrency > 1 and not whole.names()
+        ):
+            return Source(folder, name)
+        return Source(whole)
+
+    found = concurrently(folders, identify, range(len(listed)))
+    sources = {str(source): source for source in found}
     if not sources:
         raise UsageError("Expected at least one folder or shard, got an empty list.")
     return list(sources.values())
+
+
+def concurrently(
+    folders: Iterable[Folder], function: Callable[[Item], Result], items: Sequence[Item]
+) -> list[Result]:
+    """Apply `function` on as many threads as suit these folders: locally, on this one alone."""
+    threads = max((folder.concurrency for folder in folders), default=1)
+    with contextlib.closing(Pool(threads)) as pool:
+        return pool.map(function, items)
 
 
 def shard_names(names: Iterable[str]) -> list[str]:
@@ -63,7 +85,10 @@ def stable_names(folder: Folder) -> set[str]:
 def try_open(folder: Folder, name: str) -> Shard | CollectorError | None:
     """Return the shard, or why it does not open; None if the name is that of a subfolder."""
     try:
-        return open_shard(folder, name)
+        if folder.concurrency == 1:
+            return open_shard(folder, name)
+        with remembering():
+            return open_shard(folder, name)
     except StorageError as error:
         if not isinstance(error, NotFoundError) and name in folder.subfolders():
             return None
@@ -73,11 +98,7 @@ def try_open(folder: Folder, name: str) -> Shard | CollectorError | None:
 
 
 def try_open_all(folder: Folder, names: list[str]) -> list[Shard | CollectorError | None]:
-    pool = Pool(folder.concurrency)
-    try:
-        return pool.map(lambda name: try_open(folder, name), names)
-    finally:
-        pool.close()
+    return concurrently([folder], lambda name: try_open(folder, name), names)
 
 
 class Scan(NamedTuple):
@@ -114,6 +135,9 @@ def scan(source: Source, known: dict[str, Shard] | None = None) -> Scan:
         if gone <= missing:
             break
         missing |= gone
+    if gone and not source.name:  # In a bucket, a subfolder reads as a missing file.
+        for name in gone.intersection(source.folder.subfolders()):
+            del failures[name]
     obsolete = {old for shard in opened.values() for old in shard.replaces if old != shard.name}
     replaced = {name: opened.pop(name) for name in obsolete if name in opened}
     failures = {name: error for name, error in failures.items() if name not in obsolete}

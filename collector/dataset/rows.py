@@ -6,7 +6,8 @@ The rows of all shards are numbered in one space. Address 0 is a row of zeros, f
 import math
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from collector import _fork
 from collector.formats.shard import Shard, empty_rows, finished_rows
 from collector.schema.columns import Arrays, Column
+from collector.storage.blocks import joint_reads
 from collector.storage.cache import BlockCache
 from collector.storage.pool import Pool
 
@@ -72,6 +74,7 @@ class RowSpace:
         self.shards: list[Shard] = []
         self.bases: dict[Shard, int] = {}
         self.rows = 2
+        self._remote = False
         self._starts = np.zeros(0, np.int64)
         self._resident = _Resident({}, {}, np.zeros(0, bool), 0)
         self.after_fork()
@@ -79,12 +82,15 @@ class RowSpace:
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
+        #: For each shard whose light columns some thread is loading, what says that it has ended.
+        self._loading: dict[int, threading.Event] = {}
 
     def extend(self, shards: Iterable[Shard]) -> None:
         with self._lock:
             for shard in shards:
                 self.bases[shard] = self.rows
                 self.shards.append(shard)
+                self._remote |= shard.folder.concurrency > 1
                 self.rows += shard.rows + 1  # The gap keeps a run of addresses within one shard.
             self._starts = np.fromiter(self.bases.values(), np.int64, len(self.bases))
 
@@ -125,9 +131,19 @@ class RowSpace:
             else:
                 shards[owner].read_into(column, row, out[low:high], cache)
 
-        pool.map(
-            read, [(c, out, run) for c, out in zip(columns, outs, strict=True) for run in runs]
-        )
+        pairs = list(zip(columns, outs, strict=True))
+        if self._remote:  # Light columns that are not resident lie together, and share a request.
+            light = [(column, out) for column, out in pairs if not column.heavy]
+            tasks: list[Callable[[], None]] = []
+            for run in runs:
+                owner, row, low, high = run
+                tasks += [partial(read, (*p, run)) for p in pairs if p[0].heavy or owner < 0]
+                if light and owner >= 0:
+                    targets = [(column, out[low:high]) for column, out in light]
+                    tasks += read_tasks(shards[owner], row, targets, cache)
+            pool.map(_run, tasks)
+        else:
+            pool.map(read, [(c, out, run) for c, out in pairs for run in runs])
         return {
             column.name: finished_rows(column, out).reshape(*addresses.shape, *column.shape)
             for column, out in zip(columns, outs, strict=True)
@@ -163,20 +179,59 @@ class RowSpace:
             return self._resident
 
     def _load(self, addresses: np.ndarray, pool: Pool) -> _Resident:
+        """Load the shards under these addresses. Other threads load other shards meanwhile."""
+        while True:
+            with self._lock:
+                resident = self._resident
+                absent = addresses[~resident.loaded.take(addresses)] if resident.arrays else ()
+                if not len(absent):
+                    return resident
+                owners = np.unique(self._starts.searchsorted(absent, "right") - 1).tolist()
+                others = {self._loading[owner] for owner in owners if owner in self._loading}
+                mine, done = [o for o in owners if o not in self._loading], threading.Event()
+                self._loading.update(dict.fromkeys(mine, done))
+            try:
+                self._load_shards(resident, [self.shards[owner] for owner in mine], pool)
+            finally:
+                with self._lock:
+                    for owner in mine:
+                        self._loading.pop(owner, None)
+                done.set()
+            for other in others:
+                other.wait()
+
+    def _load_shards(self, resident: _Resident, shards: Sequence[Shard], pool: Pool) -> None:
+        spans = [slice(self.bases[shard], self.bases[shard] + shard.rows) for shard in shards]
+        tasks = []
+        for shard, rows in zip(shards, spans, strict=True):
+            targets = [(resident.asked[name], out[rows]) for name, out in resident.arrays.items()]
+            tasks += read_tasks(shard, 0, targets, None)
+        pool.map(_run, tasks)
         with self._lock:
-            resident = self._resident
-            if not resident.arrays:
-                return resident
-            absent = addresses[~resident.loaded.take(addresses)]
-            owners = np.unique(self._starts.searchsorted(absent, "right") - 1).tolist()
-            spans = [(self.shards[owner], int(self._starts[owner])) for owner in owners]
+            current = self._resident
+            # The arrays may have been replaced by larger ones, as the dataset grew.
+            if not current.arrays.keys() <= resident.arrays.keys():
+                return
+            for rows in spans if current.arrays else ():
+                if current is not resident:
+                    for name, out in current.arrays.items():
+                        out[rows] = resident.arrays[name][rows]
+                current.loaded[rows] = True
 
-            def load(task: tuple[Shard, int, str]) -> None:
-                shard, base, name = task
-                out = resident.arrays[name][base : base + shard.rows]
-                shard.read_into(resident.asked[name], 0, out)
 
-            pool.map(load, [(*span, name) for span in spans for name in resident.arrays])
-            for shard, base in spans:
-                resident.loaded[base : base + shard.rows] = True
-            return resident
+def read_tasks(
+    shard: Shard, start: int, targets: Sequence[tuple[Column, np.ndarray]], cache: BlockCache | None
+) -> list[Callable[[], None]]:
+    """Tasks that fill each column's array with rows from `start` on; remotely, one a request."""
+    tasks: list[Callable[[], None]] = []
+    joint = []
+    for column, out in targets:
+        if shard.folder.concurrency > 1 and (reader := shard.reader(column.name)) is not None:
+            joint.append((reader, start, out))
+        else:
+            tasks.append(partial(shard.read_into, column, start, out, cache))
+    return tasks + joint_reads(joint, cache)
+
+
+def _run(task: Callable[[], None]) -> None:
+    task()

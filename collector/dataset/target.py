@@ -12,6 +12,7 @@ from collector.storage.folder import Folder
 
 #: The manifests that a writer reads to learn a folder's columns, spread over its shards.
 _SAMPLED_SHARDS = 256
+_SAMPLED_REMOTELY = 32
 MANY_FILES = 20_000
 _ADVICE = "Write to another folder, or make the columns agree (dtypes= chooses a dtype)."
 
@@ -50,7 +51,8 @@ class Admission:
         """Damaged shards are left to readers to report: they must not stop a recording."""
         names = shard_names(self._folder.names())
         self.files = len(names)
-        sample = names[:: -(len(names) // _SAMPLED_SHARDS + 1)]
+        most = _SAMPLED_SHARDS if self._folder.concurrency == 1 else _SAMPLED_REMOTELY
+        sample = names[:: -(len(names) // most + 1)]
         members = {}
         for result in try_open_all(self._folder, sample):
             if isinstance(result, VersionError):

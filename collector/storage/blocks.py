@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -20,6 +21,12 @@ _OFFSET, _SIZE, _CRC, _ROWS, _DECODED, _SKIP = range(_FIELDS)
 #: Blocks this close share a request, up to a size that bounds the memory of a long read.
 _MAX_GAP = 2**16
 _MAX_REQUEST = 2**24
+#: Between columns the gap is smaller, or light ones would drag in the frames that lie among them.
+_MAX_COLUMN_GAP = 2**14
+_MAX_JOINT_REQUEST = 2**22
+
+#: A block's number, the first row that is wanted of it, and the array that its rows go to.
+Miss = tuple[int, int, np.ndarray]
 
 
 def damaged(where: str, problem: str) -> CorruptShardError:
@@ -42,6 +49,10 @@ class ColumnReader(ABC):
 
     def read_into(self, start: int, stop: int, out: np.ndarray, cache: BlockCache | None) -> None:
         """Fill the contiguous array `out`, which holds objects for text, with these rows."""
+        if missed := self._copy_kept(start, stop, out):
+            self._fill(missed, cache)
+
+    def _copy_kept(self, start: int, stop: int, out: np.ndarray) -> list[Miss]:
         starts, slots = self.starts, self._slots
         missed = []
         for index in range(bisect_right(starts, start) - 1, bisect_left(starts, stop)):
@@ -53,11 +64,10 @@ class ColumnReader(ABC):
                 missed.append((index, low - base, target))
             else:
                 target[...] = block[low - base : high - base]
-        if missed:
-            self._fill(missed, cache)
+        return missed
 
     @abstractmethod
-    def _fill(self, missed: list[tuple[int, int, np.ndarray]], cache: BlockCache | None) -> None:
+    def _fill(self, missed: list[Miss], cache: BlockCache | None) -> None:
         """For each `(block, first row within it, target)`, fill the target."""
 
 
@@ -68,7 +78,7 @@ class ConstantReader(ColumnReader):
         super().__init__(column, [0, len(values)])
         self._values = values
 
-    def _fill(self, missed: list[tuple[int, int, np.ndarray]], cache: BlockCache | None) -> None:
+    def _fill(self, missed: list[Miss], cache: BlockCache | None) -> None:
         for _, row, target in missed:
             target[...] = self._values[row : row + len(target)]
 
@@ -106,10 +116,20 @@ class BlockReader(ColumnReader):
             end = offset + size
         return None
 
-    def _fill(self, missed: list[tuple[int, int, np.ndarray]], cache: BlockCache | None) -> None:
+    def _fill(self, missed: list[Miss], cache: BlockCache | None) -> None:
+        indices = [index for index, _, _ in missed]
+        if self._folder.concurrency == 1 or indices[-1] - indices[0] < len(indices):
+            return self._decode(missed, self._fetch(indices), cache)
+        # Fetching a kept block again is cheaper than a second request for those beyond it.
+        every, wanted = range(indices[0], indices[-1] + 1), set(indices)
+        fetched = zip(every, self._fetch(every), strict=True)
+        self._decode(missed, (data for index, data in fetched if index in wanted), cache)
+
+    def _decode(
+        self, missed: list[Miss], fetched: Iterable[memoryview], cache: BlockCache | None
+    ) -> None:
         codec, encoding, blocks, width = self._layout
         column = self.column
-        fetched = self._fetch([index for index, _, _ in missed])
         for (index, row, target), data in zip(missed, fetched, strict=True):
             _, _, crc, rows, decoded, skip = blocks[index * _FIELDS : (index + 1) * _FIELDS]
             keep = cache is not None and cache.wants(decoded, len(target) == rows)
@@ -129,7 +149,7 @@ class BlockReader(ColumnReader):
             if keep and cache is not None and block.dtype != object:
                 cache.keep(self._slots, index, block)
 
-    def _fetch(self, indices: list[int]) -> Iterator[memoryview]:
+    def _fetch(self, indices: Sequence[int]) -> Iterator[memoryview]:
         """Yield the stored bytes of these blocks, fetching neighbours in one request."""
         blocks = self._layout.blocks
         spans = [(blocks[i * _FIELDS + _OFFSET], blocks[i * _FIELDS + _SIZE]) for i in indices]
@@ -151,3 +171,41 @@ class BlockReader(ColumnReader):
 
     def _damaged(self, problem: str) -> CorruptShardError:
         return damaged(self._folder.where(self._name), f"column {self.column.name!r} {problem}")
+
+
+def joint_reads(
+    wanted: Iterable[tuple[ColumnReader, int, np.ndarray]], cache: BlockCache | None
+) -> list[Callable[[], None]]:
+    """Plan to fill each `(reader, first row, array)` of one file, with as few requests as pay.
+
+    Neighbouring blocks share a request whatever their columns. Returns one task for each request;
+    they may run in any order and at once.
+    """
+    tasks: list[Callable[[], None]] = []
+    spans: list[tuple[int, int, BlockReader, Miss]] = []
+    for reader, start, out in wanted:
+        missed = reader._copy_kept(start, start + len(out), out) if len(out) else []
+        if isinstance(reader, BlockReader):
+            table = reader._layout.blocks
+            for miss in missed:
+                at = miss[0] * _FIELDS
+                spans.append((table[at + _OFFSET], table[at + _SIZE], reader, miss))
+        elif missed:
+            tasks.append(partial(reader._fill, missed, cache))
+    spans.sort(key=lambda span: span[0])
+    first = end = 0
+    for index, (offset, size, _, _) in enumerate(spans):
+        if index and (offset - end > _MAX_COLUMN_GAP or end - spans[first][0] > _MAX_JOINT_REQUEST):
+            tasks.append(partial(_read_spans, spans[first:index], end, cache))
+            first = index
+        end = max(end, offset + size)
+    return [*tasks, partial(_read_spans, spans[first:], end, cache)] if spans else tasks
+
+
+def _read_spans(
+    spans: list[tuple[int, int, BlockReader, Miss]], end: int, cache: BlockCache | None
+) -> None:
+    begin, _, first, _ = spans[0]
+    data = memoryview(first._folder.read(first._name, begin, end - begin))
+    for offset, size, reader, miss in spans:
+        reader._decode([miss], [data[offset - begin : offset - begin + size]], cache)

@@ -13,8 +13,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from collector.storage.remote_file import Piece
 from collector.storage.retries import TransientError
-from collector.storage.store import Piece
 
 _MOST_IDLE = 256
 

@@ -25,10 +25,10 @@ from collector.errors import (
 from collector.storage import redaction
 from collector.storage.disk_cache import PAGE_BYTES, SET_BYTES, DiskCache
 from collector.storage.folder import Buffer, Folder, StorageOptions
-from collector.storage.remote_file import Pieces, RemoteFile, opening
+from collector.storage.remote_file import Piece, Pieces, RemoteFile, opening
 from collector.storage.retries import Retrier, TransientError
 from collector.storage.s3 import S3Store
-from collector.storage.store import FsspecStore, Piece, Store, as_transient
+from collector.storage.store import FsspecStore, Store, as_transient
 
 Result = TypeVar("Result")
 
@@ -65,7 +65,7 @@ class _Server:
                 f"URLs take. Pass settings and keys in storage_options, or with --storage-option."
             )
         concurrency = options.pop("concurrency", DEFAULT_CONCURRENCY)
-        self.concurrency = _checks.whole_number("The storage option concurrency", concurrency)
+        self.concurrency = _checks.whole_number("The storage option concurrency", concurrency, 2)
         self.patience = _seconds(options.pop("retry_seconds", None))
         self.cache = _disk_cache(options)
         self._begin(answered=False)

@@ -4,15 +4,23 @@ import contextlib
 import io
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from collector.errors import UsageError
-from collector.storage.store import Piece
 
 LEAST_REQUEST = 2**17
 _MOST_AHEAD = 2**23
 _KEPT_PIECES = 16
 _KEPT_BYTES = 2**25
+
+
+class Piece(NamedTuple):
+    """Bytes of a file from `offset` on. `version` changes when the file does, or is unknown."""
+
+    data: bytes
+    offset: int
+    total: int | None
+    version: str | None
 
 
 class Pieces:

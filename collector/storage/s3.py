@@ -20,8 +20,9 @@ from collector.errors import StorageError
 from collector.storage import locate, redaction
 from collector.storage.folder import Buffer
 from collector.storage.ranges import Connections, Reply, Target, range_header, to_piece
+from collector.storage.remote_file import Piece
 from collector.storage.retries import Retrier, TransientError
-from collector.storage.store import TRANSIENT_STATUSES, Attempt, Piece, Store, causes
+from collector.storage.store import TRANSIENT_STATUSES, Attempt, Store, causes
 
 #: A longer stream goes up in parts, which grow so that 10,000 of them hold the largest object.
 PART_BYTES = 2**26

@@ -8,11 +8,12 @@ import socket
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from collector.storage.folder import Buffer
 from collector.storage.local import TEMPORARY_SUFFIX
 from collector.storage.redaction import describe
+from collector.storage.remote_file import Piece
 from collector.storage.retries import TransientError
 
 #: Runs one request, again while it fails transiently, and turns its failure into a StorageError.
@@ -30,15 +31,6 @@ _NETWORK_ERRORS = frozenset(
 )
 #: Here an upload is atomic, and a folder is nothing but the start of its files' names.
 _OBJECT_STORES = frozenset({"s3", "gs", "gcs", "abfs", "az", "oss", "oci"})
-
-
-class Piece(NamedTuple):
-    """Bytes of a file from `offset` on. `version` changes when the file does, or is unknown."""
-
-    data: bytes
-    offset: int
-    total: int | None
-    version: str | None
 
 
 class Store(ABC):
