@@ -3,12 +3,21 @@
 import functools
 import io
 import math
+import os
+import threading
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.lib import format as npy_format
 
 MAX_HEADER = 10_000 + 12
+
+#: numpy parses headers with `ast`, which in Python 3.11 fails when two threads are in it.
+_parsing = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_parsing.acquire, after_in_parent=_parsing.release, after_in_child=_parsing.release
+    )
 
 
 class Readable(Protocol):
@@ -52,7 +61,8 @@ def _parse(data: bytes) -> Header:
     first = npy_format.read_magic(file) == (1, 0)
     try:
         read = npy_format.read_array_header_1_0 if first else npy_format.read_array_header_2_0
-        shape, fortran, dtype = read(file)
+        with _parsing:
+            shape, fortran, dtype = read(file)
     except Exception as error:  # numpy lets the errors of Python's own parser through.
         raise ValueError(f"a member has a bad npy header ({type(error).__name__})") from error
     if any(not 0 <= n < 2**40 for n in shape):

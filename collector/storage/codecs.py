@@ -68,7 +68,7 @@ def decode_into(codec: str, data: Buffer, size: int, skip: int, out: np.ndarray)
             reader.seek(skip)
         _check_size(reader.readinto(out), len(out))
     elif codec == "lz4" and len(out) == size:
-        _check_size(cramjam.lz4.decompress_block_into(data, out, output_len=size), size)
+        _check_size(cramjam.lz4.decompress_block_into(data, out.data, output_len=size), size)
     else:
         out[:] = decode(codec, data, size)[skip : skip + len(out)]
 
