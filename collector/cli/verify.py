@@ -3,7 +3,9 @@
 import argparse
 
 from collector.cli import options
+from collector.cli.workers import add_workers
 from collector.dataset.verify import verify
+from collector.run.pool import open_pool
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,17 +18,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="move damaged shards to DIR/quarantine, and save their intact episodes",
     )
+    add_workers(parser)
     options.add_storage_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    with options.progress_bar("shards") as progress:
+    with open_pool(args.workers, args.ray) as pool, options.progress_bar("shards") as progress:
         report = verify(
             args.path,
             alignment=args.alignment,
             quarantine=args.quarantine,
             storage_options=options.storage_options(args),
             progress=progress,
+            executor=None if pool is None else pool.map,
         )
     print(report)
     return 0 if report.ok else 1

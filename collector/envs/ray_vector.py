@@ -142,7 +142,7 @@ class RayVectorEnv(VectorEnv):
 
     def _batch(self) -> Any:
         space = self.single_observation_space
-        empty = create_empty_array(space, self.num_envs, np.empty)
+        empty: Any = create_empty_array(space, self.num_envs, np.empty)
         return concatenate(space, self._observations, empty)
 
     def reset(
@@ -223,7 +223,7 @@ class RayVectorEnv(VectorEnv):
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
         return self.get_attr("np_random_seed")
 
-    @property
+    @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
         return self.get_attr("np_random")
 
@@ -256,5 +256,5 @@ def _packed(request: Any) -> bytes:
         return cloudpickle.dumps(request)
     except Exception as error:
         raise UsageError(
-            f"An argument cannot be sent to a Ray actor ({error}). Leave out what cannot be pickled."
+            f"An argument cannot be sent to an actor ({error}). Leave out what cannot be pickled."
         ) from error

@@ -73,12 +73,12 @@ class _Outbox(Publisher):
         self._isolate, self._seal = isolate, False
         self._ends: deque[tuple[int, Part]] = deque()
 
-    def enqueue(self, chunk: Chunk, *, hold: bool = False) -> None:
+    def enqueue(self, chunk: Chunk, **options: Any) -> None:
         (part,) = chunk.parts
         if self._isolate and not part.last:
             self.flush()
             self._seal = True
-        super().enqueue(chunk, hold=hold)
+        super().enqueue(chunk, **options)
         if part.last:
             self._ends.append((chunk.number, part))
 

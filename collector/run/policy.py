@@ -166,7 +166,8 @@ class Actor:
             for name in self._extras
         }
         observations = [episode.observation for episode in episodes]
-        batch = concatenate(space, observations, create_empty_array(space, count, np.empty))
+        empty: Any = create_empty_array(space, count, np.empty)
+        batch = concatenate(space, observations, empty)
         return _unstack(function(batch, **extras), count, "actions", self._action_space)
 
 

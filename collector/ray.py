@@ -1,0 +1,251 @@
+"""Datasets as Ray Data datasets. Each shard is one read task, and the driver reads no rows."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from collector import _checks
+from collector.dataset.catalog import Catalog
+from collector.dataset.dataset import Dataset
+from collector.dataset.entries import Entry
+from collector.dataset.listing import Source, Sources
+from collector.dataset.reading import read_rows, stream_cache
+from collector.envs.ray_cluster import import_ray, keep_connected
+from collector.errors import NotFoundError, SchemaError, UsageError
+from collector.formats.shard import Shard
+from collector.run.pool import check_shared
+from collector.schema.columns import Arrays, Column
+from collector.schema.records import EpisodeRecord
+from collector.storage.cache import BlockCache
+from collector.storage.folder import StorageOptions
+
+if TYPE_CHECKING:
+    import ray.data
+
+__all__ = ["read_episodes", "read_sequences"]
+
+_BLOCK_BYTES = 2**25
+_RECORD = ("steps", "total_reward", "terminated", "truncated", "seed", "group")
+
+
+def read_episodes(
+    path: Dataset | Sources,
+    *,
+    columns: Iterable[str] | None = None,
+    storage_options: StorageOptions = None,
+) -> "ray.data.Dataset":
+    """Return a dataset with one row for each episode of a folder, or of a filtered `Dataset`.
+
+    A row has the episode's columns, `episode_id`, and `record/steps`, `record/total_reward`,
+    `record/terminated`, `record/truncated`, `record/seed` and `record/group`. It holds what the
+    folder held at this call. Without a Ray connection, one is made to RAY_ADDRESS or a new cluster.
+    """
+    return _read(path, columns, storage_options, None)
+
+
+def read_sequences(
+    path: Dataset | Sources,
+    length: int,
+    *,
+    stride: int | None = None,
+    columns: Iterable[str] | None = None,
+    storage_options: StorageOptions = None,
+) -> "ray.data.Dataset":
+    """Return a dataset with one row for each window of `length` rows, so batches are [B, length].
+
+    Windows start every `stride` rows, by default `length`, and lie within one episode; rows that
+    fill no window are left out. `episode_id` and `step` say where each window starts.
+    """
+    length = _checks.whole_number("length", length)
+    stride = length if stride is None else _checks.whole_number("stride", stride)
+    return _read(path, columns, storage_options, _Windows(length, stride))
+
+
+class _Windows(NamedTuple):
+    length: int
+    stride: int
+
+    def starts(self, rows: int) -> range:
+        return range(0, rows - self.length + 1, self.stride)
+
+
+class _Share(NamedTuple):
+    """The episodes that begin in one shard: their ids and rows, and the shards that they span."""
+
+    episodes: list[tuple[str, int]]
+    shards: list[Source]
+    sources: list[Source]
+    columns: list[Column]
+    windows: _Windows | None
+    #: Whether any seed of the dataset is too large for the floats that batches use beside nulls.
+    seeds_as_text: bool
+
+
+def _read(
+    path: Dataset | Sources,
+    names: Iterable[str] | None,
+    storage_options: StorageOptions,
+    windows: _Windows | None,
+) -> "ray.data.Dataset":
+    ray_data = import_ray("ray.data")
+    names = None if names is None else _checks.names("columns", names)
+    if not isinstance(data := path, Dataset):
+        data = Dataset(data, columns=names, cache_bytes=0, storage_options=storage_options)
+    columns, entries = data._columns(names), data._snapshot.entries
+    sources = list(data._catalog.sources)
+    for source in sources:
+        check_shared(source.folder)
+    if not entries:
+        raise UsageError(f"{data._where} holds no episode. Subfolders are not searched.")
+    if windows is None:
+        for name in {column.name for column in columns} & {f"record/{key}" for key in _RECORD}:
+            raise SchemaError(f"Column {name!r} hides the record. Leave it out with columns=.")
+    elif windows.length > (longest := max(entry.rows for entry in entries)):
+        raise UsageError(
+            f"No episode has the {windows.length} rows that length asks for; the longest has "
+            f"{longest}."
+        )
+    by_shard: dict[Shard, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        if windows is None or entry.rows >= windows.length:
+            by_shard[entry.segments[0].shard].append(entry)
+    as_text = any(abs(entry.part.seed or 0) > 2**53 for entry in entries)
+    tasks = []
+    for own in by_shard.values():
+        spanned = dict.fromkeys(segment.shard for entry in own for segment in entry.segments)
+        shards = [Source(shard.folder, shard.name) for shard in spanned]
+        episodes = [(entry.part.id, entry.rows) for entry in own]
+        tasks.append(_task(_Share(episodes, shards, sources, columns, windows, as_text)))
+
+    class Episodes(ray_data.Datasource):  # type: ignore[name-defined]
+        def estimate_inmemory_data_size(self) -> int:
+            return sum(task.metadata.size_bytes for task in tasks)
+
+        def get_read_tasks(self, *args: Any, **kwargs: Any) -> list[Any]:
+            return tasks
+
+    keep_connected()
+    return ray_data.read_datasource(Episodes(), override_num_blocks=len(tasks))
+
+
+def _task(share: _Share) -> Any:
+    count, rows = len(share.episodes), sum(rows for _, rows in share.episodes)
+    if share.windows is not None:
+        count = sum(len(share.windows.starts(rows)) for _, rows in share.episodes)
+        rows = count * share.windows.length
+    metadata = import_ray("ray.data.block").BlockMetadata(
+        num_rows=count,
+        size_bytes=rows * sum(column.row_bytes for column in share.columns),
+        input_files=[str(shard) for shard in share.shards],
+        exec_stats=None,
+    )
+    # A closure, since Ray may print a task's function, and a partial would show its arguments.
+    return import_ray("ray.data").ReadTask(lambda: _blocks(share), metadata)
+
+
+class _Reader:
+    """Reads a share's episodes, and looks them up again if housekeeping has replaced a shard."""
+
+    def __init__(self, share: _Share, cache: BlockCache) -> None:
+        self._share, self._cache = share, cache
+        try:
+            self._entries = self._open(share.shards)
+        except NotFoundError:
+            self._entries = self._open(share.sources)
+
+    def _open(self, sources: list[Source]) -> dict[str, Entry]:
+        catalog = Catalog(sources, (), 0, False)
+        catalog.refresh()
+        return catalog.entries
+
+    def entry(self, key: str) -> Entry:
+        if key not in self._entries:
+            where = ", ".join(map(str, self._share.sources))
+            raise NotFoundError(f"Episode {key} is no longer in {where}. Read the folder again.")
+        return self._entries[key]
+
+    def read(self, key: str, start: int, stop: int) -> Arrays:
+        try:
+            return read_rows(self.entry(key), self._share.columns, start, stop, self._cache)
+        except NotFoundError:
+            self._entries = self._open(self._share.sources)
+            return read_rows(self.entry(key), self._share.columns, start, stop, self._cache)
+
+
+def _blocks(share: _Share) -> Iterator[Any]:
+    budget = max(1, _BLOCK_BYTES // max(1, sum(column.row_bytes for column in share.columns)))
+    with stream_cache() as cache:
+        reader = _Reader(share, cache)
+        if share.windows is None:
+            for episodes in _groups(_episodes(share, reader), budget):
+                yield _episode_block(share, episodes)
+        else:
+            for windows in _groups(_windows(share, share.windows, reader, budget), budget):
+                yield _window_block(windows)
+
+
+def _groups(pieces: Iterable[tuple[Any, int]], budget: int) -> Iterator[list[Any]]:
+    """Gather pieces, each given with its rows, until they have `budget` rows."""
+    group, total = [], 0
+    for piece, rows in pieces:
+        group.append(piece)
+        total += rows
+        if total >= budget:
+            yield group
+            group, total = [], 0
+    if group:
+        yield group
+
+
+def _episodes(share: _Share, reader: _Reader) -> Iterator[tuple[Any, int]]:
+    for key, rows in share.episodes:
+        yield (reader.read(key, 0, rows), reader.entry(key).part.record()), rows
+
+
+def _windows(
+    share: _Share, shape: _Windows, reader: _Reader, budget: int
+) -> Iterator[tuple[Arrays, int]]:
+    at_once = max(1, budget // max(shape))
+    for key, rows in share.episodes:
+        starts = shape.starts(rows)
+        for offset in range(0, len(starts), at_once):
+            some = np.array(starts[offset : offset + at_once], np.int64)
+            arrays = reader.read(key, int(some[0]), int(some[-1]) + shape.length)
+            index = some[:, None] - some[0] + np.arange(shape.length)
+            windows = {name: array[index] for name, array in arrays.items()}
+            yield windows | {"episode_id": np.full(len(some), key), "step": some}, index.size
+
+
+def _window_block(group: list[Arrays]) -> Any:
+    import pyarrow as pa
+
+    tensors = import_ray("ray.data.extensions").ArrowTensorArray
+    table = {}
+    for name in group[0]:
+        values = np.concatenate([piece[name] for piece in group])
+        plain = values.ndim == 1 or values.dtype.kind == "U"  # Ray's tensors have a fixed width.
+        table[name] = pa.array(values.tolist()) if plain else tensors.from_numpy(values)
+    return pa.table(table)
+
+
+def _episode_block(share: _Share, group: list[tuple[Arrays, EpisodeRecord]]) -> Any:
+    import pyarrow as pa
+
+    tensors = import_ray("ray.data.extensions").ArrowVariableShapedTensorArray
+    table = {}
+    for column in share.columns:
+        each = [arrays[column.name] for arrays, _ in group]
+        table[column.name] = (
+            pa.array([rows.tolist() for rows in each]) if column.text else tensors.from_numpy(each)
+        )
+    table["episode_id"] = pa.array([record.id for _, record in group])
+    seed = pa.string() if share.seeds_as_text else pa.int64()
+    kinds = pa.int64(), pa.float64(), pa.bool_(), pa.bool_(), seed, pa.string()
+    for key, kind in zip(_RECORD, kinds, strict=True):
+        values = [getattr(record, key) for _, record in group]
+        if kind == pa.string():
+            values = [None if value is None else str(value) for value in values]
+        table[f"record/{key}"] = pa.array(values, kind)
+    return pa.table(table)
