@@ -3,12 +3,15 @@
 import argparse
 
 from collector.cli import options
+from collector.cli.workers import add_workers
 from collector.exchange import export
 from collector.exchange.align import ALIGNMENTS
 from collector.exchange.convert import CHOICES, convert
 from collector.exchange.detect import SOURCE_FORMATS
 from collector.exchange.importers.d4rl import TERMINALS
 from collector.formats.registry import FORMATS
+from collector.run.pool import check_shared, open_pool
+from collector.storage.locate import locate
 
 _EXPORT_OPTIONS = ("fps", "task", "dataset_id", "one_hot", "flatten")
 
@@ -40,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--append", action="store_true", help="add to a target that is not empty")
     parser.add_argument("--dry-run", action="store_true", help="only say what would be done")
     options.add_storage_options(parser)
+    add_workers(parser)
 
     add = parser.add_argument_group("reading the source").add_argument
     add("--from", dest="source_format", metavar="NAME", help=", ".join(SOURCE_FORMATS))
@@ -75,18 +79,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", type=_pair, action="append", default=[], metavar="NAME=DTYPE", help="repeatable")
 
     add = parser.add_argument_group("exporting").add_argument
-    add("--fps", type=int, help="lerobot: frames a second")
+    add("--fps", type=float, help="lerobot: frames a second")
     add("--task", help="lerobot: the task's description")
     add("--dataset-id", help="minari: NAMESPACE/NAME-vK")
     add("--one-hot", type=int, metavar="N", help="dreamer: the number of discrete actions")
     add("--no-one-hot", dest="one_hot", action="store_const", const=False, help="keep integers")
-    add("--flatten", action="store_const", const=True, help="d4rl: one vector of observations")
+    add(
+        "--flatten",
+        action="store_const",
+        const=True,
+        help="d4rl, lerobot: one vector of observations",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     passed = ("append", "dry_run", "source_format", "videos", "ids", "columns", "compression")
     bounds = ("min_return", "max_return", "min_steps", "max_steps")
-    with options.progress_bar("episodes") as progress:
+    storage_options = options.storage_options(args)
+    if args.workers is not None or args.ray is not None:
+        for place in (*args.sources, args.target):
+            check_shared(locate(place, storage_options))
+    with open_pool(args.workers, args.ray) as pool, options.progress_bar("episodes") as progress:
         report = convert(
             args.sources,
             args.target,
@@ -95,7 +108,9 @@ def run(args: argparse.Namespace) -> int:
             rename=dict(args.rename),
             dtypes=dict(args.dtype),
             progress=progress,
-            storage_options=options.storage_options(args),
+            workers=pool.size if pool else None,
+            executor=pool.map if pool else None,
+            storage_options=storage_options,
             **{
                 name: getattr(args, name) for name in (*passed, *bounds, *CHOICES, *_EXPORT_OPTIONS)
             },

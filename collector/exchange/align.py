@@ -6,6 +6,7 @@ import numpy as np
 
 from collector.errors import ConversionError
 from collector.exchange.rows import Columns, Lazy, Rows, join, length, mapped, squeezed, view, zeros
+from collector.schema.columns import HAS_OBSERVATION, RESERVED
 
 ALIGNMENTS = {
     "into": "a row holds the action and reward that led into its observation; row 0 is the reset",
@@ -29,10 +30,6 @@ _NO_RESET = (
     "The source has no observation from the reset: row 0 repeats the next observation, and has "
     "has_observation false."
 )
-_RESERVED = {
-    *("action", "reward", "is_first", "is_last", "is_terminal", "info"),
-    *("episode_id", "step", "mask", "has_observation"),
-}
 
 
 @dataclass
@@ -109,31 +106,61 @@ def _common_length(steps: Steps, alignment: str, where: str) -> int:
 
 def _observations(steps: Steps, alignment: str, rows: int, notes: list[str]) -> Columns:
     columns: Columns = {}
-    for name, column in steps.observations.items():
+    observations, infos = dict(steps.observations), dict(steps.infos)
+    real = _real_rows(observations, infos, alignment, rows, steps.final is not None, notes)
+    for name, column in observations.items():
         if alignment == "from":
             last = view(column, rows - 1, rows) if steps.final is None else steps.final[name]
             column = join(column, last)
         elif alignment == "into-no-reset":
             column = join(view(column, 0, 1), column)
-        if name.partition("/")[0].lower() in _RESERVED:
+        if name.partition("/")[0].lower() in RESERVED:
             notes.append(f"The observation {name!r} has a reserved name: it is 'obs_{name}' here.")
             name = f"obs_{name}"
         columns[name] = column
-    for name, column in steps.infos.items():
+    for name, column in infos.items():
         if alignment == "from":
             column = join(column, zeros(column))
         elif alignment == "into-no-reset":
             column = join(zeros(column), column)
         columns[name] = column
-    if alignment == "from" and steps.infos:
-        notes.append(f"Zero in the last row, which the source lacks: {', '.join(steps.infos)}.")
-    if alignment == "into-no-reset" or (alignment == "from" and steps.final is None):
-        missing = rows if alignment == "from" else 0
-        columns["has_observation"] = Lazy(
-            (rows + 1,), bool, lambda a, b: np.arange(a, b) != missing
-        )
-        notes.append(NO_FINAL if alignment == "from" else _NO_RESET)
-    return columns
+    if alignment == "from" and infos:
+        notes.append(f"Zero in the last row, which the source lacks: {', '.join(infos)}.")
+    return columns if real is None else columns | {HAS_OBSERVATION: real}
+
+
+def _real_rows(
+    observations: Columns,
+    infos: Columns,
+    alignment: str,
+    rows: int,
+    has_final: bool,
+    notes: list[str],
+) -> Rows | None:
+    """The column `has_observation`, if needed. One that an export left is taken from its group."""
+
+    def take(columns: Columns, name: str) -> Rows | None:
+        if name not in columns or columns[name].shape[1:] or columns[name].dtype.kind == "U":
+            return None
+        return mapped(columns.pop(name), lambda values: values != 0, bool)
+
+    given = (
+        take(observations, HAS_OBSERVATION)
+        or take(infos, HAS_OBSERVATION)
+        or take(infos, f"info/{HAS_OBSERVATION}")
+    )
+    real = given or Lazy((rows,), bool, lambda a, b: np.ones(b - a, bool))
+    if alignment == "into-no-reset":
+        notes.append(_NO_RESET)
+        return join(np.zeros(1, bool), real)
+    if alignment != "from":
+        return given
+    if not has_final:
+        notes.append(NO_FINAL)
+        return join(real, np.zeros(1, bool))
+    if following := take(infos, "info/has_next_observation"):
+        return join(np.ones(1, bool), following)
+    return given and join(given, np.ones(1, bool))
 
 
 def _as_reward(column: Rows, where: str) -> Rows:

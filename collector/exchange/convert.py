@@ -10,6 +10,7 @@ from typing import Any
 
 from collector import _checks
 from collector.dataset.dataset import Dataset
+from collector.dataset.listing import find_sources
 from collector.dataset.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES
 from collector.dataset.target import existing_format
 from collector.errors import ConversionError, NotFoundError, UsageError
@@ -21,14 +22,14 @@ from collector.exchange.files import Location
 from collector.exchange.importers.d4rl import TERMINALS
 from collector.exchange.importers.native import Native
 from collector.exchange.job import Executor, Job, Progress
-from collector.exchange.report import ConversionReport, SourceReport, Tally, counted
+from collector.exchange.report import ConversionReport, SourceReport, Tally
 from collector.exchange.selection import Selection
 from collector.exchange.source import Options, Source
 from collector.exchange.tasks import Output
 from collector.formats.registry import FORMATS
 from collector.schema.values import chosen_dtypes
 from collector.storage.folder import Folder, StorageOptions
-from collector.storage.locate import locate, locate_file
+from collector.storage.locate import locate_file
 
 __all__ = ["ConversionReport", "convert"]
 
@@ -125,18 +126,27 @@ def convert(
     _check_options(options)
     workers = None if workers is None else _checks.whole_number("workers", workers)
     into = storage_options if target_storage_options is None else target_storage_options
-    folder, where = locate(target, into), Location.of(target, into)
+    where = Location.of(target, into)
+    folder = where.folder
     extras = {key: value for key, value in export_options.items() if value is not None}
     format = _checked_format(format, folder, where, compression, extras, append)
     given = _listed(source)
-    places = [Location.of(item, storage_options) for item in given if _is_path(item)]
-    inner = [s for item in given if isinstance(item, Dataset) for s in item._catalog.sources]
-    refuse_overlap(where, places + [Location.of(str(s)) for s in inner if "://" not in str(s)])
+    places = [
+        place
+        for item in given
+        if isinstance(item, str | os.PathLike | Dataset)
+        for place in (
+            item._catalog.sources
+            if isinstance(item, Dataset)
+            else find_sources(item, storage_options)
+        )
+    ]
+    refuse_overlap(where, places)
 
     settings = asdict(options) | asdict(selection)
     settings |= {"ids": selection.ids and sorted(selection.ids), "export_options": extras}
     settings = {key: None if value is None else str(value) for key, value in settings.items()}
-    shown = [*map(identity, places), *map(str, inner)]
+    shown = [f"{identity(place.folder)}/{place.name or ''}" for place in places]
     described = {"sources": shown, "from": source_format, "format": format, **settings}
     destination = None
     if format == "d4rl" and where.suffix in (".h5", ".hdf5"):  # one file, which appears whole
@@ -199,8 +209,8 @@ def _store(
     imports = not all(isinstance(source, Native) for source in sources)
     if imports and not append and (strangers := present.keys() - job.met.keys()):
         raise ConversionError(
-            f"{destination.folder.path} holds {counted(len(strangers), 'episode')} that the "
-            "source no longer has: it changed after the conversion began. Delete the target "
+            f"{destination.folder.path} holds {_checks.counted(len(strangers), 'episode')} that "
+            "the source no longer has: it changed after the conversion began. Delete the target "
             "and convert again."
         )
     destination.finish()
@@ -258,15 +268,9 @@ def _report(
     return ConversionReport(reports, target, format, *counts, notes, dry_run)
 
 
-def _is_path(item: Any) -> bool:
-    return isinstance(item, str | os.PathLike)
-
-
 def _listed(source: Any) -> list[Any]:
     """The sources, where `source` may be one, several, or itself the episodes of one."""
-    if _is_path(source) or isinstance(source, Dataset | Mapping | bytes):
-        return [source]
-    if not isinstance(source, Iterable):
+    if isinstance(source, str | bytes | Dataset | Mapping) or not isinstance(source, Iterable):
         return [source]
     items = iter(source)
     first = list(itertools.islice(items, 1))

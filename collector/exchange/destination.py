@@ -16,24 +16,38 @@ from collector.exchange.files import Location
 from collector.schema.columns import FLAGS, Column
 from collector.schema.records import Part
 from collector.storage.folder import Folder
-from collector.storage.local import TEMPORARY_SUFFIX
+from collector.storage.local import TEMPORARY_SUFFIX, LocalFolder
 
 _UNDATED_SECONDS = 10**9  # a date before 2001 is one that a conversion counted out
 
 
-def identity(location: Location) -> str:
+def identity(folder: Folder) -> str:
     """The same text for every spelling of one place, without credentials."""
-    return os.path.realpath(location.path) if location.is_local else location.shown
+    return os.path.realpath(folder.path) if isinstance(folder, LocalFolder) else folder.path
 
 
-def refuse_overlap(target: Location, sources: Sequence[Location]) -> None:
-    for source in sources:
-        inside = source.is_file() and shard_names([source.name])
-        if identity(target) in (identity(source), inside and identity(source.parent)):
-            raise ConversionError(
-                f"The target {target} is or holds the source, and a conversion never changes its "
-                "source. Choose another folder."
-            )
+def refuse_overlap(target: Location, sources: Sequence[Shards]) -> None:
+    if identity(target.folder) in (identity(source.folder) for source in sources):
+        raise ConversionError(
+            f"The target {target} is or holds the source, and a conversion never changes its "
+            "source. Choose another folder."
+        )
+
+
+def held_names(folder: Folder) -> list[str]:
+    """What occupies a folder: all but hidden and temporary files."""
+    try:
+        return [n for n in folder.names() if n[0] != "." and not n.endswith(TEMPORARY_SUFFIX)]
+    except NotFoundError:
+        return []
+
+
+def open_catalog(folder: Folder) -> Catalog:
+    """The episodes in a folder, whether or not a conversion into it has finished."""
+    catalog = Catalog([Shards(folder)], None, 0, False)
+    catalog.restore([[]])  # A catalog that is open already heeds no marker.
+    catalog.refresh()
+    return catalog
 
 
 class Destination:
@@ -61,21 +75,16 @@ class Destination:
                     f"({', '.join(keys)}; see {marker.MARKER} there). Run that one again to "
                     "finish it, or choose another folder."
                 )
-        elif not append and (held := self._held()):
+        elif not append and (held := held_names(folder)):
             raise ConversionError(
                 f"{folder.path} is not empty (it holds {min(held)}). Choose another folder, or add "
                 "to this one with --append (append=True)."
             )
 
-    def _held(self) -> list[str]:
-        return [n for n in self._names if n[0] != "." and not n.endswith(TEMPORARY_SUFFIX)]
-
     def read_shards(self) -> None:
         """Learn which episodes are there, so that none is written twice."""
         if shard_names(self._names):
-            catalog = Catalog([Shards(self.folder)], None, 0, False)
-            catalog.restore([[]])  # as a dataset that is open already, which heeds no marker
-            catalog.refresh()
+            catalog = open_catalog(self.folder)
             self.records = {key: entry.part for key, entry in catalog.entries.items()}
             self.columns = [c for c in catalog.columns.values() if c.name not in FLAGS]
         if self.first is None:

@@ -10,7 +10,7 @@ from typing import Any
 from collector.dataset import marker
 from collector.dataset.dataset import Dataset
 from collector.dataset.listing import Source as Shards
-from collector.dataset.listing import find_sources, try_open
+from collector.dataset.listing import try_open
 from collector.errors import (
     CollectorError,
     ConversionError,
@@ -113,9 +113,12 @@ def open_sources(
                 f"{type(source).__name__}."
             )
         return [RLDS(source, options)]
-    (shards,) = find_sources(source, storage_options)
-    location = Location.of(source, storage_options)
+    return _open(Location.of(source, storage_options), format, options)
+
+
+def _open(location: Location, format: str | None, options: Options) -> list[Source]:
     is_folder = not location.is_file()
+    shards = Shards(location.folder) if is_folder else Shards(location.parent.folder, location.name)
     if is_folder and not location.is_folder():
         raise NotFoundError(f"{location} does not exist.")
     job = marker.read_marker(shards.folder) if is_folder else None
@@ -137,11 +140,7 @@ def open_sources(
         files = [file for file in location.files() if file.suffix in _CONTAINERS]
         if not files:
             raise ConversionError(f"{location} holds no npz or HDF5 file.")
-        return [
-            opened
-            for file in files
-            for opened in open_sources(f"{source}/{file.name}", stated, options, storage_options)
-        ]
+        return [opened for file in files for opened in _open(file, stated, options)]
     return [_open_native(location, shards, options, format, stated=stated is not None)]
 
 

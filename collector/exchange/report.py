@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from collector._checks import counted
 from collector.exchange.source import Episode
 
 
@@ -51,10 +52,6 @@ class ConversionReport:
         last += f" ({endings})" if endings else ""
         last += f"; the target had {self.present:,} of them already" if self.present else ""
         return "\n".join([*lines, f"{last}."])
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 @dataclass

@@ -25,6 +25,7 @@ from collector.storage.folder import Folder
 SECOND = 10**6
 #: The longest that converted episodes wait for their shard, and so what a crash can cost.
 _FLUSH_SECONDS = 30.0
+_QUEUE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Output:
         publisher = Publisher(
             self.folder, self.format, flush_seconds=_FLUSH_SECONDS, threads=threads, **self.options
         )
+        publisher.queue_bytes = _QUEUE_BYTES
         try:
             yield publisher
         except BaseException:

@@ -102,8 +102,13 @@ def is_empty(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and cell.strip().lower() in _EMPTY)
 
 
+def composed(text: str) -> str:
+    """Without outer spaces, and with accents joined to their letters, as macOS does not."""
+    return unicodedata.normalize("NFC", text.strip())
+
+
 def as_text(cells: Sequence[Any]) -> np.ndarray:
-    return np.array(["" if cell is None else str(cell).strip() for cell in cells], dtype=str)
+    return np.array(["" if cell is None else composed(str(cell)) for cell in cells], dtype=str)
 
 
 def as_numbers(cells: Sequence[Any], decimal: str | None) -> np.ndarray | None:

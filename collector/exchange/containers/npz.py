@@ -3,6 +3,7 @@
 import math
 import shutil
 import tempfile
+import threading
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,6 +15,10 @@ import numpy as np
 from collector.exchange.containers.arrays import Arrays
 from collector.exchange.files import Location
 from collector.exchange.rows import BLOCK_BYTES, TEXT, Lazy, Rows, streamed
+from collector.formats import npy
+
+#: numpy parses headers with `ast`, which fails under Python 3.11 when two threads are in it.
+_parsing = threading.Lock()
 
 
 @contextmanager
@@ -46,9 +51,8 @@ def open_npz(file: Location) -> Iterator[Arrays]:
 
 
 def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    if np.lib.format.read_magic(member) == (1, 0):
-        return np.lib.format.read_array_header_1_0(member)
-    return np.lib.format.read_array_header_2_0(member)
+    with _parsing:
+        return npy.read_header(member)[:3]
 
 
 def _native(values: np.ndarray) -> np.ndarray:

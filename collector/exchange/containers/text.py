@@ -207,7 +207,7 @@ def _csv(file: Location, text: IO[str], notes: list[str]) -> Iterator[_Batch]:
         header = (
             header[1:] if header[0] == "#" and separator == " " else [header[0][1:], *header[1:]]
         )
-    names = [name.strip() or f"Unnamed: {i}" for i, name in enumerate(header)]
+    names = [cells.composed(name) or f"Unnamed: {i}" for i, name in enumerate(header)]
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise ConversionError(f"{file} has two columns named {twice[0]!r}. Rename one of them.")
     needed = max(i for i, name in enumerate(header) if name.strip()) + 1

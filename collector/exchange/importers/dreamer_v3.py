@@ -101,7 +101,7 @@ class DreamerV3(Source):
         }
         self._observations = [n for n in names if n not in (*keys, *_FLAGS, "reward")]
         self._has_reward = "reward" in names
-        if stated is None and len(self._observations) > 1:
+        if stated is None and len(set(self._observations) - {"has_observation"}) > 1:
             self.notes.append(
                 f"Read as observations: {', '.join(self._observations)}. If some are actions, "
                 "name all of those with --map action=KEY,KEY."

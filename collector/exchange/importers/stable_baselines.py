@@ -46,7 +46,7 @@ class StableBaselines(FlatSource):
                     f"{self.file} keeps its observations in image files, but {file} is missing. "
                     "Put the folder of images beside the npz file."
                 )
-            return file.head(-1)
+            return file.content()
 
         files = mapped(paths, lambda names: np.array([content(n) for n in names], object), object)
         return decoded(self.file, "obs", files)

@@ -17,7 +17,7 @@ from collector.exchange.files import Location
 from collector.exchange.importers.flat import cut, open_flat
 from collector.exchange.importers.table_episodes import Boundaries
 from collector.exchange.importers.table_mapping import ROLES, Parts, fold, patterns
-from collector.exchange.rows import Columns, Lazy, Rows, join, length, mapped, view, zeros
+from collector.exchange.rows import Columns, Lazy, Rows, join, length, view, zeros
 from collector.exchange.source import Episode, Episodes, Options, Source, left_out
 
 _ARROW = (".parquet", ".pq", ".arrow", ".feather")
@@ -189,8 +189,7 @@ class Table(Source):
             final={name: columns[f"next/{name}"] for name in names} if bounds.has_next else None,
         )
         if "has_observation" in columns:
-            real = mapped(columns["has_observation"], lambda values: values != 0, bool)
-            steps.infos["has_observation"] = real
+            steps.infos["has_observation"] = columns["has_observation"]
         for position, (first, end) in enumerate(zip(bounds.starts, bounds.stops, strict=True)):
             label = f"{self.name}, the episode from row {bounds.row_number(first)}"
             notes: list[str] = []

@@ -55,7 +55,10 @@ class Boundaries:
                 if parts.keys and options.boundaries != "flags"
                 else np.union1d(starts, restarts)
             )
-        starts = self._split_on_flags(starts, stated=bool(parts.keys) or "is_first" in columns)
+        stated = bool(parts.keys) or "is_first" in columns
+        if "step" in columns and stated and options.boundaries != "flags":
+            self._refuse_steps(np.setdiff1d(restarts, starts), gaps[:0])
+        starts = self._split_on_flags(starts, stated=stated)
         if "step" in columns:
             self._refuse_steps(np.setdiff1d(restarts, starts), np.setdiff1d(gaps, starts))
         if self.has_next:

@@ -1,0 +1,93 @@
+"""split: copies a dataset into a training and a test folder."""
+
+import os
+from collections import Counter
+from typing import NamedTuple
+
+from collector._checks import counted
+from collector.dataset import marker
+from collector.dataset.dataset import Dataset
+from collector.dataset.listing import Sources
+from collector.errors import ConversionError
+from collector.exchange.convert import convert
+from collector.exchange.destination import held_names, identity, open_catalog, refuse_overlap
+from collector.exchange.files import Location
+from collector.exchange.job import Progress
+from collector.exchange.report import ConversionReport
+from collector.storage.folder import Folder, StorageOptions
+
+
+class SplitReport(NamedTuple):
+    train: ConversionReport
+    test: ConversionReport
+
+    def __str__(self) -> str:
+        return "\n".join(
+            f"{name}: {counted(side.episodes, 'episode')} and {counted(side.steps, 'step')}"
+            + f" {'would go' if side.dry_run else 'are'} in {side.target}"
+            for name, side in zip(("Train", "Test"), self, strict=True)
+        )
+
+
+def split(
+    source: Sources | Dataset,
+    train: str | os.PathLike[str],
+    test: str | os.PathLike[str],
+    fraction: float,
+    *,
+    seed: int = 0,
+    format: str | None = None,
+    compression: str | None = None,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+    storage_options: StorageOptions = None,
+) -> SplitReport:
+    """Copy about `fraction` of the episodes to the folder `test`, and the others to `train`.
+
+    The sides are those of `Dataset.split`, and the source stays as it is. The same call again
+    resumes, or adds what the source has gained; a folder that holds anything else is refused.
+    `format` is by default the source's.
+    """
+    data = (
+        source if isinstance(source, Dataset) else Dataset(source, storage_options=storage_options)
+    )
+    sides = data.split(fraction, seed)
+    places = [Location.of(target, storage_options) for target in (train, test)]
+    if identity(places[0].folder) == identity(places[1].folder):
+        raise ConversionError(f"Both sides would go to {places[0]}. Give each its own folder.")
+    for place in places:
+        refuse_overlap(place, data._catalog.sources)
+    appends = [_continues(place.folder, side) for place, side in zip(places, sides, strict=True)]
+    formats = Counter(entry.shard.format.name for entry in data._snapshot.entries)
+    format = format or max(formats, key=formats.__getitem__, default="npz")
+
+    def copy(index: int) -> ConversionReport:
+        def advance(done: int, total: int | None) -> None:
+            if progress is not None:
+                progress(done + index * len(sides[0]), len(data))
+
+        return convert(
+            sides[index],
+            (train, test)[index],
+            format,
+            append=appends[index],
+            compression=compression,
+            dry_run=dry_run,
+            progress=advance,
+            storage_options=storage_options,
+        )
+
+    return SplitReport(copy(0), copy(1))
+
+
+def _continues(folder: Folder, side: Dataset) -> bool:
+    """Whether the side is to be added to a folder that has some of it. Raises if it has others."""
+    if not held_names(folder):
+        return False
+    job, stored = marker.read_marker(folder), open_catalog(folder).entries
+    if stored.keys() - set(side._snapshot.ids) or (job is None and not stored):
+        raise ConversionError(
+            f"{folder.path} holds something other than this side of this split, which could mix "
+            "training and test episodes. Choose an empty folder."
+        )
+    return True if job is None else bool(job.get("append"))
