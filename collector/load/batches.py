@@ -23,7 +23,7 @@ class Transforms:
     """Applies one callable or a list of them. Those with an `rng` parameter share a generator."""
 
     def __init__(self, transform: Transform | Sequence[Transform] | None) -> None:
-        listed = transform if isinstance(transform, list | tuple) else [transform]
+        listed: Sequence[Any] = transform if isinstance(transform, list | tuple) else [transform]
         steps = [step for step in listed if step is not None]
         for step in steps:
             if not callable(step) or isinstance(step, type) and "__call__" in vars(step):
@@ -98,9 +98,9 @@ class Reader(NamedTuple):
         real = None
         if windows.pad:
             real = (row >= windows.first.take(episode)) & (row < windows.rows.take(episode))
-            addresses = snapshot.addresses(view.index.take(episode), row * real) * real
+            addresses = snapshot.addresses(view.order.take(episode), row * real) * real
         else:
-            addresses = snapshot.addresses(view.index.take(episode), row)
+            addresses = snapshot.addresses(view.order.take(episode), row)
         batch = snapshot.space.gather(addresses, self.columns, self.pool, self.memory)
         if real is not None:
             batch["mask"] = real

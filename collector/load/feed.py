@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from collector.dataset.dataset import Dataset
-from collector.errors import CollectorError, CollectorWarning, UsageError
+from collector.errors import CollectorWarning, TimedOutError, UsageError
 from collector.load import arguments
 from collector.load.source import Rules, Source, View
 from collector.storage.folder import StorageOptions
@@ -18,10 +18,6 @@ _FOLLOW_TIMEOUT = 60.0
 #: Unless told how often to look, listing takes at most one part in this many of the time.
 _LISTING_SHARE = 50
 _POLL_SECONDS = 0.05
-
-
-class TimedOutError(CollectorError, TimeoutError):
-    """Waiting for episodes took longer than allowed."""
 
 
 def mixture(data: Any, weights: Any) -> tuple[list[Any], tuple[float, ...]]:

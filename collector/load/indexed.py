@@ -98,7 +98,7 @@ class IndexedWindows:
         draw = Draw(episode, self._windows.starts.take(episode) + offset * self._stride)
         while True:
             view = self._current()
-            if (gone := view.index.take(episode) < 0).any():
+            if (gone := view.order.take(episode) < 0).any():
                 raise NotFoundError(
                     f"Episode {self._windows.ids[episode[gone][0]]} is no longer in "
                     f"{self._source.where}. Make a new dataset of the windows that are left."

@@ -25,11 +25,11 @@ class Rules(NamedTuple):
 
 
 class View(NamedTuple):
-    """`index` leads from the episodes of `windows` to those of `snapshot`."""
+    """`order` leads from the episodes of `windows` to those of `snapshot`."""
 
     snapshot: Snapshot
     windows: Windows
-    index: np.ndarray
+    order: np.ndarray
     #: The episodes that are shorter than a window, and how many of them have ended.
     skipped: list[str]
     skipped_finished: int
@@ -104,12 +104,12 @@ class Source:
         dataset, view = self.dataset, self.view
         if dataset is None or view is None or view.snapshot is not dataset._snapshot:
             return True
-        return self._pinned is not None and self._pinned_at != _refreshes(dataset)
+        return self._pinned is not None and self._pinned_at != dataset._refreshes
 
     def look(self) -> View | None:
         """Bring `view` up to date with the dataset, without touching the folder."""
         if self.dataset is not None and self.outdated():
-            if self._pinned_at != _refreshes(self.dataset):
+            if self._pinned_at != self.dataset._refreshes:
                 self._pinned = None
             snapshot = self.dataset._snapshot
             self.view = _view(snapshot, *self._visible(snapshot), self.rules)
@@ -158,7 +158,7 @@ class Source:
         lacking = self._lacking(wanted)
         if self.dataset is None or lacking:
             return lacking, 0
-        self._pinned, self._pinned_at = wanted, _refreshes(self.dataset)
+        self._pinned, self._pinned_at = wanted, self.dataset._refreshes
         return 0, len(self.dataset) - len(wanted)
 
     def _lacking(self, wanted: dict[str, tuple[int, bool]]) -> int:
@@ -236,7 +236,3 @@ def _newest_steps(steps: np.ndarray, finished: np.ndarray, capacity: int) -> np.
             kept[episode] = min(steps[episode], capacity // (len(order) - done))
             capacity -= int(kept[episode])
     return kept
-
-
-def _refreshes(dataset: Dataset) -> int:
-    return getattr(dataset, "_refreshes", dataset._seen)
