@@ -76,8 +76,11 @@ class Server:
             *("-volume.minFreeSpace=0", "-volume.preStopSeconds=0"),
             *(f"{flag}={port}" for flag, port in zip(ports, self._ports, strict=True)),
         ]
+        thrifty = {**os.environ, "GOGC": "400"}  # Trades memory for the cores that it shares.
         with open(self.folder / "log", "ab") as log:
-            self.process = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
+            self.process = subprocess.Popen(
+                command, cwd=self.folder, env=thrifty, stdout=log, stderr=log
+            )
         try:
             self._wait_until_writable()
         except BaseException:

@@ -6,6 +6,7 @@ one thread. So the client only signs, once for many reads of a shard, and this m
 
 import functools
 import http.client
+import re
 import socket
 import ssl
 import weakref
@@ -17,6 +18,13 @@ from collector.storage.remote_file import Piece
 from collector.storage.retries import TransientError
 
 _MOST_IDLE = 256
+_MOST_HEAD_BYTES = 2**16
+_STATUS = re.compile(rb"HTTP/1\.[01] (\d{3})")
+_HEADER = re.compile(
+    r"\n(content-length|content-range|etag|connection|transfer-encoding):[ \t]*([^\r]*)"
+)
+#: The status given to a reply that does not state its length. Such a server is left to s3fs.
+_UNREAD = 0
 
 
 class Target(NamedTuple):
@@ -59,7 +67,45 @@ def to_piece(reply: Reply, offset: int | None, size: int) -> Piece:
     if first > start or len(data) != max(0, min(size, total - start)):
         raise TransientError("the reply did not hold the bytes that were asked for", answered=True)
     tag = reply.headers.get("etag")
-    return Piece(data, start, total, tag and f"{total}:{tag}")
+    return Piece(data, start, total, tag and f"{total}:{tag.lower()}")
+
+
+class _Link:
+    """One connection. http.client would spend more on a reply's headers than on its body."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        self._socket, self._incoming = connected, connected.makefile("rb")
+        self.reusable = False
+
+    def exchange(self, request: bytes) -> Reply:
+        self.reusable = False
+        self._socket.sendall(request)
+        head = self._read_head()
+        if not (found := _STATUS.match(head)):
+            raise TransientError("the reply was not HTTP")
+        status, headers = int(found[1]), dict(_HEADER.findall(head.decode("latin-1").lower()))
+        length = headers.get("content-length", "").strip()
+        if "transfer-encoding" in headers or not length.isdecimal() or status < 200:
+            return Reply(status if status >= 400 else _UNREAD, headers, b"")
+        body = self._incoming.read(int(length))
+        if len(body) < int(length):
+            raise TransientError("the connection was cut in mid-reply", answered=True)
+        self.reusable = head.startswith(b"HTTP/1.1") and headers.get("connection") != "close"
+        return Reply(status, headers, body)
+
+    def _read_head(self) -> bytes:
+        head = b""
+        while not head.endswith(b"\r\n\r\n"):
+            more = self._incoming.peek()
+            if not more or len(head) > _MOST_HEAD_BYTES:
+                raise ConnectionError("the connection was closed without a reply")
+            end = (head + more).find(b"\r\n\r\n")
+            head += self._incoming.read(len(more) if end < 0 else end + 4 - len(head))
+        return head
+
+    def close(self) -> None:
+        self._incoming.close()
+        self._socket.close()
 
 
 class Connections:
@@ -70,7 +116,7 @@ class Connections:
     ) -> None:
         self._certificates = certificates
         self._connect_timeout, self._read_timeout = connect_timeout, read_timeout
-        self._idle: dict[tuple[str, str], list[socket.socket]] = {}
+        self._idle: dict[tuple[str, str], list[_Link]] = {}
         weakref.finalize(self, _close_all, self._idle).atexit = False
 
     def close(self) -> None:
@@ -92,7 +138,7 @@ class Connections:
                 pass  # Servers close connections that lie idle.
         return self._exchange(self._connect(target), request.encode(), idle)
 
-    def _connect(self, target: Target) -> socket.socket:
+    def _connect(self, target: Target) -> _Link:
         host, timeout = target.host, self._connect_timeout
         connection = (
             http.client.HTTPSConnection(host, timeout=timeout, context=_tls(self._certificates))
@@ -105,20 +151,13 @@ class Connections:
             connection.close()
             raise
         connection.sock.settimeout(self._read_timeout)
-        return connection.sock
+        return _Link(connection.sock)
 
-    def _exchange(self, link: socket.socket, request: bytes, idle: list[socket.socket]) -> Reply:
-        keep = False
+    def _exchange(self, link: _Link, request: bytes, idle: list[_Link]) -> Reply:
         try:
-            link.sendall(request)
-            with http.client.HTTPResponse(link, method="GET") as response:
-                response.begin()
-                headers = {name.lower(): value for name, value in response.getheaders()}
-                reply = Reply(response.status, headers, response.read())
-                keep = not response.will_close and len(idle) < _MOST_IDLE
-            return reply
+            return link.exchange(request)
         finally:
-            if keep:
+            if link.reusable and len(idle) < _MOST_IDLE:
                 idle.append(link)
             else:
                 link.close()
@@ -129,7 +168,7 @@ def _tls(certificates: str | None) -> ssl.SSLContext:
     return ssl.create_default_context(cafile=certificates)
 
 
-def _close_all(idle: dict[tuple[str, str], list[socket.socket]]) -> None:
+def _close_all(idle: dict[tuple[str, str], list[_Link]]) -> None:
     for links in idle.values():
         while links:
             links.pop().close()

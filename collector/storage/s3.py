@@ -6,6 +6,7 @@ import contextlib
 import math
 import os
 import ssl
+import threading
 import time
 import urllib.request
 from collections.abc import Callable, Coroutine, Iterable, Iterator
@@ -39,6 +40,7 @@ _TRANSIENT_CODES = frozenset(
 #: By process and options. A forked child keeps its parent's too: were they freed, they would take
 #: their sockets off the event loop that the two processes share.
 _clients: dict[tuple[int, str], "_Client"] = {}
+_locks: dict[int, threading.Lock] = {}
 
 
 class _Executor(concurrent.futures.ThreadPoolExecutor):
@@ -118,7 +120,8 @@ def _behind_proxy(target: Target) -> bool:
 class S3Store(Store):
     def __init__(self, options: dict[str, Any], retrier: Retrier) -> None:
         key = (os.getpid(), fsspec.utils.tokenize(sorted(options.items())))
-        self._client = _clients.get(key) or _clients.setdefault(key, _Client(options))
+        with _locks.setdefault(os.getpid(), threading.Lock()):
+            self._client = _clients.get(key) or _clients.setdefault(key, _Client(options))
         self._fs, self._retrier = self._client.fs, retrier
 
     def listing(self, path: str, attempt: Attempt) -> tuple[list[str], list[str]]:
@@ -251,10 +254,11 @@ class S3Store(Store):
     def _wait(self, request: Coroutine[Any, Any, Any], size: int = 0) -> Any:
         """Run a request to its end. s3fs has no timeout for a server that stops taking a body."""
         start, timeout = time.monotonic(), self._client.timeout
+        deadline = start + timeout + size / _SLOWEST
         future = asyncio.run_coroutine_threadsafe(request, self._client.loop)
         try:
             while not concurrent.futures.wait([future], timeout).done:
-                if time.monotonic() - start >= timeout + size / _SLOWEST:
+                if (timeout := min(timeout, deadline - time.monotonic())) <= 0:
                     raise TransientError("the request timed out")
                 self._retrier.report(start, "a transfer is slow or has stalled")
             return future.result()
