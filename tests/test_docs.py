@@ -1,0 +1,49 @@
+"""The code in the manual and in the notebooks runs."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+MISSING = re.compile(r"(ModuleNotFoundError|MissingDependencyError)\b.*")
+
+
+def skip_if_an_extra_is_missing(error):
+    if missing := MISSING.search(error):
+        pytest.skip(missing.group())
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda page: page.name
+)
+def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path):
+    (tmp_path / "page.py").write_text("\n".join(BLOCK.findall(page.read_text("utf-8"))), "utf-8")
+    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
+    if done.returncode:
+        skip_if_an_extra_is_missing(done.stderr)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "schema/README.md"], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text("utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+def test_a_notebook_runs(path, monkeypatch):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    notebook = nbformat.read(path, as_version=4)
+    try:
+        nbclient.execute(notebook, cwd=str(path.parent), timeout=600, kernel_name="python3")
+    except nbclient.exceptions.CellExecutionError as error:
+        skip_if_an_extra_is_missing(f"{error.ename}: {error.evalue}")
+        raise
+    assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")

@@ -1,0 +1,95 @@
+"""Promises of the package as a whole."""
+
+import importlib
+import inspect
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import collector
+
+ROOT = Path(__file__).parents[1]
+PINNED = Path(__file__).with_name("public_api.txt")
+MODULES = ["", ".envs", ".samplers", ".transforms", ".torch", ".ray"]
+
+
+def parameters(function):
+    signature = inspect.signature(function)
+    bare = [
+        p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"
+    ]
+    text = str(signature.replace(parameters=bare, return_annotation=signature.empty))
+    return re.sub(r"<class '([\w.]+)'>|<[^<>]*>", lambda match: match.group(1) or "...", text)
+
+
+def describe(name, value):
+    """One line for each public name, with the members that this package gives a class."""
+    if not inspect.isclass(value):
+        yield name + (parameters(value) if inspect.isfunction(value) else "")
+    elif issubclass(value, Exception):
+        yield f"{name}: {', '.join(base.__name__ for base in value.__bases__)}"
+    else:
+        ours = [base for base in value.__mro__ if base.__module__.startswith("collector")]
+        members = {key: item for base in reversed(ours) for key, item in vars(base).items()}
+        built = "__init__" in members and not getattr(value, "_is_protocol", False)
+        yield name + (parameters(value.__init__) if built else "")
+        for key, item in sorted(members.items()):
+            if not key.startswith("_"):
+                yield f"{name}.{key}" + (parameters(item) if inspect.isfunction(item) else "")
+
+
+def public_api():
+    for suffix in MODULES:
+        module = importlib.import_module(f"collector{suffix}")
+        for name in sorted(module.__all__):
+            yield from describe(f"collector{suffix}.{name}", getattr(module, name))
+
+
+def test_the_public_api_is_the_pinned_one():
+    """After adding to it, run this file to pin it again. Nothing pinned may change or go."""
+    pytest.importorskip("torch")
+    pytest.importorskip("ray")
+    assert list(public_api()) == PINNED.read_text().splitlines()
+
+
+def test_every_error_is_a_collector_error():
+    errors = [getattr(collector, name) for name in collector.__all__ if name.endswith("Error")]
+    assert len(errors) > 5 and all(issubclass(e, collector.CollectorError) for e in errors)
+
+
+def test_importing_loads_no_heavy_package():
+    script = "import sys, collector, collector.envs, collector.transforms; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert not loaded & {"h5py", "pyarrow", "torch", "dm_control", "ray", "jax", "av", "s3fs"}
+
+
+def test_every_scenario_has_a_test(shared):
+    listed = re.findall(r"^(\d+)\. ", (shared / "scenarios.md").read_text(), re.MULTILINE)
+    tests = "".join(file.read_text("utf-8") for file in ROOT.glob("tests/**/test_*.py"))
+    assert listed and set(listed) <= set(re.findall(r"# Scenario (\d+)", tests))
+
+
+def test_the_sample_dataset_is_sound_and_small():
+    assert collector.verify(ROOT / "data/sample").episodes == 3
+    assert collector.verify(ROOT / "data/sample").ok
+    assert sum(file.stat().st_size for file in (ROOT / "data/sample").iterdir()) < 2_000_000
+
+
+def test_a_wheel_holds_the_whole_package_and_nothing_else(tmp_path):
+    shutil.copytree(ROOT / "collector", tmp_path / "collector", ignore=lambda *_: ["__pycache__"])
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path)
+    expected = {f.relative_to(tmp_path).as_posix() for f in tmp_path.glob("collector/**/*.*")}
+    script = "from setuptools import build_meta; build_meta.build_wheel('dist')"
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, capture_output=True)
+    (wheel,) = tmp_path.glob("dist/*.whl")
+    assert {n for n in zipfile.ZipFile(wheel).namelist() if "dist-info" not in n} == expected
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(public_api()) + "\n")
