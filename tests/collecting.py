@@ -68,6 +68,13 @@ def homeward(observation):
     return -np.tanh(observation)
 
 
+def on_node(observation, annotate):
+    import ray
+
+    annotate(node=int(ray.get_runtime_context().get_node_id()[:8], 16))
+    return [0, 0]
+
+
 class Constant:
     def __init__(self, value=0.5):
         self.value = value
