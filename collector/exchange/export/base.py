@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 
 from collector.errors import CollectorError, ConversionError, SchemaError, StorageError
-from collector.exchange.export.workspace import Pipeline, Workspace
+from collector.exchange.export.workspace import ADVICE, Pipeline, Workspace
 from collector.exchange.rows import Columns, Lazy, Rows, mapped, row_bytes
 from collector.exchange.source import CUT_SHORT, Episode, left_out
 from collector.schema.columns import (
@@ -163,7 +163,7 @@ class Exporter(ABC):
         if self._dry_run:
             return
         with self._writing():
-            self._workspace = Workspace(self._folder)
+            self._workspace = Workspace(self._folder, self._options.get("filename", ""))
             self._cleanup.callback(lambda: self._workspace.close(self._finished))
             self._pipeline = Pipeline()
             self._cleanup.callback(self._pipeline.stop)
@@ -189,7 +189,7 @@ class Exporter(ABC):
     def _changed(self) -> ConversionError:
         return ConversionError(
             f"The unfinished export in {self._folder.path} was begun with other episodes or "
-            f"options, so it cannot be resumed. Delete it and convert again."
+            f"options, so it cannot be resumed. {ADVICE}"
         )
 
     @contextlib.contextmanager

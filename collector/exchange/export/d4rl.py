@@ -1,8 +1,5 @@
 """D4RL: one HDF5 file of flat arrays, with a row for each step."""
 
-import functools
-from collections import defaultdict
-
 import h5py
 import numpy as np
 
@@ -11,12 +8,13 @@ from collector.exchange.export import states
 from collector.exchange.export.base import has_final_observation, last_only
 from collector.exchange.export.hdf5 import (
     Hdf5Exporter,
+    chunk_rows,
     is_compressed,
     storable,
     stored_dtype,
     write_chunk,
 )
-from collector.exchange.rows import BLOCK_BYTES, Columns, Rows, blocks, length, row_bytes, view
+from collector.exchange.rows import BLOCK_BYTES, Columns, Rows, blocks, length, view
 from collector.exchange.source import Episode
 from collector.schema.columns import HAS_OBSERVATION
 
@@ -44,7 +42,7 @@ class D4rlExporter(Hdf5Exporter):
         elif len(self._observations) > 1:
             self._remarks.append(
                 "observations is a group with an array for each column, but most D4RL code expects "
-                "one array. The option flatten=True joins the states into one."
+                "one array. --flatten (flatten=True) joins the states into one."
             )
         elif self._observations != ["observ"]:
             self._remarks.append(f"The column {self._observations[0]} is stored as observations.")
@@ -56,8 +54,8 @@ class D4rlExporter(Hdf5Exporter):
         with_action = [name for key, name in self._infos.items() if _follows_action(key)]
         if others := [name for name in infos if name not in with_action]:
             self._remarks.append(
-                f"Stored in infos beside their observation, so without their last row, and a row "
-                f"after the action that they came with: {', '.join(others)}."
+                f"Stored in infos beside their observation, not their action, and without their "
+                f"last row: {', '.join(others)}."
             )
         if with_action:
             self._remarks.append(
@@ -69,7 +67,7 @@ class D4rlExporter(Hdf5Exporter):
             self._remarks.append(
                 "There are no next_observations, because the first episode lacks its final one."
             )
-        self._buffers: dict[str, list[np.ndarray]] = defaultdict(list)
+        self._buffers: dict[str, list[np.ndarray]] = {}
         self._buffered = 0
 
     def _review(self, episode: Episode) -> None:
@@ -109,32 +107,35 @@ class D4rlExporter(Hdf5Exporter):
         lowest = min(firsts.values())
         column = view(column, lowest, max(firsts.values()) + steps)
         firsts = {key: first - lowest for key, first in firsts.items()}
-        if is_compressed(column):
-            places = []
-            for key, first in firsts.items():
-                dataset = _extend(self._current(), key, column, steps)
-                places.append((dataset, len(dataset) - steps, first))
-            self._compress(column, 1, functools.partial(_store, places, steps))
-            return
         for start, block in blocks(column):
             for key, first in firsts.items():
-                rows = block[max(first - start, 0) : first + steps - start]
-                self._buffers[key].append(rows)
-                self._buffered += rows.nbytes + 128
+                if key not in self._buffers:
+                    # A part's chunks line up with those of the whole file, so they can be copied.
+                    lead = (self.steps - steps) % chunk_rows(block) if is_compressed(block) else 0
+                    self._buffers[key] = [np.zeros((lead, *block.shape[1:]), block.dtype)]
+                self._buffers[key].append(block[max(first - start, 0) : first + steps - start])
+            self._buffered += (block.nbytes + 128) * len(firsts)
             if self._buffered > 4 * BLOCK_BYTES:
-                self._write_buffers()
+                self._write_buffers(everything=False)
 
-    def _write_buffers(self) -> None:
+    def _write_buffers(self, everything: bool) -> None:
         for key, pieces in self._buffers.items():
             rows = np.concatenate(pieces)
-            dataset = _extend(self._current(), key, rows, len(rows))
-            if rows.size:
-                dataset[len(dataset) - len(rows) :] = storable(key, rows)
-        self._buffers.clear()
+            compressed = is_compressed(rows)
+            count = len(rows) - (
+                len(rows) % chunk_rows(rows) if compressed and not everything else 0
+            )
+            pieces[:], rows = [rows[count:].copy()], rows[:count]
+            dataset = _extend(self._current(), key, rows, count)
+            if compressed:
+                self._compress(dataset, len(dataset) - count, rows)
+            elif rows.size:
+                dataset[len(dataset) - count :] = storable(key, rows)
         self._buffered = 0
 
     def _flush(self) -> None:
-        self._write_buffers()
+        self._write_buffers(everything=True)
+        self._buffers.clear()
         super()._flush()
 
     def _append_part(self, file: h5py.File, part: h5py.File) -> None:
@@ -143,11 +144,16 @@ class D4rlExporter(Hdf5Exporter):
         for key in keys:
             if not isinstance(source := part[key], h5py.Dataset):
                 continue
-            target = _extend(file, key, source, len(source))
-            at, rest = len(target) - len(source), (0,) * (source.ndim - 1)
+            at, step = len(file[key]) if key in file else 0, source.chunks[0]
+            lead = at % step if source.compression else 0
+            target = _extend(file, key, source, len(source) - lead)
             if source.compression:
-                for row in range(len(source)):
-                    write_chunk(target, at + row, source.id.read_direct_chunk((row, *rest))[1])
+                if lead:
+                    shared = source[lead:step]
+                    target[at : at + len(shared)] = shared
+                for row in range(step if lead else 0, len(source), step):
+                    _, chunk = source.id.read_direct_chunk((row,) + (0,) * (source.ndim - 1))
+                    write_chunk(target, at - lead + row, chunk)
             elif source.size:
                 for start, block in blocks(source):
                     target[at + start : at + start + len(block)] = block
@@ -164,23 +170,15 @@ def _follows_action(key: str) -> bool:
 def _extend(file: h5py.File, key: str, like: Rows, rows: int) -> h5py.Dataset:
     """Return the array `key`, made if need be, with `rows` more rows."""
     if key not in file:
-        shape, compressed = like.shape[1:], is_compressed(like)
-        # With one row a chunk, chunks can be moved to any row of any array as they are.
-        step = 1 if compressed else max(1, min(4096, (1 << 17) // row_bytes(like)))
+        shape = like.shape[1:]
         file.create_dataset(
             key,
             (0, *shape),
             stored_dtype(like),
             maxshape=(None, *(n or None for n in shape)),
-            chunks=(step, *(n or 1 for n in shape)),
-            compression="gzip" if compressed else None,
+            chunks=(chunk_rows(like), *(n or 1 for n in shape)),
+            compression="gzip" if is_compressed(like) else None,
         )
     dataset = file[key]
     dataset.resize(length(dataset) + rows, axis=0)
     return dataset
-
-
-def _store(places: list[tuple[h5py.Dataset, int, int]], steps: int, row: int, chunk: bytes) -> None:
-    for dataset, at, first in places:
-        if 0 <= row - first < steps:
-            write_chunk(dataset, at + row - first, chunk)

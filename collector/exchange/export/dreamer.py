@@ -19,7 +19,7 @@ _HEX = re.compile(r"[0-9a-f]{32}")
 
 
 class PlanetExporter(NpzExporter):
-    shift = "none: row t holds the action that caused observation t"
+    shift = "none"
 
     def _plan(self, first: Episode) -> None:
         self._lose_environment()
@@ -89,11 +89,11 @@ class DreamerExporter(PlanetExporter):
         discrete = isinstance(space, spaces.Discrete)
         start, size = (int(space.start), int(space.n)) if discrete else (0, 0)  # type: ignore[union-attr]
         size = size if choice is None or choice is True else int(choice)
-        advice = "Give the number of actions as the option one_hot."
+        advice = "Give the number of actions with --one-hot N (one_hot=)."
         if size:
             self._remarks.append(
                 f"Actions {start} to {start + size - 1} are stored as one-hot float32 vectors, as "
-                f"Dreamer expects. The option one_hot=False keeps the integers."
+                f"Dreamer expects. --no-one-hot (one_hot=False) keeps the integers."
             )
         elif choice:
             raise UsageError(f"The source has no Discrete action space. {advice}")

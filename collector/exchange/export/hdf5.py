@@ -7,7 +7,6 @@ and those are joined at the end without compressing anything again.
 import functools
 import os
 from abc import abstractmethod
-from collections.abc import Callable
 from typing import Any
 
 import deflate
@@ -16,9 +15,9 @@ import numpy as np
 
 from collector.errors import ConversionError
 from collector.exchange.export.base import Exporter
-from collector.exchange.export.workspace import PREFIX
-from collector.exchange.rows import BLOCK_BYTES, Rows, length, row_bytes
+from collector.exchange.rows import Rows, length, row_bytes
 
+_CHUNK_BYTES = 256 << 10
 _COMPRESSED_ROW_BYTES = 4096  # Smaller rows are mostly floats, which hardly shrink.
 
 
@@ -37,27 +36,30 @@ class Hdf5Exporter(Exporter):
             self._file = h5py.File(self._path, "w", locking=False)
         return self._file
 
+    def _part_name(self, index: int) -> str:
+        return f"{self._workspace.prefix}part-{index:06d}"
+
     def _flush(self) -> None:
         self._pipeline.drain()
 
     def _seal(self) -> None:
         self._flush()
         self._file.close()
-        self._workspace.publish(self._path, _part_name(self._state["parts"]))
+        self._workspace.publish(self._path, self._part_name(self._state["parts"]))
         self._state["parts"] += 1
 
     def _assemble(self, name: str) -> int:
         """Publish all parts as the file `name`, and return its size."""
+        self._flush()
         if self._state["parts"] and self._file:
             self._seal()
             self._save(self.episodes)
-        self._flush()
         file = self._current()
         for index in range(self._state["parts"]):
-            if not self._folder.is_file(_part_name(index)):
+            if not self._folder.is_file(self._part_name(index)):
                 raise self._changed()
             with (
-                self._workspace.local_copy(_part_name(index)) as path,
+                self._workspace.local_copy(self._part_name(index)) as path,
                 h5py.File(path, "r", locking=False) as part,
             ):
                 self._append_part(file, part)
@@ -69,18 +71,22 @@ class Hdf5Exporter(Exporter):
     @abstractmethod
     def _append_part(self, file: h5py.File, part: h5py.File) -> None: ...
 
-    def _compress(self, column: Rows, step: int, store: Callable[[int, bytes], object]) -> None:
-        """Have each `step` rows compressed as an HDF5 chunk and stored with their first row."""
+    def _compress(self, dataset: h5py.Dataset, at: int, column: Rows) -> None:
+        """Have the column stored in a gzip dataset from row `at`, where a chunk must begin."""
+        step = dataset.chunks[0]
 
-        def store_all(start: int, chunks: list[bytes]) -> None:
+        def store(start: int, chunks: list[bytes]) -> None:
             for index, chunk in enumerate(chunks):
-                store(start + index * step, chunk)
+                write_chunk(dataset, at + start + index * step, chunk)
 
-        stride = step * max(1, BLOCK_BYTES // 4 // (step * row_bytes(column)))
-        for start in range(0, length(column), stride):
-            block = column[start : min(start + stride, length(column))]
+        for start in range(0, length(column), 4 * step):
+            block = column[start : min(start + 4 * step, length(column))]
             job = functools.partial(_gzip_chunks, block, step)
-            self._pipeline.submit(job, block.nbytes, functools.partial(store_all, start))
+            self._pipeline.submit(job, block.nbytes, functools.partial(store, start))
+
+
+def chunk_rows(column: Rows) -> int:
+    return max(1, min(4096, _CHUNK_BYTES // row_bytes(column)))
 
 
 def is_compressed(column: Rows) -> bool:
@@ -112,7 +118,3 @@ def _gzip_chunks(block: np.ndarray, step: int) -> list[bytes]:
     size = step * block[0].nbytes
     pieces = (block[start : start + step].tobytes() for start in range(0, len(block), step))
     return [bytes(deflate.zlib_compress(piece.ljust(size, b"\0"), 6)) for piece in pieces]
-
-
-def _part_name(index: int) -> str:
-    return f"{PREFIX}part-{index:06d}"

@@ -52,9 +52,7 @@ class LeRobotExporter(Exporter):
         fps: Any = self._options.get("fps", first.metadata.get("fps"))
         if not _is_rate(fps):
             fps = DEFAULT_FPS
-            self._remarks.append(
-                f"Timestamps assume {fps} steps a second; the option fps sets that."
-            )
+            self._remarks.append(f"Timestamps assume {fps} steps a second; --fps (fps=) sets that.")
         self._fps = int(fps) if fps == int(fps) else float(fps)
         self._joined: list[str] = []
         if self._options.get("flatten"):
@@ -110,7 +108,7 @@ class LeRobotExporter(Exporter):
             states.is_state(self._columns[name]) for name in self._observations
         ):
             self._remarks.append(
-                f"There is no {_STATE}, which LeRobot's policies read. The option flatten=True "
+                f"There is no {_STATE}, which LeRobot's policies read. --flatten (flatten=True) "
                 f"joins the states into it."
             )
 
@@ -133,7 +131,7 @@ class LeRobotExporter(Exporter):
         if has_final_observation(episode):
             self._count("Not carried: the final observation")
         if not self._task(episode):
-            self._count("The task is stored as 'unknown'; the option task describes it")
+            self._count("The task is stored as 'unknown'; --task (task=) describes it")
 
     def _task(self, episode: Episode) -> str | None:
         spec = self._layout.env_spec or {}
@@ -186,9 +184,8 @@ class LeRobotExporter(Exporter):
             self._pipeline.submit(job, size, functools.partial(self._collect, row["moments"]))
 
     def _encode(self, block: Arrays) -> tuple[pa.Table, dict[str, tables.Moments]]:
-        features = self._features.items()
-        table = pa.table({key: tables.to_arrow(column, block[key]) for key, column in features})
-        return table, {key: tables.moments(c, block[key]) for key, c in features if not c.text}
+        moments = {k: tables.moments(c, block[k]) for k, c in self._features.items() if not c.text}
+        return tables.to_table(self._features, block), moments
 
     def _collect(self, own: Any, encoded: tuple[pa.Table, dict[str, tables.Moments]]) -> None:
         table, moments = encoded

@@ -36,7 +36,11 @@ def feature(column: Column) -> dict[str, Any]:
     return {"dtype": dtype, "shape": stored_shape(column), "names": None}
 
 
-def to_arrow(column: Column, values: np.ndarray) -> pa.Array:
+def to_table(features: Mapping[str, Column], rows: Mapping[str, np.ndarray]) -> pa.Table:
+    return pa.table({key: _array(column, rows[key]) for key, column in features.items()})
+
+
+def _array(column: Column, values: np.ndarray) -> pa.Array:
     if is_picture(column):
         frames = pa.array(map(_png, values), pa.binary())
         paths = pa.nulls(len(frames), pa.string())

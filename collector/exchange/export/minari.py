@@ -1,6 +1,5 @@
 """Minari's HDF5 storage: a group for each episode, and `metadata.json` beside the file."""
 
-import functools
 import json
 import os
 import re
@@ -15,19 +14,18 @@ from collector.exchange.export import minari_spaces
 from collector.exchange.export.base import has_final_observation, last_only
 from collector.exchange.export.hdf5 import (
     Hdf5Exporter,
+    chunk_rows,
     is_compressed,
     storable,
     stored_dtype,
-    write_chunk,
 )
-from collector.exchange.rows import Columns, Rows, blocks, length, row_bytes, view, whole
+from collector.exchange.rows import Columns, Rows, block_rows, blocks, length, view, whole
 from collector.exchange.source import Episode
 from collector.schema.columns import HAS_OBSERVATION
 
 #: Minari refuses a version that it does not know, and older ones may take frames for JPEG.
 MINARI_VERSION = "0.5.4"
 _DATASET_ID = re.compile(r"([-\w]+/)*[-\w]+-v\d+")
-_CHUNK_BYTES = 256 << 10
 _STATISTICS = ("sum", "mean", "std", "min", "max")
 _OWN_ATTRIBUTES = {"id", "seed", "total_steps", *(f"rewards_{name}" for name in _STATISTICS)}
 
@@ -117,16 +115,18 @@ class MinariExporter(Hdf5Exporter):
 
     def _store(self, group: h5py.Group, path: str, column: Rows) -> None:
         if is_compressed(column):
-            step = max(1, min(length(column), _CHUNK_BYTES // row_bytes(column)))
-            chunks = (step, *column.shape[1:])
+            chunks = (min(length(column), chunk_rows(column)), *column.shape[1:])
             dataset = group.create_dataset(
                 path, column.shape, column.dtype, chunks=chunks, compression="gzip"
             )
-            self._compress(column, step, functools.partial(write_chunk, dataset))
-            return
-        dataset = group.create_dataset(path, column.shape, stored_dtype(column))
-        for start, block in blocks(column) if dataset.size else ():
-            dataset[start : start + len(block)] = storable(path, block)
+            self._compress(dataset, 0, column)
+        elif length(column) <= block_rows(column):
+            values = storable(path, whole(column))
+            group.create_dataset(path, dtype=stored_dtype(column), data=values)
+        else:
+            dataset = group.create_dataset(path, column.shape, stored_dtype(column))
+            for start, block in blocks(column) if dataset.size else ():
+                dataset[start : start + len(block)] = storable(path, block)
 
     def _append_part(self, file: h5py.File, part: h5py.File) -> None:
         for name in part:
@@ -163,7 +163,10 @@ def _attributes(metadata: Mapping[str, Any], prefix: str = "") -> tuple[dict[str
     lost: list[str] = []
     for key, value in metadata.items():
         name = prefix + key
-        if not key or not key.isprintable() or "/" in key or name in _OWN_ATTRIBUTES:
+        steps = key.split("/")
+        # Minari nests names at their slashes, which fails below a name that has a value.
+        taken = any("/".join(steps[:depth]) in metadata for depth in range(1, len(steps)))
+        if taken or not key or not key.isprintable() or name.split("/")[0] in _OWN_ATTRIBUTES:
             # The statistics of an episode that came from Minari are worked out again.
             lost += [name] * (not name.startswith("rewards_"))
         elif isinstance(value, Mapping) and value:
@@ -178,8 +181,11 @@ def _attributes(metadata: Mapping[str, Any], prefix: str = "") -> tuple[dict[str
 
 def _is_attribute(value: Any) -> bool:
     if isinstance(value, list):
-        alike = len(set(map(type, value))) == 1 and not isinstance(value[0], list)
-        return alike and len(value) <= 1024 and all(map(_is_attribute, value))
+        items = np.array(value, object).ravel().tolist()
+        kinds = set(map(type, items))
+        alike = kinds in ({float}, {bool}) or (kinds == {int} and max(map(abs, items)) < 2**63)
+        texts = kinds == {str} and items == value and all(map(_is_attribute, items))
+        return (alike or texts) and len(items) <= 2048
     if isinstance(value, str):
         return "\0" not in value
     return isinstance(value, float) or isinstance(value, int) and -(2**63) <= value < 2**64

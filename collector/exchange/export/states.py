@@ -17,6 +17,9 @@ def check_flatten(options: Mapping[str, Any]) -> None:
 
 
 def is_state(column: Column) -> bool:
+    # Dreamer stores these beside its observations, and a state with them would give the end away.
+    if column.name in ("discount", "done", "logprob") or column.name.startswith("log_"):
+        return False
     return not column.text and not (column.dtype == np.uint8 and len(column.shape) >= 2)
 
 

@@ -1,6 +1,7 @@
 """An export's threads and working files."""
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
@@ -15,9 +16,8 @@ from collector.errors import ConversionError, NotFoundError
 from collector.storage.folder import Folder
 from collector.storage.local import TEMPORARY_SUFFIX, LocalFolder
 
-PREFIX = ".export-"
-_PROGRESS = PREFIX + "progress"
-_QUEUED_BYTES = 64 << 20
+ADVICE = "Delete what it wrote, with the hidden .export-* files, or choose another target."
+_QUEUED_BYTES = 32 << 20
 _QUEUED_JOBS = 256
 
 
@@ -35,7 +35,7 @@ class Pipeline:
         """Queue a job that holds `size` bytes, waiting while too many are held."""
         self._queue.append((self._pool.submit(job), size, then))
         self._bytes += size
-        while self._bytes > _QUEUED_BYTES or len(self._queue) > _QUEUED_JOBS:
+        while len(self._queue) > (2 if self._bytes > _QUEUED_BYTES else _QUEUED_JOBS):
             self._collect()
 
     def drain(self) -> None:
@@ -58,11 +58,15 @@ class Workspace:
     """Hidden files in the target: the progress so far, and local files that are being written.
 
     For a target that is not on a local disk, the latter are in the system's temporary folder.
+    Exports with different labels can share a folder, and none touches a file of anyone else.
     """
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, label: str) -> None:
         self.folder = folder
+        self.prefix = f".export-{hashlib.blake2b(label.encode(), digest_size=4).hexdigest()}-"
+        self._progress = self.prefix + "progress"
         folder.create()
+        self._found = set(self.names())
         self._local = isinstance(folder, LocalFolder)
         self._scratch = folder if self._local else LocalFolder(tempfile.mkdtemp(prefix="collector"))
 
@@ -74,27 +78,24 @@ class Workspace:
 
     def load(self) -> dict[str, Any] | None:
         try:
-            progress = json.loads(self.folder.read_all(_PROGRESS))
+            progress = json.loads(self.folder.read_all(self._progress))
         except NotFoundError:
             return None
         except ValueError:
             progress = None
         if not isinstance(progress, dict):
             raise ConversionError(
-                f"{self.folder.where(_PROGRESS)} is damaged, so the export cannot be resumed. "
-                f"Delete {self.folder.path} and convert again."
+                f"{self.folder.where(self._progress)} is damaged, so the export cannot be resumed. "
+                f"{ADVICE}"
             )
-        for name in self.names():
-            if name.endswith(TEMPORARY_SUFFIX):
-                self.folder.remove(name)
         return progress
 
     def save(self, progress: dict[str, Any]) -> None:
-        self.folder.publish(_PROGRESS, json.dumps(progress).encode())
+        self.publish_bytes(json.dumps(progress).encode(), self._progress)
 
     def temporary(self) -> str:
         """Return a fresh local path, to be written and then published."""
-        return self._scratch.where(f"{PREFIX}{os.urandom(8).hex()}{TEMPORARY_SUFFIX}")
+        return self._scratch.where(f"{self.prefix}{os.urandom(8).hex()}{TEMPORARY_SUFFIX}")
 
     def publish(self, path: str, name: str) -> None:
         """Make the temporary file at `path` appear as `name`, which may be in a subfolder."""
@@ -125,10 +126,12 @@ class Workspace:
             shutil.rmtree(self._scratch.path, ignore_errors=True)
         if finished:
             # First, or a crash here would leave progress that counts on deleted parts.
-            self.folder.remove(_PROGRESS)
-        for name in self.names() if finished or self._local else ():
-            if name.startswith(PREFIX) and (finished or name.endswith(TEMPORARY_SUFFIX)):
+            self.folder.remove(self._progress)
+        for name in self.names():
+            if name.startswith(self.prefix) and (finished or name.endswith(TEMPORARY_SUFFIX)):
                 self.folder.remove(name)
+        if not finished and {*self.names()} - self._found == {self._progress}:
+            self.folder.remove(self._progress)  # There is nothing to resume.
 
     def _parent(self, name: str) -> tuple[Folder, str]:
         folder = self.folder
