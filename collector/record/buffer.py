@@ -3,6 +3,8 @@
 import atexit
 import contextlib
 import operator
+import os
+import struct
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
@@ -19,10 +21,7 @@ from collector.record.layout import RowLayout
 from collector.record.tracks import Track
 from collector.record.trackset import TrackSet
 from collector.schema import records
-from collector.schema.columns import (
-    HAS_OBSERVATION,
-    Column,
-)
+from collector.schema.columns import DTYPES, HAS_OBSERVATION, Column
 from collector.schema.environment import Environment
 from collector.schema.records import Part
 from collector.schema.values import as_metadata, flatten
@@ -33,6 +32,7 @@ DEFAULT_BUFFER_BYTES = 2**28
 UNOBSERVED = object()
 Ending = tuple[bool, bool]
 CUT_SHORT: Ending = (False, False)
+_pack_float32 = struct.Struct("<f").pack
 
 
 class EpisodeBuffer:
@@ -62,6 +62,9 @@ class EpisodeBuffer:
         #: The columns that `_part_rows` was worked out for.
         self._sized: object = False
         self._part_rows = 2
+        #: `_part_rows` if rows hold just one array, one action and a float32 reward; else 0.
+        self._plain_rows = 0
+        self._spare_ids: list[str] = []
         #: Whether `step` may be called, and whether the episode may be annotated and tagged.
         self.running = self.current = False
         self._forget()
@@ -92,13 +95,14 @@ class EpisodeBuffer:
         self._next_row: dict[Track, Any] = {}
         self._inherited_rows = -1
         for track in self._tracks:
-            track.clear()
+            if track.data:
+                track.clear()
 
     def after_fork(self) -> None:
         """The original stores what it has. A copy stores the episode only if it goes on with it."""
         if self._id or not self.running:
             self._forget()
-        self._inherited_rows = self._rows
+        self._inherited_rows, self._spare_ids = self._rows, []
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_sent": None, "_for_callback": []}
@@ -123,11 +127,7 @@ class EpisodeBuffer:
         self._group, self._metadata = group, dict(metadata) if metadata else {}
         layout = self._layout
         try:
-            for track, leaf in zip(
-                self._observation, layout.observation.leaves(observation), strict=True
-            ):
-                encoded = track.encode(leaf, stepping=False)
-                track.data += encoded
+            self._put_observation(observation, False)
             if layout.may_echo:
                 layout.check_echoes(observation, reward=0, is_first=1, is_last=0, is_terminal=0)
             if layout.info_keys:
@@ -158,6 +158,25 @@ class EpisodeBuffer:
         info: Mapping[str, Any],
     ) -> None:
         """Add a row. If a value is refused, the episode is cut short before this step."""
+        # The commonest step costs a third as much without the calls below.
+        if (
+            self._rows < self._plain_rows
+            and terminated is False
+            and truncated is False
+            and type(observation) is np.ndarray
+            and observation.dtype is (track := self._observation[0]).dtype
+            and observation.shape == track.shape
+            and isinstance(reward, float)
+            and -3e38 < reward < 3e38
+            and not self._next_row
+            and self.tracks.columns is self._sized
+        ):
+            track.data += observation.tobytes()
+            self._action[0].data += action[0]
+            self._reward.data += _pack_float32(reward)
+            self._sent = None
+            self._rows += 1
+            return
         full = self._rows >= self._part_rows
         if full:
             self._send()
@@ -165,16 +184,8 @@ class EpisodeBuffer:
         try:
             if observation is UNOBSERVED:
                 self._repeat_observation()
-            elif layout.observation.is_leaf:
-                track = self._observation[0]
-                encoded = track.encode(observation)
-                track.data += encoded
             else:
-                for track, leaf in zip(
-                    self._observation, layout.observation.leaves(observation), strict=True
-                ):
-                    encoded = track.encode(leaf)
-                    track.data += encoded
+                self._put_observation(observation, True)
             if len(action) == 1:
                 self._action[0].data += action[0]
             else:
@@ -269,6 +280,17 @@ class EpisodeBuffer:
         if not self.current:
             raise UsageError(f"{method}() needs an episode. Call it after reset().")
 
+    def _put_observation(self, observation: Any, stepping: bool) -> None:
+        tree = self._layout.observation
+        if tree.is_leaf:
+            track = self._observation[0]
+            encoded = track.encode(observation, stepping)
+            track.data += encoded
+            return
+        for track, leaf in zip(self._observation, tree.leaves(observation), strict=True):
+            encoded = track.encode(leaf, stepping)
+            track.data += encoded
+
     def _put_infos(self, info: Mapping[str, Any], stepping: bool) -> None:
         for key in self._layout.info_keys:
             if key in info:
@@ -291,6 +313,10 @@ class EpisodeBuffer:
     def _admit(self) -> tuple[Column, ...]:
         columns = self._sized = self.tracks.admit()
         self._part_rows = max(2, self._part_bytes // self.tracks.row_bytes)
+        layout, reward = self._layout, self._reward
+        plain = layout.observation.is_leaf and layout.action.is_leaf and not layout.info_keys
+        plain = plain and reward.dtype is DTYPES["float32"] and reward.shape == ()
+        self._plain_rows = self._part_rows if plain and not columns[0].text else 0
         return columns
 
     def _settle(self) -> None:
@@ -300,21 +326,36 @@ class EpisodeBuffer:
     def _send(self, hold: bool = False) -> None:
         """Hand over the buffered rows. Until they are queued, nothing is changed or lost."""
         columns, rows = self.tracks.columns or self._admit(), self._rows
-        arrays = {track.name: track.rows(rows) for track in self._tracks}
+        arrays = {}
+        for track in self._tracks:
+            arrays[track.name] = track.rows(rows)
         if not self._id:
-            self._id, self._created = records.new_id(), records.now()
-        total = self._total + records.sum_rewards(arrays["reward"][self._counted :])
+            self._spare_ids = self._spare_ids or new_ids(64)
+            self._id, self._created = self._spare_ids.pop(), records.now()
+        rewards, before = arrays["reward"], (self._total, self._counted)
+        total = self._total + records.sum_rewards(rewards[1:] if self._counted else rewards)
+        terminated, truncated = self._ending or CUT_SHORT
         part = Part(
-            *(self._id, self._created, self._start, rows, self._ending is not None, self._revision),
-            *(total, *(self._ending or CUT_SHORT), self._seed, self._group, self._metadata),
+            self._id,
+            self._created,
+            self._start,
+            rows,
+            self._ending is not None,
+            self._revision,
+            total,
+            terminated,
+            truncated,
+            self._seed,
+            self._group,
+            self._metadata,
             self._environment,
         )
-        chunk = Chunk(columns, arrays, [part])
-        if self._publisher:
+        chunk, stop = Chunk(columns, arrays, [part]), self._start + rows
+        if self._publisher is not None:
             self._publisher.enqueue(chunk, hold=hold)
-        self._before_sent = (self._total, self._counted)
-        self._sent, self._start, self._rows = chunk, self._start + rows, 0
-        self._total, self._counted = total, 0
+        self._before_sent = before
+        # One statement, so that Ctrl-C comes before it or after.
+        self._sent, self._start, self._rows, self._total, self._counted = chunk, stop, 0, total, 0
         for track in self._tracks:
             track.clear()
         if self._on_episode is not None and not self._called_back:
@@ -347,13 +388,18 @@ class EpisodeBuffer:
             for track in self._tracks:
                 track.clear()
             raise
-        self._revision, (self._total, self._counted) = revision, sums
-        self._sent, self._start, self._rows = None, self._start - rows, rows
+        self._revision, start = revision, self._start - rows
+        self._sent, self._start, self._rows, (self._total, self._counted) = None, start, rows, sums
 
     def _call_back(self) -> None:
         chunks, self._for_callback, self._called_back = self._for_callback, [], True
         if self._on_episode is not None:
             call_back(self._on_episode, self._wants_record, chunks)
+
+
+def new_ids(count: int) -> list[str]:
+    """As `records.new_id`, with one system call for all."""
+    return os.urandom(16 * count).hex(" ", 16).split()
 
 
 def _flag(name: str, value: Any) -> bool:

@@ -92,7 +92,8 @@ class CollectDataset(gymnasium.Wrapper):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None, **kwargs: Any
     ) -> Any:
         """Start an episode. `blocking=False` passes to an `Async` environment."""
-        self._catch_up()
+        if self._promise is not None or (self._publisher and self._publisher.error is not None):
+            self._catch_up()
         was_running = self._buffer.running
         self._buffer.finish()
         if was_running and self._publisher:
@@ -115,12 +116,13 @@ class CollectDataset(gymnasium.Wrapper):
             result: Any = self.env.step(action, **kwargs) if kwargs else self.env.step(action)
             if kwargs and callable(result):
                 return self._defer(result, functools.partial(buffer.step, copy))
-            if len(result) != 5:
+            try:
+                observation, reward, terminated, truncated, info = result
+            except ValueError:
                 raise UsageError(
                     f"step returned {len(result)} values, not Gymnasium's 5. Wrap an old Gym "
                     f"environment in collector.envs.OldGymWrapper."
-                )
-            observation, reward, terminated, truncated, info = result
+                ) from None
             buffer.step(copy, observation, reward, terminated, truncated, info)
         except KeyboardInterrupt:  # The step may have been taken, so no row may follow this gap.
             buffer.finish()

@@ -64,7 +64,7 @@ class Track:
                     self._scalars += (float, np.float64)
                 self._code = _CODES[dtype.name]
 
-    def encode(self, value: Any, *, stepping: bool = True) -> Any:
+    def encode(self, value: Any, stepping: bool = True) -> Any:
         """Return a copy of `value` to add to `data`, or raise SchemaError."""
         kind = type(value)
         if kind is np.ndarray:
@@ -140,12 +140,12 @@ class Track:
         """The first `count` rows. They share the track's memory, so `clear` must follow."""
         if len(self.data) != count * self.stride:
             self.resize(count)
-        if isinstance(self.data, list):
+        if type(self.data) is list:
             return np.array(self.data, str)
-        return np.ndarray((count, *(self.shape or ())), self.dtype, self.data)
+        return np.ndarray((count,) + (self.shape or ()), self.dtype, self.data)
 
     def clear(self) -> None:
-        self.data = type(self.data)()
+        self.data = [] if type(self.data) is list else bytearray()
 
     def restore(self, rows: np.ndarray | None) -> None:
         """Start again from a copy of rows that `rows` gave."""
@@ -157,10 +157,18 @@ class Track:
 class BatchTrack(Track):
     """A track that checks and copies many rows at once, and leaves keeping them to the caller."""
 
-    def encode(self, value: Any, *, stepping: bool = True) -> np.ndarray:
+    def encode(self, value: Any, stepping: bool = True) -> np.ndarray:
         """Return a copy of the rows in the array `value`, or raise SchemaError."""
-        if value.dtype is self._array_dtype and value.shape[1:] == self.shape:
-            return value.copy()
+        dtype = self._array_dtype
+        if dtype is not None and value.shape[1:] == self.shape:
+            if value.dtype is dtype:
+                return value.copy()
+            if self._rounding and dtype.kind == value.dtype.kind == "f":
+                try:
+                    with np.errstate(all="ignore", over="raise"):
+                        return value.astype(dtype)
+                except FloatingPointError:
+                    pass
         array = as_array(self.name, value.tolist() if value.dtype == object else value)
         if not self.settled or array.shape[1:] != self.shape:
             self._convert(array[0, ...], stepping)

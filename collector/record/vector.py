@@ -65,6 +65,8 @@ class CollectVectorDataset(VectorWrapper):
             )
         super().__init__(envs)
         self.autoreset_mode = api.find_mode(envs, autoreset_mode)
+        self._same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
+        self._disabled = self.autoreset_mode is AutoresetMode.DISABLED
         spaces = envs.single_observation_space, envs.single_action_space
         self._layout = RowLayout(*spaces, info_keys=info_keys, dtypes=dtypes, exclude=exclude)
         self._publisher = None
@@ -120,7 +122,8 @@ class CollectVectorDataset(VectorWrapper):
         with log.lock:
             batch = self._batch = self._whose(info)
             self._seeds |= {env: seeds[env] for env in np.flatnonzero(mask).tolist()}
-            self._begin(batch, mask[batch], self._leaves(observation), info, stepping=False)
+            if len(rows := np.flatnonzero(mask[batch])):
+                self._begin(mask[batch], rows, self._leaves(observation), info)
             if self._layout.may_echo and mask.all():
                 self._layout.check_echoes(observation, **_FIRST_ROW)
             late = mask.copy()
@@ -136,12 +139,9 @@ class CollectVectorDataset(VectorWrapper):
         log, publisher, count = self._log, self._publisher, self._count
         if self._stepping or (publisher is not None and publisher.error is not None):
             self._catch_up()
-        values = {
-            track.name: track.encode(as_batch(track.name, leaf, count))
-            for track, leaf in zip(
-                log.tracks.action, self._layout.action.leaves(actions), strict=True
-            )
-        }
+        values = {}
+        for track, leaf in zip(log.tracks.action, self._layout.action.leaves(actions), strict=True):
+            values[track.name] = track.encode(as_batch(track.name, leaf, count))
         if self._annotations:
             values |= self._annotations
             self._annotations = {}
@@ -226,6 +226,8 @@ class CollectVectorDataset(VectorWrapper):
 
     def _leaves(self, observation: Any) -> list[np.ndarray]:
         tree = self._layout.observation
+        if tree.is_leaf:
+            return [as_batch(tree.name, observation, self._count)]
         return [
             as_batch(column.name, leaf, self._count)
             for column, leaf in zip(tree.columns, tree.leaves(observation), strict=True)
@@ -254,57 +256,46 @@ class CollectVectorDataset(VectorWrapper):
         leaves = self._leaves(observation)
         for track, leaf in zip(tracks.observation, leaves, strict=True):
             values[track.name] = track.encode(leaf)
-        restarted = self.autoreset_mode is AutoresetMode.SAME_STEP and 1 in ended.tobytes()
-        if restarted:
-            self._put_finals(values, leaves, info, ended)
+        restarted = ended.nonzero()[0] if self._same_step and 1 in ended.tobytes() else None
+        if restarted is not None:
+            self._put_finals(values, leaves, info, ended, restarted)
         elif layout.info_keys:
             self._put_infos(values, info, np.ones(count, bool))
         if layout.may_echo:
-            self._check_echoes(observation, values["reward"], first, terminated, ended, restarted)
+            self._check_echoes(observation, values["reward"], first, terminated, ended)
         if tracks.columns is None:
             log.admit()
         seeds = self._take_seeds(batch, first) if self._seeds else None
-        log.append(batch, (first, terminated, truncated), values, seeds)
+        log.append(batch, first, terminated, truncated, values, seeds)
         self._advance(batch, first, ended)
-        if restarted:
-            self._begin(batch, ended, leaves, info, stepping=True)
+        if restarted is not None:
+            self._begin(ended, restarted, leaves, info)
 
     def _advance(self, batch: np.ndarray, first: np.ndarray, ended: np.ndarray) -> None:
-        """Note what the next row of each environment in the batch will mean."""
+        """Note what the next step's row will mean for each environment in the batch."""
         log = self._log
-        disabled = self.autoreset_mode is AutoresetMode.DISABLED
-        if log.idle is None and not self._in_turns and not disabled:
-            log.starting = ended
+        if log.idle is None and not self._in_turns and not self._disabled:
+            log.starting = log.nobody if self._same_step else ended
             return
         starting, idle = log.starting.copy(), (log.nobody if log.idle is None else log.idle).copy()
-        starting[batch] = ended & (not disabled)
-        idle[batch] = (idle[batch] & ~first | ended) & ~starting[batch]
+        starting[batch] = ended & (not self._disabled and not self._same_step)
+        idle[batch] = np.where(ended, self._disabled, idle[batch] & ~first)
         log.set_state(starting, idle)
 
     def _begin(
-        self,
-        batch: np.ndarray,
-        mask: np.ndarray,
-        leaves: list[np.ndarray],
-        info: Any,
-        stepping: bool,
+        self, mask: np.ndarray, rows: np.ndarray, leaves: list[np.ndarray], info: Any
     ) -> None:
-        """Log the batch's rows in `mask` as the first of new episodes."""
-        log, envs = self._log, batch[mask]
-        if not len(envs):
-            return
+        """Log the batch's `rows`, which are those in `mask`, as the first of new episodes."""
+        log, envs = self._log, self._batch[rows]
         values: Arrays = {}
         if self._layout.info_keys:
             self._put_infos(values, info, mask, stepping=False)
-            values = {name: array[mask] for name, array in values.items()}
+            values = {name: array[rows] for name, array in values.items()}
         for track, leaf in zip(log.tracks.observation, leaves, strict=True):
-            values[track.name] = track.encode(leaf[mask], stepping=stepping)
-        never = log.nobody[: len(envs)]
-        seeds = self._take_seeds(envs, ~never) if self._seeds else None
-        log.append(envs, (~never, never, never), values, seeds)
-        starting = log.starting.copy()
-        starting[envs] = False
-        log.starting = starting
+            values[track.name] = track.encode(leaf.take(rows, 0), stepping=False)
+        first, never = mask[rows], log.nobody[: len(rows)]
+        seeds = self._take_seeds(envs, first) if self._seeds else None
+        log.append(envs, first, never, never, values, seeds)
 
     def _take_seeds(self, envs: np.ndarray, first: np.ndarray) -> list[int | None]:
         return [
@@ -324,10 +315,15 @@ class CollectVectorDataset(VectorWrapper):
         return {name: array[self._batch] for name, array in self._actions.items()}
 
     def _put_finals(
-        self, values: Arrays, leaves: list[np.ndarray], info: Any, ended: np.ndarray
+        self,
+        values: Arrays,
+        leaves: list[np.ndarray],
+        info: Any,
+        ended: np.ndarray,
+        rows: np.ndarray,
     ) -> None:
         """Under same-step autoreset, put the old episodes' ends in place of the new starts."""
-        tree, rows = self._layout.observation, np.flatnonzero(ended)
+        tree = self._layout.observation
         finals = api.final_leaves(tree, info, rows, leaves)
         for track, final in zip(self._log.tracks.observation, finals, strict=True):
             values[track.name] = scatter(values[track.name], rows, track.encode(final))
@@ -373,11 +369,10 @@ class CollectVectorDataset(VectorWrapper):
         first: np.ndarray,
         terminated: np.ndarray,
         ended: np.ndarray,
-        restarted: bool,
     ) -> None:
         if ECHOES.isdisjoint(observation):
             return
-        first = first | ended if restarted else first
+        first = first | ended if self._same_step else first
         reward = reward.copy()
         reward[first] = 0
         flags = {"is_first": first, "is_last": ended & ~first, "is_terminal": terminated & ~first}

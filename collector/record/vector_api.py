@@ -1,7 +1,7 @@
 """What differs among vector environments: autoreset modes, seeds, infos and final observations."""
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -11,8 +11,10 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from collector.errors import SchemaError, UsageError
 from collector.record.layout import Tree
 from collector.record.tracks import as_batch
+from collector.schema.columns import Column
 from collector.schema.values import as_array, fit
 
+_BOOL, _OBJECT = np.dtype(bool), np.dtype(object)
 _MODES = "'next_step', 'same_step' or 'disabled'"
 
 
@@ -95,7 +97,7 @@ def reset_seeds(envs: VectorEnv, seed: Any, mask: np.ndarray) -> list[int | None
 
 def as_flags(name: str, value: Any, count: int) -> np.ndarray:
     """Return a copy of a step's `terminated` or `truncated`, or of an info's mask."""
-    if type(value) is np.ndarray and value.dtype == bool and value.shape == (count,):
+    if type(value) is np.ndarray and value.dtype is _BOOL and value.shape == (count,):
         return value.copy()
     array = as_array(name, value)
     if array.size != count or array.dtype.kind == "U":
@@ -126,22 +128,31 @@ def final_leaves(
 ) -> list[np.ndarray]:
     """The leaves of the final observations in `rows`, in the dtypes of those in `batch`."""
     finals = info.get("final_obs") if isinstance(info, Mapping) else None
-    by_row = isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object)
-    if finals is None or by_row and any(finals[row] is None for row in rows):
-        raise SchemaError(
-            "An episode ended, but info['final_obs'] lacks its last observation, which same-step "
-            "autoreset puts there. Check autoreset_mode, and the wrappers that change the info."
-        )
-    names = [column.name for column in tree.columns]
-    if not by_row:
-        dense = zip(names, tree.leaves(finals), batch, strict=True)
-        return [as_batch(name, leaf, len(like))[rows] for name, leaf, like in dense]
-    singles = zip(*[tree.leaves(finals[row]) for row in rows.tolist()], strict=True)
-    # The vector environment casts every other observation to the dtype of its space.
-    return [
-        fit(name, as_array(name, leaves), like.dtype, rounding=True)
-        for name, leaves, like in zip(names, singles, batch, strict=True)
-    ]
+    if finals is None:
+        raise _no_final()
+    if not isinstance(finals, list) and getattr(finals, "dtype", None) is not _OBJECT:
+        dense = zip(tree.columns, tree.leaves(finals), batch, strict=True)
+        return [as_batch(column.name, leaf, len(like))[rows] for column, leaf, like in dense]
+    singles = [finals[row] for row in rows.tolist()]
+    if any(single is None for single in singles):
+        raise _no_final()
+    by_leaf = [singles] if tree.is_leaf else zip(*map(tree.leaves, singles), strict=True)
+    return list(map(_stacked, tree.columns, by_leaf, batch))
+
+
+def _stacked(column: Column, leaves: Sequence[Any], like: np.ndarray) -> np.ndarray:
+    """The vector environment casts every other observation to the dtype of its batch."""
+    dtype, shape = like.dtype, column.shape
+    if all(type(x) is np.ndarray and x.dtype is dtype and x.shape == shape for x in leaves):
+        return np.array(leaves)
+    return fit(column.name, as_array(column.name, leaves), dtype, rounding=True)
+
+
+def _no_final() -> SchemaError:
+    return SchemaError(
+        "An episode ended, but info['final_obs'] lacks its last observation, which same-step "
+        "autoreset puts there. Check autoreset_mode, and the wrappers that change the info."
+    )
 
 
 def overwrote_final(envs: VectorEnv, tree: Tree, info: Mapping[str, Any], env: int) -> bool:

@@ -4,13 +4,13 @@ A cut changes nothing that it is given, so Ctrl-C in the middle of one loses not
 """
 
 import itertools
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from collector.dataset.draft import Chunk
+from collector.record.buffer import new_ids
 from collector.schema import records
 from collector.schema.columns import Arrays, Column, filler
 from collector.schema.environment import Environment
@@ -191,16 +191,17 @@ class Cut:
         self, column: Column, values: Sequence[Arrays], envs: Sequence[np.ndarray]
     ) -> np.ndarray:
         name = column.name
-        pieces = [
-            own[name] if name in own else filler(column, len(rows))
-            for own, rows in zip(values, envs, strict=True)
-        ]
+        pieces: list[Any] = [own.get(name) for own in values]
+        blank = filler(column, len(self._rules.blanks))
+        for number in [number for number, piece in enumerate(pieces) if piece is None]:
+            count = len(envs[number])
+            pieces[number] = blank[:count] if count <= len(blank) else filler(column, count)
         # A reset's values may have another dtype; the track has checked that they fit.
         joined = np.concatenate(
             pieces, dtype=None if column.text else column.dtype, casting="unsafe"
         )
         if name in self._rules.of_action:
-            joined[self._first] = np.zeros((), joined.dtype)
+            joined[self._first.nonzero()] = np.zeros((), joined.dtype)
         return joined
 
     def _head(self, stretch: int) -> Head:
@@ -259,7 +260,7 @@ class Cut:
             totals = totals.reshape(count, -1).sum(1)
         same = itertools.repeat
         fields = zip(
-            os.urandom(16 * count).hex(" ", 16).split(),
+            new_ids(count),
             *(itertools.count(created), same(0), lengths.tolist(), same(True), same(0)),
             totals.tolist(),
             *(self._terminated[stretches].tolist(), self._truncated[stretches].tolist()),

@@ -116,20 +116,22 @@ class VectorLog:
     def append(
         self,
         envs: np.ndarray,
-        flags: tuple[np.ndarray, np.ndarray, np.ndarray],
+        first: np.ndarray,
+        terminated: np.ndarray,
+        truncated: np.ndarray,
         values: Arrays,
         seeds: Sequence[int | None] | None = None,
     ) -> None:
-        """Add a row for each of `envs`. `flags` are: first, terminated, truncated.
+        """Add a row for each of `envs`.
 
         The caller holds `lock` until it has also set the state that follows from these rows.
         """
-        first, terminated, truncated = flags
         if self.idle is not None and (skipped := self.idle[envs] & ~first).any():
             self._stale = self._stale.copy()
             self._stale[envs[skipped]] = True
             kept = ~skipped
-            envs, first, terminated, truncated = (array[kept] for array in (envs, *flags))
+            envs, first = envs[kept], first[kept]
+            terminated, truncated = terminated[kept], truncated[kept]
             values = {name: array[kept] for name, array in values.items()}
             seeds = seeds and [seed for seed, keep in zip(seeds, kept, strict=True) if keep]
             if not len(envs):
@@ -227,7 +229,8 @@ class VectorLog:
 
     def _ended(self) -> None:
         self._latest = time.monotonic()
-        self._since = min(self._since, self._latest)
+        if self._since == math.inf:
+            self._since = self._latest
         self._owes_calls = self._on_episode is not None
 
     def _sorted(self) -> Cut:
