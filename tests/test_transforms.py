@@ -340,6 +340,14 @@ def test_normalize_leaves_filler_padding_flags_and_discrete_actions():
         assert_array_equal(values, batch[name], strict=True)
 
 
+def test_normalize_keeps_the_reward_where_a_stream_begins_in_mid_episode():
+    transform = Normalize({"reward": statistics([1, 3])})
+    batch = {"reward": np.float32([[0], [5], [0]]), "is_first": np.ones((3, 1), bool)}
+    assert transform(batch)["reward"][:2].tolist() == [[0], [3]]
+    batch["step"] = np.array([[0], [7], [9]])
+    assert transform(batch)["reward"].tolist() == [[0], [3], [-2]]
+
+
 # What holds for all of them
 
 

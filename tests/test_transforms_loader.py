@@ -80,3 +80,40 @@ def test_images_are_normalised_by_channel_and_noised_by_the_seed(tmp_path, shape
     )
     assert_array_equal(first, same)
     assert (first != other).mean() > 0.99
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"pad": True, "length": 15},
+        {"pad": "both"},
+        {"sampler": "stream", "length": 30},
+        {"sampler": "prioritized"},
+    ],
+    ids=str,
+)
+def test_stacked_transitions_are_right_under_padding_streams_and_priorities(cartpole, options):
+    data, steps = cartpole
+    chain = [transforms.FrameStack("observ", frames=2), transforms.Transitions()]
+    batch = sample(data, chain, indices=True, **options)
+    episodes = {record.id: episode for record, episode in zip(data.records, data, strict=True)}
+    assert len(batch["step"]) > len(steps)
+    for index, (name, step) in enumerate(zip(batch["episode_id"], batch["step"], strict=True)):
+        episode = episodes[name]
+        assert_array_equal(batch["observation"][index], episode["observ"][[max(step - 1, 0), step]])
+        assert_array_equal(batch["next_observation"][index], episode["observ"][step : step + 2])
+        assert batch["action"][index] == episode["action"][step + 1]
+        assert batch["terminal"][index] == episode["is_terminal"][step + 1]
+
+
+def test_an_overlapping_stream_with_trimmed_shifts_loses_no_row_and_no_action(cartpole):
+    data, steps = cartpole
+    sampler, shift = collector.samplers.Stream(overlap=1), transforms.ShiftActions(trim=True)
+    with collector.SequenceLoader(data, 1, 6, sampler=sampler, transform=shift, seed=0) as loader:
+        batches = [next(loader) for _ in range(40)]
+    rows = {name: np.concatenate([batch[name][0] for batch in batches]) for name in batches[0]}
+    assert_array_equal(rows["has_action"], ~rows["is_last"])
+    for row in np.flatnonzero(rows["has_action"][:-1]):
+        action, following, _ = steps[rows["observ"][row].tobytes()]
+        assert rows["action"][row] == action
+        assert_array_equal(rows["observ"][row + 1], following)

@@ -128,10 +128,20 @@ def clear_padding(values: np.ndarray, batch: Batch) -> np.ndarray:
     return clear(values, ~np.asarray(batch["mask"], bool)) if "mask" in batch else values
 
 
+def resets(batch: Batch) -> np.ndarray:
+    """Return the rows that are an episode's row 0.
+
+    A stream also sets `is_first` where it begins in mid-episode. Only `step` tells the two apart.
+    """
+    is_first = np.asarray(batch["is_first"], bool)
+    return is_first & (np.asarray(batch["step"]) == 0) if "step" in batch else is_first
+
+
 def filler_rows(batch: Batch, name: str) -> np.ndarray | None:
     """Return the rows in which an action or reward column holds filler; None for other columns."""
     if is_under(name, "action") and "has_action" in batch:
         return ~np.asarray(batch["has_action"], bool)
     if (is_under(name, "action") or is_under(name, "reward")) and "is_first" in batch:
-        return np.asarray(batch["is_first"], bool)
+        rows, values = resets(batch), np.asarray(batch[name])
+        return rows & ~values.any(tuple(range(rows.ndim, values.ndim)))
     return None

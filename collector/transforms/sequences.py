@@ -42,6 +42,9 @@ class FrameStack:
     of an episode lacks the history of its first `frames - 1` rows: they are filled in the same
     way, and marked false in `mask`. `trim=True` instead drops the first `frames - 1` rows of
     every window, and adds no mask.
+
+    Where a stream begins in mid-episode it sets `is_first`, which counts as an episode's start
+    unless the loader has `indices=True`.
     """
 
     def __init__(
@@ -70,7 +73,7 @@ class FrameStack:
             kept = slice(self.frames - 1, None)
             result, row, start = _batch.cut(batch, shape, kept), row[kept], start[:, kept]
         else:
-            from_reset = _batch.flag(self, batch, "is_first")[window, start]
+            from_reset = _batch.resets(batch)[window, start]
             known = from_reset | (row - start >= self.frames - 1)
             result = {**batch, "mask": known & _batch.optional_flag(batch, "mask", shape)}
         wanted = row[:, None] + np.arange(1 - self.frames, 1)
