@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from collector import _fork
+from collector.dataset.reading import read_tasks, run_task
 from collector.formats.shard import Shard, empty_rows, finished_rows
 from collector.schema.columns import Arrays, Column
-from collector.storage.blocks import joint_reads
 from collector.storage.cache import BlockCache
 from collector.storage.pool import Pool
 
@@ -141,7 +141,7 @@ class RowSpace:
                 if light and owner >= 0:
                     targets = [(column, out[low:high]) for column, out in light]
                     tasks += read_tasks(shards[owner], row, targets, cache)
-            pool.map(_run, tasks)
+            pool.map(run_task, tasks)
         else:
             pool.map(read, [(c, out, run) for c, out in pairs for run in runs])
         return {
@@ -206,7 +206,7 @@ class RowSpace:
         for shard, rows in zip(shards, spans, strict=True):
             targets = [(resident.asked[name], out[rows]) for name, out in resident.arrays.items()]
             tasks += read_tasks(shard, 0, targets, None)
-        pool.map(_run, tasks)
+        pool.map(run_task, tasks)
         with self._lock:
             current = self._resident
             # The arrays may have been replaced by larger ones, as the dataset grew.
@@ -217,21 +217,3 @@ class RowSpace:
                     for name, out in current.arrays.items():
                         out[rows] = resident.arrays[name][rows]
                 current.loaded[rows] = True
-
-
-def read_tasks(
-    shard: Shard, start: int, targets: Sequence[tuple[Column, np.ndarray]], cache: BlockCache | None
-) -> list[Callable[[], None]]:
-    """Tasks that fill each column's array with rows from `start` on; remotely, one a request."""
-    tasks: list[Callable[[], None]] = []
-    joint = []
-    for column, out in targets:
-        if shard.folder.concurrency > 1 and (reader := shard.reader(column.name)) is not None:
-            joint.append((reader, start, out))
-        else:
-            tasks.append(partial(shard.read_into, column, start, out, cache))
-    return tasks + joint_reads(joint, cache)
-
-
-def _run(task: Callable[[], None]) -> None:
-    task()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 HIDDEN = "***"
 #: A password may hold slashes, so a colon that starts no port number marks a user part too.
-_USER = re.compile(r"(?<=://)(?:[^/\s]*|(?!arn:|\[)[^/\s:]*:(?!\d{1,5}/)[^@\s]*)@")
+_USER = re.compile(r"(?<=://)(?:[^/\s]*|(?!arn:|\[)[^/\s:]*:(?!:|\d{1,5}/)[^@\s]*)@")
 _QUERY = re.compile(r"\?[^\s'\"=/]*=[^\s'\"]*")
 _SIGNED = re.compile(
     r"((?:Credential=|Signature[=:]|AWSAccessKeyId[=>]|security-token['\"]?[=:])\s*b?['\"]?)"
