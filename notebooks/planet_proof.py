@@ -63,7 +63,7 @@ def errors(frames: dict[str, torch.Tensor]) -> dict[str, np.ndarray]:
 
 def draw_predictions(frames: dict[str, torch.Tensor], windows: int = 3) -> Figure:
     """Draw evenly spaced windows, not chosen ones, and the error of all windows by step."""
-    figure = Figure(figsize=(12, 2.25 * windows + 2.6), layout="constrained")
+    figure = Figure(figsize=(12, 2.4 * (windows + 1)), layout="constrained")
     *strips, plot = figure.subplots(windows + 1)
     rows = ["true", "model", "shuffled actions"]
     chosen = np.linspace(0, len(frames["true"]) - 1, windows).astype(int)
@@ -71,9 +71,9 @@ def draw_predictions(frames: dict[str, torch.Tensor], windows: int = 3) -> Figur
         last = frames["context"][window, -1:]
         grid = torch.stack([torch.cat([last, frames[name][window]]) for name in rows])
         image = grid.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1).numpy()
-        axes.imshow(PreprocessImages().inverse({"image": image})["image"])
+        axes.imshow(PreprocessImages().inverse({"image": image})["image"], aspect="auto")
         axes.axvline(63.5, color="white")
-        axes.set_yticks(64 * np.arange(len(rows)) + 32, rows)
+        axes.set_yticks(64 * np.arange(len(rows)) + 32, [row.replace(" ", "\n") for row in rows])
         steps = ["last seen", *(f"+{step + 1}" for step in range(FUTURE))]
         axes.set_xticks(64 * np.arange(FUTURE + 1) + 32, steps)
         axes.tick_params(length=0)
@@ -107,6 +107,7 @@ def waiting_share(history: list[dict]) -> float:
 
 def prove_pixels(folder: Path, settings: Settings = PIXELS, episodes: int = 4) -> bool:
     agent, history = train(settings, folder / "train")
+    torch.save(agent.model.state_dict(), folder / "model.pt")
     with make_env(settings, folder / "held-out") as env:
         for index in range(episodes):
             play(env, HELD_OUT + index)
