@@ -1,6 +1,7 @@
 """Workers on a Ray cluster."""
 
 import contextlib
+import os
 import time
 import warnings
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ from typing import Any
 
 from collector.envs.ray_cluster import actor_class, cause_of_death, connected
 from collector.errors import CollectorWarning, WorkerError
-from collector.run.crew import Crew, State, serve
+from collector.run.crew import THREAD_VARIABLES, Crew, State, serve
 
 #: With no worker running for so long, there is a warning and then an error. Autoscaling is slow.
 _WARN_SECONDS, _GIVE_UP_SECONDS = 30.0, 600.0
@@ -17,6 +18,8 @@ _WARN_SECONDS, _GIVE_UP_SECONDS = 30.0, 600.0
 class CollectorWorker:
     def __init__(self) -> None:
         self._state: State = {}
+        for name in THREAD_VARIABLES:  # Ray sets the first to the actor's CPUs.
+            os.environ.setdefault(name, os.environ.get(THREAD_VARIABLES[0], "1"))
 
     def serve(self, request: bytes) -> bytes:
         return serve(self._state, request)

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import itertools
 import math
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -75,7 +76,7 @@ class Collection:
         """Wait for the end, and raise any failure. False if `timeout` seconds pass first."""
         if not self._ended.wait(timeout):
             return False
-        atexit.unregister(self.stop)
+        atexit.unregister(self._stop_at_exit)
         self._cleanup.close()
         self._raise_failure()
         return True
@@ -105,6 +106,10 @@ class Collection:
         error, self._error = self._error, None
         if error is not None:
             raise error
+
+    def _stop_at_exit(self, owner: int) -> None:
+        if os.getpid() == owner:  # A forked child has neither the workers nor the thread.
+            self.stop()
 
     def _ask_to_stop(self) -> None:
         if self._source is not None:
@@ -152,7 +157,7 @@ class Collection:
             self._source = source = Dispatcher(job, packed, seeds, old_shards, crew, bool(ray))
             if background:
                 self._cleanup = cleanup.pop_all()
-                atexit.register(self.stop)
+                atexit.register(self._stop_at_exit, os.getpid())
                 threading.Thread(
                     target=self._drive_unattended, args=(source,), name="collector-run", daemon=True
                 ).start()

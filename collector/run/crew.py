@@ -11,9 +11,12 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from collector.errors import CollectorError, CollectorWarning, UsageError, WorkerError
+from collector.storage.redaction import redact
 
 #: What a worker keeps between calls. Each function gets it as its first argument.
 State = dict[str, Any]
+#: OpenMP and Mesa's software renderer would each start a thread for every core, in every worker.
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "LP_NUM_THREADS")
 
 
 class Answer(NamedTuple):
@@ -46,8 +49,9 @@ def serve(state: State, request: bytes) -> bytes:
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             place = f"{os.path.basename(frame.filename)}, line {frame.lineno}, in {frame.name}"
-            failure = WorkerError(f"A worker raised {type(error).__name__}: {error} ({place})")
-            outcome = pickle.dumps((None, failure, "".join(traceback.format_exception(error))))
+            message = redact(f"A worker raised {type(error).__name__}: {error} ({place})")
+            trace = redact("".join(traceback.format_exception(error)))
+            outcome = pickle.dumps((None, WorkerError(message), trace))
     notes = {(str(w.message), issubclass(w.category, CollectorWarning)) for w in caught}
     return pickle.dumps((outcome, notes))
 

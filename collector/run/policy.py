@@ -194,7 +194,10 @@ def _unstack(batch: Any, count: int, what: str, space: Space | None = None) -> l
 
 def _conform(space: Space, action: Any, name: str = "action") -> Any:
     """Round an action before it is sent, so that the stored one is the one that was taken."""
-    if isinstance(space, spaces.Dict):
+    if isinstance(space, spaces.Discrete) and isinstance(action, int | np.integer):
+        if 0 <= int(action) - int(space.start) < space.n:
+            return np.dtype(space.dtype).type(action)
+    elif isinstance(space, spaces.Dict):
         if isinstance(action, Mapping) and action.keys() == space.spaces.keys():
             return {key: _conform(s, action[key], f"{name}/{key}") for key, s in space.items()}
     elif isinstance(space, spaces.Tuple):

@@ -16,7 +16,7 @@ import time
 from multiprocessing.connection import Connection
 
 from collector import _checks
-from collector.run.crew import Crew, State, serve
+from collector.run.crew import THREAD_VARIABLES, Crew, State, serve
 
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); "
@@ -42,7 +42,7 @@ class ProcessCrew(Crew):
             process = subprocess.Popen(
                 [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), paths],
                 stdin=subprocess.DEVNULL,
-                env={"OMP_NUM_THREADS": threads, **os.environ},
+                env={**dict.fromkeys(THREAD_VARIABLES, threads), **os.environ},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )

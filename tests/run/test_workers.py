@@ -72,6 +72,16 @@ def test_a_workers_error_arrives_with_its_traceback_and_costs_no_episode(tmp_pat
     assert len(Dataset(tmp_path)) == 3
 
 
+def test_a_workers_error_shows_no_key(tmp_path):
+    def build(url):
+        raise RuntimeError(f"cannot load {url}")
+
+    options = {"url": "s3://someone:hunter2@bucket/weights"}
+    with pytest.raises(WorkerError, match="bucket/weights") as caught:
+        collect(build, tmp_path, episodes=1, workers=1, env_options=options)
+    assert "hunter2" not in f"{caught.value} {caught.value.__cause__}"
+
+
 def test_what_cannot_be_pickled_is_named(tmp_path):
     with pytest.raises(UsageError, match="The policy cannot be sent"):
         collect(WALK, tmp_path, episodes=1, workers=1, policy=Constant(threading.Lock()))
