@@ -96,7 +96,8 @@ class Publisher:
         self._begin()
 
     def after_fork(self) -> None:
-        _inherited.append(getattr(self, "_draft", None))
+        if draft := getattr(self, "_draft", None):
+            _inherited.append(draft)
         _busy.discard(self)
         #: A failure of the thread that the caller has not seen yet. `check` raises it.
         self.error: Exception | None = None
@@ -329,7 +330,7 @@ class Publisher:
 #: Publishers with unpublished chunks. This keeps them alive until those are on disk.
 _busy: set[Publisher] = set()
 #: A forked child keeps its parent's drafts, whose writers must not finish when they are freed.
-_inherited: list[Draft | None] = []
+_inherited: list[Draft] = []
 
 
 @atexit.register

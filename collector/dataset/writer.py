@@ -1,6 +1,7 @@
 """Writer: stores episodes that are already arrays."""
 
 import operator
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Any
@@ -12,7 +13,7 @@ from collector import _checks
 from collector.dataset.draft import Chunk
 from collector.dataset.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
 from collector.dataset.reading import row_ranges
-from collector.errors import SchemaError, UsageError
+from collector.errors import CollectorWarning, SchemaError, UsageError
 from collector.schema import records, spaces
 from collector.schema.columns import DTYPES, FLAGS, Arrays, Column, column_of, is_action
 from collector.schema.environment import describe_environment
@@ -61,6 +62,8 @@ class Writer:
         leaves = [] if action_space is None else spaces.leaf_columns(action_space, "action")
         self._casts = {"reward": DTYPES["float32"]} | {c.name: c.dtype for c in leaves}
         self._casts |= chosen_dtypes(dtypes)
+        self._unseen = set(dtypes or ())
+        self._used = False
         self._publisher = Publisher(
             path,
             format,
@@ -162,6 +165,10 @@ class Writer:
         """Flush, and accept no more episodes. If that fails, the writer stays open."""
         self._publisher.close()
         self._closed = True
+        if self._used and self._unseen:
+            names, self._unseen = ", ".join(map(repr, sorted(self._unseen))), set()
+            message = f"dtypes names {names}, which no episode held."
+            warnings.warn(message, CollectorWarning, stacklevel=2)
 
     def __enter__(self) -> "Writer":
         return self
@@ -181,6 +188,8 @@ class Writer:
             arrays, rows = _as_arrays(part)
             if not rows:
                 continue
+            self._unseen -= arrays.keys()
+            self._used = True
             if not flags.rows:
                 _check_first_row(arrays)
             flags.add({name: arrays.pop(name) for name in FLAGS if name in arrays}, rows)

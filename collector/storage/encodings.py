@@ -47,7 +47,7 @@ def to_rows(encoding: str, column: Column, width: int, rows: int, data: np.ndarr
 
 
 def _strings(data: bytes, count: int) -> np.ndarray:
-    """Objects, since one long string would widen every row of a `U` array."""
+    """A `U` array, or objects where a few long strings would make that far larger than the data."""
     values = np.empty(count, object)
     stop = 0
     for index in range(count):
@@ -56,4 +56,5 @@ def _strings(data: bytes, count: int) -> np.ndarray:
         if stop > len(data):
             raise ValueError("a string runs past its end")
         values[index] = data[start:stop].decode()
-    return values
+    widest = max(map(len, values))
+    return values.astype(str) if widest * count <= 8 * len(data) else values

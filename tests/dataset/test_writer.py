@@ -164,3 +164,11 @@ def test_very_many_npz_files_get_a_hint(tmp_path, monkeypatch):
     with Writer(tmp_path) as writer, pytest.warns(collector.CollectorWarning, match="parquet"):
         for _ in range(4):
             writer.write(make_episode())
+
+
+def test_a_dtype_for_a_column_that_never_came_is_reported(tmp_path):
+    with (
+        pytest.warns(collector.CollectorWarning, match="rewrad"),
+        Writer(tmp_path, dtypes={"rewrad": "float64"}) as writer,
+    ):
+        writer.write(make_episode())
