@@ -25,7 +25,7 @@ from collector.errors import (
 from collector.storage import redaction
 from collector.storage.disk_cache import PAGE_BYTES, SET_BYTES, DiskCache
 from collector.storage.folder import Buffer, Folder, StorageOptions
-from collector.storage.remote_file import Piece, Pieces, RemoteFile, opening
+from collector.storage.remote_file import Piece, Pieces, RemoteFile, garbage_guard, opening
 from collector.storage.retries import Retrier, TransientError
 from collector.storage.s3 import S3Store
 from collector.storage.store import FsspecStore, Store, as_transient
@@ -298,7 +298,7 @@ class RemoteFolder(Folder):
 
         def once() -> Result:
             try:
-                return request()
+                return garbage_guard.run(request)
             except CollectorError:
                 raise
             except Exception as error:

@@ -1,17 +1,23 @@
 """Files on a server, for readers that expect small reads to be cheap."""
 
 import contextlib
+import gc
 import io
 import threading
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from collector import _fork
 from collector.errors import UsageError
+
+Result = TypeVar("Result")
 
 LEAST_REQUEST = 2**17
 _MOST_AHEAD = 2**23
 _KEPT_PIECES = 16
 _KEPT_BYTES = 2**25
+_MOST_UNCOLLECTED = 5000
 
 
 class Piece(NamedTuple):
@@ -62,6 +68,11 @@ class RemoteFile(io.BufferedIOBase):
 
     def __init__(self, pieces: Pieces, name: str) -> None:
         self._pieces, self._position, self.name = pieces, 0, name
+        garbage_guard.files.add(self)
+
+    def close(self) -> None:
+        garbage_guard.files.discard(self)
+        super().close()
 
     def readable(self) -> bool:
         return True
@@ -92,6 +103,46 @@ class RemoteFile(io.BufferedIOBase):
 
     def __repr__(self) -> str:
         return f"RemoteFile({self.name!r})"
+
+
+class _GarbageGuard:
+    """While a remote file is open, keeps the garbage collector off the threads that serve requests.
+
+    h5py holds its lock while it reads a file, and needs it to free its objects. Were fsspec's event
+    loop to collect one of those, it would wait for the very read that waits for it.
+    """
+
+    def __init__(self) -> None:
+        self.files: weakref.WeakSet[RemoteFile] = weakref.WeakSet()
+        self._paused = False
+        self.after_fork()
+        _fork.watch(self)
+
+    def after_fork(self) -> None:
+        if self._paused:
+            gc.enable()
+        self._lock, self._requests, self._paused = threading.Lock(), 0, False
+
+    def run(self, request: Callable[[], Result]) -> Result:
+        if not self.files:
+            return request()
+        with self._lock:
+            self._requests += 1
+            self._paused |= gc.isenabled()
+            gc.disable()
+        try:
+            return request()
+        finally:
+            with self._lock:
+                self._requests -= 1
+                if self._paused and not self._requests:
+                    self._paused = False
+                    gc.enable()
+            if self._paused and gc.get_count()[0] > _MOST_UNCOLLECTED:
+                gc.collect(1)  # Requests may overlap without end; this thread can afford to wait.
+
+
+garbage_guard = _GarbageGuard()
 
 
 class _Opening(threading.local):

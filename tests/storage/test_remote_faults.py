@@ -1,5 +1,6 @@
 """Servers that are busy, slow, cut off or away."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import threading
 import time
 import warnings
 
+import h5py
 import pytest
 import s3_server
 from toys import Counter, assert_same, make_episode, marks, play
@@ -165,6 +167,24 @@ def test_no_episode_is_lost_when_the_server_is_killed_and_restarted(s3, tmp_path
         data = collector.Dataset(url, storage_options=server.options)
         assert [record.seed for record in data.records] == list(range(30))
         assert collector.verify(url, storage_options=server.options).ok
+
+
+def test_h5py_reads_while_its_garbage_waits_to_be_collected(s3, s3_url, s3_proxy, tmp_path):
+    """h5py holds its lock during a read, and another thread needs it to free h5py's objects."""
+    with h5py.File(tmp_path / "file.h5", "w") as file:
+        file["values"] = memoryview(DATA * 2)
+    s3.upload(tmp_path, s3_url)
+    folder = locate(s3_url, impatient(s3_proxy, retry_seconds=0))
+    with folder.open("file.h5") as raw, h5py.File(raw) as file:
+        values = file["values"]
+        gc.collect()
+        garbage = [file["values"]]
+        garbage.append(garbage)
+        del garbage
+        # So many new objects set off the collector, on the thread that the read waits for.
+        s3_proxy.fault = lambda request: [[] for _ in range(50_000)] and None
+        assert values[600_000] == (DATA * 2)[600_000]
+    assert gc.isenabled()
 
 
 def test_exit_without_close_publishes_and_prints_nothing(s3, s3_url):
