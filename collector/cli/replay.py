@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--env-option",
         type=options.key_and_value,
         metavar="KEY=VALUE",
-        help="passed to collector.envs.make, over the stored ones; repeatable",
+        help="passed to the environment, over the stored ones; repeatable",
         **repeated,
     )
     add("--episode", metavar="N", help="a number or an id; repeatable (default: all)", **repeated)

@@ -119,8 +119,7 @@ class Builder:
         arguments = self._arguments(name, spec, known.kwargs)
         arguments = {key: _tupled(value) for key, value in arguments.items()}
         arguments["max_episode_steps"] = spec.get("max_episode_steps") or -1
-        if self._options:
-            return make(name, **arguments | self._options)
+        arguments |= self._options
         if arguments.get("render_mode"):
             headless.quiet_pygame()
             if "mujoco" in str(entry_point):

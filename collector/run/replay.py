@@ -76,7 +76,7 @@ class ReplayReport:
                 f"{counted(len(self.unseeded), 'episode')} cannot be replayed without a seed. "
                 f"Record with reset(seed=...) before every episode."
             )
-        counts = {"differ": self.differences, "skipped": self.skipped, "unseeded": self.unseeded}
+        counts = {"different": self.differences, "skipped": self.skipped, "unseeded": self.unseeded}
         total = len(self.matched) + sum(map(len, counts.values()))
         how = f"within {self.tolerance:g}" if self.tolerance else "exactly"
         rest = "".join(f", {len(found):,} {word}" for word, found in counts.items() if found)

@@ -77,9 +77,9 @@ class Picture:
             for usual in _USUAL_RANGES[: None if self.channels == 3 else -1]:
                 if usual[0] <= low and high <= usual[1]:
                     return Levels(*usual)
-        # The far plane of a depth image would leave a linear scale no room for the scene.
-        far = self.channels == 1 and low > 0 and high > 20 * low
-        return Levels(low, high, far, coloured=True)
+        if self.channels == 1 and low > 0 and high > 20 * low:
+            return Levels(low, _end_of_scene(values), logarithmic=True, coloured=True)
+        return Levels(low, high, coloured=True)
 
     def frames(self, rows: np.ndarray, levels: Levels) -> np.ndarray:
         """Return rows of the column as uint8 of shape `(len(rows), *size, 3)`."""
@@ -103,6 +103,15 @@ class Picture:
             rows = np.moveaxis(rows, -1, -3)
         planes = rows.reshape(len(rows), self.planes, self.channels, self.height, self.width)
         return np.moveaxis(planes, 2, -1)[:, :MAX_PLANES, :: self._stride, :: self._stride]
+
+
+def _end_of_scene(depths: np.ndarray) -> float:
+    """The greatest depth short of the far plane, which would leave the scene few shades."""
+    distinct = np.unique(depths).astype(np.float64)
+    gaps = np.diff(np.log(distinct))
+    widest = int(gaps.argmax())
+    apart = widest > 0 and gaps[widest] > gaps.sum() / 3
+    return float(min(1.1 * distinct[widest], distinct[-1]) if apart else distinct[-1])
 
 
 def _shade(values: np.ndarray, levels: Levels) -> np.ndarray:

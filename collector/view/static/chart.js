@@ -39,8 +39,9 @@ function compact(value) {
   return size >= 1e6 ? `${+(value / 1e6).toPrecision(4)}M` : `${+(value / 1e3).toPrecision(4)}k`;
 }
 
-/** Clear the canvas and draw its axes. Returns the pen, and the maps from values to pixels. */
-export function axes(canvas, [left, right], [low, high], { label, whole = false } = {}) {
+/** Clear the canvas and draw its axes, the upright one only given a `range`. */
+export function axes(canvas, [left, right], range, { label, whole = false } = {}) {
+  let [low, high] = range ?? [0, 1];
   const { clientWidth: width, clientHeight: height } = canvas;
   canvas.width = Math.round(width * devicePixelRatio);
   canvas.height = Math.round(height * devicePixelRatio);
@@ -57,7 +58,7 @@ export function axes(canvas, [left, right], [low, high], { label, whole = false 
   pen.textBaseline = "middle";
   pen.textAlign = "right";
   let levels = [];
-  for (let most = Math.max(2, Math.floor(height / 26)); levels.length < 2 && most < 8; most++) {
+  for (let most = Math.max(2, Math.floor(height / 26)); range && levels.length < 2 && most < 8; most++) {
     levels = ticks(low, high, most, whole ? 1 : 0);
   }
   for (const tick of levels) {

@@ -58,7 +58,8 @@ export class Overview {
     const left = this.indices.length - finite.length;
     const [low, high] = extent([finite.map((i) => values[i])]);
     this.summary = [
-      ...(finite.length ? [`mean ${short(mean(finite, values))}`, `${short(low)} to ${short(high)}`] : []),
+      ...(finite.length ? [`mean ${short(mean(finite, values))}`] : []),
+      ...(finite.length && low < high ? [`${short(low)} to ${short(high)}`] : []),
       ...(left ? [`${count(left)} not finite`] : []),
     ].join(" · ");
     this.backdrop = pen.getImageData(0, 0, canvas.width, canvas.height);

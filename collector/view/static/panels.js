@@ -2,10 +2,15 @@
 // that row is on the screen.
 
 import { Chunks, clamp, count, element, json, request, short, toNumber } from "./common.js";
-import { LEFT, RIGHT, axes, colours, extent } from "./chart.js";
+import { LEFT, RIGHT, colours } from "./chart.js";
+import { drawBands, drawLines } from "./series.js";
 
 const KEPT_PIXELS = 2 ** 24;
-const typeOf = ({ dtype, shape }) => (shape.length ? `${dtype} ${shape.join("×")}` : dtype);
+// More lines than this make a tangle, so such a column starts out as bands of colour.
+const MAX_LINES = 4;
+/** The user's choice between the two, by column. */
+const asBands = new Map();
+const typeOf = ({ dtype, shape }) => (shape.length ? `${dtype}[${shape.join("×")}]` : dtype);
 
 export class Picture {
   constructor(player, column) {
@@ -111,6 +116,9 @@ export class Plot extends Values {
     const canvas = element("canvas"), area = element("div", "area", canvas, element("i"));
     super(player, column, area);
     this.canvas = canvas;
+    this.form = Object.assign(element("button", "form"), { hidden: column.size === 1 });
+    this.note.before(this.form);
+    if (column.size > MAX_LINES) area.classList.add("tall");
     const scrub = ({ clientX }) => {
       const { left, width } = area.getBoundingClientRect();
       player.scrub(clamp((clientX - left - LEFT) / (width - LEFT - RIGHT), 0, 1));
@@ -162,41 +170,19 @@ export class Plot extends Values {
     });
   }
 
-  /** Draw the lines. With `stressed`, the others fade. */
-  draw(stressed) {
+  /** Draw every component, or only the one with the number `alone`. */
+  draw(alone) {
+    const { column, series, canvas } = this, bands = asBands.get(column.name) ?? column.size > MAX_LINES;
     const palette = colours().lines;
-    this.cells.forEach((cell, i) => (cell.style.color = palette[i]));
-    if (!this.series || !this.canvas.clientWidth) return;
-    const { start, stop, stride, low, broken } = this.series, high = this.series.high ?? low;
-    const whole = !this.column.dtype.startsWith("float");
-    const { pen, colour, x, y, top, bottom } =
-      axes(this.canvas, [start, stop - 1], extent([...low, ...high]), { whole });
-    const place = (point) => x(Math.min(start + point * stride + (stride - 1) / 2, stop - 1));
-    pen.fillStyle = colour.bad;
-    pen.globalAlpha = 0.35;
-    for (const point of broken) pen.fillRect(place(point) - 1, top, 2, bottom - top);
-    low.forEach((lows, line) => {
-      const dense = low.length > 3 || lows.length > this.canvas.clientWidth / 2;
-      pen.globalAlpha = stressed === undefined ? (low.length > 3 ? 0.8 : 1) : line === stressed ? 1 : 0.1;
-      pen.lineWidth = dense && line !== stressed ? 1 : 1.5;
-      pen.strokeStyle = pen.fillStyle = palette[line];
-      pen.beginPath();
-      lows.forEach((value, point) => {
-        if (value === null) return;
-        const at = place(point), before = lows[point - 1] ?? null;
-        if (before === null) {
-          pen.moveTo(at, y(value));
-          if ((lows[point + 1] ?? null) === null) pen.fillRect(at - 1.5, y(value) - 1.5, 3, 3);
-        } else if (whole && stride === 1) { // Whole numbers jump; they pass through nothing between.
-          const between = (at + place(point - 1)) / 2;
-          pen.lineTo(between, y(before));
-          pen.lineTo(between, y(value));
-        }
-        pen.lineTo(at, y(value));
-        if (stride > 1) pen.lineTo(at, y(high[line][point]));
-      });
-      pen.stroke();
-    });
-    this.node.dataset.window = `${start}-${stop}`;
+    this.cells.forEach((cell, i) => (cell.style.color = bands ? "" : palette[i]));
+    this.form.textContent = bands ? "Lines" : "Bands";
+    this.form.onclick = () => {
+      asBands.set(column.name, !bands);
+      this.draw();
+    };
+    if (!series || !canvas.clientWidth) return;
+    if (bands && alone === undefined) drawBands(canvas, series, this.first);
+    else drawLines(canvas, series, !column.dtype.startsWith("float"), alone);
+    this.node.dataset.window = `${series.start}-${series.stop}`;
   }
 }

@@ -26,6 +26,7 @@ export class Table {
   show(indices) {
     const { rows, tags } = this.episodes;
     const any = (values) => values.some((value) => value !== null);
+    const varies = (values) => values.some((value) => value !== values[0]);
     const digits = count(this.episodes.count).length;
     const own = (key, title, width, className, text = String) =>
       ({ key, title, width, className, text, values: rows[key] });
@@ -34,14 +35,13 @@ export class Table {
       own("return", "Return", 78, "number share", short),
       own("steps", "Steps", 74, "number", count),
       own("ending", "Ending", 88, ""),
+      ...[...tags].filter(([, values]) => varies(values)).map(([key, values]) =>
+        ({ key: `tag:${key}`, title: key, width: 104, className: "", text: String, values })),
       own("created", "Recorded", 118, "muted", (at) => moment(at).slice(5)),
       ...(any(rows.seed) ? [own("seed", "Seed", 98, "number muted")] : []),
-      ...[...tags].map(([key, values]) =>
-        ({ key: `tag:${key}`, title: key, width: 116, className: "", text: String, values })),
       ...(any(rows.group) ? [own("group", "Group", 90, "mono muted")] : []),
-      own("id", "Id", 90, "mono muted"),
     ];
-    this.range = extent([rows.return]);
+    this.range = extent([rows.return, [0]]);
     this.order = indices;
     this.arrange();
   }

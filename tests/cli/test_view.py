@@ -1,0 +1,42 @@
+import json
+import re
+import signal
+import subprocess
+import sys
+import urllib.request
+
+from toys import make_episode
+
+import collector
+from collector.cli.main import main
+
+
+def test_view_serves_until_interrupted(tmp_path):
+    with collector.Writer(tmp_path) as writer:
+        record = writer.write(make_episode())
+    with subprocess.Popen(
+        [sys.executable, "-m", "collector", "view", tmp_path.as_uri(), "--port", "0"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        # A test run in the background would pass on that interrupts are ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            url = re.match(
+                r"Showing 1 episode at (http://127.0.0.1:\d+/)", process.stdout.readline()
+            )
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            with opener.open(f"{url[1]}api/episodes") as response:
+                assert json.load(response)["rows"]["id"] == [record.id]
+            process.send_signal(signal.SIGINT)
+            assert process.communicate(timeout=60) == ("", "") and process.returncode == 0
+        finally:
+            process.kill()
+
+
+def test_mistakes_are_one_line(tmp_path, capsys):
+    assert main(["view", str(tmp_path / "missing")]) == 1
+    assert main(["view", str(tmp_path), "--port", "70000"]) == 1
+    missing, port = capsys.readouterr().err.splitlines()
+    assert "missing" in missing and "65535" in port

@@ -1,0 +1,240 @@
+"""The page in real Chromium. Every test also fails on a script error or a foreign request."""
+
+import re
+import shutil
+
+import numpy as np
+import pytest
+from toys import Counter, make_episode
+
+import collector
+
+sync_api = pytest.importorskip("playwright.sync_api")
+expect = sync_api.expect
+expect.set_options(timeout=30_000)
+
+FLAGS = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
+    *("--disable-component-update", "--disable-sync"),
+]
+PIXELS = "c => [...c.getContext('2d').getImageData(0, 0, c.width, c.height).data]"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if (chromium := shutil.which("chromium")) is None:
+        pytest.skip("needs chromium on PATH")
+    with sync_api.sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+
+
+@pytest.fixture
+def show(browser, serve):
+    page = browser.new_page(viewport={"width": 1280, "height": 900})
+    errors, requests, origins = [], [], []
+    page.on("pageerror", lambda error: errors.append(error.stack))
+    page.on("console", lambda note: "Failed to load" in note.text or errors.append(note.text))
+    page.on("request", lambda request: requests.append(request.url))
+
+    def start(path):
+        page.viewer = serve(path)
+        origins.append(page.viewer.url)
+        page.goto(page.viewer.url)
+        return page
+
+    yield start
+    page.close()
+    assert [error for error in errors if "willReadFrequently" not in error] == []
+    assert all(url.startswith(tuple(origins)) for url in requests)
+
+
+def panel(page, name):
+    return page.locator(f'[data-column="{name}"]')
+
+
+def cells(page, column):
+    return page.locator(f"#rows > div > :nth-child({column + 1})")
+
+
+def frame(page, name, row, shape):
+    expect(panel(page, name)).to_have_attribute("data-row", str(row))
+    values = panel(page, name).locator("canvas").evaluate(PIXELS)
+    return np.array(values, np.uint8).reshape(*shape, 4)[..., :3]
+
+
+def state_only(rewards):
+    rewards = np.r_[0, rewards]
+    return {
+        "observ": np.arange(len(rewards)),
+        "action": np.zeros(len(rewards), int),
+        "reward": rewards,
+    }
+
+
+def test_frames_and_plots_follow_one_scrubber(tmp_path, show):
+    episode = make_episode(rows=101, side=16)
+    episode["wrist"] = make_episode(101, mark=1, side=8)["image"].transpose(0, 3, 1, 2)
+    episode["grey"] = episode["image"][..., 0]
+    with collector.Writer(tmp_path) as writer:
+        writer.write(episode)
+    page = show(tmp_path)
+
+    def shows(row):
+        np.testing.assert_array_equal(frame(page, "image", row, (16, 16)), episode["image"][row])
+        np.testing.assert_array_equal(
+            frame(page, "grey", row, (16, 16))[..., 2], episode["grey"][row]
+        )
+        wrist = frame(page, "wrist", row, (8, 8)).transpose(2, 0, 1)
+        np.testing.assert_array_equal(wrist, episode["wrist"][row])
+        expect(panel(page, "reward").locator(".legend")).to_have_text(f"{row / 2:g}")
+        expect(panel(page, "observ").locator(".legend span")).to_have_text(["0", str(row)])
+        expect(page.locator("#scrubber")).to_have_value(str(row))
+
+    shows(0)
+    page.locator("#scrubber").fill("70")
+    shows(70)
+    page.keyboard.press("Shift+ArrowLeft")
+    shows(60)
+    cursor = panel(page, "reward").locator("i").bounding_box()
+    page.keyboard.press("End")
+    shows(100)
+    page.mouse.click(cursor["x"] + 1, cursor["y"] + 20)
+    shows(60)
+    expect(page).to_have_url(re.compile("/60$"))
+    page.reload()
+    shows(60)
+    page.keyboard.press("Space")
+    expect(panel(page, "image")).to_have_attribute("data-row", re.compile(r"^[1-4]\d$"))  # Looped.
+    page.keyboard.press("Space")
+    shows(int(page.locator("#row").input_value()))
+
+
+def test_table_sorts_filters_and_chooses(tmp_path, show):
+    with collector.Writer(tmp_path) as writer:
+        for i, total in enumerate([5, np.nan, -np.inf, 40, 9]):
+            tags = {"policy": "expert" if i >= 3 else "random"}
+            writer.write(state_only([total] + [0] * i), seed=10 ** (20 - i), metadata=tags)
+    page = show(tmp_path)
+    expect(cells(page, 1)).to_have_text(["5", "NaN", "-∞", "40", "9"])
+    expect(page.locator("#returns span")).to_have_text("mean 18 · 5 to 40 · 2 not finite")
+    expect(page.locator("#pictures")).to_be_hidden()
+    for heading, order in [("Return", "34021"), ("Return", "20431"), ("Seed", "43210")]:
+        page.get_by_role("columnheader", name=heading).click()
+        expect(cells(page, 0)).to_have_text(list(order))
+    cells(page, 0).nth(2).click()
+    page.keyboard.press("ArrowDown")
+    expect(page.locator("#title")).to_have_text("Episode 1")
+    expect(panel(page, "reward")).to_contain_text("NaN or ∞")
+    for words, order in [("expert", "43"), ("return > 4 steps<5", "30"), ("policy=x", "")]:
+        page.locator("#filter").fill(words)
+        expect(cells(page, 0)).to_have_text(list(order))
+    page.locator("#filter").fill("")
+    box = page.locator("#lengths canvas").bounding_box()
+    page.mouse.click(box["x"] + box["width"] - 15, box["y"] + 8)
+    expect(page.locator("#title")).to_have_text("Episode 4")
+
+
+def test_names_metadata_and_text_stay_text(tmp_path, show):
+    markup = "<img src=x><b>bold"
+    with collector.Writer(tmp_path / markup) as writer:
+        for i in range(2):
+            columns = {markup: np.array(["", markup]), f"{markup}2": np.zeros((2, 8, 8), np.uint8)}
+            tags = {markup: f"{markup}{i}", "__proto__": {"n": i}}
+            writer.write(state_only([1]) | columns, group=markup, metadata=tags)
+    page = show(tmp_path / markup)
+    page.locator("#forward").click()
+    panel(page, markup).scroll_into_view_if_needed()
+    expect(page.locator(".words")).to_have_text(markup)
+    for place in ["#name", "#head", "#rows", "#facts", "#pictures", "#columns"]:
+        expect(page.locator(place)).to_contain_text(markup)
+    expect(page.locator("#rows")).to_contain_text('{"n":1}')
+    expect(page.locator("img")).to_have_count(1)  # The logo.
+
+
+def test_it_follows_a_folder_from_empty_through_running_to_pruned(tmp_path, show):
+    page = show(tmp_path)
+    expect(page.locator("#message")).to_contain_text("No episodes yet")
+    box = collector.envs.frames.image_box((8, 8, 3), np.dtype(np.uint8))
+    counter = Counter(5, space=box, observe=lambda t: np.full(box.shape, 50 + t, np.uint8))
+    with collector.CollectDataset(counter, tmp_path) as env:
+        env.reset()
+        env.step(1)
+        env.flush(partial=True)
+        expect(page.locator("#ending")).to_have_text("unfinished")
+        page.keyboard.press("End")
+        assert (frame(page, "observ", 1, (8, 8)) == 51).all()
+        for _ in range(4):
+            env.step(1)
+        env.flush()
+        expect(cells(page, 3)).to_have_text(["terminated"])
+        assert (frame(page, "observ", 5, (8, 8)) == 55).all()
+        expect(panel(page, "reward")).to_have_attribute("data-window", "0-6")
+        page.locator("#follow").click()
+        env.reset()
+        env.step(1)
+    expect(page.locator("#title")).to_have_text("Episode 1")
+    page.locator("#follow").click()
+    newest = collector.Dataset(tmp_path).records[1].id
+    collector.prune(tmp_path, ids=[newest])
+    expect(page.locator("#message")).to_have_text(f"Episode {newest} is no longer in the dataset.")
+    expect(cells(page, 2)).to_have_text(["5"])
+    cells(page, 0).click()
+    assert (frame(page, "observ", 0, (8, 8)) == 50).all()
+
+
+def test_a_very_long_episode_shows_its_one_spike_and_zooms_to_it(tmp_path, show):
+    rewards = np.zeros(400_000)
+    rewards[299_999] = 7
+    with collector.Writer(tmp_path, "parquet") as writer:
+        writer.write(state_only(rewards))
+    page = show(tmp_path)
+    reward = panel(page, "reward")
+    expect(reward).to_have_attribute("data-window", "0-400001")
+    # Where, along the axis, the upper half of the plot has the line's colour.
+    places = reward.locator("canvas").evaluate("""c => {
+        const { data } = c.getContext("2d").getImageData(0, c.height / 4, c.width, 1);
+        const blue = [...Array(c.width).keys()].filter((x) => data[4 * x + 2] - data[4 * x] > 99);
+        return blue.map((x) => (x - 52) / (c.width - 66));
+    }""")
+    assert places and np.allclose(places, 0.75, atol=0.005)
+    page.locator("#row").fill("300000")
+    page.keyboard.press("Enter")
+    expect(reward.locator(".legend")).to_have_text("7")
+    page.locator("#zoom-in").click(click_count=3)
+    expect(reward).to_have_attribute("data-window", "275000-325001")
+
+
+def test_wide_states_page_and_long_tables_scroll_to_their_end(tmp_path, show):
+    with collector.Writer(tmp_path, "hdf5") as writer:
+        for _ in range(2500):
+            writer.write(state_only([1]) | {"observ": np.arange(60).reshape(2, 30)})
+    page = show(tmp_path)
+    observ = panel(page, "observ")
+    observ.get_by_label("Earlier components").click()
+    expect(observ.locator(".legend span")).to_have_text([str(n) for n in range(24, 30)])
+    observ.get_by_role("button", name="Lines").click()
+    expect(observ.get_by_role("button", name="Bands")).to_be_visible()
+    page.locator("#table").evaluate("table => table.scrollTo(0, 1e9)")
+    expect(cells(page, 0).last).to_have_text("2,499")
+    expect(cells(page, 0).last).to_be_in_viewport()
+    assert cells(page, 0).count() < 40
+
+
+def test_themes_and_damage(tmp_path, show):
+    with collector.Writer(tmp_path) as writer:
+        writer.write(make_episode())
+    (shard,) = tmp_path.glob("*.npz")
+    damaged = bytearray(shard.read_bytes())
+    damaged[len(damaged) // 2] ^= 1
+    shard.write_bytes(damaged)
+    (tmp_path / "empty.npz").touch()
+    with pytest.warns(collector.CollectorWarning):
+        page = show(tmp_path)
+    expect(page.locator("#problems")).to_contain_text("empty.npz")
+    expect(panel(page, "image").locator(".error")).to_contain_text(shard.name)
+    page.emulate_media(color_scheme="dark")
+    expect(page.locator("html")).to_have_css("color-scheme", "dark")
+    page.locator("#theme").click()
+    page.reload()
+    expect(page.locator("html")).to_have_attribute("data-theme", "light")
+    expect(page.locator("body")).to_have_css("opacity", "1")
