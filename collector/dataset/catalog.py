@@ -55,8 +55,8 @@ class Catalog:
         with self.lock, _without_garbage_collection():
             pairs = list(zip(self.sources, self._known, strict=True))
             # Each folder is opened on threads of its own; single shards need them here.
-            shards = [source.folder for source in self.sources if source.name]
-            scans = concurrently(shards, lambda pair: scan(*pair), pairs)
+            singles = [source.folder for source in self.sources if source.name]
+            scans = concurrently(singles, lambda pair: scan(*pair), pairs)
             for source, found in zip(self.sources, scans, strict=True):
                 if marker.MARKER in found.names and not self._opened:
                     self._report_unfinished(source)
