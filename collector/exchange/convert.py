@@ -11,7 +11,7 @@ from typing import Any
 from collector import _checks
 from collector.dataset.dataset import Dataset
 from collector.dataset.listing import find_sources
-from collector.dataset.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES
+from collector.dataset.publisher import DEFAULT_PART_BYTES
 from collector.dataset.target import existing_format
 from collector.errors import ConversionError, NotFoundError, UsageError
 from collector.exchange import export
@@ -39,6 +39,8 @@ CHOICES = {
     "boundaries": ("flags", "observations", "files"),
     "decimal": (".", ","),
 }
+#: Half a Writer's, since two shards may be in memory at once.
+_SHARD_BYTES = 32 << 20
 #: npz keeps an episode in one file where it can. The others join parts inside a shard.
 _PART_BYTES = {"npz": DEFAULT_PART_BYTES, "hdf5": 8 << 20, "parquet": 8 << 20}
 
@@ -68,7 +70,7 @@ def convert(
     rename: Mapping[str, str] | None = None,
     dtypes: Mapping[str, Any] | None = None,
     compression: str | None = None,
-    shard_bytes: int = DEFAULT_SHARD_BYTES,
+    shard_bytes: int = _SHARD_BYTES,
     part_bytes: int | None = None,
     block_rows: int | None = None,
     workers: int | None = None,

@@ -25,6 +25,8 @@ Progress = Callable[[int, int | None], None]
 
 #: A smaller source is not split unasked: that would only make more shards.
 SHARE_BYTES = 32 << 20
+#: Smaller episodes take more time in Python than in compression, so threads would only queue.
+_THREADED_EPISODE_BYTES = 64 << 10
 _ADVICE = "Convert them separately, or make the columns agree (--columns, --rename, --dtype)."
 
 
@@ -157,6 +159,7 @@ class Job:
         if workers is None:
             # The other formats' writers compress on several threads themselves.
             large = output.format == "parquet" and self._bytes[index] >= SHARE_BYTES
+            large = large and self._bytes[index] >= episodes * _THREADED_EPISODE_BYTES
             workers = min(2, usable_cores()) if large else 1
         return min(episodes, workers) if min(episodes, workers) > 1 else 0
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import gymnasium
@@ -13,7 +13,14 @@ from collector.errors import SchemaError, UsageError
 from collector.exchange.rows import Columns, mapped
 from collector.exchange.source import Episode, Options, left_out, matches
 from collector.schema import spaces
-from collector.schema.columns import FLAGS, HAS_OBSERVATION, Column, column_of, is_action
+from collector.schema.columns import (
+    FLAGS,
+    HAS_OBSERVATION,
+    Column,
+    always_optional,
+    is_action,
+    storable_dtype,
+)
 from collector.schema.environment import Environment, environment_from_json
 from collector.schema.values import fit
 
@@ -138,9 +145,16 @@ def space_leaves(space: Any, name: str) -> list[tuple[str, Any]]:
 
 def describe(episode: Episode) -> tuple[Column, ...]:
     """The types of an episode's columns, read from no row."""
+    return _columns(
+        tuple((n, c.dtype, c.shape[1:], n in episode.optional) for n, c in episode.columns.items())
+    )
+
+
+@lru_cache(maxsize=64)
+def _columns(types: tuple[tuple[str, np.dtype, tuple[int, ...], bool], ...]) -> tuple[Column, ...]:
     return tuple(
-        column_of(name, rows, name in episode.optional)  # type: ignore[arg-type]
-        for name, rows in episode.columns.items()
+        Column(name, storable_dtype(name, dtype), shape, optional or always_optional(name))
+        for name, dtype, shape, optional in types
     )
 
 

@@ -475,6 +475,10 @@ def test_lerobot_v3_finds_each_episode_in_a_shared_video(tmp_path, folder):
     data, _ = imported(folder, tmp_path)
     np.testing.assert_allclose(data[1]["cam"].mean((1, 2, 3)), [150, 200, 200], atol=8)
     assert data[1]["wrist"][:, 0, 0, 0].tolist() == [3, 4, 4]
+    url = f"memory://{tmp_path.name}"
+    fsspec.filesystem("memory").put(str(folder), url, recursive=True)
+    collector.convert(url, tmp_path / "remote")
+    np.testing.assert_array_equal(collector.Dataset(tmp_path / "remote")[1]["cam"], data[1]["cam"])
     collector.convert(folder, tmp_path / "light", videos=False)
     light = collector.Dataset(tmp_path / "light")
     assert light.records == data.records and "cam" not in light.schema
@@ -554,6 +558,9 @@ def rlds(alignment=None):
             }
             step |= {"is_first": t == 0, "is_last": last, "is_terminal": last and e == 0}
             step |= {"instruction": "zählen".encode(), "discount": float(not last)}
+            if last and alignment == 2:
+                step["action"] = None
+                del step["reward"]
             yield step | ({"alignment": alignment} if alignment else {})
 
     yield {"steps": steps(0), "episode_metadata": {"file": b"a.npy"}}

@@ -231,6 +231,11 @@ def test_large_integers_and_a_late_float_are_exact(tmp_path, monkeypatch):
     assert data[0]["a"].tolist() == [2**53 + 1, 1, 1] and data[0]["b"].tolist() == [1, 1.5, 1.5]
 
 
+def test_columns_may_be_named_by_numbers(tmp_path):
+    data, _ = read(tmp_path, ",0,1,action,done\n0,1.5,2.5,3,1\n", mapping={"observ": "[0-9]"})
+    assert data[0]["observ"][0].tolist() == [1.5, 2.5]
+
+
 def test_a_stated_decimal_sign_decides(tmp_path):
     data, _ = read(tmp_path, "ep;obs;action\n0;1,234;2\n", decimal=",")
     assert data[0]["observ"][0] == 1.234

@@ -104,7 +104,7 @@ def _column(file: Location, batches: _Batches, path: _Leaf, field: Any, rows: in
 
     first = next((a.drop_null()[:1] for a in arrays(16) if a.null_count < len(a)), None)
     if first is None:
-        return np.ma.masked_all(rows, np.float64)
+        return Lazy((rows,), np.float64, lambda a, b: np.ma.masked_array(np.zeros(b - a), True))
     sample = to_numpy(first)
     shape = sample.shape[1:]
     if stated := (field.metadata or {}).get(b"shape"):  # how Minari keeps the shape of an info

@@ -180,6 +180,10 @@ def _layout(file: Location, head: list[str]) -> tuple[str, int]:
         above = [i for i in range(first) if abs(len(rows[i]) - width) <= 1]
         named = {i: len({c.strip() for c in rows[i] if c.strip()}) for i in above}
         named = {i: count for i, count in named.items() if count > 1}
+        # Some names may be numbers, as pandas gives the columns of an array.
+        pairs = zip(rows[first], rows[full[-1]], strict=True)
+        if not named and any(_is_name(a) and cells.is_number(b) for a, b in pairs):
+            named = {first: width}
         if named and (best is None or (width > best[0] and separator != " ")):
             best = width, separator, max(named, key=lambda i: (named[i], i))
     if best is None:
@@ -188,6 +192,10 @@ def _layout(file: Location, head: list[str]) -> tuple[str, int]:
             "step, separated by commas, semicolons or tabs."
         )
     return best[1:]
+
+
+def _is_name(cell: str) -> bool:
+    return not (cells.is_empty(cell) or cells.is_number(cell))
 
 
 def _has_numbers(row: list[str]) -> bool:

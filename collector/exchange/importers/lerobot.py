@@ -14,7 +14,16 @@ from collector.exchange.containers import images
 from collector.exchange.containers.arrays import OpenFiles
 from collector.exchange.containers.arrow import open_arrow
 from collector.exchange.files import Location
-from collector.exchange.rows import Columns, blocks, length, reshaped, squeezed, views, whole
+from collector.exchange.rows import (
+    Columns,
+    blocks,
+    length,
+    mapped,
+    reshaped,
+    squeezed,
+    views,
+    whole,
+)
 from collector.exchange.source import (
     CUT_SHORT,
     UNKNOWN,
@@ -189,6 +198,13 @@ class LeRobot(Source):
 
     def _shaped(self, name: str, column: Any) -> Any:
         """Shape [1] is stored as a scalar; an action or observation gets its axis back."""
+
+        def filled(values: np.ndarray) -> np.ndarray:
+            if np.ma.is_masked(values) and name.startswith(("observation", "action", "next.")):
+                raise ConversionError(f"{self.name}: {name!r} holds nulls. Fill them in.")
+            return np.ma.getdata(values)
+
+        column = mapped(column, filled)
         declared = tuple(self._features.get(name, {}).get("shape") or ())
         is_vector = name.startswith(("observation", "action")) and column.dtype.kind == "f"
         if declared == (1,) and is_vector and not column.shape[1:]:

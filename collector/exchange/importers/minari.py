@@ -26,7 +26,7 @@ _JPEG = "The frames are stored as JPEG, which is lossy: they are decoded as they
 
 
 def data_folder(location: Location) -> Location | None:
-    """The folder with `metadata.json`, given it, the dataset's folder or a file in it."""
+    """The folder with the data, given it, the dataset's folder or a file in it."""
     if location.name in ("metadata.json", "main_data.hdf5"):
         location = location.parent
     for folder in (location / "data", location):
@@ -34,6 +34,8 @@ def data_folder(location: Location) -> Location | None:
             described = (folder / "metadata.json").json()
             if isinstance(described, dict) and {"data_format", "minari_version"} & described.keys():
                 return folder
+        elif (folder / "main_data.hdf5").is_file():
+            return folder
     return None
 
 

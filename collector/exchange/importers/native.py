@@ -11,7 +11,7 @@ from collector.dataset.entries import Entry
 from collector.dataset.listing import Source as Shards
 from collector.dataset.listing import scan
 from collector.dataset.reading import stream_cache
-from collector.errors import NotFoundError
+from collector.errors import NotFoundError, UsageError
 from collector.exchange.align import SHIFTS
 from collector.exchange.containers.arrays import OpenFiles
 from collector.exchange.files import Location
@@ -19,7 +19,7 @@ from collector.exchange.importers import rewritten
 from collector.exchange.rows import Lazy, Rows, blocks
 from collector.exchange.source import Episode, Episodes, Options, Source, left_out
 from collector.formats.opening import RewrittenShardError
-from collector.schema.columns import FLAGS, Column
+from collector.schema.columns import FLAGS, Column, is_action
 from collector.schema.records import sum_rewards, to_datetime
 from collector.storage.cache import BlockCache
 
@@ -48,6 +48,11 @@ class Native(Source):
         self.count = len(self.ids)
         self._files: OpenFiles | None = None
         schema = data.schema
+        if entries and not ("reward" in schema and any(map(is_action, schema))):
+            raise UsageError(
+                f"{self.name} was opened without its action or reward. Open all columns, and "
+                "choose among them with convert's own columns=."
+            )
         self.observation_space, self.action_space = schema.observation_space, schema.action_space
         self.env_spec = schema.env_spec
         if format in ("dreamer_v1", "dreamerv3_torch", "dreamer_v2"):

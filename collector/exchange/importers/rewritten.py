@@ -9,7 +9,7 @@ from datetime import datetime
 import numpy as np
 
 from collector.dataset.integrity import check_bytes, compare_with_stock
-from collector.errors import ConversionError, CorruptShardError
+from collector.errors import ConversionError, CorruptShardError, NotFoundError
 from collector.exchange.containers.arrays import Arrays, OpenFiles
 from collector.exchange.containers.arrow import open_arrow
 from collector.exchange.containers.hdf5 import open_hdf5
@@ -59,6 +59,8 @@ def is_edited(shard: Shard, *, force: bool) -> bool:
         return False
     try:
         check_bytes(shard)
+        return False
+    except NotFoundError:  # Housekeeping replaced it, and the dataset will find its successor.
         return False
     except CorruptShardError:
         if force:

@@ -137,6 +137,7 @@ def _gather(steps: Any, spool: Spool, label: str) -> Arrays:
     kept: dict[str, list[Rows]] = {}
     waiting: dict[str, list[np.ndarray]] = {}
     shapes: dict[str, tuple[int, ...] | None] = {}
+    previous: dict[str, np.ndarray | None] = {}
     size = 0
     for row, step in enumerate(itertools.chain(steps, [None])):
         if step is None or size > BLOCK_BYTES:
@@ -146,6 +147,12 @@ def _gather(steps: Any, spool: Spool, label: str) -> Arrays:
         if step is None:
             break
         leaves = {name: _as_array(value) for name, value in _leaves(step, "")}
+        if leaves.get("is_last"):  # These mean nothing there, so they may be None or left out.
+            for name, array in previous.items():
+                is_filler = name.partition("/")[0] in ("action", "reward", "discount")
+                if is_filler and array is not None and leaves.get(name) is None:
+                    leaves[name] = np.zeros_like(array)
+        previous = leaves
         found = {name: None if array is None else array.shape for name, array in leaves.items()}
         shapes = shapes or found
         if found != shapes:

@@ -112,7 +112,8 @@ class Parts:
         names: list[str] = []
         for pattern in patterns(value):
             matches = self._lookup(pattern).get("") or sorted(
-                (n for n in self._table if fnmatch.fnmatchcase(fold(n), fold(pattern))),
+                [n for n in self._table if fnmatch.fnmatchcase(n, pattern)]
+                or [n for n in self._table if fnmatch.fnmatchcase(fold(n), fold(pattern))],
                 key=natural_key,
             )
             if not matches:
