@@ -1,23 +1,22 @@
 """The running episode of one environment, or of one agent."""
 
-import atexit
 import contextlib
 import operator
 import os
 import struct
-import sys
-import weakref
-from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
+from numpy import int64, ndarray  # Looking these up in `np` on every step is measurable.
 
 from collector import _checks, _fork
 from collector.dataset.draft import Chunk
 from collector.dataset.publisher import DEFAULT_PART_BYTES, Publisher
 from collector.errors import SchemaError, UsageError
 from collector.record.callback import OnEpisode, call_back, wants_record
-from collector.record.layout import RowLayout
+from collector.record.exiting import finish_at_exit
+from collector.record.layout import FIRST_ROW, RowLayout
 from collector.record.tracks import Track
 from collector.record.trackset import TrackSet
 from collector.schema import records
@@ -32,7 +31,8 @@ DEFAULT_BUFFER_BYTES = 2**28
 UNOBSERVED = object()
 Ending = tuple[bool, bool]
 CUT_SHORT: Ending = (False, False)
-_pack_float32 = struct.Struct("<f").pack
+_INT64 = DTYPES["int64"]
+_pack_int64, _pack_float32 = struct.Struct("<q").pack, struct.Struct("<f").pack
 
 
 class EpisodeBuffer:
@@ -62,7 +62,9 @@ class EpisodeBuffer:
         #: The columns that `_part_rows` was worked out for.
         self._sized: object = False
         self._part_rows = 2
-        #: `_part_rows` if rows hold just one array, one action and a float32 reward; else 0.
+        #: Whether a row is just one array, one action and a float32 reward.
+        self._plain = False
+        #: Below this many rows, `take` has nothing else to think of.
         self._plain_rows = 0
         self._spare_ids: list[str] = []
         #: Whether `step` may be called, and whether the episode may be annotated and tagged.
@@ -70,13 +72,9 @@ class EpisodeBuffer:
         self._forget()
         self._register()
 
-    @property
-    def part_bytes(self) -> int:
-        return self._part_bytes
-
-    @part_bytes.setter
-    def part_bytes(self, size: int) -> None:
-        self._part_bytes, self._sized = size, False
+    def limit(self, part_bytes: int) -> None:
+        """Change `part_bytes`, from the next step on."""
+        self._part_bytes, self._sized, self._plain_rows = part_bytes, False, 0
 
     def _register(self) -> None:
         _fork.watch(self)
@@ -105,7 +103,7 @@ class EpisodeBuffer:
         self._inherited_rows, self._spare_ids = self._rows, []
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_sent": None, "_for_callback": []}
+        return vars(self) | {"_plain_rows": 0, "_sent": None, "_for_callback": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -129,7 +127,7 @@ class EpisodeBuffer:
         try:
             self._put_observation(observation, False)
             if layout.may_echo:
-                layout.check_echoes(observation, reward=0, is_first=1, is_last=0, is_terminal=0)
+                layout.check_echoes(observation, **FIRST_ROW)
             if layout.info_keys:
                 self._put_infos(info, stepping=False)
         except SchemaError:
@@ -148,6 +146,36 @@ class EpisodeBuffer:
             return [self._action[0].encode(action)]
         return [t.encode(leaf) for t, leaf in zip(self._action, tree.leaves(action), strict=True)]
 
+    def take(self, step: Callable[[Any], Any], action: Any) -> Any:
+        """Return `step(action)`, and add its row. This is `step` with a short way for most rows."""
+        if self._rows >= self._plain_rows:
+            copy, result = self.encode_action(action), step(action)
+            self.step(copy, *_five(result))
+            return result
+        actions, track = self._action[0], self._observation[0]
+        if type(action) is int64 and actions.dtype is _INT64 and not actions.shape:
+            encoded = _pack_int64(action)
+        else:
+            encoded = actions.encode(action)
+        observation, reward, terminated, truncated, info = result = step(action)
+        if not (
+            type(observation) is ndarray
+            and observation.dtype is track.dtype
+            and observation.shape == track.shape
+            and isinstance(reward, float)
+            and -3e38 < reward < 3e38
+            and type(terminated) is bool is type(truncated)
+        ):
+            self.step([encoded], observation, reward, terminated, truncated, info)
+            return result
+        track.data += observation.tobytes()
+        actions.data += encoded
+        self._reward.data += _pack_float32(reward)
+        self._rows += 1
+        if terminated or truncated:
+            self._end(terminated, truncated)
+        return result
+
     def step(
         self,
         action: list[Any],
@@ -158,25 +186,6 @@ class EpisodeBuffer:
         info: Mapping[str, Any],
     ) -> None:
         """Add a row. If a value is refused, the episode is cut short before this step."""
-        # The commonest step costs a third as much without the calls below.
-        if (
-            self._rows < self._plain_rows
-            and terminated is False
-            and truncated is False
-            and type(observation) is np.ndarray
-            and observation.dtype is (track := self._observation[0]).dtype
-            and observation.shape == track.shape
-            and isinstance(reward, float)
-            and -3e38 < reward < 3e38
-            and not self._next_row
-            and self.tracks.columns is self._sized
-        ):
-            track.data += observation.tobytes()
-            self._action[0].data += action[0]
-            self._reward.data += _pack_float32(reward)
-            self._sent = None
-            self._rows += 1
-            return
         full = self._rows >= self._part_rows
         if full:
             self._send()
@@ -216,21 +225,27 @@ class EpisodeBuffer:
                 self.finish()
             raise
         self._rows += 1
-        self._sent = None
+        self._sent, self._plain_rows = None, self._part_rows if self._plain else 0
         if terminated or truncated:
-            self._ending, self.running = (terminated, truncated), False
-            self._send(hold=True)
-            self._settle()
-            if self._for_callback and not self._annotated:
-                self._call_back()
+            self._end(terminated, truncated)
         elif full:
             self._settle()
+
+    def _end(self, terminated: bool, truncated: bool) -> None:
+        self._ending, self.running = (terminated, truncated), False
+        self._send(True)
+        if self._publisher is not None:
+            self._publisher.settle()
+        if self._for_callback and not self._annotated:
+            self._call_back()
 
     def annotate(self, values: Mapping[str, Any]) -> None:
         """Add values to the newest row."""
         self._require_episode("annotate")
         encoded = self.tracks.encode_annotations(flatten(values), of_action=False)
         self._annotated = True
+        if self.tracks.columns is None:
+            self._plain_rows = 0
         with self._amending():
             for track, item in encoded.items():
                 track.put(self._rows - 1, item)
@@ -238,6 +253,7 @@ class EpisodeBuffer:
     def annotate_action(self, values: Mapping[str, Any]) -> None:
         """Add values to the row that the next step makes."""
         self._require_episode("annotate_action")
+        self._plain_rows = 0
         self._next_row |= self.tracks.encode_annotations(flatten(values), of_action=True)
 
     def tag(self, values: Mapping[str, Any]) -> None:
@@ -314,9 +330,14 @@ class EpisodeBuffer:
         columns = self._sized = self.tracks.admit()
         self._part_rows = max(2, self._part_bytes // self.tracks.row_bytes)
         layout, reward = self._layout, self._reward
-        plain = layout.observation.is_leaf and layout.action.is_leaf and not layout.info_keys
-        plain = plain and reward.dtype is DTYPES["float32"] and reward.shape == ()
-        self._plain_rows = self._part_rows if plain and not columns[0].text else 0
+        self._plain = (
+            layout.observation.is_leaf
+            and layout.action.is_leaf
+            and not layout.info_keys
+            and not columns[0].text
+            and reward.dtype is DTYPES["float32"]
+            and reward.shape == ()
+        )
         return columns
 
     def _settle(self) -> None:
@@ -376,20 +397,20 @@ class EpisodeBuffer:
             return
         try:
             if self._publisher is None or self._publisher.retract(chunk):
-                rows, revision, sums = chunk.parts[0].rows, self._revision, self._before_sent
+                rows, sums = chunk.parts[0].rows, self._before_sent
             else:
-                rows, revision, sums = 1, self._revision + 1, (self._total, 1)
+                rows, sums, self._revision = 1, (self._total, 1), self._revision + 1
             for track in self._tracks:
                 stored = chunk.arrays.get(track.name)
                 track.restore(None if stored is None else stored[-rows:])
+            at = self._start - rows
+            self._sent, self._start, self._rows, (self._total, self._counted) = None, at, rows, sums
         except BaseException:  # Ctrl-C must not cost the chunk. If it is stored twice, one counts.
             if self._publisher:
                 self._publisher.enqueue(Chunk(chunk.columns, chunk.arrays, chunk.parts))
             for track in self._tracks:
                 track.clear()
             raise
-        self._revision, start = revision, self._start - rows
-        self._sent, self._start, self._rows, (self._total, self._counted) = None, start, rows, sums
 
     def _call_back(self) -> None:
         chunks, self._for_callback, self._called_back = self._for_callback, [], True
@@ -402,28 +423,17 @@ def new_ids(count: int) -> list[str]:
     return os.urandom(16 * count).hex(" ", 16).split()
 
 
+def _five(result: Any) -> Any:
+    if len(result) != 5:
+        raise UsageError(
+            f"step returned {len(result)} values, not Gymnasium's 5. Wrap an old Gym environment "
+            f"in collector.envs.OldGymWrapper."
+        )
+    return result
+
+
 def _flag(name: str, value: Any) -> bool:
     array = np.asarray(value)
     if array.size != 1 or array.dtype.kind not in "biuf":
         raise SchemaError(f"The step's {name!r} must be one bool, got {value!r}.")
     return bool(array.item())
-
-
-class _Finishing(Protocol):
-    def finish(self) -> None: ...
-
-
-_unfinished: "weakref.WeakSet[_Finishing]" = weakref.WeakSet()
-
-
-def finish_at_exit(buffer: _Finishing) -> None:
-    _unfinished.add(buffer)
-
-
-@atexit.register  # Runs before the publishers' own handler, which was registered first.
-def _finish_all() -> None:
-    for buffer in list(_unfinished):
-        try:
-            buffer.finish()
-        except Exception as error:  # One callback's failure must not cost the others' episodes.
-            print(f"collector: finishing a recording at exit failed: {error!r}", file=sys.stderr)

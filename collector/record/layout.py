@@ -14,6 +14,7 @@ from collector.schema.values import chosen_dtypes
 
 #: Observation keys that repeat what the recorder stores anyway, as Dreamer's environments do.
 ECHOES = frozenset({"reward", *FLAGS})
+FIRST_ROW = {"reward": 0, "is_first": 1, "is_last": 0, "is_terminal": 0}
 
 
 class Tree:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import numbers
-import re
 import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -27,7 +26,7 @@ from collector.record.buffer import (
 )
 from collector.record.callback import OnEpisode, wants_record
 from collector.record.layout import RowLayout
-from collector.record.parallel_api import ALL, agent_spaces, split_reset, split_step
+from collector.record.parallel_api import ALL, agent_spaces, folder_name, split_reset, split_step
 from collector.schema import records
 from collector.schema.environment import describe_environment
 from collector.schema.values import as_array, as_metadata
@@ -339,14 +338,14 @@ class CollectParallelDataset:
             metadata["joined_at"] = self._steps
         if reward is not None and (earned := as_array("reward", reward)).any():
             metadata["joining_reward"] = earned  # Row 0 has no place for it.
-        self._share_memory()
+        self._share_memory(own)
         own.buffer.begin(observation, info, self._seed, self._group, as_metadata(metadata))
 
     def _add_agent(self, agent: Any) -> _Agent:
         spaces: tuple[gymnasium.Space, gymnasium.Space] = agent_spaces(self.env, agent)
         layout, publisher = self._layout(*spaces), None
         if self._folder is not None:
-            name = _folder_name(agent)
+            name = folder_name(agent)
             if (other := self._folder_names.setdefault(name.lower(), agent)) != agent:
                 raise SchemaError(
                     f"It would share the folder {name!r} with agent {other!r}. Rename one of them."
@@ -362,26 +361,16 @@ class CollectParallelDataset:
         own = self._agents[agent] = _Agent(buffer, publisher)
         return own
 
-    def _share_memory(self) -> None:
+    def _share_memory(self, newcomer: _Agent) -> None:
         """Halve everyone's share whenever the number of agents in the game has doubled."""
         count = len(self._cast)
         ways = 1 << (count - 1).bit_length()
         share = max(1, self._buffer_bytes // ways)
-        for own in self._cast.values():
-            if own.buffer.part_bytes != min(self._part_bytes, share):
-                own.buffer.part_bytes = min(self._part_bytes, share)
+        for own in self._cast.values() if count == ways // 2 + 1 else [newcomer]:
+            own.buffer.limit(min(self._part_bytes, share))
             if own.publisher:
                 own.publisher.shard_bytes = min(self._shard_bytes, share)
                 own.publisher.queue_bytes = QUEUE_BYTES // ways
-
-
-def _folder_name(agent: Any) -> str:
-    """The agent's name, with what a path cannot hold spelled as in a URL."""
-
-    def spell(match: re.Match[str]) -> str:
-        return "".join(f"%{byte:02X}" for byte in match[0].encode(errors="surrogatepass"))
-
-    return re.sub(r"[^\w .,()-]|^[. ]|[. ]\Z", spell, str(agent)) or "%"
 
 
 @contextlib.contextmanager

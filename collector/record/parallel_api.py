@@ -1,5 +1,6 @@
-"""What differs between PettingZoo's parallel API and RLlib's: spaces, and what calls return."""
+"""Agents' names and spaces, and what calls return, in PettingZoo's parallel API and RLlib's."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -59,3 +60,12 @@ def split_step(result: Any) -> tuple[ByAgent, ...]:
     }
     terminated = {agent: done and not truncated[agent] for agent, done in dones.items()}
     return observations, rewards, terminated, truncated, infos
+
+
+def folder_name(agent: Any) -> str:
+    """The agent's name, with what a path cannot hold spelled as in a URL."""
+
+    def spell(match: re.Match[str]) -> str:
+        return "".join(f"%{byte:02X}" for byte in match[0].encode(errors="surrogatepass"))
+
+    return re.sub(r"[^\w .,()-]|^[. ]|[. ]\Z", spell, str(agent)) or "%"

@@ -111,19 +111,14 @@ class CollectDataset(gymnasium.Wrapper):
             self._catch_up()
         if not buffer.running:
             return self._step_unrecorded(action, kwargs)
-        copy = buffer.encode_action(action)
         try:
-            result: Any = self.env.step(action, **kwargs) if kwargs else self.env.step(action)
-            if kwargs and callable(result):
+            if not kwargs:
+                return buffer.take(self.env.step, action)
+            copy = buffer.encode_action(action)
+            result: Any = self.env.step(action, **kwargs)
+            if callable(result):
                 return self._defer(result, functools.partial(buffer.step, copy))
-            try:
-                observation, reward, terminated, truncated, info = result
-            except ValueError:
-                raise UsageError(
-                    f"step returned {len(result)} values, not Gymnasium's 5. Wrap an old Gym "
-                    f"environment in collector.envs.OldGymWrapper."
-                ) from None
-            buffer.step(copy, observation, reward, terminated, truncated, info)
+            buffer.step(copy, *result)
         except KeyboardInterrupt:  # The step may have been taken, so no row may follow this gap.
             buffer.finish()
             raise

@@ -125,11 +125,11 @@ class Track:
 
     def resize(self, rows: int) -> None:
         missing = rows * self.stride - len(self.data)
-        if missing < 0:
-            self.data = self.data[:missing]
-        elif missing and isinstance(self.data, list):
+        if missing <= 0:
+            self.data = self.data[:missing] if missing else self.data
+        elif type(self.data) is list:
             self.data += [np.zeros(self.shape or (), TEXT)] * missing
-        elif missing:
+        else:
             self.data += b"\1" * missing if self.name == HAS_OBSERVATION else bytes(missing)
 
     def zero(self) -> Any:

@@ -1,19 +1,18 @@
 """CollectVectorDataset: records a Gymnasium vector environment."""
 
-import types
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from collector.dataset.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
 from collector.errors import CollectorWarning, SchemaError, UsageError
 from collector.record import vector_api as api
 from collector.record.buffer import DEFAULT_BUFFER_BYTES
 from collector.record.callback import OnEpisode
-from collector.record.layout import ECHOES, RowLayout
+from collector.record.layout import ECHOES, FIRST_ROW, RowLayout
 from collector.record.tracks import as_batch
 from collector.record.vector_cut import scatter
 from collector.record.vector_log import VectorLog
@@ -84,7 +83,7 @@ class CollectVectorDataset(VectorWrapper):
             envs.num_envs,
             self._layout,
             self._publisher,
-            describe_environment(*spaces, _made_from(envs), self._layout.excluded),
+            describe_environment(*spaces, api.made_from(envs), self._layout.excluded),
             on_episode=on_episode,
             keep_partial=keep_partial,
             part_bytes=part_bytes,
@@ -116,7 +115,8 @@ class CollectVectorDataset(VectorWrapper):
             seeds = [own if own is not None else defaults[env] for env, own in enumerate(seeds)]
         self._never_reset = self._never_reset & ~mask
         if api.forgets_resets(self.env) and log.starting.any():
-            self._resetting = log.starting
+            earlier = self._resetting
+            self._resetting = log.starting if earlier is None else log.starting | earlier
         log.abandon(mask)
         observation, info = result = self.env.reset(seed=seed, options=options)
         with log.lock:
@@ -125,7 +125,7 @@ class CollectVectorDataset(VectorWrapper):
             if len(rows := np.flatnonzero(mask[batch])):
                 self._begin(mask[batch], rows, self._leaves(observation), info)
             if self._layout.may_echo and mask.all():
-                self._layout.check_echoes(observation, **_FIRST_ROW)
+                self._layout.check_echoes(observation, **FIRST_ROW)
             late = mask.copy()
             late[batch] = False
             log.set_state(log.starting | late, None if log.idle is None else log.idle & ~mask)
@@ -377,14 +377,3 @@ class CollectVectorDataset(VectorWrapper):
         reward[first] = 0
         flags = {"is_first": first, "is_last": ended & ~first, "is_terminal": terminated & ~first}
         self._layout.check_echoes(observation, reward=reward, **flags)
-
-
-_FIRST_ROW = {"reward": 0, "is_first": 1, "is_last": 0, "is_terminal": 0}
-
-
-def _made_from(envs: VectorEnv) -> Any:
-    """Something with the `spec` and the recipe that say how one of the environments is made."""
-    inner = envs.unwrapped
-    if inner is envs and isinstance(inner, SyncVectorEnv) and "recipe" not in vars(inner):
-        return types.SimpleNamespace(spec=inner.envs[0].spec)
-    return envs

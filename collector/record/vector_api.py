@@ -1,11 +1,14 @@
 """What differs among vector environments: autoreset modes, seeds, infos and final observations."""
 
+import dataclasses
 import operator
+import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from collector.errors import SchemaError, UsageError
@@ -15,6 +18,7 @@ from collector.schema.columns import Column
 from collector.schema.values import as_array, fit
 
 _BOOL, _OBJECT = np.dtype(bool), np.dtype(object)
+_OF_MAKE_VEC = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers")
 _MODES = "'next_step', 'same_step' or 'disabled'"
 
 
@@ -40,6 +44,18 @@ def _as_mode(mode: Any) -> AutoresetMode:
         if mode in (known, known.value, known.name.lower()):
             return known
     raise UsageError(f"autoreset_mode must be {_MODES}, got {mode!r}.")
+
+
+def made_from(envs: VectorEnv) -> Any:
+    """Something with the `spec` and the recipe that say how one of the environments is made."""
+    inner = envs.unwrapped
+    if "recipe" in vars(inner):
+        return envs
+    spec = inner.envs[0].spec if isinstance(inner, SyncVectorEnv) else inner.spec
+    if isinstance(spec, EnvSpec):
+        kwargs = {key: value for key, value in spec.kwargs.items() if key not in _OF_MAKE_VEC}
+        spec = dataclasses.replace(spec, kwargs=kwargs)
+    return types.SimpleNamespace(spec=spec)
 
 
 def is_atari(envs: VectorEnv) -> bool:
@@ -143,7 +159,7 @@ def final_leaves(
 def _stacked(column: Column, leaves: Sequence[Any], like: np.ndarray) -> np.ndarray:
     """The vector environment casts every other observation to the dtype of its batch."""
     dtype, shape = like.dtype, column.shape
-    if all(type(x) is np.ndarray and x.dtype is dtype and x.shape == shape for x in leaves):
+    if all(type(x) is np.ndarray and x.dtype == dtype and x.shape == shape for x in leaves):
         return np.array(leaves)
     return fit(column.name, as_array(column.name, leaves), dtype, rounding=True)
 

@@ -333,9 +333,19 @@ class Cut:
         total = head.total + records.sum_rewards(arrays["reward"][head.counted :])
         terminated, truncated = ending or (False, False)
         part = Part(
-            *(head.id or records.new_id(), head.created or created, head.start, head.held_rows),
-            *(ending is not None, head.revision, total, terminated, truncated),
-            *(head.seed, None, head.metadata, rules.environment),
+            id=head.id or records.new_id(),
+            created=head.created or created,
+            start=head.start,
+            rows=head.held_rows,
+            last=ending is not None,
+            revision=head.revision,
+            total_reward=total,
+            terminated=terminated,
+            truncated=truncated,
+            seed=head.seed,
+            group=None,
+            metadata=head.metadata,
+            environment=rules.environment,
         )
         chunk = Chunk(rules.stored, arrays, [part])
         self._outbox.append(chunk)

@@ -13,8 +13,8 @@ import numpy as np
 from collector import _checks, _fork
 from collector.dataset.publisher import Publisher
 from collector.errors import UsageError
-from collector.record.buffer import finish_at_exit
 from collector.record.callback import OnEpisode, call_back, wants_record
+from collector.record.exiting import finish_at_exit
 from collector.record.layout import RowLayout
 from collector.record.tracks import BatchTrack, as_batch
 from collector.record.trackset import TrackSet

@@ -83,20 +83,19 @@ def test_a_dm_env_ends_as_its_discount_says(tmp_path, format, discount, ending):
 
 def test_dm_control_is_stored_as_its_own_loop_sees_it(tmp_path):
     pytest.importorskip("dm_control")
-    inner = envs.make("dmc:cartpole-swingup", pixels=False, max_steps=30)
+    envs.make("dmc:cartpole-swingup", pixels=False).close()  # This settles the renderer.
     from dm_control import suite
 
     plain = suite.load("cartpole", "swingup", {"random": 3})
-    actions = np.random.default_rng(0).uniform(-1, 1, (30, 1)).astype(inner.action_space.dtype)
-    rows = [(plain.reset().observation, actions[0] * 0 + 0.0, 0)]
+    actions = np.random.default_rng(0).uniform(-1, 1, (30, 1))
+    rows = [(plain.reset().observation, np.zeros(1), 0)]
     for action in actions:
         step = plain.step(action)
         rows.append((step.observation, action, step.reward))
     expected = as_episode(rows)
     with CollectDataset(envs.DmEnvWrapper(suite.load("cartpole", "swingup")), tmp_path) as env:
         replay(env, 3, expected["action"])
-    inner.close()
-    assert_same(Dataset(tmp_path)[0], expected | {"action": np.float64(expected["action"])})
+    assert_same(Dataset(tmp_path)[0], expected)
 
 
 @pytest.mark.parametrize("strategy", ["thread", "process"])

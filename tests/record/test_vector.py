@@ -262,6 +262,7 @@ def test_native_cartpoles_are_stored_as_seen_and_left_alone(tmp_path, format):
     make = functools.partial(gymnasium.make_vec, "CartPole-v1", 8, "vector_entry_point")
     actions, observations, rewards, ended = seen = trace(make())
     assert pickle.dumps(trace(CollectVectorDataset(make(), tmp_path, format))) == pickle.dumps(seen)
+    assert "num_envs" not in Dataset(tmp_path).schema.env_spec["kwargs"]
     for index, own in by_env(tmp_path).items():
         runs = np.split(np.arange(101), np.flatnonzero(ended[:, index]) + 1)
         for rows, (record, episode) in zip([r for r in runs if len(r) > 1], own, strict=True):
