@@ -90,6 +90,25 @@ class Reader(NamedTuple):
             return parts[0]
         return {name: self._join(name, [part[name] for part in parts]) for name in parts[0]}
 
+    def amend(self, batch: Arrays, old: Draws, new: Draws) -> Arrays:
+        """Turn the batch of `old` into that of `new`, reading only the windows that differ.
+
+        Both must name windows by their first rows, and no column may be text.
+        """
+        at = 0
+        for view, was, draw in zip(self.views, old, new, strict=True):
+            if was is None or draw is None:
+                continue
+            changed = np.flatnonzero((was.episode != draw.episode) | (was.row != draw.row))
+            if len(changed):
+                read = self._read(view, Draw(draw.episode[changed], draw.row[changed]))
+                for name, values in read.items():
+                    batch[name][at + changed] = values
+            for name, values in (draw.extras or {}).items():
+                batch[name][at : at + len(values)] = values
+            at += len(draw.row)
+        return batch
+
     def _read(self, view: View, draw: Draw) -> Arrays:
         snapshot, windows = view.snapshot, view.windows
         episode, row, extras, _ = draw

@@ -97,6 +97,18 @@ class Drawer:
                 return number, draws, Cursor(number + 1, states, self.every - 1)
             number += 1
 
+    def prioritized(self) -> list[Prioritized]:
+        return [sampler for sampler in self.samplers if isinstance(sampler, Prioritized)]
+
+    def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
+        """In a mixture, a key's remainder says which dataset it belongs to."""
+        samplers = self.prioritized()
+        if len(samplers) == 1:
+            return samplers[0]._update(keys, priorities)
+        keys, owners = np.divmod(keys, len(samplers))
+        for index, sampler in enumerate(samplers):
+            sampler._update(keys[owners == index], priorities[owners == index])
+
     def transform_seed(self, number: int) -> tuple[int, ...]:
         return self.seed % 2**32, self._rank, number % 2**32, number >> 32, self.seed >> 32
 
@@ -137,10 +149,11 @@ class Drawer:
 
 
 def same_draws(one: Draws, other: Draws) -> bool:
-    def arrays(draws: Draws) -> list[np.ndarray]:
-        return [a for d in draws if d for a in (d.episode, d.row, *(d.extras or {}).values())]
+    def content(draws: Draws) -> list[bytes]:
+        arrays = (a for d in draws if d for a in (d.episode, d.row, *(d.extras or {}).values()))
+        return [array.tobytes() for array in arrays]
 
-    return all(map(np.array_equal, arrays(one), arrays(other)))
+    return content(one) == content(other)
 
 
 def _checked(sampler: Sampler, draw: Any, windows: Windows, count: int) -> Draw:

@@ -221,10 +221,8 @@ class SequenceLoader:
         if not isinstance(self._sampler, Prioritized):
             raise UsageError('update_priorities needs a loader with sampler="prioritized".')
         keys, values = checked_update(batch, priorities)
-        keys, owners = divmod(keys, len(self._weights))
         with self._lock:
-            for index, sampler in enumerate(self._prioritized()):
-                sampler._update(keys[owners == index], values[owners == index])
+            self._drawer.update_priorities(keys, values)
             self._ahead.doubt()
 
     def write_back(self, batch: Mapping[str, Any], values: Mapping[str, Any]) -> None:
@@ -258,7 +256,7 @@ class SequenceLoader:
                 "skip": self._cursor.skip,
                 "ended": self._ended,
                 "episodes": [source.state_dict() for source in self._feed.sources],
-                "priorities": [s._priorities.state_dict() for s in self._prioritized()],
+                "priorities": [s._priorities.state_dict() for s in self._drawer.prioritized()],
                 "written": self._written.state_dict(),
             }
 
@@ -334,8 +332,9 @@ class SequenceLoader:
     def _interleave(self, count: int, cursor: Cursor | None) -> None:
         """As one of `count` copies that take turns, make every `count`-th batch from `cursor`."""
         independent = isinstance(self._sampler, Independent)
-        if self._prioritized() or (count > 1 and self._feed.follows and not independent):
-            what = "priorities" if self._prioritized() else "episodes as they follow the folder"
+        prioritized = isinstance(self._sampler, Prioritized)
+        if prioritized or (count > 1 and self._feed.follows and not independent):
+            what = "priorities" if prioritized else "episodes as they follow the folder"
             raise UsageError(
                 f"{type(self._sampler).__name__} cannot run in DataLoader workers here, since each "
                 f"would have its own {what}. Use num_workers=0: the loader has threads of its own."
@@ -355,16 +354,13 @@ class SequenceLoader:
     def _arguments(self) -> dict[str, Any]:
         return checkpoint.arguments(self._batch_size, self._sampler, self._rules, self._weights)
 
-    def _prioritized(self) -> list[Prioritized]:
-        return [sampler for sampler in self._drawer.samplers if isinstance(sampler, Prioritized)]
-
     def _restore(self, state: Mapping[str, Any]) -> list[str]:
         """Return what the user should be told."""
         self._ahead.clear()
         number, states = copy.deepcopy(state["cursor"])
         self._cursor, self._ended = Cursor(number, tuple(states), state["skip"]), state["ended"]
         self._drawer.seed, self._written = state["seed"], Written(state["written"])
-        for sampler, saved in zip(self._prioritized(), state["priorities"], strict=True):
+        for sampler, saved in zip(self._drawer.prioritized(), state["priorities"], strict=True):
             sampler._priorities = Priorities(saved)
         self._reader, self._duplicate = None, False
         return self._feed.pin(state["episodes"])

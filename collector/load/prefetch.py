@@ -50,7 +50,7 @@ class Prefetcher:
         self._guesses.clear()
 
     def doubt(self) -> None:
-        """Have each batch drawn again when its turn comes, and made again if its rows differ."""
+        """Have each batch drawn again when its turn comes, and mended if its rows differ."""
         self._revision += 1
 
     def take(
@@ -84,6 +84,8 @@ class Prefetcher:
         if guess:
             if same_draws(draws, guess.draws):
                 return guess.future.result(), after
+            if not transforms and not any(column.text for column in reader.columns):
+                return reader.amend(guess.future.result(), guess.draws, draws), after
             guess.future.cancel()
         batch = reader.read(draws)
         return transforms(batch, drawer.transform_seed(number)) if transforms else batch, after

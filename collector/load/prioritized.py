@@ -53,12 +53,13 @@ class Priorities:
             self._admit(windows)
             self._windows = windows
         unset = self._highest or 1.0
-        slots = self._tree.draw(count, rng, unset)
+        slots = self._tree.draw(count, rng, unset, self._slots)
         span = self._spans[_SLOT].searchsorted(slots, "right") - 1
         start, _, key, slot = self._spans.take(span, 1)
         values = self._tree.leaves.take(slots)
         values[values == UNSET] = unset
-        return self._episode.take(span), start + slots - slot, key + slots - slot, values
+        offset = slots - slot
+        return self._episode.take(span), start + offset, key + offset, values
 
     def update(self, keys: np.ndarray, values: np.ndarray) -> None:
         """Windows that have gone since they were drawn are passed over."""
@@ -66,8 +67,9 @@ class Priorities:
             return
         span = self._spans[_KEY].searchsorted(keys, "right") - 1
         _, count, key, slot = self._spans.take(span, 1)
-        there = (span >= 0) & (keys < key + count)
-        self._tree.set((slot + keys - key)[there], values[there])
+        offset = keys - key
+        there = (offset >= 0) & (offset < count)
+        self._tree.set((slot + offset)[there], values[there])
         self._highest = max(self._highest, float(values.max()))
 
     def _drop(self, windows: Windows) -> None:
@@ -118,7 +120,7 @@ class Prioritized:
     the loader's `update_priorities`, and `importance_weight`: `probability ** -beta`, scaled so
     that the batch's largest is 1. `beta` rises linearly to 1 over `anneal_batches`, if given.
 
-    Each loader keeps priorities of its own, at 8 bytes a window.
+    Each loader keeps priorities of its own, at about 12 bytes a window.
     """
 
     alpha: float = 0.6
@@ -130,7 +132,7 @@ class Prioritized:
     )
 
     def __post_init__(self) -> None:
-        self.alpha = arguments.number("alpha", self.alpha, 4)
+        self.alpha = arguments.number("alpha", self.alpha, 2)
         self.beta = arguments.number("beta", self.beta, 1)
         self.epsilon = arguments.number("epsilon", self.epsilon, 1e30)
         if self.epsilon < 1e-30:
@@ -170,7 +172,7 @@ def checked_update(batch: Any, priorities: Any) -> tuple[np.ndarray, np.ndarray]
             f"{values.dtype} {values.shape}. Reduce per-row losses first, by their mean or maximum."
         )
     values = values.astype(float).ravel()
-    wrong = ~((values >= 0) & (values < 1e60))
-    if wrong.any():
-        raise UsageError(f"priorities must be finite and not negative, got {values[wrong][0]}.")
+    for value in values.tolist():
+        if not 0 <= value < 1e60:
+            raise UsageError(f"priorities must be finite and not negative, got {value}.")
     return keys.astype(np.int64).ravel(), values

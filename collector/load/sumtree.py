@@ -4,16 +4,15 @@ import numpy as np
 
 #: A leaf with this value has whatever weight a draw names for it.
 UNSET = -1.0
-_FANOUT = 32
-_MAX_DEPTH = 8
+_FANOUT = 64
 
 
 class SumTree:
     """Each node holds the sum of the set leaves below it, and the number of unset ones.
 
-    Sums are always computed afresh from the children, so they never drift. A draw uses a random
-    number of its own at each level. Changing a few leaves then changes few of the draws that the
-    same generator gives, which is what keeps prefetched batches valid.
+    Sums are always computed afresh from the children, so they never drift. At each level the
+    children race, each with an exponential delay divided by its weight. Changing a few leaves then
+    changes hardly any of the draws that the same generator gives, so prefetched batches stay valid.
     """
 
     def __init__(self, leaves: np.ndarray) -> None:
@@ -35,31 +34,39 @@ class SumTree:
             if (needed := int(slots.max()) + 1) > len(self.leaves):
                 self._build(self.leaves, needed * 3 // 2)
             self.leaves[slots] = values
-            self._sum(np.unique(slots // _FANOUT))
+            self._sum(slots // _FANOUT)
 
-    def draw(self, count: int, rng: np.random.Generator, unset: float) -> np.ndarray:
-        """Return the slots of `count` leaves. How much room the tree has makes no difference."""
-        chances = 1 - rng.random((_MAX_DEPTH, count, 1))
+    def draw(self, count: int, rng: np.random.Generator, unset: float, used: int) -> np.ndarray:
+        """Return the slots of `count` of the first `used` leaves, after which all must be 0."""
+        depth = 0
+        while _FANOUT ** (depth + 1) < used:
+            depth += 1
+        delays = rng.standard_exponential((depth + 1, count, _FANOUT))
+        delays += 1e-100
         nodes = np.zeros(count, np.int64)
-        for depth in range(len(self._levels), -1, -1):
-            if depth:
-                sums, counts = self._levels[depth - 1].reshape(2, -1, _FANOUT).take(nodes, 1)
-                weights = sums + counts * unset
-            else:
-                weights = self.leaves.reshape(-1, _FANOUT).take(nodes, 0)
-                weights[weights == UNSET] = unset
-            ends = weights.cumsum(1)
-            nodes = nodes * _FANOUT + (ends >= chances[depth] * ends[:, -1:]).argmax(1)
-        return nodes
+        for level, delay in zip(self._levels[:depth][::-1], delays, strict=False):
+            sums, counts = level.reshape(2, -1, _FANOUT).take(nodes, 1)
+            nodes = nodes * _FANOUT + ((sums + counts * unset) / delay).argmax(1)
+        weights = self.leaves.reshape(-1, _FANOUT).take(nodes, 0)
+        np.putmask(weights, weights == UNSET, unset)
+        return nodes * _FANOUT + (weights / delays[-1]).argmax(1)
 
     def _sum(self, nodes: np.ndarray) -> None:
         """Bring these parents of leaves, and everything above them, up to date."""
+        nodes = _without_many_repeats(nodes)
         leaves = self.leaves.reshape(-1, _FANOUT).take(nodes, 0)
         sums = np.array([np.maximum(leaves, 0).sum(1), (leaves == UNSET).sum(1)])
         for level in self._levels:
             level[:, nodes] = sums
-            nodes = np.unique(nodes // _FANOUT)
+            if level is self._levels[-1]:
+                break
+            nodes = _without_many_repeats(nodes // _FANOUT)
             sums = level.reshape(2, -1, _FANOUT).take(nodes, 1).sum(2)
+
+
+def _without_many_repeats(nodes: np.ndarray) -> np.ndarray:
+    """Summing a few nodes twice is cheaper than finding out which they are."""
+    return nodes if len(nodes) <= 64 else nodes[np.diff(nodes, prepend=-1) != 0]
 
 
 def _whole_nodes(children: int) -> int:

@@ -325,6 +325,16 @@ def test_priorities_in_a_deep_tree_and_in_a_mixture(tmp_path):
     assert 0.1 < sum(n for (mark, _), n in found.items() if mark == 0) / 2000 < 0.25
 
 
+def test_few_prefetched_batches_are_made_twice_after_updates(tmp_path):
+    made = []
+    options = {"sampler": "prioritized", "seed": 0, "transform": lambda b: made.append(0) or b}
+    loader = SequenceLoader(fill(tmp_path, [50_000]), 16, 2, prefetch=2, **options)
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        loader.update_priorities(next(loader), rng.random(16))
+    assert 200 <= len(made) < 230
+
+
 def test_beta_rises_to_one(tmp_path):
     sampler = Prioritized(alpha=1, beta=0.5, anneal_batches=2)
     loader = SequenceLoader(fill(tmp_path, [5]), 100, 4, sampler=sampler, seed=0)
@@ -334,12 +344,14 @@ def test_beta_rises_to_one(tmp_path):
     np.testing.assert_allclose(least, [4**-0.75, 0.25, 0.25], 1e-5)
 
 
+@pytest.mark.parametrize("transform", [None, dict])
 @pytest.mark.parametrize("rows", [30, 3000])
-def test_priorities_apply_at_once_whatever_the_prefetch(tmp_path, rows):
-    fill(tmp_path, [rows] * 3)
+def test_priorities_apply_at_once_whatever_the_prefetch(tmp_path, rows, transform):
+    folders = [fill(tmp_path / "a", [rows] * 3), fill(tmp_path / "b", [rows], first=10)]
+    options = {"weights": [4, 1], "pad": "both", "indices": True, "transform": transform, "seed": 0}
 
     def run(prefetch):
-        loader = SequenceLoader(tmp_path, 4, 4, sampler="prioritized", seed=0, prefetch=prefetch)
+        loader = SequenceLoader(folders, 4, 4, sampler="prioritized", prefetch=prefetch, **options)
         for batch in (next(loader) for _ in range(60)):
             loader.update_priorities(batch, batch["reward"].mean(1) % 5)
             yield batch
