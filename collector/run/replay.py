@@ -131,7 +131,9 @@ def replay(
         if entry.part.seed is None:
             report.unseeded.append(index)
         elif entry.part.group is not None and env is None:
-            report.skipped[index] = "One agent's actions cannot replay a game of several."
+            report.skipped[index] = (
+                "One agent's actions cannot replay a game. If it played alone, give --env."
+            )
         else:
             groups.setdefault(entry.part.environment, {})[index] = entry
     total = sum(entry.rows - 1 for group in groups.values() for entry in group.values())

@@ -41,7 +41,7 @@ class Api:
     def __init__(self, data: Dataset) -> None:
         self._data = data
         self._table = Table(data)
-        # Remembered, so that a running episode keeps one brightness as it grows.
+        # Remembered, so that a running episode keeps one brightness until it has doubled.
         self._levels = functools.lru_cache(256)(self._choose_levels)
         self.routes: dict[str, Callable[[Query], Reply]] = {
             "/api/episodes": self._episodes,
@@ -87,7 +87,8 @@ class Api:
         if picture is None:
             raise UsageError(f"Column {column.name!r} is {column}, which is no picture.")
         rows = episode.read(column, start, min(episode.rows, start + _strip_rows(picture)))
-        frames = picture.frames(rows, self._levels(episode.part.id, picture))
+        levels = self._levels(episode.part.id, episode.rows.bit_length(), picture)
+        frames = picture.frames(rows, levels)
         file = io.BytesIO()
         Image.fromarray(frames.reshape(-1, *frames.shape[2:])).save(file, "PNG", compress_level=1)
         return Reply(file.getvalue(), "image/png")
@@ -117,7 +118,7 @@ class Api:
         column = episode.column(query.get("column", ""))
         return episode, column, _number(query, "start", 0, episode.rows - 1)
 
-    def _choose_levels(self, id: str, picture: Picture) -> Levels:
+    def _choose_levels(self, id: str, doublings: int, picture: Picture) -> Levels:
         return picture.levels(self._episode(id))
 
 

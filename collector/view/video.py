@@ -45,7 +45,7 @@ def write_video(
     every row, and a contact sheet 40 from the first to the last. The file appears when complete.
     """
     if "://" in os.fspath(out):
-        raise UsageError(f"--out must be a local file, got the URL {os.fspath(out)!r}.")
+        raise UsageError("--out must be a local file, got a URL. Write it here, then copy it.")
     path = Path(out).expanduser()
     kind = path.suffix.lower()
     if kind not in _LEAST_HEIGHT:

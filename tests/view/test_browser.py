@@ -37,14 +37,14 @@ def show(browser, serve):
     page.on("request", lambda request: requests.append(request.url))
 
     def start(path):
-        page.viewer = serve(path)
-        origins.append(page.viewer.url)
-        page.goto(page.viewer.url)
+        url = serve(path).url
+        origins.append(url)
+        page.goto(url)
         return page
 
     yield start
     page.close()
-    assert [error for error in errors if "willReadFrequently" not in error] == []
+    assert [error for error in errors if "willReadFrequently" not in error] == []  # Our reading.
     assert all(url.startswith(tuple(origins)) for url in requests)
 
 
@@ -218,6 +218,21 @@ def test_wide_states_page_and_long_tables_scroll_to_their_end(tmp_path, show):
     expect(cells(page, 0).last).to_have_text("2,499")
     expect(cells(page, 0).last).to_be_in_viewport()
     assert cells(page, 0).count() < 40
+
+
+def test_it_recovers_from_a_lost_connection(tmp_path, show):
+    episode = make_episode(rows=100, side=8)
+    with collector.Writer(tmp_path) as writer:
+        writer.write(episode)
+    page = show(tmp_path)
+    frame(page, "image", 0, (8, 8))
+    page.route("**/api/*", lambda route: route.abort())
+    expect(page.locator("#status")).to_have_text("Disconnected")
+    page.keyboard.press("End")
+    expect(panel(page, "image").locator(".error")).to_be_visible()
+    page.unroute("**/api/*")
+    expect(page.locator(".error")).to_have_text([""] * 3)  # The plots' notes, all empty.
+    np.testing.assert_array_equal(frame(page, "image", 99, (8, 8)), episode["image"][99])
 
 
 def test_themes_and_damage(tmp_path, show):

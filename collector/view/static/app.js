@@ -6,7 +6,8 @@ import { Overview } from "./overview.js";
 import { Player } from "./player.js";
 import { Table } from "./table.js";
 
-const POLL_MILLISECONDS = 1000, LIVE_MILLISECONDS = 15000;
+const POLL_MILLISECONDS = 1000,
+  LIVE_MILLISECONDS = 15000;
 
 const episodes = new Episodes();
 const table = new Table(episodes, choose);
@@ -17,7 +18,8 @@ const overviews = [
 const player = new Player(remember);
 /** The chosen episode: its id, and the steps and ending that the player has been told of. */
 let chosen = null;
-let grewAt = -Infinity, remembering;
+let grewAt = -Infinity,
+  remembering;
 
 /** The address names the episode and the row, so that it can be reloaded or shared. */
 function remember() {
@@ -30,7 +32,8 @@ function remember() {
 
 function recall() {
   const [id, row] = location.hash.slice(1).split("/");
-  const index = episodes.rows.id.indexOf(id), number = parseInt(row) || 0;
+  const index = episodes.rows.id.indexOf(id),
+    number = parseInt(row) || 0;
   if (index >= 0 && id === player.id) player.jump(number);
   else if (index >= 0) select(index, number);
   return index >= 0;
@@ -63,19 +66,22 @@ function list() {
   const indices = episodes.matching($("#filter").value);
   $("#shown").textContent = indices.length < episodes.count ? `${count(indices.length)} shown` : "";
   overviews.forEach((overview) => overview.show(indices, pressed($("#clock"))));
-  table.show([...indices]);
+  table.show(indices.slice());
   return indices;
 }
 
 function showDataset() {
-  const indices = list(), index = episodes.rows.id.indexOf(chosen?.id);
+  const indices = list(),
+    index = episodes.rows.id.indexOf(chosen?.id);
   if (pressed($("#follow")) && indices.length) select(indices.at(-1));
   else if (index >= 0) select(index, 0, false);
   else if (chosen) {
     highlight(-1);
     player.close(`Episode ${chosen.id} is no longer in the dataset.`);
   } else if (!episodes.count) {
-    player.close("No episodes yet. They appear here as they are written. Subfolders are not searched.");
+    player.close(
+      "No episodes yet. They appear here as they are written. Subfolders are not searched.",
+    );
   } else if (!recall()) select(0);
 }
 
@@ -85,33 +91,42 @@ function showSummary({ name, where, environments, steps, size, shards, formats, 
   $("#environments").textContent = environments.join(", ");
   const counted = (number, noun) => [noun + (number === 1 ? "" : "s"), count(number)];
   definitions($("#totals"), [
-    counted(episodes.count, "episode"), counted(steps, "step"),
-    counted(shards, `${formats.join(", ")} shard`), ["on disk", size],
+    counted(episodes.count, "episode"),
+    counted(steps, "step"),
+    counted(shards, `${formats.join(", ")} shard`),
+    ["on disk", size],
   ]);
-  const lines = columns.map((cells, i) => element("tr", "", ...cells.map((c) => element(i ? "td" : "th", "", c))));
+  const lines = columns.map((cells, i) =>
+    element("tr", "", ...cells.map((c) => element(i ? "td" : "th", "", c))),
+  );
   $("#columns").replaceChildren(element("table", "", ...lines));
   $("#columns-button").disabled = !lines.length;
 }
 
 function showProblems({ problems, problemCount }) {
-  const box = $("#problems"), key = JSON.stringify([problems, problemCount]);
+  const box = $("#problems"),
+    key = JSON.stringify([problems, problemCount]);
   if (box.dataset.key === key) return;
   box.dataset.key = key;
   box.hidden = !problemCount;
-  box.firstChild.textContent = problemCount === 1
-    ? "1 problem: not everything in the folder is shown"
-    : `${count(problemCount)} problems: not everything in the folder is shown`;
+  box.firstChild.textContent =
+    problemCount === 1
+      ? "1 problem: not everything in the folder is shown"
+      : `${count(problemCount)} problems: not everything in the folder is shown`;
   box.lastChild.replaceChildren(...problems.map((problem) => element("li", "", problem)));
 }
 
 function showStatus(textContent, className, title = "") {
-  if ($("#status").textContent !== textContent) Object.assign($("#status"), { textContent, className, title });
+  if ($("#status").textContent !== textContent)
+    Object.assign($("#status"), { textContent, className, title });
 }
 
 async function poll() {
   const first = !episodes.version;
-  const news = document.hidden && !first ? undefined
-    : await json("episodes", { version: episodes.version }).catch(() => null);
+  const news =
+    document.hidden && !first
+      ? undefined
+      : await json("episodes", { version: episodes.version }).catch(() => null);
   setTimeout(poll, POLL_MILLISECONDS);
   if (news === null) showStatus("Disconnected", "error", "Is `collector view` still running?");
   if (!news) return;
@@ -125,7 +140,8 @@ async function poll() {
     showSummary(news.summary);
     showDataset();
   }
-  if (performance.now() - grewAt < LIVE_MILLISECONDS) showStatus("Live", "live", "The folder is changing");
+  if (performance.now() - grewAt < LIVE_MILLISECONDS)
+    showStatus("Live", "live", "The folder is changing");
   else showStatus("Watching", "", "New episodes appear as they are written");
 }
 
@@ -148,7 +164,8 @@ const LIST_KEYS = {
 addEventListener("keydown", (event) => {
   const { key, target } = event;
   const action = LIST_KEYS[key] ?? (player.id && KEYS[key]);
-  const typing = target.matches("#row, select") || (target.matches("#filter") && !/Up|Down/.test(key));
+  const typing =
+    target.matches("#row, select") || (target.matches("#filter") && !/Up|Down/.test(key));
   if (!action || typing || event.ctrlKey || event.metaKey || event.altKey) return;
   if (key === " " && target.matches("button, summary")) return;
   event.preventDefault();

@@ -2,8 +2,10 @@
 
 import { count, short } from "./common.js";
 
-export const LEFT = 52, RIGHT = 14;
-const TOP = 7, BOTTOM = 18;
+export const LEFT = 52,
+  RIGHT = 14;
+const TOP = 7,
+  BOTTOM = 18;
 
 export function colours() {
   const style = getComputedStyle(document.documentElement);
@@ -14,9 +16,11 @@ export function colours() {
 
 /** The least and greatest finite value. */
 export function extent(lists) {
-  let low = Infinity, high = -Infinity;
+  let low = Infinity,
+    high = -Infinity;
   for (const list of lists) {
-    for (const value of list) {
+    for (let i = 0; i < list.length; i++) {
+      const value = list[i];
       if (!Number.isFinite(value)) continue;
       if (value < low) low = value;
       if (value > high) high = value;
@@ -26,11 +30,13 @@ export function extent(lists) {
 }
 
 function ticks(low, high, most, least = 0) {
-  const rough = (high / most - low / most) || 1;
+  const rough = high / most - low / most || 1;
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = Math.max(least, power * [1, 2, 5, 10].find((factor) => factor * power >= rough));
   const first = Math.ceil(low / step);
-  return Array.from({ length: most + 1 }, (_, i) => (first + i) * step + 0).filter((t) => t <= high);
+  return Array.from({ length: most + 1 }, (_, i) => (first + i) * step + 0).filter(
+    (t) => t <= high,
+  );
 }
 
 function compact(value) {
@@ -49,8 +55,10 @@ export function axes(canvas, [left, right], range, { label, whole = false } = {}
     const margin = Math.abs(low) / 2 || 1;
     [low, high] = [low - margin, Math.min(high + margin, Number.MAX_VALUE)];
   }
-  const pen = canvas.getContext("2d"), colour = colours();
-  const bottom = height - BOTTOM, inner = width - LEFT - RIGHT;
+  const pen = canvas.getContext("2d"),
+    colour = colours();
+  const bottom = height - BOTTOM,
+    inner = width - LEFT - RIGHT;
   const x = (value) => LEFT + (right > left ? (value - left) / (right - left) : 0.5) * inner;
   const y = (value) => bottom - ((value / 2 - low / 2) / (high / 2 - low / 2)) * (bottom - TOP);
   pen.scale(devicePixelRatio, devicePixelRatio);
@@ -58,7 +66,11 @@ export function axes(canvas, [left, right], range, { label, whole = false } = {}
   pen.textBaseline = "middle";
   pen.textAlign = "right";
   let levels = [];
-  for (let most = Math.max(2, Math.floor(height / 26)); range && levels.length < 2 && most < 8; most++) {
+  for (
+    let most = Math.max(2, Math.floor(height / 26));
+    range && levels.length < 2 && most < 8;
+    most++
+  ) {
     levels = ticks(low, high, most, whole ? 1 : 0);
   }
   for (const tick of levels) {
@@ -73,7 +85,8 @@ export function axes(canvas, [left, right], range, { label, whole = false } = {}
     ? [0.1, 0.5, 0.9].map((share) => left + share * (right - left))
     : ticks(left, right, Math.max(2, Math.floor(inner / 70)), 1);
   for (const tick of marks) {
-    const text = (label ?? count)(tick), half = pen.measureText(text).width / 2;
+    const text = (label ?? count)(tick),
+      half = pen.measureText(text).width / 2;
     pen.fillText(text, Math.min(x(tick), width - half - 2), bottom + 11);
   }
   pen.lineJoin = "round";

@@ -11,7 +11,8 @@ export function element(tag, className = "", ...children) {
 
 export function definitions(list, pairs) {
   const items = pairs.map(([term, value]) =>
-    element("div", "", element("dt", "", term), element("dd", "", value)));
+    element("div", "", element("dt", "", term), element("dd", "", value)),
+  );
   list.replaceChildren(...items);
 }
 
@@ -36,7 +37,7 @@ export const json = async (...args) => (await request(...args)).json();
 
 // Strict JSON spells these as text, and whole numbers past 2**53 too.
 const SPELLED = { nan: NaN, inf: Infinity, "-inf": -Infinity };
-export const toNumber = (value) => (typeof value === "string" ? SPELLED[value] ?? +value : value);
+export const toNumber = (value) => (typeof value === "string" ? (SPELLED[value] ?? +value) : value);
 
 const GROUPED = new Intl.NumberFormat("en");
 export const count = (number) => GROUPED.format(number);
@@ -47,7 +48,9 @@ export function short(number, digits = 4) {
   if (size >= 1e7 || (size && size < 1e-3)) {
     return number.toExponential(Math.max(0, digits - 2)).replace("e+", "e");
   }
-  return size >= 10 ** (digits - 1) ? count(Math.round(number)) : String(+number.toPrecision(digits));
+  return size >= 10 ** (digits - 1)
+    ? count(Math.round(number))
+    : String(+number.toPrecision(digits));
 }
 
 const two = (number) => String(number).padStart(2, "0");

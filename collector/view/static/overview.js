@@ -13,6 +13,7 @@ export class Overview {
     Object.assign(this, { episodes, key });
     this.canvas = figure.querySelector("canvas");
     this.caption = figure.querySelector("span");
+    this.canvas.getContext("2d", { willReadFrequently: true });
     new ResizeObserver(() => this.draw()).observe(this.canvas);
     this.canvas.onclick = (event) => choose(this.nearest(event));
     this.canvas.onpointermove = (event) => this.mark(this.nearest(event));
@@ -31,7 +32,8 @@ export class Overview {
   draw() {
     if (!this.values || !this.canvas.clientWidth) return;
     const { values, places, canvas } = this;
-    const span = extent([places]), days = span[1] - span[0] > 864e5;
+    const span = extent([places]),
+      days = span[1] - span[0] > 864e5;
     const label = this.byTime && ((at) => moment(at).slice(days ? 5 : 11, days ? 16 : 19));
     const options = { label: label || undefined, whole: this.key === "steps" };
     const { pen, colour, x, y } = (this.chart = axes(canvas, span, extent([values]), options));
@@ -48,17 +50,19 @@ export class Overview {
     pen.lineWidth = 1.75;
     pen.beginPath();
     if (this.byTime) finite.sort((i, j) => places[i] - places[j]);
-    const mean = (list, of) => list.reduce((sum, i) => sum + of[i] / list.length, 0);
-    const step = Math.ceil(finite.length / MEAN_POINTS), reach = Math.max(2, step);
+    const shown = new Float64Array(finite.length);
+    for (let at = 0; at < finite.length; at++) shown[at] = values[finite[at]];
+    const step = Math.ceil(finite.length / MEAN_POINTS),
+      reach = Math.max(2, step);
     for (let at = 0; finite.length > 5 && at < finite.length; at += step) {
-      const near = finite.slice(Math.max(0, at - reach), at + reach + 1);
-      pen.lineTo(x(places[finite[at]]), y(mean(near, values)));
+      const near = shown.subarray(Math.max(0, at - reach), at + reach + 1);
+      pen.lineTo(x(places[finite[at]]), y(mean(near)));
     }
     pen.stroke();
     const left = this.indices.length - finite.length;
-    const [low, high] = extent([finite.map((i) => values[i])]);
+    const [low, high] = extent([shown]);
     this.summary = [
-      ...(finite.length ? [`mean ${short(mean(finite, values))}`] : []),
+      ...(finite.length ? [`mean ${short(mean(shown))}`] : []),
       ...(finite.length && low < high ? [`${short(low)} to ${short(high)}`] : []),
       ...(left ? [`${count(left)} not finite`] : []),
     ].join(" · ");
@@ -68,27 +72,36 @@ export class Overview {
 
   /** Too many for dots: shade each cell by how many fall in it. */
   density(indices) {
-    const { pen, x, y } = this.chart, across = this.canvas.clientWidth;
-    const cells = new Map();
-    let most = 1;
-    for (const i of indices) {
-      const cell = (y(this.values[i]) >> 1) * across + (x(this.places[i]) >> 1);
-      const number = (cells.get(cell) ?? 0) + 1;
-      cells.set(cell, number);
-      most = Math.max(most, number);
+    const { pen, x, y } = this.chart,
+      { values, places } = this;
+    const across = Math.ceil(this.canvas.clientWidth / 2),
+      down = Math.ceil(this.canvas.clientHeight / 2);
+    const cells = new Uint32Array(across * down);
+    for (let at = 0; at < indices.length; at++) {
+      cells[(y(values[indices[at]]) >> 1) * across + (x(places[indices[at]]) >> 1)]++;
     }
-    for (const [cell, number] of cells) {
-      pen.globalAlpha = 0.25 + 0.6 * Math.sqrt(number / most);
-      pen.fillRect((cell % across) * 2, Math.floor(cell / across) * 2, 2, 2);
-    }
+    const [, most] = extent([cells]),
+      mask = new ImageData(across, down);
+    cells.forEach((n, cell) => (mask.data[4 * cell + 3] = n && 64 + 150 * Math.sqrt(n / most)));
+    const layer = new OffscreenCanvas(across, down),
+      brush = layer.getContext("2d");
+    brush.putImageData(mask, 0, 0);
+    Object.assign(brush, { globalCompositeOperation: "source-in", fillStyle: pen.fillStyle });
+    brush.fillRect(0, 0, across, down);
+    pen.imageSmoothingEnabled = false;
+    pen.drawImage(layer, 0, 0, 2 * across, 2 * down);
   }
 
   /** Ring the selected episode, and the one under the pointer. */
   mark(hovered) {
     if (!this.chart) return;
-    const { pen, colour, x, y } = this.chart, { values, places } = this;
+    const { pen, colour, x, y } = this.chart,
+      { values, places } = this;
     pen.putImageData(this.backdrop, 0, 0);
-    for (const [index, fill] of [[hovered, colour.ink], [this.selected, colour.cursor]]) {
+    for (const [index, fill] of [
+      [hovered, colour.ink],
+      [this.selected, colour.cursor],
+    ]) {
       if (!Number.isFinite(values[index])) continue;
       Object.assign(pen, { fillStyle: fill, strokeStyle: colour.card, lineWidth: 1.5 });
       dot(pen, x(places[index]), y(values[index]), 4.5).fill();
@@ -99,7 +112,8 @@ export class Overview {
   }
 
   nearest({ offsetX, offsetY }) {
-    let best, least = Infinity;
+    let best,
+      least = Infinity;
     for (const i of this.indices) {
       const { x, y } = this.chart;
       const distance = (x(this.places[i]) - offsetX) ** 2 + (y(this.values[i]) - offsetY) ** 2;
@@ -107,6 +121,12 @@ export class Overview {
     }
     return best;
   }
+}
+
+function mean(values) {
+  let sum = 0;
+  for (let i = 0; i < values.length; i++) sum += values[i] / values.length;
+  return sum;
 }
 
 function dot(pen, x, y, radius) {

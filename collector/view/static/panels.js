@@ -16,24 +16,43 @@ export class Picture {
   constructor(player, column) {
     const { name, width, height, chunk, planes, shownPlanes } = column;
     Object.assign(this, { player, column });
-    this.canvas = Object.assign(element("canvas"), { width, height, onclick: () => player.playOrPause() });
-    this.about = typeOf(column) + (shownPlanes < planes ? `, ${shownPlanes} of ${planes} planes` : "");
+    this.canvas = Object.assign(element("canvas"), {
+      width,
+      height,
+      onclick: () => player.playOrPause(),
+    });
+    this.about =
+      typeOf(column) + (shownPlanes < planes ? `, ${shownPlanes} of ${planes} planes` : "");
     this.note = element("span", "muted", this.about);
     this.node = element("figure", "", this.canvas, element("figcaption", "", name, this.note));
     this.node.dataset.column = name;
     const { id, signal } = player;
     const load = async (start) =>
-      createImageBitmap(await (await request("frames", { id, column: name, start }, signal)).blob());
+      createImageBitmap(
+        await (await request("frames", { id, column: name, start }, signal)).blob(),
+      );
     const limit = Math.max(3, KEPT_PIXELS / (width * height * chunk));
     this.chunks = new Chunks(chunk, limit, load, () => signal.aborted || this.seek(player.row));
   }
 
   seek(row) {
-    const chunk = this.chunks.get(row, this.player.rows), { width, height, name } = this.column;
+    const chunk = this.chunks.get(row, this.player.rows),
+      { width, height, name } = this.column;
     if (!chunk) return false;
     const pen = this.canvas.getContext("2d");
     if (chunk.error) pen.clearRect(0, 0, width, height);
-    else pen.drawImage(chunk.rows, 0, (row - chunk.start) * height, width, height, 0, 0, width, height);
+    else
+      pen.drawImage(
+        chunk.rows,
+        0,
+        (row - chunk.start) * height,
+        width,
+        height,
+        0,
+        0,
+        width,
+        height,
+      );
     this.note.className = chunk.error ? "error" : "muted";
     this.note.textContent = chunk.error ?? this.about;
     this.node.title = `${name}: ${chunk.error ?? this.about}`;
@@ -60,17 +79,20 @@ class Values {
   }
 
   pager() {
-    const { size, lines } = this.column, pages = Math.ceil(size / lines);
-    const turn = (sign, text, ariaLabel) => Object.assign(element("button", "", text), {
-      ariaLabel,
-      onclick: () => this.page(((this.first / lines + sign + pages) % pages) * lines),
-    });
+    const { size, lines } = this.column,
+      pages = Math.ceil(size / lines);
+    const turn = (sign, text, ariaLabel) =>
+      Object.assign(element("button", "", text), {
+        ariaLabel,
+        onclick: () => this.page(((this.first / lines + sign + pages) % pages) * lines),
+      });
     this.range = element("span", "muted");
     return [turn(-1, "‹", "Earlier components"), this.range, turn(1, "›", "Later components")];
   }
 
   page(first) {
-    const { id, signal } = this.player, { name, size, lines, chunk } = this.column;
+    const { id, signal } = this.player,
+      { name, size, lines, chunk } = this.column;
     this.first = first;
     this.lines = Math.min(lines, size - first);
     this.range?.replaceChildren(`${first}–${first + this.lines - 1}`);
@@ -113,7 +135,8 @@ export class Text extends Values {
 
 export class Plot extends Values {
   constructor(player, column) {
-    const canvas = element("canvas"), area = element("div", "area", canvas, element("i"));
+    const canvas = element("canvas"),
+      area = element("div", "area", canvas, element("i"));
     super(player, column, area);
     this.canvas = canvas;
     this.form = Object.assign(element("button", "form"), { hidden: column.size === 1 });
@@ -132,11 +155,14 @@ export class Plot extends Values {
   }
 
   page(first) {
-    this.cells = Array.from({ length: Math.min(this.column.lines, this.column.size - first) }, (_, i) =>
-      Object.assign(element("span"), {
-        onpointerenter: () => this.draw(i),
-        onpointerleave: () => this.draw(),
-      }));
+    this.cells = Array.from(
+      { length: Math.min(this.column.lines, this.column.size - first) },
+      (_, i) =>
+        Object.assign(element("span"), {
+          onpointerenter: () => this.draw(i),
+          onpointerleave: () => this.draw(),
+        }),
+    );
     this.legend.replaceChildren(...this.cells);
     super.page(first);
   }
@@ -152,7 +178,10 @@ export class Plot extends Values {
     try {
       this.series = await json("series", query, signal);
       const { broken } = this.series;
-      Object.assign(this.note, { className: "error", textContent: broken.length ? "NaN or ∞" : "" });
+      Object.assign(this.note, {
+        className: "error",
+        textContent: broken.length ? "NaN or ∞" : "",
+      });
       this.draw();
     } catch (error) {
       this.fail(error.message);
@@ -162,17 +191,27 @@ export class Plot extends Values {
   }
 
   write(values) {
-    const { dtype, size } = this.column, float = dtype.startsWith("float");
+    const { dtype, size } = this.column,
+      float = dtype.startsWith("float");
     values.forEach((value, i) => {
-      const number = toNumber(value), small = size > 1 && Math.abs(number) < 10;
-      const text = !float ? String(value) : small ? number.toFixed(3) : short(number, size > 1 ? 4 : 6);
-      Object.assign(this.cells[i], { textContent: text, title: `[${count(this.first + i)}] ${value}` });
+      const number = toNumber(value),
+        small = size > 1 && Math.abs(number) < 10;
+      const text = !float
+        ? String(value)
+        : small
+          ? number.toFixed(3)
+          : short(number, size > 1 ? 4 : 6);
+      Object.assign(this.cells[i], {
+        textContent: text,
+        title: `[${count(this.first + i)}] ${value}`,
+      });
     });
   }
 
   /** Draw every component, or only the one with the number `alone`. */
   draw(alone) {
-    const { column, series, canvas } = this, bands = asBands.get(column.name) ?? column.size > MAX_LINES;
+    const { column, series, canvas } = this,
+      bands = asBands.get(column.name) ?? column.size > MAX_LINES;
     const palette = colours().lines;
     this.cells.forEach((cell, i) => (cell.style.color = bands ? "" : palette[i]));
     this.form.textContent = bands ? "Lines" : "Bands";

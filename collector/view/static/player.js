@@ -4,7 +4,8 @@ import { $, clamp, count, definitions, json, moment, pressed, short, toNumber } 
 import { Picture, Plot, Text } from "./panels.js";
 
 const LEAST_WINDOW = 12;
-const GAP = 10, CAPTION = 24;
+const GAP = 10,
+  CAPTION = 24;
 
 export class Player {
   id = null;
@@ -19,12 +20,15 @@ export class Player {
   /** `settled` is called when the user has come to rest on a row. */
   constructor(settled) {
     this.settled = settled;
-    this.inSight = new IntersectionObserver((changes) => {
-      for (const { target, isIntersecting } of changes) {
-        const plot = this.plots.find(({ node }) => node === target);
-        if (plot && (plot.visible = isIntersecting)) plot.refresh();
-      }
-    }, { root: $("#plots"), rootMargin: "120px" });
+    this.inSight = new IntersectionObserver(
+      (changes) => {
+        for (const { target, isIntersecting } of changes) {
+          const plot = this.plots.find(({ node }) => node === target);
+          if (plot && (plot.visible = isIntersecting)) plot.refresh();
+        }
+      },
+      { root: $("#plots"), rootMargin: "120px" },
+    );
     const resized = new ResizeObserver(() => this.draw());
     ["#plots", "#stage"].forEach((selector) => resized.observe($(selector)));
     $("#play").onclick = () => this.playOrPause();
@@ -47,7 +51,8 @@ export class Player {
       return;
     }
     if (ticket !== this.ticket) return;
-    const same = id === this.id, whole = !same || this.stop - this.start === this.rows;
+    const same = id === this.id,
+      whole = !same || this.stop - this.start === this.rows;
     const atEnd = same && this.row > 0 && this.row === this.rows - 1;
     const layout = JSON.stringify(episode.columns);
     Object.assign(this, { id, rows: episode.rows, running: episode.ending === "unfinished" });
@@ -83,8 +88,11 @@ export class Player {
     $("#row").max = rows - 1;
     $("#row").style.setProperty("--digits", String(rows).length);
     const facts = [
-      ["Return", short(toNumber(total), 6)], ["Steps", count(rows - 1)], ["Seed", seed ?? "none"],
-      ["Recorded", moment(created)], ...(group === null ? [] : [["Group", group]]),
+      ["Return", short(toNumber(total), 6)],
+      ["Steps", count(rows - 1)],
+      ["Seed", seed ?? "none"],
+      ["Recorded", moment(created)],
+      ...(group === null ? [] : [["Group", group]]),
     ];
     definitions($("#facts"), [...facts, ...metadata]);
   }
@@ -95,8 +103,11 @@ export class Player {
     this.signal = this.requests.signal;
     const pages = new Map(this.plots.map(({ column, first }) => [column.name, first]));
     const { scrollTop } = $("#plots");
-    this.pictures = columns.filter(({ kind }) => kind === "picture").map((c) => new Picture(this, c));
-    this.plots = columns.filter(({ kind }) => kind !== "picture")
+    this.pictures = columns
+      .filter(({ kind }) => kind === "picture")
+      .map((c) => new Picture(this, c));
+    this.plots = columns
+      .filter(({ kind }) => kind !== "picture")
       .map((column) => new (column.kind === "text" ? Text : Plot)(this, column));
     $("#stage").classList.toggle("plain", !this.pictures.length);
     $("#pictures").replaceChildren(...this.pictures.map(({ node }) => node));
@@ -111,11 +122,13 @@ export class Player {
 
   draw() {
     this.plots.forEach((plot) => plot.draw?.());
-    const room = $("#pictures").offsetWidth - 2 * GAP - 2, depth = $("#pictures").offsetHeight - GAP - 4;
+    const room = $("#pictures").offsetWidth - 2 * GAP - 2,
+      depth = $("#pictures").offsetHeight - GAP - 4;
     const shapes = this.pictures.map(({ column }) => column.width / column.height);
     // The greatest height at which all the pictures fit, in one row or several.
     const fits = (height) => {
-      let lines = 1, used = -GAP;
+      let lines = 1,
+        used = -GAP;
       for (const width of shapes.map((shape) => shape * height)) {
         if (width > room) return false;
         if ((used += GAP + width) > room) [lines, used] = [lines + 1, width];
@@ -125,7 +138,10 @@ export class Player {
     let height = depth;
     while (height > 48 && !fits(height)) height -= 1;
     this.pictures.forEach(({ canvas }, i) => {
-      Object.assign(canvas.style, { height: `${height}px`, width: `${Math.floor(shapes[i] * height)}px` });
+      Object.assign(canvas.style, {
+        height: `${height}px`,
+        width: `${Math.floor(shapes[i] * height)}px`,
+      });
       canvas.classList.toggle("smooth", height < 2 * canvas.height);
     });
   }
@@ -135,23 +151,29 @@ export class Player {
     this.start = clamp(Math.round(start), 0, this.rows - span);
     this.stop = this.start + span;
     Object.assign($("#scrubber"), { min: this.start, max: this.stop - 1 });
-    $("#window").textContent = span < this.rows ? `rows ${count(this.start)} to ${count(this.stop - 1)}` : "";
+    $("#window").textContent =
+      span < this.rows ? `rows ${count(this.start)} to ${count(this.stop - 1)}` : "";
     $("#zoom-out").disabled = span >= this.rows;
     $("#zoom-in").disabled = span <= LEAST_WINDOW;
     this.plots.forEach((plot) => plot.refresh());
   }
 
   zoom(factor) {
-    const span = Math.min(this.rows, Math.max(LEAST_WINDOW, Math.ceil((this.stop - this.start) * factor)));
+    const span = Math.min(
+      this.rows,
+      Math.max(LEAST_WINDOW, Math.ceil((this.stop - this.start) * factor)),
+    );
     this.frame(this.row - span / 2, span);
     this.seek(this.row);
   }
 
   /** Go to a row. Returns whether its frames are on the screen. */
   seek(row) {
-    const span = this.stop - this.start, moved = row !== this.row;
+    const span = this.stop - this.start,
+      moved = row !== this.row;
     this.row = row = clamp(row, 0, this.rows - 1);
-    if (row < this.start || row >= this.stop) this.frame(row - span * (row < this.start ? 0.9 : 0.1), span);
+    if (row < this.start || row >= this.stop)
+      this.frame(row - span * (row < this.start ? 0.9 : 0.1), span);
     $("#scrubber").value = row;
     if (moved || document.activeElement !== $("#row")) $("#row").value = row;
     $("#content").style.setProperty("--at", (row - this.start) / Math.max(1, span - 1));
@@ -177,7 +199,8 @@ export class Player {
   playOrPause() {
     if (pressed($("#play"))) return this.pause();
     $("#play").setAttribute("aria-pressed", true);
-    let before, owed = 0;
+    let before,
+      owed = 0;
     const tick = (now) => {
       owed += (Math.min(now - (before ?? now), 100) / 1000) * $("#speed").value;
       before = now;

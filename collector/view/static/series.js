@@ -8,16 +8,19 @@ const middle = ({ start, stop, stride }, point) =>
 
 function markBroken({ pen, colour, x, top, bottom }, series) {
   Object.assign(pen, { fillStyle: colour.bad, globalAlpha: 0.45 });
-  for (const point of series.broken) pen.fillRect(x(middle(series, point)) - 1, top, 2, bottom - top);
+  for (const point of series.broken)
+    pen.fillRect(x(middle(series, point)) - 1, top, 2, bottom - top);
   pen.globalAlpha = 1;
 }
 
 /** One line a component. `whole` numbers jump, and pass through nothing in between. */
 export function drawLines(canvas, series, whole, alone) {
-  const { start, stop, stride, low } = series, high = series.high ?? low;
+  const { start, stop, stride, low } = series,
+    high = series.high ?? low;
   const lines = alone === undefined ? [...low.keys()] : [alone].filter((line) => line < low.length);
   const range = extent(lines.flatMap((line) => [low[line], high[line]]));
-  const chart = axes(canvas, [start, stop - 1], range, { whole }), { pen, colour, x, y } = chart;
+  const chart = axes(canvas, [start, stop - 1], range, { whole }),
+    { pen, colour, x, y } = chart;
   const pitch = x(start + stride) - x(start);
   // A choice among a few values that changes all the time reads better as dashes than as a line.
   const dashes = whole && stride === 1 && pitch < 6 && range[1] - range[0] < 32;
@@ -28,7 +31,8 @@ export function drawLines(canvas, series, whole, alone) {
     pen.beginPath();
     low[line].forEach((value, point, values) => {
       if (value === null) return;
-      const at = x(middle(series, point)), before = values[point - 1] ?? null;
+      const at = x(middle(series, point)),
+        before = values[point - 1] ?? null;
       if (dashes) return pen.fillRect(at - pitch / 2, y(value) - 1.5, Math.max(pitch, 1.5), 3);
       if (before === null) {
         pen.moveTo(at, y(value));
@@ -46,13 +50,19 @@ export function drawLines(canvas, series, whole, alone) {
 
 /** One band a component: warm above zero and cool below, each on the scale of its own extremes. */
 export function drawBands(canvas, series, first) {
-  const { start, stop, stride, low } = series, high = series.high ?? low;
-  const chart = axes(canvas, [start, stop - 1], null), { pen, colour, x, top, bottom } = chart;
-  const height = (bottom - top) / low.length, snap = (at) => Math.round(at * devicePixelRatio) / devicePixelRatio;
-  const edge = (point) => snap(x(Math.max(start, Math.min(start + point * stride - 0.5, stop - 1))));
+  const { start, stop, stride, low } = series,
+    high = series.high ?? low;
+  const chart = axes(canvas, [start, stop - 1], null),
+    { pen, colour, x, top, bottom } = chart;
+  const height = (bottom - top) / low.length,
+    snap = (at) => Math.round(at * devicePixelRatio) / devicePixelRatio;
+  const edge = (point) =>
+    snap(x(Math.max(start, Math.min(start + point * stride - 0.5, stop - 1))));
   low.forEach((lows, line) => {
-    const [least, most] = extent([lows, high[line]]), reach = Math.max(-least, most) || 1;
-    const above = snap(top + line * height), below = snap(top + (line + 1) * height);
+    const [least, most] = extent([lows, high[line]]),
+      reach = Math.max(-least, most) || 1;
+    const above = snap(top + line * height),
+      below = snap(top + (line + 1) * height);
     lows.forEach((value, point) => {
       if (value === null) return;
       if (high[line][point] > -value) value = high[line][point];

@@ -28,15 +28,29 @@ export class Table {
     const any = (values) => values.some((value) => value !== null);
     const varies = (values) => values.some((value) => value !== values[0]);
     const digits = count(this.episodes.count).length;
-    const own = (key, title, width, className, text = String) =>
-      ({ key, title, width, className, text, values: rows[key] });
+    const own = (key, title, width, className, text = String) => ({
+      key,
+      title,
+      width,
+      className,
+      text,
+      values: rows[key],
+    });
     this.columns = [
       own("index", "#", Math.max(42, 20 + 7.5 * digits), "number muted", count),
       own("return", "Return", 78, "number share", short),
       own("steps", "Steps", 74, "number", count),
       own("ending", "Ending", 88, ""),
-      ...[...tags].filter(([, values]) => varies(values)).map(([key, values]) =>
-        ({ key: `tag:${key}`, title: key, width: 104, className: "", text: String, values })),
+      ...[...tags]
+        .filter(([, values]) => varies(values))
+        .map(([key, values]) => ({
+          key: `tag:${key}`,
+          title: key,
+          width: 104,
+          className: "",
+          text: String,
+          values,
+        })),
       own("created", "Recorded", 118, "muted", (at) => moment(at).slice(5)),
       ...(any(rows.seed) ? [own("seed", "Seed", 98, "number muted")] : []),
       ...(any(rows.group) ? [own("group", "Group", 90, "mono muted")] : []),
@@ -86,31 +100,37 @@ export class Table {
 
   /** The height in sight, and how many pixels of rows one pixel of scrolling covers. */
   get geometry() {
-    const sight = this.box.clientHeight - ROW, full = this.order.length * ROW;
+    const sight = this.box.clientHeight - ROW,
+      full = this.order.length * ROW;
     return { sight, ratio: full > MAX_HEIGHT ? (full - sight) / (MAX_HEIGHT - sight) : 1 };
   }
 
   draw() {
     const { sight, ratio } = this.geometry;
-    const top = this.box.scrollTop * ratio, first = Math.floor(top / ROW);
+    const top = this.box.scrollTop * ratio,
+      first = Math.floor(top / ROW);
     const shown = this.order.slice(first, first + Math.ceil(sight / ROW) + 1);
     $("#rows").style.transform = `translateY(${this.box.scrollTop - (top % ROW)}px)`;
     $("#rows").replaceChildren(...shown.map((index) => this.row(index)));
   }
 
   row(index) {
-    const row = element("div", "", ...this.columns.map(({ key, className, text, values }) => {
-      const value = values[index];
-      const cell = element("span", className, value === null ? "" : text(value));
-      cell.setAttribute("role", "gridcell");
-      cell.title = key === "created" ? moment(value) : value ?? "";
-      if (key === "ending") cell.dataset.ending = value;
-      if (key === "return") {
-        const [low, high] = this.range;
-        cell.style.setProperty("--share", clamp((value - low) / (high - low), 0, 1) || 0);
-      }
-      return cell;
-    }));
+    const row = element(
+      "div",
+      "",
+      ...this.columns.map(({ key, className, text, values }) => {
+        const value = values[index];
+        const cell = element("span", className, value === null ? "" : text(value));
+        cell.setAttribute("role", "gridcell");
+        cell.title = key === "created" ? moment(value) : (value ?? "");
+        if (key === "ending") cell.dataset.ending = value;
+        if (key === "return") {
+          const [low, high] = this.range;
+          cell.style.setProperty("--share", clamp((value - low) / (high - low), 0, 1) || 0);
+        }
+        return cell;
+      }),
+    );
     row.setAttribute("role", "row");
     row.setAttribute("aria-selected", index === this.selected);
     row.dataset.index = index;
@@ -124,8 +144,10 @@ export class Table {
   }
 
   reveal() {
-    const { sight, ratio } = this.geometry, top = this.order.indexOf(this.selected) * ROW;
-    if (top >= 0) this.box.scrollTop = clamp(this.box.scrollTop * ratio, top + ROW - sight, top) / ratio;
+    const { sight, ratio } = this.geometry,
+      top = this.order.indexOf(this.selected) * ROW;
+    if (top >= 0)
+      this.box.scrollTop = clamp(this.box.scrollTop * ratio, top + ROW - sight, top) / ratio;
     this.draw();
   }
 }
