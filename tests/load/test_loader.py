@@ -195,6 +195,24 @@ def test_cheap_batches_start_no_thread(tmp_path):
     assert set(threading.enumerate()) <= before
 
 
+def test_an_object_store_gets_many_requests_at_once(layouts, tmp_path, monkeypatch):
+    data = Dataset(fill(f"memory://{tmp_path.name}", SIZES, pixels=True), cache_bytes=0)
+    folder = data._catalog.sources[0].folder
+    waiting, enough, real = [], threading.Event(), folder.read
+
+    def held_back(*arguments):
+        waiting.append(None)
+        if len(waiting) >= 24:
+            enough.set()
+        assert enough.wait(30)
+        return real(*arguments)
+
+    monkeypatch.setattr(folder, "read", held_back)
+    with SequenceLoader(data, 8, 8, columns="image", seed=0) as loader:
+        local = SequenceLoader(layouts[0], 8, 8, columns="image", seed=0)
+        assert_same_batches(take(loader, 3), take(local, 3))
+
+
 def test_a_dropped_loader_is_freed_and_its_threads_end(layouts):
     before = set(threading.enumerate())
     loader = SequenceLoader(layouts[0], 8, 8, prefetch=4, threads=3)
