@@ -45,6 +45,7 @@ class Api:
         self._levels = functools.lru_cache(256)(self._choose_levels)
         self.routes: dict[str, Callable[[Query], Reply]] = {
             "/api/episodes": self._episodes,
+            "/api/columns": self._columns,
             "/api/episode": self._describe,
             "/api/frames": self._frames,
             "/api/series": self._series,
@@ -53,6 +54,9 @@ class Api:
 
     def _episodes(self, query: Query) -> Reply:
         return as_json(self._table.since(query.get("version", "")[:32]))
+
+    def _columns(self, query: Query) -> Reply:
+        return as_json(summary.as_tables(summary.summarize(self._data._snapshot))[1])
 
     def _describe(self, query: Query) -> Reply:
         episode = self._episode(query.get("id", ""))

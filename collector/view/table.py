@@ -1,5 +1,6 @@
 """The table of episodes, which follows the folder and tells a page only what it lacks."""
 
+import copy
 import itertools
 import os
 import threading
@@ -85,13 +86,14 @@ class Table:
         changed[kept] = self._changed[kept]
         keys = itertools.chain(self._tags, *filter(None, (part.metadata for part in parts)))
         self._tags = list(dict.fromkeys(keys))[:_MAX_TAGS]
-        found = summary.summarize(snapshot)
+        bare = copy.copy(snapshot)
+        bare.columns = {}  # Sizing them would read every shard's table of blocks.
+        found = summary.summarize(bare)
         sources = [str(source) for source in self._data._catalog.sources]
         self._summary = {
             "name": ", ".join(os.path.basename(source.rstrip("/")) or source for source in sources),
             "where": ", ".join(sources),
             "size": summary.human_bytes(found["bytes"]),
-            "columns": summary.as_tables(found)[1],
             **{key: found[key] for key in ("steps", "shards", "formats", "environments")},
         }
         self._shown, self._parts, self._changed = snapshot, parts, changed

@@ -145,6 +145,7 @@ def test_names_metadata_and_text_stay_text(tmp_path, show):
     page.locator("#forward").click()
     panel(page, markup).scroll_into_view_if_needed()
     expect(page.locator(".words")).to_have_text(markup)
+    page.locator("#columns-button").click()
     for place in ["#name", "#head", "#rows", "#facts", "#pictures", "#columns"]:
         expect(page.locator(place)).to_contain_text(markup)
     expect(page.locator("#rows")).to_contain_text('{"n":1}')

@@ -85,7 +85,7 @@ function showDataset() {
   } else if (!recall()) select(0);
 }
 
-function showSummary({ name, where, environments, steps, size, shards, formats, columns }) {
+function showSummary({ name, where, environments, steps, size, shards, formats }) {
   document.title = `${name} · collector`;
   Object.assign($("#name"), { textContent: name, title: where });
   $("#environments").textContent = environments.join(", ");
@@ -96,11 +96,14 @@ function showSummary({ name, where, environments, steps, size, shards, formats, 
     counted(shards, `${formats.join(", ")} shard`),
     ["on disk", size],
   ]);
-  const lines = columns.map((cells, i) =>
-    element("tr", "", ...cells.map((c) => element(i ? "td" : "th", "", c))),
-  );
-  $("#columns").replaceChildren(element("table", "", ...lines));
-  $("#columns-button").disabled = !lines.length;
+  $("#columns-button").disabled = !episodes.count;
+}
+
+async function showColumns() {
+  const line = (cells, i) =>
+    element("tr", "", ...cells.map((cell) => element(i ? "td" : "th", "", cell)));
+  const lines = await json("columns", {}).catch((error) => [[error.message]]);
+  $("#columns").replaceChildren(element("table", "", ...lines.map(line)));
 }
 
 function showProblems({ problems, problemCount }) {
@@ -189,6 +192,7 @@ $("#theme").onclick = () => {
   applyTheme();
 };
 systemIsDark.onchange = applyTheme;
+$("#columns-button").onclick = showColumns;
 $("#filter").oninput = list;
 toggle($("#clock"), list);
 toggle($("#follow"), showDataset);
