@@ -7,6 +7,7 @@ import h5py
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import zstandard
 from gymnasium import spaces
 from toys import Counter
 
@@ -54,7 +55,10 @@ def last_stock_frame(shard, side):
         return last["observ"][-1].as_py()
     if shard.suffix != ".npz":
         with h5py.File(shard) as file:
-            return file["observ"][-1].tobytes()
+            column = file["observ"]  # h5py finds the chunk, but has no zstd of its own.
+            row = (len(column) - 1) % column.chunks[0]
+            _, chunk = column.id.read_direct_chunk((len(column) - 1 - row, 0, 0))
+        return zstandard.decompress(chunk)[row * side * side :][: side * side]
     with zipfile.ZipFile(shard) as file, file.open("observ.npy") as member:
         member.seek(-side * side, 2)
         return member.read()  # Reaching the end checks the member's CRC.
