@@ -42,6 +42,8 @@ class Candidate(NamedTuple):
     compressed: bool
     frames: np.ndarray
     ways: dict[str, Next]
+    #: False for a tuning that goes beyond the peer's documentation. It is shown, with no target.
+    advised: bool = True
 
 
 def ours(root: Path, episodes: list[Episode], stack: contextlib.ExitStack) -> Iterator[Candidate]:
@@ -176,7 +178,7 @@ def stable_worldmodel(
 ) -> Iterator[Candidate]:
     from stable_worldmodel import data
 
-    renamed = [{"pixels" if k == "image" else k: v for k, v in e.items()} for e in episodes]
+    renamed = [{"pixels" if k == "image" else k: list(v) for k, v in e.items()} for e in episodes]
     light = [name for name in renamed[0] if name != "pixels"]
     for name, path, writer, reader in (
         ("HDF5", root / "hdf5" / "data.h5", data.HDF5Writer, data.HDF5Dataset),
@@ -184,7 +186,9 @@ def stable_worldmodel(
     ):
         with writer(path) as opened:
             opened.write_episodes(renamed)
-        dataset = reader(path=path, num_steps=LENGTH, keys_to_cache=light)
+        dataset = reader(
+            path=path, num_steps=LENGTH, keys_to_cache=light if name == "HDF5" else None
+        )
         frames = dataset[0]["pixels"].permute(0, 2, 3, 1).numpy()
         ways = data_loaders(dataset, stack)
         yield Candidate(f"stable-worldmodel, {name}", path.parent, name == "Lance", frames, ways)
@@ -256,8 +260,10 @@ def granular(
         list(pool.map(work, own, [todo] * CORES))
         return batch
 
-    ways = {"its loader": iter(loader).__next__, "threads, one buffer": threaded}
-    yield Candidate("granular, zstd over 16 rows", root, True, source.read(0, 0)["image"], ways)
+    frames, ways = source.read(0, 0)["image"], {"its loader": iter(loader).__next__}
+    yield Candidate("granular, zstd over 16 rows", root, True, frames, ways)
+    ways = {"threads that fill one buffer": threaded}
+    yield Candidate("granular, custom loader", root, True, frames, ways, advised=False)
 
 
 def sustained(call: Next, seconds: float) -> float:
@@ -297,7 +303,7 @@ def compare(task: str, count: int, seconds: float, rounds: int, peers: list[Any]
 
         print(f"\n{task:<30} {'k steps/s':>9} {'bytes/step':>10}  lossless  ways")
         speed, lossless = {}, {}
-        for name, folder, _, frames, own in candidates:
+        for name, folder, _, frames, own, _ in candidates:
             found = {way: statistics.median(samples[name, way]) for way in own}
             speed[name] = max(found.values())
             lossless[name] = np.array_equal(frames, episodes[0]["image"][:LENGTH])
@@ -307,7 +313,7 @@ def compare(task: str, count: int, seconds: float, rounds: int, peers: list[Any]
                 "; ".join(f"{way} {rate:.1f}" for way, rate in found.items()),
             )
     others = [c for c in candidates if not c.name.startswith("collector")]
-    packed = [c.name for c in others if c.compressed and lossless[c.name]]
+    packed = [c.name for c in others if c.compressed and lossless[c.name] and c.advised]
     for codec, target in (("zstd", 2), ("lz4", 3)):
         own_speed = speed[f"collector, {codec}"]
         if packed:
@@ -315,6 +321,8 @@ def compare(task: str, count: int, seconds: float, rounds: int, peers: list[Any]
             report(f"{task}: {codec} / {best}", own_speed / speed[best], at_least=target)
         for name in (c.name for c in others if not c.compressed):
             report(f"{task}: {codec} / {name}", own_speed / speed[name], at_least=1)
+        for name in (c.name for c in others if not c.advised):
+            report(f"{task}: {codec} / {name}", own_speed / speed[name])
     if "TorchRL, memmap" in speed:
         ratio = speed["collector, in the cache"] / speed["TorchRL, memmap"]
         report(f"{task}: in the cache / TorchRL, memmap", ratio, at_least=3)
