@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import Any, NoReturn
 
 from collector._version import __version__
 from collector.errors import CollectorError
+from collector.storage.redaction import redact
 
 COMMANDS = {
     "collect": "record episodes from an environment",
@@ -27,6 +29,8 @@ COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        # A mistyped --storage-option is repeated in the message, and its value may be a key.
+        message = re.sub(r"(?<=\w=)(?!VALUE\b)\S+", "***", redact(message))
         self.exit(2, f"{self.prog}: error: {message}. See `{self.prog} --help`.\n")
 
 
