@@ -4,11 +4,11 @@ import contextlib
 import operator
 import os
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from numpy import int64, ndarray  # Looking these up in `np` on every step is measurable.
+from numpy import float64, int64, ndarray  # Looking these up in `np` on every step is measurable.
 
 from collector import _checks, _fork
 from collector.dataset.draft import Chunk
@@ -66,6 +66,7 @@ class EpisodeBuffer:
         self._plain = False
         #: Below this many rows, `take` has nothing else to think of.
         self._plain_rows = 0
+        self._short_way: tuple[Any, ...] = ()
         self._spare_ids: list[str] = []
         #: Whether `step` may be called, and whether the episode may be annotated and tagged.
         self.running = self.current = False
@@ -81,10 +82,11 @@ class EpisodeBuffer:
         finish_at_exit(self)
 
     def _forget(self) -> None:
+        # The tracks hold `_rows` rows from `_start` on; the first `_counted` are in `_total`.
+        # These go before the ending, or Ctrl-C could leave a finished episode looking cut short.
+        self._start = self._rows = self._counted = self._revision = 0
         self.running = self.current = self._annotated = self._called_back = False
         self._ending: Ending | None = None
-        # The tracks hold `_rows` rows from `_start` on; the first `_counted` are in `_total`.
-        self._start = self._rows = self._counted = self._revision = 0
         self._total = 0.0
         self._id, self._created = "", 0
         self._sent: Chunk | None = None
@@ -146,31 +148,28 @@ class EpisodeBuffer:
             return [self._action[0].encode(action)]
         return [t.encode(leaf) for t, leaf in zip(self._action, tree.leaves(action), strict=True)]
 
-    def take(self, step: Callable[[Any], Any], action: Any) -> Any:
-        """Return `step(action)`, and add its row. This is `step` with a short way for most rows."""
+    def take(self, env: Any, action: Any) -> Any:
+        """Return `env.step(action)` and add its row, as `step` does but faster for plain rows."""
         if self._rows >= self._plain_rows:
-            copy, result = self.encode_action(action), step(action)
+            copy, result = self.encode_action(action), env.step(action)
             self.step(copy, *_five(result))
             return result
-        actions, track = self._action[0], self._observation[0]
-        if type(action) is int64 and actions.dtype is _INT64 and not actions.shape:
-            encoded = _pack_int64(action)
-        else:
-            encoded = actions.encode(action)
-        observation, reward, terminated, truncated, info = result = step(action)
+        dtype, shape, integer, frames, actions, rewards = self._short_way
+        encoded = _pack_int64(action) if type(action) is integer else actions.encode(action)
+        observation, reward, terminated, truncated, info = result = env.step(action)
         if not (
             type(observation) is ndarray
-            and observation.dtype is track.dtype
-            and observation.shape == track.shape
-            and isinstance(reward, float)
+            and observation.dtype is dtype
+            and observation.shape == shape
+            and (type(reward) is float or type(reward) is float64)
             and -3e38 < reward < 3e38
             and type(terminated) is bool is type(truncated)
         ):
             self.step([encoded], observation, reward, terminated, truncated, info)
             return result
-        track.data += observation.tobytes()
+        frames.data += observation.tobytes()
         actions.data += encoded
-        self._reward.data += _pack_float32(reward)
+        rewards.data += _pack_float32(reward)
         self._rows += 1
         if terminated or truncated:
             self._end(terminated, truncated)
@@ -338,6 +337,10 @@ class EpisodeBuffer:
             and reward.dtype is DTYPES["float32"]
             and reward.shape == ()
         )
+        if self._plain:
+            frames, actions = self._observation[0], self._action[0]
+            integer = int64 if actions.dtype is _INT64 and not actions.shape else None
+            self._short_way = (frames.dtype, frames.shape, integer, frames, actions, reward)
         return columns
 
     def _settle(self) -> None:

@@ -113,7 +113,7 @@ class CollectDataset(gymnasium.Wrapper):
             return self._step_unrecorded(action, kwargs)
         try:
             if not kwargs:
-                return buffer.take(self.env.step, action)
+                return buffer.take(self.env, action)
             copy = buffer.encode_action(action)
             result: Any = self.env.step(action, **kwargs)
             if callable(result):

@@ -13,7 +13,7 @@ from collector.cli.main import COMMANDS, main
 def folder(tmp_path, format):
     with Writer(tmp_path, format) as writer:
         writer.write(make_episode(5), terminated=True)
-        writer.write(make_episode(9))
+        writer.write(make_episode(9, mark=1))
     return str(tmp_path)
 
 

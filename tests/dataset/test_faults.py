@@ -74,8 +74,9 @@ def test_kill_9_keeps_every_episode_that_was_reported(tmp_path, format):
 
 def test_a_normal_exit_publishes_without_close(tmp_path, format):
     script = """
-        collector.Writer(sys.argv[1] + "/a", sys.argv[2], flush_seconds=999).write(make_episode(300))
-        env = collector.CollectDataset(Counter(), sys.argv[1] + "/b", sys.argv[2], flush_seconds=999)
+        folder, format = sys.argv[1:]
+        collector.Writer(folder + "/a", format, flush_seconds=999).write(make_episode(300))
+        env = collector.CollectDataset(Counter(), folder + "/b", format, flush_seconds=999)
         play(env)"""
     with start(script, tmp_path, format) as process:
         assert process.wait() == 0
