@@ -3,7 +3,8 @@
     pip install atheris
     python tests/fuzzing.py manifest|trailer|pages SECONDS
 
-`test_fuzzing.py` runs the same checks on the seeds, and on the inputs that once broke them.
+A target returns whether its input could be read. `test_fuzzing.py` runs each on seeded inputs; add
+to it whatever the fuzzer finds.
 """
 
 import contextlib
@@ -33,7 +34,8 @@ with _instrumented:
     from collector.storage.folder import Folder
 
 GOLDEN = Path(__file__).parents[1] / "schema" / "golden"
-SHARDS = [min((GOLDEN / "v1" / kind).iterdir()) for kind in ("npz", "hdf5-zstd", "parquet-lz4")]
+#: Of each kind, the shard that holds a whole episode.
+SHARDS = [next(GOLDEN.glob(f"v1/{kind}/*-[46].*")) for kind in ("npz", "hdf5-zstd", "parquet-lz4")]
 BODIES = [file.read_bytes() for file in SHARDS]
 ARCHIVES = [SHARDS[0], *sorted((GOLDEN / "v0").iterdir())]
 
@@ -83,6 +85,8 @@ def manifest(data):
     )
     with contextlib.suppress(collector.CollectorError):
         read_everything(SHARDS[which].name, body + text + found + ending)
+        return True
+    return False
 
 
 def trailer(data):
@@ -91,12 +95,16 @@ def trailer(data):
         for episode in read_everything("episode.npz", data):
             for name, rows in episode.items():
                 assert name.startswith("is_") or rows.tobytes() in SOUND, name
+        return True
+    return False
 
 
 def pages(data):
     with contextlib.suppress(collector.CollectorError):
         for page in data_pages(data, 0, len(data)):
             assert 0 < page.offset <= page.offset + page.size <= len(data)
+        return True
+    return False
 
 
 SOUND = {rows.tobytes() for file in ARCHIVES for rows in np.load(file).values()}
