@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from collector._version import __version__
-from collector.dataset.compact import compact
+from collector.dataset.compact import CompactReport, compact
 from collector.dataset.dataset import Dataset
-from collector.dataset.prune import prune
+from collector.dataset.prune import PruneReport, prune
 from collector.dataset.verify import VerifyReport, verify
 from collector.dataset.writer import Writer
 from collector.errors import (
@@ -34,7 +34,8 @@ from collector.schema.schema import Schema
 
 if TYPE_CHECKING:
     from collector.exchange.convert import convert
-    from collector.exchange.split import split
+    from collector.exchange.report import ConversionReport
+    from collector.exchange.split import SplitReport, split
     from collector.run.collect import collect
     from collector.run.collection import Collection
     from collector.run.replay import ReplayReport, replay
@@ -47,17 +48,21 @@ __all__ = [
     "CollectorError",
     "CollectorWarning",
     "Column",
+    "CompactReport",
     "ConversionError",
+    "ConversionReport",
     "CorruptShardError",
     "Dataset",
     "EpisodeRecord",
     "MissingDependencyError",
     "NotFoundError",
     "OutOfRangeError",
+    "PruneReport",
     "ReplayReport",
     "Schema",
     "SchemaError",
     "SequenceLoader",
+    "SplitReport",
     "StorageError",
     "TimedOutError",
     "UsageError",
@@ -70,8 +75,8 @@ __all__ = [
     "compact",
     "convert",
     "prune",
-    "split",
     "replay",
+    "split",
     "verify",
 ]
 
@@ -81,7 +86,9 @@ _LAZY = {
     "replay": "collector.run.replay",
     "Collection": "collector.run.collection",
     "collect": "collector.run.collect",
+    "ConversionReport": "collector.exchange.report",
     "convert": "collector.exchange.convert",
+    "SplitReport": "collector.exchange.split",
     "split": "collector.exchange.split",
 }
 _SUBMODULES = {"envs", "ray", "samplers", "torch", "transforms"}

@@ -6,7 +6,7 @@ from typing import Protocol
 
 
 class ForkAware(Protocol):
-    def after_fork(self) -> None: ...
+    def _after_fork(self) -> None: ...
 
 
 _watched: "weakref.WeakValueDictionary[int, ForkAware]" = weakref.WeakValueDictionary()
@@ -14,7 +14,7 @@ _forked = False
 
 
 def watch(target: ForkAware) -> None:
-    """Call `target.after_fork()` in every child that is forked while it lives."""
+    """Call `target._after_fork()` in every child that is forked while it lives."""
     _watched[id(target)] = target
 
 
@@ -27,7 +27,7 @@ def _in_child() -> None:
     global _forked
     _forked = True
     for target in list(_watched.values()):
-        target.after_fork()
+        target._after_fork()
 
 
 if hasattr(os, "register_at_fork"):

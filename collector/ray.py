@@ -15,11 +15,11 @@ from collector.dataset.reading import read_rows, stream_cache
 from collector.envs.ray_cluster import import_ray, keep_connected
 from collector.errors import NotFoundError, SchemaError, UsageError
 from collector.formats.shard import Shard
-from collector.run.pool import check_shared
 from collector.schema.columns import Arrays, Column
 from collector.schema.records import EpisodeRecord
 from collector.storage.cache import BlockCache
 from collector.storage.folder import StorageOptions
+from collector.workers.pool import check_shared
 
 if TYPE_CHECKING:
     import ray.data

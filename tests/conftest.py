@@ -55,6 +55,14 @@ def shared():
     return SHARED
 
 
+@pytest.fixture
+def threaded(monkeypatch):
+    """Splits even the smallest conversion to Parquet between two threads, as a large one is."""
+    monkeypatch.setattr("collector.exchange.job.SHARE_BYTES", 0)
+    monkeypatch.setattr("collector.exchange.job._THREADED_EPISODE_BYTES", 0)
+    monkeypatch.setattr("collector.exchange.job.usable_cores", lambda: 2)
+
+
 @pytest.fixture(params=["npz", "hdf5", "parquet"])
 def format(request):
     return request.param

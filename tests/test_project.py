@@ -16,6 +16,15 @@ import collector
 ROOT = Path(__file__).parents[1]
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = ["", ".envs", ".samplers", ".transforms", ".torch", ".ray"]
+#: Not to be imported, but public results hold them.
+RETURNED = [
+    "dataset.alignment.Alignment",
+    "dataset.quarantine.Quarantined",
+    "dataset.statistics.ColumnStatistics",
+    "dataset.verify.Problem",
+    "exchange.report.SourceReport",
+    "run.replay.Difference",
+]
 
 
 def parameters(function):
@@ -37,6 +46,7 @@ def describe(name, value):
         ours = [base for base in value.__mro__ if base.__module__.startswith("collector")]
         members = {key: item for base in reversed(ours) for key, item in vars(base).items()}
         built = "__init__" in members and not getattr(value, "_is_protocol", False)
+        built &= value is not collector.Collection  # Only `collect` makes one.
         yield name + (parameters(value.__init__) if built else "")
         for key, item in sorted(members.items()):
             if not key.startswith("_"):
@@ -48,6 +58,8 @@ def public_api():
         module = importlib.import_module(f"collector{suffix}")
         for name in sorted(module.__all__):
             yield from describe(f"collector{suffix}.{name}", getattr(module, name))
+    for module, name in (path.rsplit(".", 1) for path in RETURNED):
+        yield from describe(name, getattr(importlib.import_module(f"collector.{module}"), name))
 
 
 def test_the_public_api_is_the_pinned_one():

@@ -29,8 +29,8 @@ import collector
 from collector import CollectorWarning, Dataset, UsageError, WorkerError, collect
 from collector.cli.main import main
 from collector.envs import make_vector, ray_cluster
-from collector.run import actors
-from collector.run.pool import open_pool
+from collector.workers import actors
+from collector.workers.pool import open_pool
 
 ray = pytest.importorskip("ray")
 pytest.importorskip("ray.data")

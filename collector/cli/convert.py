@@ -10,8 +10,6 @@ from collector.exchange.convert import CHOICES, convert
 from collector.exchange.detect import SOURCE_FORMATS
 from collector.exchange.importers.d4rl import TERMINALS
 from collector.formats.registry import FORMATS
-from collector.run.pool import check_shared, open_pool
-from collector.storage.locate import locate
 
 _EXPORT_OPTIONS = ("fps", "task", "dataset_id", "one_hot", "flatten")
 
@@ -95,11 +93,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     passed = ("append", "dry_run", "source_format", "videos", "ids", "columns", "compression")
     bounds = ("min_return", "max_return", "min_steps", "max_steps")
-    storage_options = options.storage_options(args)
-    if args.workers is not None or args.ray is not None:
-        for place in (*args.sources, args.target):
-            check_shared(locate(place, storage_options))
-    with open_pool(args.workers, args.ray) as pool, options.progress_bar("episodes") as progress:
+    with options.progress_bar("episodes") as progress:
         report = convert(
             args.sources,
             args.target,
@@ -108,9 +102,9 @@ def run(args: argparse.Namespace) -> int:
             rename=dict(args.rename),
             dtypes=dict(args.dtype),
             progress=progress,
-            workers=pool.size if pool else None,
-            executor=pool.map if pool else None,
-            storage_options=storage_options,
+            workers=args.workers,
+            ray=args.ray,
+            storage_options=options.storage_options(args),
             **{
                 name: getattr(args, name) for name in (*passed, *bounds, *CHOICES, *_EXPORT_OPTIONS)
             },

@@ -5,7 +5,6 @@ import argparse
 from collector.cli import options
 from collector.cli.workers import add_workers
 from collector.dataset.verify import verify
-from collector.run.pool import open_pool
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,14 +22,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with open_pool(args.workers, args.ray) as pool, options.progress_bar("shards") as progress:
+    with options.progress_bar("shards") as progress:
         report = verify(
             args.path,
             alignment=args.alignment,
             quarantine=args.quarantine,
             storage_options=options.storage_options(args),
             progress=progress,
-            executor=None if pool is None else pool.map,
+            workers=args.workers,
+            ray=args.ray,
         )
     print(report)
     return 0 if report.ok else 1

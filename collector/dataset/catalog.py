@@ -44,10 +44,10 @@ class Catalog:
         self._discarded: set[str | None] = set()
         self._pruned: frozenset[str] = frozenset()
         self._opened = False
-        self.after_fork()
+        self._after_fork()
         _fork.watch(self)
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         self.lock = threading.RLock()
 
     def refresh(self) -> None:

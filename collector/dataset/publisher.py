@@ -84,7 +84,7 @@ class Publisher:
         self.format.builder  # noqa: B018  (imports the format's library now, not in mid-episode)
         self._admission = target.Admission(self.folder)
         self._hinted = self.format.many_episodes
-        self.after_fork()
+        self._after_fork()
         _fork.watch(self)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -95,7 +95,7 @@ class Publisher:
         vars(self).update(state)
         self._begin()
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         if draft := getattr(self, "_draft", None):
             _inherited.append(draft)
         _busy.discard(self)

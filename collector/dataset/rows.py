@@ -77,10 +77,10 @@ class RowSpace:
         self._remote = False
         self._starts = np.zeros(0, np.int64)
         self._resident = _Resident({}, {}, np.zeros(0, bool), 0)
-        self.after_fork()
+        self._after_fork()
         _fork.watch(self)
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         self._lock = threading.Lock()
         #: For each shard whose light columns some thread is loading, what says that it has ended.
         self._loading: dict[int, threading.Event] = {}

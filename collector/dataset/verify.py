@@ -18,6 +18,7 @@ from collector.formats.shard import Shard
 from collector.schema.columns import Column, merge_columns
 from collector.storage.folder import StorageOptions
 from collector.storage.pool import Pool
+from collector.workers.pool import open_pool
 
 #: Applies a function to tasks, in any process, and gives the results in the tasks' order.
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
@@ -72,7 +73,8 @@ def verify(
     quarantine: bool = False,
     storage_options: StorageOptions = None,
     progress: Progress | None = None,
-    executor: Mapper | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
 ) -> VerifyReport:
     """Check every shard's checksums, and that its stock reader sees the same values.
 
@@ -84,13 +86,15 @@ def verify(
         quarantine: Move damaged shards to the subfolder `quarantine`, and keep their intact
             episodes in new shards.
         progress: Called with the number of shards done, and their total.
-        executor: An ordered `map(function, tasks)`, such as a process pool's. By default, threads.
+        workers, ray: Check shards in this many processes, or on a Ray cluster, as for `collect`.
+            By default, on threads.
     """
     sources = find_sources(path, storage_options)
     outcomes: dict[str, Outcome] = {}
     problems: list[Problem] = []
     moved: list[Quarantined] = []
-    scans = _check_files(sources, outcomes, executor, progress)
+    with open_pool(workers, ray, [source.folder for source in sources]) as pool:
+        scans = _check_files(sources, outcomes, pool.map if pool else _map_on_threads, progress)
     if quarantine:
         for source, found in zip(sources, scans, strict=True):
             for name, error in _failures(found, outcomes).items():
@@ -98,7 +102,7 @@ def verify(
                     problems.append(Problem(source.folder.where(name), str(error)))
                     moved.append(quarantine_shard(source.folder, name))
         sources = [s for s in sources if str(s) not in {item.path for item in moved}]
-        scans = _check_files(sources, outcomes, executor, None) if moved else scans
+        scans = _check_files(sources, outcomes, _map_on_threads, None) if moved else scans
     sound: list[Shard] = []
     for source, found in zip(sources, scans, strict=True):
         folder = source.folder
@@ -132,14 +136,14 @@ def _failures(found: Scan, outcomes: dict[str, Outcome]) -> dict[str, Exception]
 def _check_files(
     sources: Sequence[Source],
     outcomes: dict[str, Outcome],
-    executor: Mapper | None,
+    apply: Mapper,
     progress: Progress | None,
 ) -> list[Scan]:
     """Add the shards that `outcomes` lacks; again if housekeeping took one away meanwhile."""
     while True:
         scans = [scan(source) for source in sources]
         todo = [s for found in scans for s in found.shards.values() if s.where not in outcomes]
-        results = (executor or _map_on_threads)(check_file, [(s.folder, s.name) for s in todo])
+        results = apply(check_file, [(s.folder, s.name) for s in todo])
         for done, (shard, outcome) in enumerate(zip(todo, results, strict=True), 1):
             outcomes[shard.where] = outcome
             if progress is not None:

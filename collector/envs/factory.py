@@ -119,7 +119,7 @@ def _build(descriptor: str, options: dict[str, Any], kwargs: dict[str, Any]) -> 
         env.spec = EnvSpec(descriptor, "collector.envs:DeepMindWrapper", kwargs=kwargs)
     elif "size" in view and not pixels:
         raise UsageError(f"size has no effect on {descriptor} without pixels. Add pixels=True.")
-    elif colon and (constructor := _find_callable(descriptor)) is not None:
+    elif colon and (constructor := find_callable(descriptor)) is not None:
         if pixels and "render_mode" in _parameters(constructor):
             kwargs.setdefault("render_mode", "rgb_array")
         env = from_callable(descriptor, view, **kwargs)
@@ -166,7 +166,7 @@ def _from_id(
     return env
 
 
-def _find_callable(descriptor: str) -> Callable[..., Any] | None:
+def find_callable(descriptor: str) -> Callable[..., Any] | None:
     """Return what "module:callable" names, or None for Gymnasium's "module:Id-v0"."""
     module_name, _, name = descriptor.partition(":")
     if not re.fullmatch(r"\w+(\.\w+)*", module_name):
@@ -202,7 +202,7 @@ def _parameters(constructor: Callable[..., Any]) -> set[str]:
 
 def from_callable(descriptor: str, view: dict[str, Any], **kwargs: Any) -> gymnasium.Env:
     """Call "module:callable" and adapt what it returns. This is the entry point of its spec."""
-    constructor = _find_callable(descriptor)
+    constructor = find_callable(descriptor)
     if constructor is None:
         raise UsageError(f"{descriptor!r} names no function or class.")
     if kwargs.get("render_mode") == "rgb_array":

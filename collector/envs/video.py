@@ -8,71 +8,17 @@ import os
 import re
 import uuid
 from collections.abc import Iterator, Mapping
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
-from PIL import Image
 
-from collector._optional import require
 from collector.envs._common import ByKind, flag, whole
+from collector.envs.encoders import GifEncoder, Mp4Encoder, require_av
 from collector.envs.frames import rendered
 from collector.errors import StorageError, UsageError
-
-
-def _require_av() -> Any:
-    return require("av", purpose="Writing mp4 (format='gif' does not)", package="av")
-
-
-class _Mp4:
-    """Encodes frames as they come, so that a long episode takes no more memory."""
-
-    def __init__(self, path: Path, fps: float, shape: tuple[int, ...]) -> None:
-        self._av = _require_av()
-        self._container = self._av.open(str(path), "w", format="mp4")
-        codec = "libx264" if "libx264" in self._av.codecs_available else "mpeg4"
-        self._stream = self._container.add_stream(codec, Fraction(fps).limit_denominator(1000))
-        # Players want yuv420p, which wants even sides.
-        self._padding = ((0, shape[0] % 2), (0, shape[1] % 2), (0, 0))
-        self._stream.height, self._stream.width = shape[0] + shape[0] % 2, shape[1] + shape[1] % 2
-        self._stream.pix_fmt = "yuv420p"
-        if codec == "libx264":
-            self._stream.options = {"crf": "18", "preset": "veryfast"}
-
-    def add(self, frame: np.ndarray) -> None:
-        even = np.ascontiguousarray(np.pad(frame, self._padding, mode="edge"))
-        self._container.mux(self._stream.encode(self._av.VideoFrame.from_ndarray(even, "rgb24")))
-
-    def close(self) -> None:
-        with self._container:
-            self._container.mux(self._stream.encode())
-
-
-class _Gif:
-    """Holds one byte a pixel until the episode ends, because Pillow writes a GIF in one call."""
-
-    def __init__(self, path: Path, fps: float, shape: tuple[int, ...]) -> None:
-        self._path = path
-        # GIF counts in hundredths of a second, and browsers slow down anything under two.
-        self._milliseconds = max(2, round(100 / fps)) * 10
-        self._frames: list[Image.Image] = []
-
-    def add(self, frame: np.ndarray) -> None:
-        self._frames.append(Image.fromarray(frame).quantize())
-
-    def close(self) -> None:
-        first, *rest = self._frames
-        first.save(
-            self._path,
-            "GIF",
-            save_all=True,
-            append_images=rest,
-            duration=self._milliseconds,
-            loop=0,
-        )
 
 
 class RecordEpisodeVideo(ByKind):
@@ -111,7 +57,7 @@ class RecordEpisodeVideo(ByKind):
         if format not in ("mp4", "gif"):
             raise UsageError(f"format must be 'mp4' or 'gif', got {format!r}.")
         if format == "mp4":
-            _require_av()
+            require_av()
         if getattr(env, "render_mode", "rgb_array") != "rgb_array":
             raise UsageError(
                 f"RecordEpisodeVideo needs render_mode='rgb_array', got {env.render_mode!r}. Make "
@@ -130,7 +76,7 @@ class RecordEpisodeVideo(ByKind):
         self._numbers: dict[str, int] = {}
         self._label = ""
         self._first: np.ndarray | None = None
-        self._encoder: _Mp4 | _Gif | None = None
+        self._encoder: Mp4Encoder | GifEncoder | None = None
         self._temporary = self._folder
         with self._writing():
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -187,7 +133,7 @@ class RecordEpisodeVideo(ByKind):
             if self._encoder is None:
                 self._folder.mkdir(parents=True, exist_ok=True)
                 self._temporary = self._folder / f".{uuid.uuid4().hex}.tmp"
-                kind = _Mp4 if self._format == "mp4" else _Gif
+                kind = Mp4Encoder if self._format == "mp4" else GifEncoder
                 self._encoder = kind(self._temporary, self._fps, first.shape)
                 self._encoder.add(first)
             self._encoder.add(frame)

@@ -21,7 +21,7 @@ from collector.exchange.detect import open_sources
 from collector.exchange.files import Location
 from collector.exchange.importers.d4rl import TERMINALS
 from collector.exchange.importers.native import Native
-from collector.exchange.job import Executor, Job, Progress
+from collector.exchange.job import Job, Progress
 from collector.exchange.report import ConversionReport, SourceReport, Tally
 from collector.exchange.selection import Selection
 from collector.exchange.source import Options, Source
@@ -30,8 +30,7 @@ from collector.formats.registry import FORMATS
 from collector.schema.values import chosen_dtypes
 from collector.storage.folder import Folder, StorageOptions
 from collector.storage.locate import locate_file
-
-__all__ = ["ConversionReport", "convert"]
+from collector.workers.pool import WorkerPool, open_pool
 
 CHOICES = {
     "alignment": tuple(ALIGNMENTS),
@@ -74,7 +73,7 @@ def convert(
     part_bytes: int | None = None,
     block_rows: int | None = None,
     workers: int | None = None,
-    executor: Executor | None = None,
+    ray: str | None = None,
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
     target_storage_options: StorageOptions = None,
@@ -106,8 +105,8 @@ def convert(
         rename: New names by old name.
         dtypes: The dtype to store, by new name. A float dtype may round.
         compression, shard_bytes, part_bytes, block_rows: As for Writer.
-        workers: Into how many shares each source is split. They run on threads, or through
-            `executor`, a `map`-like function such as `ProcessPoolExecutor().map`.
+        workers, ray: Split each source among this many processes, or over a Ray cluster, as for
+            `collect`. By default, threads. Tables, RLDS and exports stay in this process.
         progress: Called with the number of episodes done, and their total if it is known.
         storage_options: Passed to fsspec for URLs, and never stored.
         target_storage_options: Used for the target instead.
@@ -176,7 +175,9 @@ def convert(
                 "block_rows": block_rows,
             }
             output = Output(folder, format, _checks.whole_number("part_bytes", part_bytes), shards)
-            notes = _store(job, sources, destination, output, dry_run, append, workers, executor)
+            folders = [folder, *(place.folder for place in places)]
+            pool = None if dry_run else stack.enter_context(open_pool(workers, ray, folders))
+            notes = _store(job, sources, destination, output, dry_run, append, pool)
         else:
             notes = _export(job, sources, selection, destination, folder, format, dry_run, extras)
     if selection.ids and (absent := selection.ids - job.met.keys()):
@@ -191,8 +192,7 @@ def _store(
     output: Output,
     dry_run: bool,
     append: bool,
-    workers: int | None,
-    executor: Executor | None,
+    pool: WorkerPool | None,
 ) -> list[str]:
     destination.read_shards()
     present, first = destination.records, destination.first or 0
@@ -203,7 +203,7 @@ def _store(
         return []
     destination.begin()
     try:
-        job.write(output, first, present, workers, executor)
+        job.write(output, first, present, pool)
     except BaseException:
         destination.abandon()
         raise

@@ -2,11 +2,10 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import Any
 
 from collector._checks import usable_cores
 from collector.errors import ConversionError
@@ -18,9 +17,8 @@ from collector.exchange.source import Episode, Source
 from collector.exchange.tasks import Output, Result, Share, run_share, selected, store
 from collector.schema.columns import FLAG_COLUMNS, Column, check_columns, merge_columns
 from collector.schema.records import Part
+from collector.workers.pool import WorkerPool
 
-#: Applies a function to tasks, in any process, and gives their results in any order.
-Executor = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 Progress = Callable[[int, int | None], None]
 
 #: A smaller source is not split unasked: that would only make more shards.
@@ -125,12 +123,11 @@ class Job:
         output: Output,
         first: int,
         present: dict[str, Part],
-        workers: int | None,
-        executor: Executor | None,
+        pool: WorkerPool | None,
     ) -> None:
         with output.publisher() as publisher:
             for index, share, result in self._shares(first, present):
-                count = self._split(index, output, workers, executor)
+                count = self._split(index, output, pool)
                 if not count:
                     with closing(self._walk(index, share, result)) as found:
                         for episode, head, known in found:
@@ -142,37 +139,31 @@ class Job:
                     replace(share, start=start, stop=stop, output=output)
                     for start, stop in itertools.pairwise(cuts)
                 ]
-                for own in self._run(shares, executor):
+                for own in self._run(shares, pool):
                     result.tally.add(own.tally)
                     result.records |= own.records
                 result.positions = cuts[-1]
 
-    def _split(
-        self, index: int, output: Output, workers: int | None, executor: Executor | None
-    ) -> int:
+    def _split(self, index: int, output: Output, pool: WorkerPool | None) -> int:
         """Into how many shares a source is split; 0 to convert it in this thread."""
         episodes = self._sources[index].count or 0
-        if executor is not None:
-            return min(
-                episodes, workers or max(2, min(64, self._bytes[index] // (8 * SHARE_BYTES)))
-            )
-        if workers is None:
-            # The other formats' writers compress on several threads themselves.
-            large = output.format == "parquet" and self._bytes[index] >= SHARE_BYTES
-            large = large and self._bytes[index] >= episodes * _THREADED_EPISODE_BYTES
-            workers = min(2, usable_cores()) if large else 1
-        return min(episodes, workers) if min(episodes, workers) > 1 else 0
+        if pool is not None:
+            return min(episodes, pool.size)
+        # The other formats' writers compress on several threads themselves.
+        large = self._bytes[index] >= max(SHARE_BYTES, episodes * _THREADED_EPISODE_BYTES)
+        both = large and output.format == "parquet" and min(episodes, usable_cores()) > 1
+        return 2 if both else 0
 
-    def _run(self, shares: list[Share], executor: Executor | None) -> Iterator[Result]:
-        if executor is not None:
-            for result in executor(run_share, shares):
+    def _run(self, shares: list[Share], pool: WorkerPool | None) -> Iterator[Result]:
+        if pool is not None:
+            for result in pool.map(run_share, shares):
                 passed = result.tally.passed
                 self._tick(result.tally.endings.total() + passed.total() - passed["present"])
                 yield result
             return
         cancel = threading.Event()
-        with ThreadPoolExecutor(len(shares), "collector-convert") as pool:
-            futures = [pool.submit(run_share, share, self._tick, cancel) for share in shares]
+        with ThreadPoolExecutor(len(shares), "collector-convert") as threads:
+            futures = [threads.submit(run_share, share, self._tick, cancel) for share in shares]
             try:
                 for future in as_completed(futures):
                     future.result()

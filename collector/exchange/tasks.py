@@ -81,7 +81,7 @@ class Result:
 def run_share(
     share: Share, tick: Callable[[], None] | None = None, cancel: threading.Event | None = None
 ) -> Result:
-    """Convert a share with a writer of its own. This is what an executor is given to call."""
+    """Convert a share with a writer of its own. This is what a worker is given to call."""
     if share.output is None:
         raise ConversionError("A share without an output cannot be run on its own.")
     result, episodes = Result(), share.source.episodes(share.start, share.stop)

@@ -165,10 +165,10 @@ class _MemberReader(ColumnReader):
         super().__init__(member.column, [*range(0, rows, step), rows])
         self._checkpoints: list[_Checkpoint] = []
         if self._large:
-            self.after_fork()
+            self._after_fork()
             _fork.watch(self)
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         self._lock = threading.Lock()
 
     def whole(self) -> np.ndarray:

@@ -324,7 +324,7 @@ class SequenceLoader:
         child = multiprocessing.parent_process() or getattr(process, "_inheriting", False)
         self._duplicate = bool(child) and pickled["pid"] != os.getpid()
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         self._lock = threading.RLock()
         self._ahead.abandon()
         self._duplicate = True

@@ -98,7 +98,7 @@ class EpisodeBuffer:
             if track.data:
                 track.clear()
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         """The original stores what it has. A copy stores the episode only if it goes on with it."""
         if self._id or not self.running:
             self._forget()
@@ -109,7 +109,7 @@ class EpisodeBuffer:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.after_fork()
+        self._after_fork()
         self._register()
 
     def begin(

@@ -234,6 +234,7 @@ class CollectParallelDataset:
                 self.env.close()
         if everyone := [own.buffer.tracks for own in self._agents.values()]:
             everyone[0].unseen = set.intersection(*(tracks.unseen for tracks in everyone))
+            everyone[0].unused = set.intersection(*(tracks.unused for tracks in everyone))
             everyone[0].warn_of_unseen_keys()
 
     def _catch_up(self) -> None:

@@ -34,6 +34,8 @@ class TrackSet:
         self.of_action: dict[str, bool] = {}
         #: The `info_keys` that no info has held yet.
         self.unseen = set(layout.info_keys)
+        #: The names in `dtypes` that no track has yet.
+        self.unused = chosen.keys() - {track.name for track in self.all}
         #: The columns as the publisher admitted them; None whenever a track may have changed.
         self.columns: tuple[Column, ...] | None = None
 
@@ -70,6 +72,7 @@ class TrackSet:
         if stepping and self._publisher and self.reward.column is not None:
             self._publisher.admit([t.column for t in (*self.all, track) if t.column])
         self._optional[name] = track
+        self.unused.discard(name)
         self.all.append(track)
         return track, encoded
 
@@ -86,8 +89,12 @@ class TrackSet:
         return max(1, sum(track.row_bytes for track in self.all))
 
     def warn_of_unseen_keys(self) -> None:
-        if self.unseen and self.reward.column is not None:
-            names, self.unseen = ", ".join(map(repr, sorted(self.unseen))), set()
-            warnings.warn(
-                f"info_keys names {names}, which no info held.", CollectorWarning, stacklevel=3
-            )
+        if self.reward.column is None:
+            return
+        unseen = {"info_keys": (self.unseen, "info"), "dtypes": (self.unused, "episode")}
+        for option, (names, holder) in unseen.items():
+            if names:
+                listed = ", ".join(map(repr, sorted(names)))
+                names.clear()
+                message = f"{option} names {listed}, which no {holder} held."
+                warnings.warn(message, CollectorWarning, stacklevel=3)

@@ -82,7 +82,7 @@ class VectorLog:
         _fork.watch(self)
         finish_at_exit(self)
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         """The original stores what it has. A copy stores the episodes that it goes on with."""
         self._start()
         if self._log.rows:
@@ -95,7 +95,7 @@ class VectorLog:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.after_fork()
+        self._after_fork()
         self._register()
 
     @property

@@ -14,11 +14,11 @@ from typing import Literal, NamedTuple
 
 from collector.dataset.entries import Entry, entries_of
 from collector.errors import CollectorWarning, NotFoundError, UsageError
-from collector.run.crew import Answer, Crew, State, pack
 from collector.run.loop import Job, Loop, Totals, totals_of
-from collector.run.pool import gave_up
 from collector.run.seeds import open_new_shards
 from collector.storage.local import LocalFolder
+from collector.workers.crew import Answer, Crew, State, pack
+from collector.workers.pool import gave_up
 
 _POLL_SECONDS = 0.1
 #: A dead worker's successor publishes its first episodes one by one, so that an environment which

@@ -14,7 +14,7 @@ import gymnasium
 import numpy as np
 
 from collector.envs import headless, plugins
-from collector.envs.factory import _find_callable, make
+from collector.envs.factory import find_callable, make
 from collector.errors import CollectorError, SchemaError, UsageError
 from collector.schema.environment import Environment
 from collector.schema.values import as_json
@@ -93,7 +93,7 @@ class Builder:
         module, _, rest = str(self._descriptor).partition(":")
         if rest != name or ":" in rest or module in ("dmc", "atari"):
             return False
-        return _find_callable(str(self._descriptor)) is None
+        return find_callable(str(self._descriptor)) is None
 
     def _from_spec(self, name: str, spec: dict[str, Any]) -> gymnasium.Env:
         if ":" in name:

@@ -35,7 +35,7 @@ class BlockCache:
         self._lock = threading.Lock()
         _fork.watch(self)
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         self._lock = threading.Lock()
 
     def wants(self, size: int, whole: bool) -> bool:

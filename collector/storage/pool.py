@@ -16,10 +16,10 @@ class Pool:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self.after_fork()
+        self._after_fork()
         _fork.watch(self)
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         self._executor: ThreadPoolExecutor | None = None
         self._lock = threading.Lock()
 

@@ -88,10 +88,10 @@ class _Server:
         self.retrier.answered = answered
         self._inherited: list[object] = []
         self._connection: tuple[Store, str] | None = None
-        self.after_fork()
+        self._after_fork()
         _fork.watch(self)
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         self._inherited.append(self._connection)  # Freeing it could close the parent's sockets.
         self._connection, self._lock = None, threading.Lock()
 

@@ -115,10 +115,10 @@ class _GarbageGuard:
     def __init__(self) -> None:
         self.files: weakref.WeakSet[RemoteFile] = weakref.WeakSet()
         self._paused = False
-        self.after_fork()
+        self._after_fork()
         _fork.watch(self)
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         if self._paused:
             gc.enable()
         self._lock, self._requests, self._paused = threading.Lock(), 0, False

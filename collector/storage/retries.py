@@ -38,10 +38,10 @@ class Retrier:
         self._where = where
         #: Whether the server has ever replied. If not, its address may just be wrong.
         self.answered = False
-        self.after_fork()
+        self._after_fork()
         _fork.watch(self)
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         self._lock = threading.Lock()
         self._away_since: float | None = None
         self._failed_at = 0.0

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from collector import _checks
 from collector.dataset.dataset import Dataset
-from collector.envs.video import _Gif, _Mp4
+from collector.envs.encoders import GifEncoder, Mp4Encoder
 from collector.errors import OutOfRangeError, StorageError, UsageError
 from collector.view.episode import Episode
 from collector.view.pictures import Picture, picture_of
@@ -68,7 +68,9 @@ def write_video(
             if kind == ".png":
                 _sheet(frames, rows, screen).save(temporary, "PNG")
             else:
-                encoder = (_Mp4 if kind == ".mp4" else _Gif)(temporary, fps, screen.shape)
+                encoder = (Mp4Encoder if kind == ".mp4" else GifEncoder)(
+                    temporary, fps, screen.shape
+                )
                 for frame in frames:
                     encoder.add(frame)
                 encoder.close()

@@ -1,13 +1,11 @@
 """Converting among our own formats: exactness, merging, selection, resuming and resources."""
 
-import multiprocessing
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import tracemalloc
-from concurrent.futures import ProcessPoolExecutor
 
 import h5py
 import numpy as np
@@ -120,10 +118,10 @@ def test_one_id_with_two_records_is_refused(tmp_path):
         convert([tmp_path / "a", tmp_path / "b"], tmp_path / "out")
 
 
-def test_imported_sources_follow_one_another_and_a_copy_counts_once(tmp_path):
+def test_imported_sources_follow_one_another_and_a_copy_counts_once(tmp_path, threaded):
     one, other = flat(tmp_path / "one.h5", 3), flat(tmp_path / "other.h5", 2, rows=4)
     copy = shutil.copy(one, tmp_path / "copy.h5")
-    assert convert([one, other, copy], tmp_path / "out", "parquet", workers=2).episodes == 5
+    assert convert([one, other, copy], tmp_path / "out", "parquet").episodes == 5
     assert convert(other, tmp_path / "out", append=True).present == 2
     convert(flat(tmp_path / "third.h5", 1, rows=2), tmp_path / "out", append=True)
     assert [record.steps for record in Dataset(tmp_path / "out").records] == [6, 6, 6, 4, 4, 2]
@@ -197,11 +195,13 @@ def interrupt(source, target, after, **options):
         convert(source, target, "parquet", progress=progress, **options)
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_an_interrupted_import_resumes_to_the_same_dataset(tmp_path, workers):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_an_interrupted_import_resumes_to_the_same_dataset(tmp_path, threads, request):
+    if threads == 2:
+        request.getfixturevalue("threaded")
     source = flat(tmp_path / "flat.h5")
     convert(source, tmp_path / "whole", "parquet")
-    interrupt(source, tmp_path / "out", 5, workers=workers)
+    interrupt(source, tmp_path / "out", 5)
     assert 0 < convert(source, tmp_path / "out", "parquet").present <= 5
     same(tmp_path / "out", tmp_path / "whole")
 
@@ -380,19 +380,17 @@ def test_a_damaged_shard_never_gives_wrong_values(tmp_path, format):
 
 def test_shares_run_in_other_processes(tmp_path):
     sources = [write(tmp_path / "ours", format="hdf5"), flat(tmp_path / "flat.h5")]
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        for source in sources:
-            seen = []
-            options = {
-                "workers": 3,
-                "executor": pool.map,
-                "progress": lambda *n, s=seen: s.append(n),
-            }
-            report = convert(source, f"{source}-shared", "parquet", **options)
-            convert(source, f"{source}-alone", "parquet")
-            same(f"{source}-shared", f"{source}-alone")
-            assert len(os.listdir(f"{source}-shared")) == 3
-            assert seen[-1] == (report.episodes, report.episodes)
+    for source in sources:
+        seen = []
+        options = {"workers": 2, "progress": lambda *counts, seen=seen: seen.append(counts)}
+        report = convert(source, f"{source}-shared", "parquet", **options)
+        convert(source, f"{source}-alone", "parquet")
+        same(f"{source}-shared", f"{source}-alone")
+        assert len(os.listdir(f"{source}-shared")) == 2
+        assert seen[-1] == (report.episodes, report.episodes)
+    assert collector.verify(f"{source}-shared", workers=2).episodes == report.episodes
+    with pytest.raises(collector.UsageError, match="only in this process"):
+        convert(source, f"memory://{tmp_path.name}", workers=2)
 
 
 def test_urls_work_and_their_options_are_stored_nowhere(tmp_path):

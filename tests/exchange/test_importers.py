@@ -258,7 +258,9 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize(("build", "name", "final", "ended", "rewards"), CASES)
-def test_format_is_detected_and_aligned(tmp_path, folder, build, name, final, ended, rewards):
+def test_format_is_detected_and_aligned(
+    tmp_path, folder, threaded, build, name, final, ended, rewards
+):
     # Scenario 5
     source = build(folder)
     data, report = imported(source, tmp_path)
@@ -273,7 +275,7 @@ def test_format_is_detected_and_aligned(tmp_path, folder, build, name, final, en
     # The same files behind a URL, in shares, are the same episodes.
     url = f"memory://{tmp_path.name}"
     fsspec.filesystem("memory").put(str(folder), f"{url}/source", recursive=True)
-    collector.convert(f"{url}/{source.relative_to(tmp_path)}", f"{url}/out", workers=2)
+    collector.convert(f"{url}/{source.relative_to(tmp_path)}", f"{url}/out", "parquet")
     assert collector.Dataset(f"{url}/out").records == data.records
     fsspec.filesystem("memory").rm(url, recursive=True)
 

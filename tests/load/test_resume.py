@@ -163,7 +163,7 @@ def test_copies_of_an_unseeded_loader_differ(folder, method, sampler):
 
 def test_a_copy_of_a_seeded_loader_warns_that_it_repeats(folder):
     loader, twin = (SequenceLoader(folder, 4, 3, seed=0) for _ in range(2))
-    loader.after_fork()
+    loader._after_fork()
     with pytest.warns(CollectorWarning, match="for_worker"):
         assert_same_batches(take(loader, 2), take(twin, 2))
 

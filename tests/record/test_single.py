@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
+from recorders import KINDS, Player
 from toys import Counter, assert_same, play
 
 import collector
@@ -415,3 +416,11 @@ def test_a_pickled_copy_stores_only_what_it_adds(tmp_path, format):
         with pickle.loads(pickle.dumps(env)) as copy:
             play(copy, seed=2)
     assert sorted((r.seed, r.steps) for r in Dataset(tmp_path).records) == [(0, 3), (1, 1), (2, 3)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_dtype_for_no_column_gets_a_warning(tmp_path, kind):
+    player = Player(kind, tmp_path, dtypes={"rewad": "float64", "value": "int8"})
+    player.play(3, annotate=True)
+    with pytest.warns(collector.CollectorWarning, match="names 'rewad', which no episode held"):
+        player.env.close()

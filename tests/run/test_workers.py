@@ -9,7 +9,7 @@ from collecting import WALK, Constant, contents, homeward, is_alive, pids, squar
 import collector
 from collector import CollectorWarning, Dataset, UsageError, WorkerError, collect
 from collector.cli.main import main
-from collector.run.pool import open_pool
+from collector.workers.pool import open_pool
 
 
 def test_workers_collect_what_one_process_does(tmp_path):

@@ -9,7 +9,7 @@ from typing import Any
 
 from collector.envs.ray_cluster import actor_class, cause_of_death, connected
 from collector.errors import CollectorWarning, WorkerError
-from collector.run.crew import THREAD_VARIABLES, Crew, State, serve
+from collector.workers.crew import THREAD_VARIABLES, Crew, State, serve
 
 #: With no worker running for so long, there is a warning and then an error. Autoscaling is slow.
 _WARN_SECONDS, _GIVE_UP_SECONDS = 30.0, 600.0

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from collector import _checks
 from collector.errors import UsageError, WorkerError
-from collector.run.crew import Answer, Crew, State
-from collector.run.processes import ProcessCrew
 from collector.storage.folder import Folder
+from collector.workers.crew import Answer, Crew, State
+from collector.workers.processes import ProcessCrew
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -23,7 +23,7 @@ def open_crew(
 ) -> Crew:
     workers = None if workers is None else _checks.whole_number("workers", workers)
     if ray is not None:
-        from collector.run.actors import RayCrew
+        from collector.workers.actors import RayCrew
 
         return RayCrew(ray, workers, ray_options or {})
     if ray_options:
@@ -118,15 +118,17 @@ def gave_up(when: str, count: int, last: Answer) -> WorkerError:
 
 @contextlib.contextmanager
 def open_pool(
-    workers: int | None, ray: str | None = None, *, retries: int = 2
+    workers: int | None, ray: str | None = None, folders: Iterable[Folder] = (), *, retries: int = 2
 ) -> Iterator[WorkerPool | None]:
     """Yield a pool of local processes or of Ray actors; None if both arguments are None.
 
-    On Ray, `workers` defaults to the cluster's CPUs. A task may lose `retries` workers before that
-    is a WorkerError. No worker outlives the block.
+    On Ray, `workers` defaults to the cluster's CPUs. They must be able to reach `folders`. A task
+    may lose `retries` workers before that is a WorkerError. No worker outlives the block.
     """
     if workers is None and ray is None:
         yield None
         return
+    for folder in folders:
+        check_shared(folder)
     with contextlib.closing(open_crew(workers, ray)) as crew:
         yield WorkerPool(crew, retries)

@@ -16,11 +16,11 @@ import time
 from multiprocessing.connection import Connection
 
 from collector import _checks
-from collector.run.crew import THREAD_VARIABLES, Crew, State, serve
+from collector.workers.crew import THREAD_VARIABLES, Crew, State, serve
 
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); "
-    "from collector.run.processes import main; main(int(sys.argv.pop()))"
+    "from collector.workers.processes import main; main(int(sys.argv.pop()))"
 )
 _EXIT_SECONDS = 5.0
 #: How long a worker whose parent has died may take to publish what it has.

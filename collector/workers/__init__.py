@@ -1,0 +1,1 @@
+"""Worker processes and Ray actors, for collecting, converting and verifying."""
