@@ -27,6 +27,7 @@ DEFAULT_SHARD_BYTES = 2**26
 DEFAULT_PART_BYTES = 2**26
 DEFAULT_FLUSH_SECONDS = 2.0
 QUEUE_BYTES = 2**26
+_BEHIND_BYTES = 2**23
 #: Small episodes are encoded together, about this much at a time.
 _GROUP_BYTES = 2**22
 _GROUP_CHUNKS = 4096
@@ -96,11 +97,11 @@ class Publisher:
         self._begin()
 
     def _after_fork(self) -> None:
-        if draft := getattr(self, "_draft", None):
-            _inherited.append(draft)
         _busy.discard(self)
         #: A failure of the thread that the caller has not seen yet. `check` raises it.
         self.error: Exception | None = None
+        #: Whether `check` has anything to do.
+        self.alert = False
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._delay: float | None = None
@@ -148,6 +149,8 @@ class Publisher:
                 self._queue.append(piece)
                 self._queued_bytes += piece.nbytes
             _busy.add(self)
+            if self._queued_bytes > _BEHIND_BYTES:
+                self.alert = True
             if was_empty or self._queued_bytes >= self._wake_bytes:
                 self._wake()
 
@@ -166,8 +169,16 @@ class Publisher:
             target.hint_at_other_formats(self.folder)
 
     def check(self) -> None:
+        """Raise a failure of the thread, and let it have the GIL if it has fallen behind.
+
+        Beside busy Python code, it waits 5 ms whenever it wants the GIL back. The queue would fill,
+        and one step would wait for a whole episode.
+        """
+        self.alert = behind = self._queued_bytes > _BEHIND_BYTES
         if (error := self.error) is not None:
             self._raise(error)
+        if behind:
+            time.sleep(0)
 
     def release(self, chunk: Chunk) -> None:
         chunk.held = False
@@ -278,6 +289,7 @@ class Publisher:
         except Exception as error:
             with self._changed:
                 self.error = self._failure = error
+                self.alert = True
                 self._retry_at = time.monotonic() + _RETRY_SECONDS
                 self._changed.notify_all()
 
@@ -329,8 +341,6 @@ class Publisher:
 
 #: Publishers with unpublished chunks. This keeps them alive until those are on disk.
 _busy: set[Publisher] = set()
-#: A forked child keeps its parent's drafts, whose writers must not finish when they are freed.
-_inherited: list[Draft] = []
 
 
 @atexit.register

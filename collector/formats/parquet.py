@@ -8,10 +8,11 @@ import io
 import math
 from array import array
 from collections.abc import Iterator, Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from collector.errors import CorruptShardError
@@ -26,6 +27,7 @@ from collector.formats.base import (
     StockReader,
     row_slices,
 )
+from collector.formats.parquet_join import JoinedFile, RowGroup
 from collector.formats.parquet_pages import Page, data_pages
 from collector.schema.columns import MANIFEST_NAME, Arrays, Column
 from collector.schema.manifest import Layout
@@ -34,6 +36,8 @@ from collector.storage import codecs, encodings
 
 #: Keeps every Arrow array far below the 2 GiB that its 32-bit offsets reach.
 ROW_GROUP_BYTES = 2**26
+#: The least that is worth a row group and a thread of its own.
+_SHARE_BYTES = 2**21
 _LEVELS = {"zstd": codecs.ZSTD_LEVEL, "lz4": 9}
 _INDEX = (pa.field("episode_id", pa.string(), False), pa.field("step", pa.int64(), False))
 
@@ -46,22 +50,21 @@ class ShardBuilder(Builder):
         # A page closes when, after a batch of rows, it has reached the page size. With these two
         # numbers each heavy column closes its pages at its own block length, and light ones later.
         heavy = [(options.rows_per_block(c.row_bytes), c.row_bytes) for c in columns if c.heavy]
-        self._file = io.BytesIO()
-        self._writer = pq.ParquetWriter(
-            self._file,
-            self._schema,
-            compression=options.codec,
-            compression_level=_LEVELS[options.codec],
-            use_dictionary=["episode_id"],
-            column_encoding={"step": "DELTA_BINARY_PACKED"},
-            write_statistics=["episode_id", "step"]
+        self._longest_block = max((rows for rows, _ in heavy), default=0)
+        self._settings: dict[str, Any] = {
+            "compression": options.codec,
+            "compression_level": _LEVELS[options.codec],
+            "use_dictionary": ["episode_id"],
+            "column_encoding": {"step": "DELTA_BINARY_PACKED"},
+            "write_statistics": ["episode_id", "step"]
             + [c.name for c in columns if not c.shape and not c.text],
-            data_page_version="1.0",
-            data_page_size=min((rows * size for rows, size in heavy), default=LIGHT_BLOCK_BYTES),
-            write_batch_size=min((rows for rows, _ in heavy), default=1024),
-            max_rows_per_page=max([LIGHT_BLOCK_ROWS, *(rows for rows, _ in heavy)]),
-            write_page_index=True,  # It also makes pages of lists start at the start of a row.
-        )
+            "data_page_version": "1.0",
+            "data_page_size": min((rows * size for rows, size in heavy), default=LIGHT_BLOCK_BYTES),
+            "write_batch_size": min((rows for rows, _ in heavy), default=1024),
+            "max_rows_per_page": max([LIGHT_BLOCK_ROWS, *(rows for rows, _ in heavy)]),
+            "write_page_index": True,  # It makes pages of lists start at the start of a row.
+        }
+        self._joined = JoinedFile()
         self._blocks = [array("q") for _ in columns]
 
     def add(self, arrays: Arrays, parts: Sequence[Part]) -> None:
@@ -71,33 +74,50 @@ class ShardBuilder(Builder):
         steps = np.arange(total, dtype=np.int64) + np.repeat(shift, lengths)
         owners = np.repeat(np.arange(len(parts), dtype=np.int32), lengths)
         ids = _strings([part.id for part in parts])
-        row_bytes = 64 + sum(values.nbytes for values in arrays.values()) // total
-        for rows in row_slices(total, max(1, ROW_GROUP_BYTES // row_bytes)):
-            columns = [_to_arrow(column, arrays[column.name][rows]) for column in self.columns]
-            columns += [ids.take(_numbers(owners[rows])), _numbers(steps[rows])]
-            start, count = self._file.tell(), rows.stop - rows.start
-            self._writer.write_table(pa.Table.from_arrays(columns, schema=self._schema), count)
-            self._list_pages(start, count)
-        self.size = self._file.tell()
 
-    def _list_pages(self, start: int, rows: int) -> None:
-        """Add the pages of the row group at `start` to the block tables."""
-        with self._file.getbuffer() as view:
-            pages = data_pages(view, start, len(view))
-            for column, blocks in zip(self.columns, self._blocks, strict=True):
-                per_row = 1 if column.heavy else max(1, math.prod(column.shape))
-                left = rows
-                while left > 0:
-                    page = next(pages)
-                    count, split = divmod(page.values, per_row)
-                    left -= count
-                    if split or left < 0:
-                        raise CorruptShardError(f"pyarrow split a row of column {column.name!r}.")
-                    if count and 0 not in column.shape:
-                        with view[page.offset : page.offset + page.size] as data:
-                            skip = self._levels_size(column, page, count, data)
-                            crc = codecs.crc32(data)
-                        blocks.extend((page.offset, page.size, crc, count, page.decoded, skip))
+        def write(rows: slice) -> tuple[RowGroup, list[list[list[int]]]]:
+            columns = [_to_arrow(column, arrays[column.name][rows]) for column in self.columns]
+            columns += [pc.take(ids, _numbers(owners[rows])), _numbers(steps[rows])]
+            sink, table = pa.BufferOutputStream(), pa.Table.from_arrays(columns, schema=self._schema)
+            with pq.ParquetWriter(sink, self._schema, **self._settings) as writer:
+                writer.write_table(table, len(table))
+            group = RowGroup(memoryview(sink.getvalue()).cast("B"))
+            return group, self._list_pages(group)
+
+        size = 64 * total + sum(values.nbytes for values in arrays.values())
+        for group, listed in self.options.pool.map(write, self._row_groups(total, size)):
+            start = self._joined.append(group)
+            for blocks, pages in zip(self._blocks, listed, strict=True):
+                for offset, *rest in pages:
+                    blocks.extend((start + offset, *rest))
+        self.size = self._joined.file.tell()
+
+    def _row_groups(self, rows: int, size: int) -> list[slice]:
+        """Frames are shared among the threads, in whole blocks."""
+        most = max(1, ROW_GROUP_BYTES * rows // size)
+        shares = min(self.options.pool.threads, size // _SHARE_BYTES)
+        if shares > 1 and (block := self._longest_block):
+            most = min(most, math.ceil(rows / shares / block) * block)
+        return row_slices(rows, most)
+
+    def _list_pages(self, group: RowGroup) -> list[list[list[int]]]:
+        """For each column its blocks, with their offsets within the row group."""
+        pages, listed = data_pages(group.pages, 0, len(group.pages)), []
+        for column in self.columns:
+            per_row = 1 if column.heavy else max(1, math.prod(column.shape))
+            left, blocks = group.rows, []
+            while left > 0:
+                page = next(pages)
+                count, split = divmod(page.values, per_row)
+                left -= count
+                if split or left < 0:
+                    raise CorruptShardError(f"pyarrow split a row of column {column.name!r}.")
+                if count and 0 not in column.shape:
+                    data = group.pages[page.offset : page.offset + page.size]
+                    skip, crc = self._levels_size(column, page, count, data), codecs.crc32(data)
+                    blocks.append([page.offset, page.size, crc, count, page.decoded, skip])
+            listed.append(blocks)
+        return listed
 
     def _levels_size(self, column: Column, page: Page, rows: int, data: memoryview) -> int:
         """The bytes that a page of lists spends on their structure, before its values."""
@@ -115,17 +135,13 @@ class ShardBuilder(Builder):
             Layout(self.options.codec, _encoding(column), blocks)
             for column, blocks in zip(self.columns, self._blocks, strict=True)
         ]
-        manifest, start = encode_manifest(layouts), self._file.tell()
-        self._writer.add_key_value_metadata(
+        file = self._joined.file
+        manifest, start = encode_manifest(layouts), file.tell()
+        footer = self._joined.finish(
             {MANIFEST_NAME: manifest, "collector_locator": locator.PLACEHOLDER}
         )
-        self._writer.close()
-        self._file.seek(start)
-        footer = self._file.read()
-        offset = start + footer.index(manifest)
-        return locator.seal(
-            self._file, manifest, offset, start + footer.rindex(locator.PLACEHOLDER)
-        )
+        offset, position = footer.index(manifest), footer.rindex(locator.PLACEHOLDER)
+        return locator.seal(file, manifest, start + offset, start + position)
 
 
 def _encoding(column: Column) -> str:

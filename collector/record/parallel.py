@@ -241,7 +241,7 @@ class CollectParallelDataset:
         if self._stepping:
             self._end_game()
         for own in self._cast.values():
-            if own.publisher is not None and own.publisher.error is not None:
+            if own.publisher is not None and own.publisher.alert:
                 own.publisher.check()
 
     def _end_game(self) -> None:

@@ -92,7 +92,7 @@ class CollectDataset(gymnasium.Wrapper):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None, **kwargs: Any
     ) -> Any:
         """Start an episode. `blocking=False` passes to an `Async` environment."""
-        if self._promise is not None or (self._publisher and self._publisher.error is not None):
+        if self._promise is not None or (self._publisher and self._publisher.alert):
             self._catch_up()
         was_running = self._buffer.running
         self._buffer.finish()
@@ -107,7 +107,7 @@ class CollectDataset(gymnasium.Wrapper):
     def step(self, action: Any, **kwargs: Any) -> Any:
         """Take and record a step. An action that cannot be stored is refused before it is taken."""
         buffer, publisher = self._buffer, self._publisher
-        if self._promise is not None or (publisher is not None and publisher.error is not None):
+        if self._promise is not None or (publisher is not None and publisher.alert):
             self._catch_up()
         if not buffer.running:
             return self._step_unrecorded(action, kwargs)

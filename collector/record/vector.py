@@ -137,7 +137,7 @@ class CollectVectorDataset(VectorWrapper):
     def step(self, actions: Any) -> Any:
         """Take and record a step. Actions that cannot be stored are refused before it is taken."""
         log, publisher, count = self._log, self._publisher, self._count
-        if self._stepping or (publisher is not None and publisher.error is not None):
+        if self._stepping or (publisher is not None and publisher.alert):
             self._catch_up()
         values = {}
         for track, leaf in zip(log.tracks.action, self._layout.action.leaves(actions), strict=True):
