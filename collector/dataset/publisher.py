@@ -28,7 +28,7 @@ DEFAULT_PART_BYTES = 2**26
 DEFAULT_FLUSH_SECONDS = 2.0
 QUEUE_BYTES = 2**26
 _BEHIND_BYTES = 2**23
-#: Small episodes are encoded together, about this much at a time.
+#: Small episodes are encoded together, about this much at a time on each thread.
 _GROUP_BYTES = 2**22
 _GROUP_CHUNKS = 4096
 _RETRY_SECONDS = 1.0
@@ -304,7 +304,8 @@ class Publisher:
             first = self._queue[0]
             if draft is not None and (draft.full(self.shard_bytes) or not draft.accepts(first)):
                 return False
-            room = min(_GROUP_BYTES, self.shard_bytes - (draft.size if draft else 0))
+            room = self.shard_bytes - (draft.size if draft else 0)
+            room = min(room, _GROUP_BYTES * self.options.pool.threads)
             group: list[Chunk] = []
             size = 0
             for chunk in self._queue:

@@ -2,6 +2,7 @@
 
 import io
 import re
+from itertools import repeat
 from typing import NamedTuple
 
 from collector.storage.codecs import crc32
@@ -42,5 +43,5 @@ def find(tail: bytes, file_size: int, *, at_end: bool) -> Locator | None:
     match = _PATTERN.match(tail, at) if at >= 0 else None
     if match is None:
         return None
-    offset, size, crc, expected, file_crc = (int(field, 16) for field in match.groups())
+    offset, size, crc, expected, file_crc = map(int, match.groups(), repeat(16))
     return Locator(offset, size, crc, expected, file_crc, file_size - len(tail) + at)

@@ -1,5 +1,7 @@
 """Opening a shard of any format and version. One with a manifest takes at most two reads."""
 
+import operator
+
 from collector.errors import CorruptShardError, UsageError
 from collector.formats import locator
 from collector.formats.plain_npz import PlainShard
@@ -12,6 +14,7 @@ from collector.storage.folder import Folder
 
 #: Bools take one bit each before they are compressed.
 _MAX_EXPANSION = 8 * max(MAX_RATIO.values())
+_ROW_BYTES = operator.attrgetter("row_bytes")
 
 
 class RewrittenShardError(CorruptShardError):
@@ -45,7 +48,7 @@ def open_shard(folder: Folder, name: str) -> Shard:
     if crc32(data) != found.crc:
         raise damaged(where, "the checksum of its manifest is wrong")
     shard = BlockShard(folder, name, format, found, decode_manifest(data, where))
-    if shard.rows * sum([column.row_bytes for column in shard.columns]) > size * _MAX_EXPANSION:
+    if shard.rows * sum(map(_ROW_BYTES, shard.columns)) > size * _MAX_EXPANSION:
         raise damaged(where, "its manifest claims more bytes than the file can hold")
     return shard
 

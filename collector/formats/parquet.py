@@ -78,7 +78,10 @@ class ShardBuilder(Builder):
         def write(rows: slice) -> tuple[RowGroup, list[list[list[int]]]]:
             columns = [_to_arrow(column, arrays[column.name][rows]) for column in self.columns]
             columns += [pc.take(ids, _numbers(owners[rows])), _numbers(steps[rows])]
-            sink, table = pa.BufferOutputStream(), pa.Table.from_arrays(columns, schema=self._schema)
+            sink, table = (
+                pa.BufferOutputStream(),
+                pa.Table.from_arrays(columns, schema=self._schema),
+            )
             with pq.ParquetWriter(sink, self._schema, **self._settings) as writer:
                 writer.write_table(table, len(table))
             group = RowGroup(memoryview(sink.getvalue()).cast("B"))

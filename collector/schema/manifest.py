@@ -1,6 +1,7 @@
 """The manifest that each shard carries, to JSON and back. `schema/README.md` specifies it."""
 
 import functools
+import operator
 import re
 from array import array
 from collections.abc import Iterable, Sequence
@@ -21,6 +22,7 @@ MAX_ROWS = 2**40
 
 #: The numbers that describe one block, in their order.
 BLOCK_FIELDS = ("offset", "size", "crc32", "rows", "decoded", "skip")
+_INVALID = (LookupError, TypeError, ValueError, OverflowError, AttributeError)
 
 
 class Layout(NamedTuple):
@@ -33,6 +35,31 @@ class Layout(NamedTuple):
     encoding: str
     blocks: "array[int]"
     width: int = 0
+
+
+class _StoredLayouts(Sequence[Layout]):
+    """Keeps them as JSON until one is needed, so that opening a shard is quick and takes little."""
+
+    __slots__ = ("_count", "_items", "_where")
+
+    def __init__(self, items: list[Any], where: str) -> None:
+        # orjson's result keeps spare capacity until it is copied.
+        self._items: bytearray | list[Layout] = bytearray(orjson.dumps(items))
+        self._count, self._where = len(items), where
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(items := self._items, bytearray):
+            try:
+                items = self._items = [
+                    Layout(own["codec"], own["encoding"], array("q", own["blocks"]), own["width"])
+                    for own in orjson.loads(items)
+                ]
+            except _INVALID as error:
+                raise _invalid(self._where, error) from error
+        return items[index]
 
 
 class Manifest(NamedTuple):
@@ -82,25 +109,28 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
         if type(version) is not int or version < 1:
             raise ValueError(f"its version is {version!r}")
         if version <= VERSION:
-            return _decode_version_1(document)
-    except (LookupError, TypeError, ValueError, OverflowError, AttributeError) as error:
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise CorruptShardError(
-            f"{where}: the manifest is not valid: {reason[:200].rstrip('.')}. Restore the file "
-            f"from a copy, or move it out of the folder."
-        ) from error
+            return _decode_version_1(document, where)
+    except _INVALID as error:
+        raise _invalid(where, error) from error
     raise VersionError(
         f"{where} has format version {version}, but this release reads versions 0 to {VERSION}. "
         f"Upgrade with: pip install --upgrade episode-collector"
     )
 
 
-def _decode_version_1(document: dict[str, Any]) -> Manifest:
+def _invalid(where: str, cause: Exception) -> CorruptShardError:
+    reason = f"it lacks {cause}" if isinstance(cause, KeyError) else str(cause)
+    error = CorruptShardError(
+        f"{where}: the manifest is not valid: {reason[:200].rstrip('.')}. Restore the file from a "
+        f"copy, or move it out of the folder."
+    )
+    error.path = where
+    return error
+
+
+def _decode_version_1(document: dict[str, Any], where: str) -> Manifest:
     columns = _decode_columns(orjson.dumps(document["columns"]))
-    layouts = [
-        Layout(item["codec"], item["encoding"], array("q", item["blocks"]), item["width"])
-        for item in document["layouts"]
-    ]
+    layouts = _StoredLayouts(document["layouts"], where)
     if len(layouts) != len(columns):
         raise ValueError(f"it has {len(columns)} columns and {len(layouts)} layouts")
     replaces = document["replaces"]
@@ -143,6 +173,11 @@ _FIELD_TYPES: dict[str, frozenset[type]] = {
 }
 
 
+_in_order = operator.itemgetter(*Part._fields)
+#: `Part._make`, without a Python call for each of what may be millions.
+_as_part: Any = functools.partial(tuple.__new__, Part)
+
+
 def _only(values: Iterable[Any], types: frozenset[type]) -> bool:
     return types.issuperset(map(type, values))
 
@@ -152,7 +187,8 @@ def _decode_parts(document: dict[str, Any]) -> list[Part]:
     count = len(table["id"])
     for name, types in _FIELD_TYPES.items():
         values = table[name]
-        if type(values) is not list or len(values) != count or not _only(values, types):
+        sound = type(values) is list and len(values) == count
+        if not (sound and (type(values[0]) in types if count == 1 else _only(values, types))):
             raise ValueError(f"the episode field {name!r} has the wrong type or length")
     if not count or not all(map(ID_PATTERN.fullmatch, table["id"])):
         raise ValueError("it has no episodes, or an episode id that is not allowed")
@@ -170,7 +206,7 @@ def _decode_parts(document: dict[str, Any]) -> list[Part]:
     table["environment"] = map(known.__getitem__, table["environment"])
     table["total_reward"] = map(float, table["total_reward"])
     table["seed"] = [None if seed is None else int(seed) for seed in table["seed"]]
-    return list(map(Part._make, zip(*map(table.__getitem__, Part._fields), strict=True)))
+    return list(map(_as_part, zip(*_in_order(table), strict=True)))
 
 
 _TO_BRACKETS = bytes.maketrans(b"{}", b"[]")
@@ -183,10 +219,12 @@ def _too_deep(data: bytes) -> bool:
     if b"\\" in data:
         data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     data = data.translate(_TO_BRACKETS, _NOT_STRUCTURE).replace(b'""', b"")
+    if data.count(b"[") <= MAX_DEPTH:
+        return False
     if b'"' in data:
         data = _STRING.sub(b"", data)
-    for _ in range(MAX_DEPTH):
-        if b"[]" not in data:
-            break
+    for stripped in range(MAX_DEPTH):
+        if b"[]" not in data or stripped + len(data) <= MAX_DEPTH:
+            return data.count(b"[") > MAX_DEPTH
         data = data.replace(b"[]", b"")
     return b"[]" in data or data.count(b"[") > MAX_DEPTH

@@ -1,7 +1,7 @@
 """The block reader: rows of one column of one file, the same for every format."""
 
 from abc import ABC, abstractmethod
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
@@ -54,16 +54,15 @@ class ColumnReader(ABC):
 
     def _copy_kept(self, start: int, stop: int, out: np.ndarray) -> list[Miss]:
         starts, slots = self.starts, self._slots
-        missed = []
-        for index in range(bisect_right(starts, start) - 1, bisect_left(starts, stop)):
-            base = starts[index]
-            low, high = max(start, base), min(stop, starts[index + 1])
-            target = out[low - start : high - start]
-            block = slots.get(index)
-            if block is None:
-                missed.append((index, low - base, target))
+        missed, index, low = [], bisect_right(starts, start) - 1, start
+        while low < stop:
+            base, high = starts[index], starts[index + 1]
+            high = stop if stop < high else high
+            if (block := slots.get(index)) is not None:
+                out[low - start : high - start] = block[low - base : high - base]
             else:
-                target[...] = block[low - base : high - base]
+                missed.append((index, low - base, out[low - start : high - start]))
+            index, low = index + 1, high
         return missed
 
     @abstractmethod

@@ -22,7 +22,7 @@ class Folder(ABC):
     #: How many requests are worth having in flight at once; 1 on a local disk.
     concurrency = 1
     #: How much of a file's end to fetch in the hope that it holds the whole manifest.
-    tail_bytes = 2**14
+    tail_bytes = 2**13
 
     @abstractmethod
     def names(self) -> list[str]:
