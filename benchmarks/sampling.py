@@ -4,10 +4,12 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import h5py
 import numpy as np
+import zstandard
 from common import BATCH, LENGTH, Episode, corpus, folder_bytes, rates, report, scratch, write
 
 import collector
@@ -61,6 +63,20 @@ def baselines(folder: Path, episodes: list[Episode], stack: contextlib.ExitStack
     }
 
 
+def decoder(episode: Episode, threads: int, stack: contextlib.ExitStack) -> Callable[[], object]:
+    """zstd alone on a batch's worth of blocks, to show what the machine gains from a thread."""
+    frames = episode["image"]
+    blocks = [zstandard.compress(frames[row : row + 32].tobytes()) for row in range(0, 256, 32)]
+    pool = stack.enter_context(ThreadPoolExecutor(threads))
+
+    def decode(_: int) -> None:
+        context, out = zstandard.ZstdDecompressor(), bytearray(frames[:32].nbytes)
+        for block in blocks * (6 // threads):
+            context.stream_reader(block).readinto(out)
+
+    return lambda: list(pool.map(decode, range(threads)))
+
+
 def pixels(task: str) -> None:
     episodes = corpus(task)
     with scratch() as folder, contextlib.ExitStack() as stack:
@@ -81,7 +97,8 @@ def pixels(task: str) -> None:
         candidates["two threads"] = loader("parquet zstd", threads=2)
         candidates["cached"] = loader("parquet zstd", cache_bytes=2**31)
         candidates["small cache"] = loader("parquet zstd", cache_bytes=2**26)
-        speed = rates(candidates)
+        speed = rates(candidates | {f"{n}": decoder(episodes[0], n, stack) for n in (1, 2)})
+        ceiling = speed.pop("2") / speed.pop("1")
         for name, value in speed.items():
             report(f"{task}: {name}", value * BATCH * LENGTH / 1000, "k steps/s")
         planet = folder_bytes(folder / "planet")
@@ -96,6 +113,7 @@ def pixels(task: str) -> None:
             )
         gain = speed["two threads"] / speed["parquet zstd"]
         report(f"{task}: two threads / one", gain, at_least=1.6 if task == "walker" else None)
+        report(f"{task}: two threads / one, zstd alone", ceiling)
         report(f"{task}: cached / RAM", speed["cached"] / speed["RAM"], at_least=0.9)
         report(f"{task}: a cache of 64 MiB / none", speed["small cache"] / speed["parquet zstd"])
 

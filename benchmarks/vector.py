@@ -3,7 +3,6 @@
 Run: python benchmarks/vector.py
 """
 
-import statistics
 import time
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from common import report, scratch
 
 import collector
 
-ENVS, ROUNDS = 64, 7
+ENVS, ROUNDS = 64, 15
 CASES: dict[str, tuple[int, dict[str, Any]]] = {
     "native": (6000, {"vectorization_mode": "vector_entry_point"}),
     "sync, next-step": (1000, {"vectorization_mode": "sync"}),
@@ -44,19 +43,19 @@ class Replay(gymnasium.vector.VectorWrapper):
         pass
 
 
-def cost(envs: Any, actions: np.ndarray, path: Path | None, format: str) -> float:
-    """CPU microseconds of all threads for each environment step, up to the end of `close`."""
+def cost(envs: Any, actions: np.ndarray, path: Path | None, format: str) -> np.ndarray:
+    """Microseconds for each environment step, up to the end of `close`: wall clock, and CPU."""
     if path is not None:
         envs = collector.CollectVectorDataset(envs, path, format)
-    start = time.process_time()
+    start = np.array([time.perf_counter(), time.process_time()])
     envs.reset(seed=0)
     for batch in actions:
         envs.step(batch)
     envs.close()
-    return (time.process_time() - start) / actions.size * 1e6
+    return ([time.perf_counter(), time.process_time()] - start) / actions.size * 1e6
 
 
-def added(make: Any, actions: np.ndarray, format: str) -> tuple[float, float]:
+def added(make: Any, actions: np.ndarray, format: str) -> tuple[np.ndarray, np.ndarray]:
     """The medians of the bare cost, and of what recording adds, over rounds in turn."""
     bare, extra = [], []
     for _ in range(ROUNDS):
@@ -65,7 +64,7 @@ def added(make: Any, actions: np.ndarray, format: str) -> tuple[float, float]:
             extra.append(cost(make(), actions, path, format) - bare[-1])
             if collector.Dataset(path).steps < 0.9 * actions.size:
                 raise SystemExit("The recording is incomplete.")
-    return statistics.median(bare), statistics.median(extra)
+    return np.median(bare, 0), np.median(extra, 0)
 
 
 def main() -> None:
@@ -80,7 +79,9 @@ def main() -> None:
             make, name = lambda replay=replay: replay, f"{name}, replayed"  # noqa: E731
         for format in ("parquet", "hdf5"):
             bare, extra = added(make, actions, format)
-            report(f"{name} ({bare:.2f} us bare): {format} adds", extra, "us/step", at_most=1)
+            what = f"{name} ({bare[0]:.2f} us bare): {format} adds"
+            report(f"{what}, wall clock", extra[0], "us/step", at_most=1)
+            report(f"{what}, CPU", extra[1], "us/step", at_most=1)
 
 
 if __name__ == "__main__":

@@ -59,11 +59,13 @@ def cartpole_seconds(folder: Path | None, actions: np.ndarray) -> float:
 
 
 def cartpole() -> None:
-    actions, added = np.random.default_rng(0).integers(2, size=100_000), []
-    for _ in range(9):
+    actions, bare, added = np.random.default_rng(0).integers(2, size=50_000), [], []
+    for _ in range(21):
         with scratch() as folder:
-            added.append(cartpole_seconds(folder, actions) - cartpole_seconds(None, actions))
-    cost = statistics.median(added) / len(actions) * 1e6
+            bare.append(cartpole_seconds(None, actions))
+            added.append(cartpole_seconds(folder, actions) - bare[-1])
+    own, cost = (statistics.median(seconds) / len(actions) * 1e6 for seconds in (bare, added))
+    report("CartPole alone takes", own, "us a step")
     report("recording CartPole to Parquet adds", cost, "us a step", at_most=5)
 
 

@@ -1,6 +1,7 @@
 """Chunks of rows on their way to disk, and the shard that is being assembled from them."""
 
 import math
+import operator
 import time
 from collections.abc import Sequence
 
@@ -18,6 +19,7 @@ _FULL_MANIFEST_BYTES = 2**24
 #: About what one part costs in a manifest, and in memory beside its arrays.
 PART_OVERHEAD = 160
 _BLOCK_OVERHEAD = 40
+_NBYTES = operator.attrgetter("nbytes")
 
 
 class Chunk:
@@ -27,7 +29,7 @@ class Chunk:
 
     def __init__(self, columns: tuple[Column, ...], arrays: Arrays, parts: list[Part]) -> None:
         self.columns, self.arrays, self.parts = columns, arrays, parts
-        self.nbytes = sum([array.nbytes for array in arrays.values()]) + PART_OVERHEAD * len(parts)
+        self.nbytes = sum(map(_NBYTES, arrays.values())) + PART_OVERHEAD * len(parts)
         self.number, self.due, self.held = 0, math.inf, False
 
     def take(self, count: int) -> tuple["Chunk", "Chunk"]:

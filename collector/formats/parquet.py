@@ -4,6 +4,7 @@ pyarrow writes them. Every column is required and plainly encoded, so a decoded 
 values, and the block reader needs no Parquet library.
 """
 
+import base64
 import io
 import math
 from array import array
@@ -12,7 +13,6 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from collector.errors import CorruptShardError
@@ -40,13 +40,16 @@ ROW_GROUP_BYTES = 2**26
 _SHARE_BYTES = 2**21
 _LEVELS = {"zstd": codecs.ZSTD_LEVEL, "lz4": 9}
 _INDEX = (pa.field("episode_id", pa.string(), False), pa.field("step", pa.int64(), False))
+_ID_TYPE = pa.dictionary(pa.int32(), pa.string())
 
 
 class ShardBuilder(Builder):
     def __init__(self, columns: Sequence[Column], options: BuildOptions) -> None:
         super().__init__(columns, options)
         fields = [pa.field(column.name, _arrow_type(column), False) for column in columns]
-        self._schema = pa.schema([*fields, *_INDEX])
+        # Ids go in as a dictionary, which spares hashing each row's, and come out as strings.
+        self._schema = pa.schema([*fields, _INDEX[0].with_type(_ID_TYPE), _INDEX[1]])
+        self._stored_schema = base64.b64encode(pa.schema([*fields, *_INDEX]).serialize())
         # A page closes when, after a batch of rows, it has reached the page size. With these two
         # numbers each heavy column closes its pages at its own block length, and light ones later.
         heavy = [(options.rows_per_block(c.row_bytes), c.row_bytes) for c in columns if c.heavy]
@@ -58,6 +61,7 @@ class ShardBuilder(Builder):
             "column_encoding": {"step": "DELTA_BINARY_PACKED"},
             "write_statistics": ["episode_id", "step"]
             + [c.name for c in columns if not c.shape and not c.text],
+            "store_schema": False,
             "data_page_version": "1.0",
             "data_page_size": min((rows * size for rows, size in heavy), default=LIGHT_BLOCK_BYTES),
             "write_batch_size": min((rows for rows, _ in heavy), default=1024),
@@ -72,12 +76,15 @@ class ShardBuilder(Builder):
         total = int(lengths.sum())
         shift = np.array([part.start for part in parts]) - (lengths.cumsum() - lengths)
         steps = np.arange(total, dtype=np.int64) + np.repeat(shift, lengths)
-        owners = np.repeat(np.arange(len(parts), dtype=np.int32), lengths)
-        ids = _strings([part.id for part in parts])
+        # The parts of one episode may follow each other, and a dictionary holds an id once.
+        numbers: dict[str, int] = {}
+        owners = np.array([numbers.setdefault(p.id, len(numbers)) for p in parts], np.int32)
+        owners, ids = owners.repeat(lengths), _strings(list(numbers))
 
         def write(rows: slice) -> tuple[RowGroup, list[list[list[int]]]]:
             columns = [_to_arrow(column, arrays[column.name][rows]) for column in self.columns]
-            columns += [pc.take(ids, _numbers(owners[rows])), _numbers(steps[rows])]
+            columns += [pa.DictionaryArray.from_arrays(_numbers(owners[rows]), ids)]
+            columns += [_numbers(steps[rows])]
             sink, table = (
                 pa.BufferOutputStream(),
                 pa.Table.from_arrays(columns, schema=self._schema),
@@ -140,9 +147,8 @@ class ShardBuilder(Builder):
         ]
         file = self._joined.file
         manifest, start = encode_manifest(layouts), file.tell()
-        footer = self._joined.finish(
-            {MANIFEST_NAME: manifest, "collector_locator": locator.PLACEHOLDER}
-        )
+        ours = {MANIFEST_NAME: manifest, "collector_locator": locator.PLACEHOLDER}
+        footer = self._joined.finish({"ARROW:schema": self._stored_schema, **ours})
         offset, position = footer.index(manifest), footer.rindex(locator.PLACEHOLDER)
         return locator.seal(file, manifest, start + offset, start + position)
 

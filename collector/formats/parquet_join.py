@@ -65,14 +65,14 @@ class JoinedFile:
         return offset
 
     def finish(self, metadata: Mapping[str, bytes]) -> bytearray:
-        """Write the footer, with this key-value metadata after pyarrow's own, and return it."""
+        """Write the footer, with this key-value metadata, and return it."""
         pairs = [{1: (BINARY, key.encode()), 2: (BINARY, value)} for key, value in metadata.items()]
         footer = encode_struct(
             {
                 **self._footer,
                 _FILE_ROWS: (I64, self._rows),
                 _FILE_GROUPS: (LIST, (STRUCT, self._groups)),
-                _FILE_METADATA: (LIST, (STRUCT, self._footer[_FILE_METADATA][1][1] + pairs)),
+                _FILE_METADATA: (LIST, (STRUCT, pairs)),
             }
         )
         self.file.writelines([footer, len(footer).to_bytes(4, "little"), MAGIC])

@@ -89,40 +89,44 @@ class CollectDataset(gymnasium.Wrapper):
         return self.env.spec
 
     def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None, **kwargs: Any
+        self,
+        *,
+        seed: int | None = None,
+        options: dict[str, Any] | None = None,
+        blocking: bool = True,
     ) -> Any:
-        """Start an episode. `blocking=False` passes to an `Async` environment."""
-        if self._promise is not None or (self._publisher and self._publisher.alert):
+        """Start an episode. `blocking=False` passes to an `Async` environment, as in `step`."""
+        buffer, publisher = self._buffer, self._publisher
+        if self._promise is not None or (publisher is not None and publisher.alert):
             self._catch_up()
-        was_running = self._buffer.running
-        self._buffer.finish()
-        if was_running and self._publisher:
-            self._publisher.settle()
-        result: Any = self.env.reset(seed=seed, options=options, **kwargs)
-        if kwargs and callable(result):
-            return self._defer(result, functools.partial(self._buffer.begin, seed=seed))
-        self._buffer.begin(result[0], result[1], seed)
+        was_running = buffer.running
+        buffer.finish()
+        if was_running and publisher is not None:
+            publisher.settle()
+        env: Any = self.env
+        if not blocking:
+            promise = env.reset(seed=seed, options=options, blocking=False)
+            return self._defer(promise, functools.partial(buffer.begin, seed=seed))
+        result = env.reset(seed=seed, options=options)
+        buffer.begin(result[0], result[1], seed)
         return result
 
-    def step(self, action: Any, **kwargs: Any) -> Any:
+    def step(self, action: Any, blocking: bool = True) -> Any:
         """Take and record a step. An action that cannot be stored is refused before it is taken."""
         buffer, publisher = self._buffer, self._publisher
         if self._promise is not None or (publisher is not None and publisher.alert):
             self._catch_up()
         if not buffer.running:
-            return self._step_unrecorded(action, kwargs)
+            return self._step_unrecorded(action, {} if blocking else {"blocking": False})
         try:
-            if not kwargs:
+            if blocking:
                 return buffer.take(self.env, action)
-            copy = buffer.encode_action(action)
-            result: Any = self.env.step(action, **kwargs)
-            if callable(result):
-                return self._defer(result, functools.partial(buffer.step, copy))
-            buffer.step(copy, *result)
+            record = functools.partial(buffer.step, buffer.encode_action(action))
+            env: Any = self.env
+            return self._defer(env.step(action, blocking=False), record)
         except KeyboardInterrupt:  # The step may have been taken, so no row may follow this gap.
             buffer.finish()
             raise
-        return result
 
     def annotate(self, **values: Any) -> None:
         """Store values beside the observation just returned, the first and last included."""
