@@ -25,6 +25,8 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    # Last, since on Python 3.13 a fork of a process that has run Ray crashes.
+    items.sort(key=lambda item: item.path.name == "test_ray.py")
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]

@@ -54,13 +54,16 @@ class Server:
         import botocore.config
         import botocore.session
 
-        return botocore.session.Session().create_client(
+        client = botocore.session.Session().create_client(
             "s3",
             endpoint_url=self.options["endpoint_url"],
             aws_access_key_id=KEY,
             aws_secret_access_key=SECRET,
             config=botocore.config.Config(retries={"total_max_attempts": 1}, read_timeout=30),
         )
+        # After an empty upload, botocore can misread the reply to an "Expect: 100-continue".
+        client.meta.events.register_last("before-call.s3", _expect_nothing)
+        return client
 
     def start(self):
         identity = {"name": "tests", "actions": ["Admin", "Read", "List", "Write"]}
@@ -133,6 +136,10 @@ class Server:
         for file in Path(folder).rglob("*"):
             if file.is_file():
                 self.put(f"{url}/{file.relative_to(folder).as_posix()}", file.read_bytes())
+
+
+def _expect_nothing(params, **_):
+    params["headers"].pop("Expect", None)
 
 
 def _key(url):

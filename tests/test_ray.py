@@ -89,6 +89,13 @@ def test_commands_take_the_flags_even_for_more_workers_than_cpus(address, tmp_pa
     assert_replays(copy, gymnasium.make("CartPole-v1"))
 
 
+def test_subprocess_environments_start_after_ray_has_run(address):
+    make_vector("CartPole-v1", 1, ray=address).close()
+    envs = make_vector("CartPole-v1", 2, seed=0, processes=True)
+    assert envs.context == "spawn" and envs.reset()[0].shape == (2, 4)
+    envs.close()
+
+
 def test_map_repeats_the_task_of_a_dead_actor(address, tmp_path):
     with open_pool(None, address) as pool:
         assert pool.size == 2

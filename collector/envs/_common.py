@@ -13,6 +13,7 @@ from gymnasium import spaces
 from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from collector.envs.ray_cluster import was_connected
 from collector.errors import UsageError
 
 Size = int | Sequence[int]
@@ -109,10 +110,10 @@ def reset_mask(options: dict[str, Any] | None, count: int) -> np.ndarray:
 def process_context(method: str | None) -> Any:
     """Return the multiprocessing context for workers.
 
-    The default is the platform's, except that a process which has loaded OpenGL is never forked:
-    the child would wait forever for the driver's threads.
+    The default is the platform's, except that a process which has loaded OpenGL or run Ray is never
+    forked: the child would wait forever for the driver's threads, or crash in Ray's core.
     """
-    if method is None and "OpenGL" in sys.modules:
+    if method is None and ("OpenGL" in sys.modules or was_connected()):
         method = "spawn"
     known = multiprocessing.get_all_start_methods()
     if method is not None and method not in known:

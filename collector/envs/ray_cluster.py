@@ -6,11 +6,11 @@ import os
 import re
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
 from collector import _checks
 from collector._optional import require
@@ -23,6 +23,7 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _lock = threading.RLock()
 #: The open `connected` blocks, if it was one of them that connected.
 _users = 0
+_ever_connected = False
 
 
 def import_ray(module: str = "ray") -> ModuleType:
@@ -42,6 +43,8 @@ def loopback_only() -> Iterator[None]:
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
+        from unittest import mock
+
         with (
             mock.patch.object(constants, "ENABLE_RAY_CLUSTER", False),
             mock.patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None),
@@ -66,6 +69,12 @@ def check_address(address: Any) -> str:
     return address
 
 
+def was_connected() -> bool:
+    """Whether Ray's core has run in this process, as far as can be told."""
+    ray = sys.modules.get("ray")
+    return _ever_connected or (ray is not None and ray.is_initialized())
+
+
 @contextlib.contextmanager
 def connected(address: str, cpus: int = 1) -> Iterator[Any]:
     """Yield the module `ray`, connected. "local" starts a cluster with at least `cpus` CPUs.
@@ -73,7 +82,7 @@ def connected(address: str, cpus: int = 1) -> Iterator[Any]:
     A connection that the program already has is used, and left open. Otherwise the last block to
     end disconnects, and stops the cluster if it was started here.
     """
-    global _users
+    global _users, _ever_connected
     check_address(address)
     ray = import_ray()
     with _lock:
@@ -83,7 +92,7 @@ def connected(address: str, cpus: int = 1) -> Iterator[Any]:
         else:
             connect(address, cpus)
             ours = True
-        _users += ours
+        _users, _ever_connected = _users + ours, True
     try:
         yield ray
     finally:
