@@ -13,12 +13,12 @@ from common import report, scratch
 
 import collector
 
-ENVS, ROUNDS = 64, 15
+ENVS, ROUNDS = 64, 7
 CASES: dict[str, tuple[int, dict[str, Any]]] = {
-    "native": (6000, {"vectorization_mode": "vector_entry_point"}),
-    "sync, next-step": (1000, {"vectorization_mode": "sync"}),
+    "native": (30_000, {"vectorization_mode": "vector_entry_point"}),
+    "sync, next-step": (6000, {"vectorization_mode": "sync"}),
     "sync, same-step": (
-        1000,
+        6000,
         {"vectorization_mode": "sync", "vector_kwargs": {"autoreset_mode": "SameStep"}},
     ),
 }

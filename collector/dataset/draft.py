@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import orjson
 
-from collector.formats.base import BuildOptions
+from collector.formats.base import BuildOptions, Run
 from collector.formats.registry import Format
 from collector.schema.columns import FLAG_COLUMNS, Arrays, Column, filler
 from collector.schema.manifest import Manifest, encode_manifest
@@ -66,7 +66,17 @@ class Draft:
             return True
         return self.size >= shard_bytes - shard_bytes // 16
 
-    def add(self, chunks: Sequence[Chunk]) -> None:
+    def add(self, *groups: Sequence[Chunk]) -> None:
+        """Add groups of chunks: one, unless the format's builder works `side_by_side`."""
+        runs = [self._join(chunks) for chunks in groups]
+        self._builder.add(*runs)
+        for arrays, parts in runs:
+            self.parts += parts
+            blocks = self._blocks_per_row * len(arrays["is_last"])
+            self._manifest_bytes += PART_OVERHEAD * len(parts) + int(_BLOCK_OVERHEAD * blocks)
+            self._manifest_bytes += len(orjson.dumps([part.metadata for part in parts]))
+
+    def _join(self, chunks: Sequence[Chunk]) -> Run:
         parts = [part for chunk in chunks for part in chunk.parts]
         arrays = flag_arrays(parts)
         for column in self._columns:
@@ -78,11 +88,7 @@ class Draft:
                 for chunk in chunks
             ]
             arrays[name] = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-        self._builder.add(arrays, parts)
-        self.parts += parts
-        self._manifest_bytes += PART_OVERHEAD * len(parts)
-        self._manifest_bytes += len(orjson.dumps([part.metadata for part in parts]))
-        self._manifest_bytes += int(_BLOCK_OVERHEAD * self._blocks_per_row * len(arrays["is_last"]))
+        return arrays, parts
 
     def finish(self, replaces: Sequence[str] = ()) -> tuple[str, memoryview]:
         """Return the shard's file name and its bytes."""

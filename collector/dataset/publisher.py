@@ -10,6 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from collector import _checks, _fork
@@ -28,6 +29,7 @@ DEFAULT_PART_BYTES = 2**26
 DEFAULT_FLUSH_SECONDS = 2.0
 QUEUE_BYTES = 2**26
 _BEHIND_BYTES = 2**23
+_YIELD_SECONDS = 0.0004
 #: Small episodes are encoded together, about this much at a time on each thread.
 _GROUP_BYTES = 2**22
 _GROUP_CHUNKS = 4096
@@ -101,7 +103,7 @@ class Publisher:
         #: A failure of the thread that the caller has not seen yet. `check` raises it.
         self.error: Exception | None = None
         #: Whether `check` has anything to do.
-        self.alert = False
+        self.alert, self._yield_at = False, 0.0
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._delay: float | None = None
@@ -177,8 +179,9 @@ class Publisher:
         self.alert = behind = self._queued_bytes > _BEHIND_BYTES
         if (error := self.error) is not None:
             self._raise(error)
-        if behind:
+        if behind and time.monotonic() >= self._yield_at:
             time.sleep(0)
+            self._yield_at = time.monotonic() + _YIELD_SECONDS
 
     def release(self, chunk: Chunk) -> None:
         chunk.held = False
@@ -304,29 +307,34 @@ class Publisher:
             first = self._queue[0]
             if draft is not None and (draft.full(self.shard_bytes) or not draft.accepts(first)):
                 return False
-            room = self.shard_bytes - (draft.size if draft else 0)
-            room = min(room, _GROUP_BYTES * self.options.pool.threads)
-            group: list[Chunk] = []
-            size = 0
-            for chunk in self._queue:
-                if group and (size >= room or len(group) == _GROUP_CHUNKS or self._waits(chunk)):
-                    break
-                if group and (chunk.columns is not first.columns or not self.format.many_episodes):
-                    break
-                group.append(chunk)
-                size += chunk.nbytes
-            self._taken = group[-1].number
+            groups = self._next_groups(self.shard_bytes - (draft.size if draft else 0))
+            self._taken = groups[-1][-1].number
         draft = draft or Draft(self.format, first.columns, self.options)
-        draft.add(group)
+        draft.add(*groups)
         with self._changed:
-            for _ in group:
-                self._queue.popleft()
+            size = sum(self._queue.popleft().nbytes for group in groups for _ in group)
             self._queued_bytes = self._queued_bytes - size if self._queue else 0
             self._draft, self._drafted, self._due = draft, self._taken, min(self._due, first.due)
             self._wake_bytes = min(self._wake_bytes, self.shard_bytes - draft.size)
             self._failure = None
             self._changed.notify_all()
         return not draft.full(self.shard_bytes)
+
+    def _next_groups(self, room: int) -> list[list[Chunk]]:
+        """The first chunks of the queue, up to about `room` bytes, as `Draft.add` takes them."""
+        most = self.options.pool.threads if self.format.builder.side_by_side else 1
+        first = self._queue[0]
+        groups, size, total = [[first]], first.nbytes, first.nbytes
+        for chunk in islice(self._queue, 1, _GROUP_CHUNKS if self.format.many_episodes else 1):
+            if total >= room or chunk.columns is not first.columns or self._waits(chunk):
+                break
+            if size >= _GROUP_BYTES:
+                if len(groups) == most:
+                    break
+                groups, size = [*groups, []], 0
+            groups[-1].append(chunk)
+            size, total = size + chunk.nbytes, total + chunk.nbytes
+        return groups
 
     def _publish(self, sealed: _Sealed) -> None:
         if self._reported:  # The caller knows of the failure, so a vanished folder may come back.

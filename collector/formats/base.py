@@ -20,6 +20,8 @@ LIGHT_BLOCK_ROWS = 4096
 STOCK_BYTES = 2**24
 
 EncodeManifest = Callable[[Sequence[Layout]], bytes]
+#: Every column's rows, which never change, and the parts that they make up.
+Run = tuple[Arrays, Sequence[Part]]
 
 
 class BuildOptions(NamedTuple):
@@ -39,6 +41,9 @@ class BuildOptions(NamedTuple):
 class Builder(ABC):
     """Assembles one shard in memory, so that a failed write can be repeated."""
 
+    #: Whether `add` takes a run for each thread, and not just one.
+    side_by_side = False
+
     def __init__(self, columns: Sequence[Column], options: BuildOptions) -> None:
         self.columns = columns
         self.options = options
@@ -46,8 +51,8 @@ class Builder(ABC):
         self.size = 0
 
     @abstractmethod
-    def add(self, arrays: Arrays, parts: Sequence[Part]) -> None:
-        """Append the rows of these parts. `arrays` has every column, and never changes."""
+    def add(self, *runs: Run) -> None:
+        """Append these rows: all of them, or on an error none."""
 
     @abstractmethod
     def finish(self, encode_manifest: EncodeManifest) -> io.BytesIO:

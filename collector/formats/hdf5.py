@@ -16,12 +16,12 @@ from collector.formats.base import (
     Builder,
     BuildOptions,
     EncodeManifest,
+    Run,
     StockReader,
     row_slices,
 )
-from collector.schema.columns import MANIFEST_NAME, Arrays, Column
+from collector.schema.columns import MANIFEST_NAME, Column
 from collector.schema.manifest import Layout
-from collector.schema.records import Part
 from collector.storage import codecs
 from collector.storage.folder import Buffer
 
@@ -40,7 +40,8 @@ class ShardBuilder(Builder):
         # Rows that fill no chunk yet. Text waits until its width is known.
         self._rest: dict[str, list[np.ndarray]] = {column.name: [] for column in columns}
 
-    def add(self, arrays: Arrays, parts: Sequence[Part]) -> None:
+    def add(self, *runs: Run) -> None:
+        ((arrays, parts),) = runs
         done = [self._compress_full_chunks(column, arrays[column.name]) for column in self.columns]
         for column, (chunks, rest) in zip(self.columns, done, strict=True):
             before = self._rest[column.name]

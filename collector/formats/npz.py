@@ -3,23 +3,30 @@
 import io
 import zipfile
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
 
 from collector.formats import locator, npy
-from collector.formats.base import STOCK_BYTES, Builder, EncodeManifest, StockReader, row_slices
+from collector.formats.base import (
+    STOCK_BYTES,
+    Builder,
+    EncodeManifest,
+    Run,
+    StockReader,
+    row_slices,
+)
 from collector.formats.zipwriter import ZipWriter
-from collector.schema.columns import Arrays, Column
+from collector.schema.columns import Column
 from collector.schema.manifest import MAX_MANIFEST_BYTES, Layout
-from collector.schema.records import Part
 from collector.storage.codecs import DEFLATE_ENDING, as_bytes, crc32
 from collector.storage.deflate_stretch import compress_stretch
 
 
 class ShardBuilder(Builder):
-    def add(self, arrays: Arrays, parts: Sequence[Part]) -> None:
+    def add(self, *runs: Run) -> None:
+        ((arrays, _),) = runs
         self._zip = ZipWriter()
         self._layouts = [self._add_member(column, arrays[column.name]) for column in self.columns]
         self.size = self._zip.file.tell()

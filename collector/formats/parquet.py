@@ -24,6 +24,7 @@ from collector.formats.base import (
     Builder,
     BuildOptions,
     EncodeManifest,
+    Run,
     StockReader,
     row_slices,
 )
@@ -44,6 +45,8 @@ _ID_TYPE = pa.dictionary(pa.int32(), pa.string())
 
 
 class ShardBuilder(Builder):
+    side_by_side = True
+
     def __init__(self, columns: Sequence[Column], options: BuildOptions) -> None:
         super().__init__(columns, options)
         fields = [pa.field(column.name, _arrow_type(column), False) for column in columns]
@@ -71,7 +74,18 @@ class ShardBuilder(Builder):
         self._joined = JoinedFile()
         self._blocks = [array("q") for _ in columns]
 
-    def add(self, arrays: Arrays, parts: Sequence[Part]) -> None:
+    def add(self, *runs: Run) -> None:
+        threads = max(1, self.options.pool.threads // len(runs))
+        tables = [table for run in runs for table in self._tables(*run, threads)]
+        for group, listed in self.options.pool.map(self._write, tables):
+            start = self._joined.append(group)
+            for blocks, pages in zip(self._blocks, listed, strict=True):
+                for offset, *rest in pages:
+                    blocks.extend((start + offset, *rest))
+        self.size = self._joined.file.tell()
+
+    def _tables(self, arrays: Arrays, parts: Sequence[Part], threads: int) -> Iterator[pa.Table]:
+        """A table for each row group."""
         lengths = np.array([part.rows for part in parts])
         total = int(lengths.sum())
         shift = np.array([part.start for part in parts]) - (lengths.cumsum() - lengths)
@@ -80,32 +94,23 @@ class ShardBuilder(Builder):
         numbers: dict[str, int] = {}
         owners = np.array([numbers.setdefault(p.id, len(numbers)) for p in parts], np.int32)
         owners, ids = owners.repeat(lengths), _strings(list(numbers))
-
-        def write(rows: slice) -> tuple[RowGroup, list[list[list[int]]]]:
+        size = 64 * total + sum(values.nbytes for values in arrays.values())
+        for rows in self._row_groups(total, size, threads):
             columns = [_to_arrow(column, arrays[column.name][rows]) for column in self.columns]
             columns += [pa.DictionaryArray.from_arrays(_numbers(owners[rows]), ids)]
-            columns += [_numbers(steps[rows])]
-            sink, table = (
-                pa.BufferOutputStream(),
-                pa.Table.from_arrays(columns, schema=self._schema),
-            )
-            with pq.ParquetWriter(sink, self._schema, **self._settings) as writer:
-                writer.write_table(table, len(table))
-            group = RowGroup(memoryview(sink.getvalue()).cast("B"))
-            return group, self._list_pages(group)
+            yield pa.Table.from_arrays([*columns, _numbers(steps[rows])], schema=self._schema)
 
-        size = 64 * total + sum(values.nbytes for values in arrays.values())
-        for group, listed in self.options.pool.map(write, self._row_groups(total, size)):
-            start = self._joined.append(group)
-            for blocks, pages in zip(self._blocks, listed, strict=True):
-                for offset, *rest in pages:
-                    blocks.extend((start + offset, *rest))
-        self.size = self._joined.file.tell()
+    def _write(self, table: pa.Table) -> tuple[RowGroup, list[list[list[int]]]]:
+        sink = pa.BufferOutputStream()
+        with pq.ParquetWriter(sink, self._schema, **self._settings) as writer:
+            writer.write_table(table, len(table))
+        group = RowGroup(memoryview(sink.getvalue()).cast("B"))
+        return group, self._list_pages(group)
 
-    def _row_groups(self, rows: int, size: int) -> list[slice]:
+    def _row_groups(self, rows: int, size: int, threads: int) -> list[slice]:
         """Frames are shared among the threads, in whole blocks."""
         most = max(1, ROW_GROUP_BYTES * rows // size)
-        shares = min(self.options.pool.threads, size // _SHARE_BYTES)
+        shares = min(threads, size // _SHARE_BYTES)
         if shares > 1 and (block := self._longest_block):
             most = min(most, math.ceil(rows / shares / block) * block)
         return row_slices(rows, most)
