@@ -35,8 +35,8 @@ from collector.schema.manifest import Layout
 from collector.schema.records import Part
 from collector.storage import codecs, encodings
 
-#: Keeps every Arrow array far below the 2 GiB that its 32-bit offsets reach.
-ROW_GROUP_BYTES = 2**26
+#: Bounds the memory of writing one, and keeps Arrow's 32-bit offsets far from their limit.
+ROW_GROUP_BYTES = 2**23
 #: The least that is worth a row group and a thread of its own.
 _SHARE_BYTES = 2**21
 _LEVELS = {"zstd": codecs.ZSTD_LEVEL, "lz4": 9}
@@ -75,13 +75,18 @@ class ShardBuilder(Builder):
         self._blocks = [array("q") for _ in columns]
 
     def add(self, *runs: Run) -> None:
-        threads = max(1, self.options.pool.threads // len(runs))
+        pool, added = self.options.pool, [array("q") for _ in self.columns]
+        threads = max(1, pool.threads // len(runs))
         tables = [table for run in runs for table in self._tables(*run, threads)]
-        for group, listed in self.options.pool.map(self._write, tables):
-            start = self._joined.append(group)
-            for blocks, pages in zip(self._blocks, listed, strict=True):
-                for offset, *rest in pages:
-                    blocks.extend((start + offset, *rest))
+        with self._joined.all_or_nothing():
+            for turn in row_slices(len(tables), pool.threads):
+                for group, listed in pool.map(self._write, tables[turn]):
+                    start = self._joined.append(group)
+                    for blocks, pages in zip(added, listed, strict=True):
+                        for offset, *rest in pages:
+                            blocks.extend((start + offset, *rest))
+        for blocks, more in zip(self._blocks, added, strict=True):
+            blocks.extend(more)
         self.size = self._joined.file.tell()
 
     def _tables(self, arrays: Arrays, parts: Sequence[Part], threads: int) -> Iterator[pa.Table]:

@@ -4,8 +4,9 @@ pyarrow compresses a file's pages on one thread. So row groups are written as fi
 side by side, and joined here: their pages are copied, and the offsets in their footers moved.
 """
 
+import contextlib
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from collector.formats.thrift import BINARY, I64, LIST, STRUCT, Struct, encode_struct, read_struct
 
@@ -55,6 +56,17 @@ class JoinedFile:
         self._footer: Struct = {}
         self._groups: list[bytearray] = []
         self._rows = 0
+
+    @contextlib.contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """If the block fails, take back the row groups that it appended."""
+        size, count, rows = self.file.tell(), len(self._groups), self._rows
+        try:
+            yield
+        except BaseException:
+            self.file.truncate(self.file.seek(size))
+            self._groups, self._rows = self._groups[:count], rows
+            raise
 
     def append(self, group: RowGroup) -> int:
         """Return the offset that its pages have here."""

@@ -1,5 +1,6 @@
 """Row groups that were written side by side make one ordinary file."""
 
+import contextlib
 import io
 
 import duckdb
@@ -44,3 +45,27 @@ def test_stock_readers_filter_joined_row_groups_by_their_statistics(tmp_path, mo
         rewards = duckdb.execute(query, [str(shard), key]).fetchnumpy()["reward"]
         table = pq.read_table(shard, filters=[("episode_id", "=", key)])
         assert rewards.tolist() == table["reward"].to_pylist() == episode["reward"].tolist()
+
+
+def test_a_failure_between_row_groups_stores_no_row_twice(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "ROW_GROUP_BYTES", 20_000)
+    write, calls = parquet.ShardBuilder._write, []
+
+    def failing(builder, table):
+        calls.append(len(table))
+        if len(calls) == 7:
+            raise MemoryError
+        return write(builder, table)
+
+    monkeypatch.setattr(parquet.ShardBuilder, "_write", failing)
+    monkeypatch.setattr("collector.dataset.publisher._GROUP_BYTES", 1)
+    episodes = [make_episode(24, mark) for mark in range(2)]
+    with collector.Writer(tmp_path, "parquet", threads=1, flush_seconds=60) as writer:
+        for episode in episodes:
+            writer.write(episode)
+        with contextlib.suppress(MemoryError):
+            writer.flush()
+    assert len(calls) > 8 and collector.verify(tmp_path).ok
+    assert pq.read_table(tmp_path).num_rows == 48
+    for found, episode in zip(collector.Dataset(tmp_path), episodes, strict=True):
+        assert_same(found, episode)
