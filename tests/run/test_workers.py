@@ -52,8 +52,10 @@ def test_steps_stay_exact_and_an_endless_episode_keeps_its_parts(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:A worker died")
 def test_an_environment_that_crashes_often_still_gets_there(tmp_path):
-    walk = {"die": ("reset", 4)}
-    done = collect(WALK, tmp_path, episodes=7, workers=1, env_options=walk, flush_seconds=600)
+    # The first worker saves nothing, and the others three episodes each. Not so with npz, whose
+    # files are published at once and race with the crash.
+    options = {"env_options": {"die": ("reset", 4)}, "flush_seconds": 600}
+    done = collect(WALK, tmp_path, "parquet", episodes=7, workers=1, **options)
     assert len(contents(tmp_path)) == 7
     assert done.worker_deaths == 3
 
