@@ -182,8 +182,13 @@ import sys, time
 import collector
 from collector.exchange.export import base
 
-base.PART_BYTES, write = 50_000, base.Exporter.write
-base.Exporter.write = lambda *arguments: (write(*arguments), print(flush=True), time.sleep(0.02))
+def write_slowly(*arguments):
+    write(*arguments)
+    print(flush=True)
+    time.sleep(next(pauses, 600))  # It never finishes, however late the kill comes.
+
+base.PART_BYTES, write, pauses = 50_000, base.Exporter.write, iter([0.02] * 20)
+base.Exporter.write = write_slowly
 collector.convert(*sys.argv[1:3], format=sys.argv[3])
 """
 
