@@ -17,6 +17,7 @@ from collector.dataset.reading import read_tasks, run_task
 from collector.formats.shard import Shard, empty_rows, finished_rows
 from collector.schema.columns import Arrays, Column
 from collector.storage.cache import BlockCache
+from collector.storage.folder import Folder
 from collector.storage.pool import Pool
 
 #: Light columns may take this much even where `cache_bytes` is less.
@@ -75,6 +76,8 @@ class RowSpace:
         self.bases: dict[Shard, int] = {}
         self.rows = 2
         self._remote = False
+        #: Whether the caches held all of the last batch from a server.
+        self._warm = False
         self._starts = np.zeros(0, np.int64)
         self._resident = _Resident({}, {}, np.zeros(0, bool), 0)
         self._after_fork()
@@ -141,13 +144,28 @@ class RowSpace:
                 if light and owner >= 0:
                     targets = [(column, out[low:high]) for column, out in light]
                     tasks += read_tasks(shards[owner], row, targets, cache)
-            pool.map(run_task, tasks)
+            self._run_remotely(tasks, {shards[run[0]].folder for run in runs if run[0] >= 0}, pool)
         else:
             pool.map(read, [(c, out, run) for c, out in pairs for run in runs])
         return {
             column.name: finished_rows(column, out).reshape(*addresses.shape, *column.shape)
             for column, out in zip(columns, outs, strict=True)
         }
+
+    def _run_remotely(
+        self, tasks: list[Callable[[], None]], folders: set[Folder], pool: Pool
+    ) -> None:
+        """Many threads pay only while they wait for a server. Reading a cache, they halve speed."""
+
+        def fetches() -> int:
+            return sum(folder.fetches for folder in folders)
+
+        before = fetches()
+        if self._warm:
+            left = pool.map_on_cores(lambda task: task() if fetches() == before else task, tasks)
+            tasks = [task for task in left if task is not None]
+        pool.map(run_task, tasks)
+        self._warm = fetches() == before
 
     def _plan(self, columns: Sequence[Column]) -> _Resident:
         """Make room for the current rows, in as many light columns as fit, smallest first."""

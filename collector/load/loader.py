@@ -28,9 +28,7 @@ from collector.load.stream import Stream
 from collector.load.windows import Pad, Sampler
 from collector.load.written import Written
 from collector.storage.folder import StorageOptions
-from collector.storage.pool import Pool
-
-_MAX_LOCAL_THREADS = 8
+from collector.storage.pool import Pool, computing_threads
 
 
 class SequenceLoader:
@@ -118,9 +116,7 @@ class SequenceLoader:
         self._cursor = Cursor(0, (None,) * len(self._weights))
         self._written, self._ended, self._duplicate = Written(), False, False
         remote = self._feed.concurrency if self._feed.concurrency > 1 else 0
-        self._pool = Pool(
-            self._threads or remote or min(_checks.usable_cores(), _MAX_LOCAL_THREADS)
-        )
+        self._pool = Pool(self._threads or remote or computing_threads())
         self._memory, self._ahead, self._lock = BatchMemory(), Prefetcher(), threading.RLock()
         self._reader: Reader | None = None
         self._depth = 0

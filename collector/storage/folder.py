@@ -24,6 +24,11 @@ class Folder(ABC):
     #: How much of a file's end to fetch in the hope that it holds the whole manifest.
     tail_bytes = 2**13
 
+    @property
+    def fetches(self) -> int:
+        """A count that grows whenever a range is asked of a server."""
+        return 0
+
     @abstractmethod
     def names(self) -> list[str]:
         """What is directly in the folder, in any order. Subfolders may be among them."""

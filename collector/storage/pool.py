@@ -5,10 +5,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from collector import _fork
+from collector import _checks, _fork
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+def computing_threads() -> int:
+    """How many threads are worth using for work that never waits."""
+    return min(_checks.usable_cores(), 8)
 
 
 class Pool:
@@ -21,6 +26,7 @@ class Pool:
 
     def _after_fork(self) -> None:
         self._executor: ThreadPoolExecutor | None = None
+        self._narrow: Pool | None = None
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -65,11 +71,27 @@ class Pool:
                 raise failure
         return results
 
+    def map_on_cores(
+        self, function: Callable[[Item], Result], items: Sequence[Item]
+    ) -> list[Result]:
+        """As `map`, but all callers together keep at most `computing_threads()` busy."""
+        if self.threads <= (cores := computing_threads()):
+            return self.map(function, items)
+        with self._lock:
+            narrow = self._narrow = self._narrow or Pool(cores)
+        try:
+            future = narrow.submit(narrow.map, function, items)
+        except RuntimeError:  # The interpreter is exiting.
+            return narrow.map(function, items)
+        return future.result()
+
     def close(self) -> None:
         with self._lock:
             executor, self._executor = self._executor, None
         if executor is not None:
             executor.shutdown(cancel_futures=True)
+        if self._narrow is not None:
+            self._narrow.close()
 
 
 SERIAL = Pool(1)

@@ -68,6 +68,7 @@ class _Server:
         self.concurrency = _checks.whole_number("The storage option concurrency", concurrency, 2)
         self.patience = _seconds(options.pop("retry_seconds", None))
         self.cache = _disk_cache(options)
+        self.fetches = 0
         self._begin(answered=False)
 
     def _take_s3_keys(self) -> None:
@@ -183,6 +184,10 @@ class RemoteFolder(Folder):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_versions": {}}
 
+    @property
+    def fetches(self) -> int:
+        return self._server.fetches
+
     def child(self, name: str) -> "RemoteFolder":
         child = copy.copy(self)
         child.path, child._below = self.where(name), f"{self._below}/{name}"
@@ -249,6 +254,7 @@ class RemoteFolder(Folder):
         return b"".join(pages)
 
     def _fetch(self, name: str, offset: int, size: int) -> Piece:
+        self._server.fetches += 1
         store, path = self._find(name)
         return self._attempt("read", name, lambda: store.read(path, offset, size))
 

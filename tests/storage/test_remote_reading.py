@@ -4,6 +4,8 @@ import multiprocessing
 import os
 import pickle
 import random
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -12,7 +14,8 @@ from toys import assert_same, make_episode, marks
 import collector
 from collector.dataset import rows
 from collector.errors import CollectorWarning, NotFoundError
-from collector.storage.disk_cache import PAGE_BYTES, SET_BYTES, DiskCache
+from collector.storage import pool
+from collector.storage.disk_cache import FILE_NAME, PAGE_BYTES, SET_BYTES, DiskCache
 from collector.storage.locate import locate
 
 pytest_plugins = ["s3_fixtures"]
@@ -134,6 +137,36 @@ def test_the_disk_cache_serves_a_later_dataset(twins, s3_proxy, tmp_path):
         for batch, expected in zip(batches(data, 3), batches(twins[0], 3), strict=True):
             assert_same(batch, expected)
         assert (not s3_proxy.requests) == cached
+
+
+@pytest.mark.parametrize("format", ["parquet"])
+def test_a_warm_cache_is_read_on_few_threads_and_a_miss_fans_out_at_once(
+    twins, s3_proxy, tmp_path, monkeypatch
+):
+    def noting(*arguments):
+        threads.add(threading.current_thread())
+        time.sleep(0.002)  # Any other thread gets its chance.
+        return get(*arguments)
+
+    threads, get = set(), DiskCache.get
+    monkeypatch.setattr(pool, "computing_threads", lambda: 2)
+    options = {**s3_proxy.options, "disk_cache": tmp_path / "cache"}
+    data = collector.Dataset(twins[1], cache_bytes=0, storage_options=options)
+    expected = batches(twins[0], 4)
+    for _ in range(2):
+        batches(data, 4)
+    monkeypatch.setattr(DiskCache, "get", noting)
+    with collector.SequenceLoader(data, 8, 64, seed=0, prefetch=0) as loader:
+        found = [next(loader) for _ in range(3)]
+        assert 1 <= len(threads) <= 2
+        (tmp_path / "cache" / FILE_NAME).write_bytes(b"")
+        s3_proxy.reset()
+        s3_proxy.delay = 0.3
+        found.append(next(loader))
+    assert s3_proxy.most_in_flight > 2
+    assert not any(thread.is_alive() for thread in threads - {threading.current_thread()})
+    for batch, twin in zip(found, expected, strict=True):
+        assert_same(batch, twin)
 
 
 def test_the_disk_cache_never_serves_a_replaced_or_damaged_page(s3, s3_url, tmp_path):
