@@ -2,10 +2,13 @@
 
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from collector.errors import UsageError
+
+#: The argument `progress`: called with the count so far, and the total where it is known.
+Progress = Callable[[int, int | None], None]
 
 
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:

@@ -3,10 +3,12 @@
 import argparse
 import contextlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tqdm import tqdm
+
+from collector._checks import Progress
 
 
 def key_and_value(text: str) -> tuple[str, Any]:
@@ -44,7 +46,7 @@ def add_compression(parser: argparse.ArgumentParser) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar(unit: str) -> Iterator[Callable[[int, int | None], None]]:
+def progress_bar(unit: str) -> Iterator[Progress]:
     """Yield a `progress(done, total)` that draws a bar, on a terminal only."""
     with tqdm(unit=f" {unit}", disable=None, leave=False, delay=0.5) as bar:
 

@@ -1,7 +1,7 @@
 """compact: many small HDF5 or Parquet shards into few."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from collector import _checks
@@ -34,7 +34,7 @@ def compact(
     *,
     shard_bytes: int = DEFAULT_SHARD_BYTES,
     storage_options: StorageOptions = None,
-    progress: Callable[[int, int], None] | None = None,
+    progress: _checks.Progress | None = None,
 ) -> CompactReport:
     """Join a folder's small shards into shards of up to about `shard_bytes`.
 

@@ -22,7 +22,6 @@ from collector.workers.pool import open_pool
 
 #: Applies a function to tasks, in any process, and gives the results in the tasks' order.
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
-Progress = Callable[[int, int], None]
 
 
 class Problem(NamedTuple):
@@ -72,7 +71,7 @@ def verify(
     alignment: bool = False,
     quarantine: bool = False,
     storage_options: StorageOptions = None,
-    progress: Progress | None = None,
+    progress: _checks.Progress | None = None,
     workers: int | None = None,
     ray: str | None = None,
 ) -> VerifyReport:
@@ -137,7 +136,7 @@ def _check_files(
     sources: Sequence[Source],
     outcomes: dict[str, Outcome],
     apply: Mapper,
-    progress: Progress | None,
+    progress: _checks.Progress | None,
 ) -> list[Scan]:
     """Add the shards that `outcomes` lacks; again if housekeeping took one away meanwhile."""
     while True:

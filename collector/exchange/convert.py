@@ -9,6 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 from collector import _checks
+from collector._checks import Progress
 from collector.dataset.dataset import Dataset
 from collector.dataset.listing import find_sources
 from collector.dataset.publisher import DEFAULT_PART_BYTES
@@ -21,7 +22,7 @@ from collector.exchange.detect import open_sources
 from collector.exchange.files import Location
 from collector.exchange.importers.d4rl import TERMINALS
 from collector.exchange.importers.native import Native
-from collector.exchange.job import Job, Progress
+from collector.exchange.job import Job
 from collector.exchange.report import ConversionReport, SourceReport, Tally
 from collector.exchange.selection import Selection
 from collector.exchange.source import Options, Source

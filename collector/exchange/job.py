@@ -2,12 +2,12 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
-from collector._checks import usable_cores
+from collector._checks import Progress, usable_cores
 from collector.errors import ConversionError
 from collector.exchange.importers.native import Native
 from collector.exchange.report import Tally
@@ -18,8 +18,6 @@ from collector.exchange.tasks import Output, Result, Share, run_share, selected,
 from collector.schema.columns import FLAG_COLUMNS, Column, check_columns, merge_columns
 from collector.schema.records import Part
 from collector.workers.pool import WorkerPool
-
-Progress = Callable[[int, int | None], None]
 
 #: A smaller source is not split unasked: that would only make more shards.
 SHARE_BYTES = 32 << 20

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from typing import NamedTuple
 
-from collector._checks import counted
+from collector._checks import Progress, counted
 from collector.dataset import marker
 from collector.dataset.dataset import Dataset
 from collector.dataset.listing import Sources
@@ -12,7 +12,6 @@ from collector.errors import ConversionError
 from collector.exchange.convert import convert
 from collector.exchange.destination import held_names, identity, open_catalog, refuse_overlap
 from collector.exchange.files import Location
-from collector.exchange.job import Progress
 from collector.exchange.report import ConversionReport
 from collector.storage.folder import Folder, StorageOptions
 

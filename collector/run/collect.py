@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 
 from collector import _checks
+from collector._checks import Progress
 from collector.dataset.publisher import (
     DEFAULT_FLUSH_SECONDS,
     DEFAULT_PART_BYTES,
@@ -16,7 +17,7 @@ from collector.dataset.publisher import (
 )
 from collector.errors import UsageError
 from collector.formats.registry import format_named
-from collector.run.collection import Collection, Progress
+from collector.run.collection import Collection
 from collector.run.loop import Job
 from collector.run.policy import Policy, policy_name
 from collector.schema.columns import is_action

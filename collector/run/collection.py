@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from collector._checks import Progress
 from collector.errors import UsageError
 from collector.run.dispatch import Dispatcher, PackedPolicy
 from collector.run.loop import Job, Loop, Totals
@@ -17,8 +18,6 @@ from collector.run.policy import Policy, policy_name
 from collector.run.seeds import episode_seeds, open_new_shards
 from collector.workers.crew import pack
 from collector.workers.pool import check_shared, open_crew
-
-Progress = Callable[[int, int | None], None]
 
 
 class Collection:

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from collector._checks import counted
+from collector._checks import Progress, counted
 from collector.dataset.dataset import Dataset
 from collector.dataset.entries import Entry
 from collector.dataset.listing import Sources
@@ -95,7 +95,7 @@ def replay(
     indices: Iterable[int] | None = None,
     columns: Iterable[str] | None = None,
     tolerance: float = 0.0,
-    progress: Callable[[int, int | None], None] | None = None,
+    progress: Progress | None = None,
     storage_options: StorageOptions = None,
 ) -> ReplayReport:
     """Reset to each episode's seed, send its actions, and report the first value that differs.
@@ -194,7 +194,7 @@ class _Player:
         compared: Sequence[Column],
         report: ReplayReport,
         total: int,
-        progress: Callable[[int, int | None], None] | None,
+        progress: Progress | None,
     ) -> None:
         self._data, self._compared, self._report = data, compared, report
         self._done, self._total, self._progress = 0, total, progress

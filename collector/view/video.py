@@ -3,7 +3,7 @@
 import math
 import os
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +37,7 @@ def write_video(
     every: int | None = None,
     fps: float = 30,
     scale: int | None = None,
-    progress: Callable[[int, int | None], None] | None = None,
+    progress: _checks.Progress | None = None,
 ) -> int:
     """Write rows of an episode in the format that the name `out` ends in; return their number.
 
@@ -140,7 +140,7 @@ class _Screen:
             )
 
     def frames(
-        self, rows: Sequence[int], progress: Callable[[int, int | None], None] | None
+        self, rows: Sequence[int], progress: _checks.Progress | None
     ) -> Iterator[np.ndarray]:
         levels = [picture.levels(self._episode) for picture in self._pictures]
         for done, values in enumerate(self._values(rows), 1):
