@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -72,6 +73,11 @@ def choose_opengl() -> None:
     with _lock:
         if os.environ.get("MUJOCO_GL") or sys.platform != "linux":
             return
+        if importlib.util.find_spec("mujoco") is None:  # Importing it would settle on a backend.
+            raise MissingDependencyError(
+                "This task needs MuJoCo, which is not installed. "
+                "Run: pip install 'gymnasium[mujoco]'"
+            )
         failures = []
         for backend in ("egl", "glfw", "osmesa") if _has_screen() else ("egl", "osmesa"):
             failure = _failure(backend)

@@ -13,7 +13,7 @@ RECIPES = [
     ("dmc:reacher-easy", {"size": 16, "action_repeat": 2, "max_steps": 4}, "dm_env"),
     ("atari:Breakout", {"repeat_action_probability": 0.5, "max_steps": 40}, "ale_py"),
     ("gymnasium.envs.classic_control:PendulumEnv", {"g": 3.0}, "gymnasium"),
-    ("InvertedPendulum-v5", {"pixels": True, "size": 16}, "imageio"),
+    ("InvertedPendulum-v5", {"pixels": True, "size": 16}, "mujoco imageio"),
 ]
 
 
@@ -21,7 +21,8 @@ RECIPES = [
 def test_recipe_and_seed_determine_the_episode_whatever_came_before(
     descriptor, options, needs, play
 ):
-    pytest.importorskip(needs)
+    for module in needs.split():
+        pytest.importorskip(module)
     with make(descriptor, **options) as env:
         assert env.get_wrapper_attr("recipe") == {"descriptor": descriptor, "options": options}
         recipe = json.loads(json.dumps(env.recipe))
@@ -66,6 +67,21 @@ def test_plugins_are_imported_when_an_id_needs_them(script):
         print(make("ALE/Pong-v5", pixels=True, size=32).observation_space)
     """)
     assert done.stdout == "Dict('image': Box(0, 255, (32, 32, 3), uint8))\n", done.stderr
+
+
+@pytest.mark.parametrize("pixels", [False, True])
+def test_a_missing_mujoco_is_named(script, pixels):
+    done = script(f"""
+        import sys
+        from collector.envs import headless, make
+
+        hide = "import sys; sys.modules['mujoco'] = None"
+        exec(hide)
+        headless._PROBE = hide + headless._PROBE
+        make("Hopper-v5", pixels={pixels})
+    """)
+    last = done.stderr.splitlines()[-1]
+    assert "MissingDependencyError" in last and "gymnasium[mujoco]" in last
 
 
 def test_a_missing_plugin_is_named_and_a_broken_one_does_not_hide_others(tmp_path, monkeypatch):

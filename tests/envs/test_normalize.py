@@ -21,6 +21,7 @@ def test_values_are_those_of_gymnasiums_wrappers():
 
 
 def test_statistics_go_frozen_from_training_to_evaluation_on_mujoco(tmp_path, play):
+    pytest.importorskip("mujoco")
     pytest.importorskip("imageio")
     train = Normalize(make_vector("Hopper-v5", 2, seed=0))
     train.reset()
