@@ -62,7 +62,6 @@ class CollectVectorDataset(VectorWrapper):
                 f"{type(envs).__name__}. For any other kind, such as Stable-Baselines3's VecEnv, "
                 f"wrap each environment in CollectDataset."
             )
-        super().__init__(envs)
         self.autoreset_mode = api.find_mode(envs, autoreset_mode)
         self._same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
         self._disabled = self.autoreset_mode is AutoresetMode.DISABLED
@@ -104,6 +103,8 @@ class CollectVectorDataset(VectorWrapper):
         self._checked_final = False
         #: Still true if the last step was interrupted, so that the log may lack it.
         self._stepping = False
+        # Last, or in Gymnasium 1.1 a wrapper that refuses its arguments would close `envs`.
+        super().__init__(envs)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         """Start new episodes, in all environments or in those of `options["reset_mask"]`."""

@@ -125,6 +125,20 @@ class Bare(VectorEnv):
         return np.ones(2, int), [1, 2], [1, 0], [0, 1], {"x": [3, 4], "one": 5}
 
 
+def test_a_refused_wrapper_leaves_the_environments_open(tmp_path, monkeypatch):
+    def close_if_open(envs):
+        if not getattr(envs, "closed", True):
+            envs.close()
+
+    # As in Gymnasium 1.1.
+    monkeypatch.setattr(CollectVectorDataset, "__del__", close_if_open, raising=False)
+    envs = counters()
+    with pytest.raises(UsageError, match="format"):
+        CollectVectorDataset(envs, tmp_path, "csv")
+    gc.collect()
+    assert not envs.closed
+
+
 def test_an_undeclared_mode_must_be_stated(tmp_path, monkeypatch):
     # Scenario 7
     monkeypatch.setitem(VectorEnv.metadata, "autoreset_mode", SAME)  # As ale-py leaves it.
