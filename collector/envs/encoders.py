@@ -24,10 +24,11 @@ class Mp4Encoder:
         self._stream = self._container.add_stream(codec, Fraction(fps).limit_denominator(1000))
         # Players want yuv420p, which wants even sides.
         self._padding = ((0, shape[0] % 2), (0, shape[1] % 2), (0, 0))
-        self._stream.height, self._stream.width = shape[0] + shape[0] % 2, shape[1] + shape[1] % 2
-        self._stream.pix_fmt = "yuv420p"
+        context = self._stream.codec_context
+        context.height, context.width = shape[0] + shape[0] % 2, shape[1] + shape[1] % 2
+        context.pix_fmt = "yuv420p"
         if codec == "libx264":
-            self._stream.options = {"crf": "18", "preset": "veryfast"}
+            context.options = {"crf": "18", "preset": "veryfast"}
 
     def add(self, frame: np.ndarray) -> None:
         even = np.ascontiguousarray(np.pad(frame, self._padding, mode="edge"))
