@@ -90,13 +90,14 @@ class Draft:
             arrays[name] = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
         return arrays, parts
 
-    def finish(self, replaces: Sequence[str] = ()) -> tuple[str, memoryview]:
+    def finish(self, replaces: Sequence[str] = ()) -> tuple[str, bytes]:
         """Return the shard's file name and its bytes."""
         columns = (*self._columns, *FLAG_COLUMNS)
         file = self._builder.finish(
             lambda layouts: encode_manifest(Manifest(columns, layouts, self.parts, replaces))
         )
-        return self._name(unique=bool(replaces)), file.getbuffer()
+        # No copy is made. A view from getbuffer() would fail when collected in a cycle, on 3.13.
+        return self._name(unique=bool(replaces)), file.getvalue()
 
     def _name(self, unique: bool) -> str:
         """`<timestamp>-<id>-<rows>`: PlaNet's and Dreamer's loaders read the last field."""

@@ -39,7 +39,7 @@ _IDLE_SECONDS = 1.0
 
 class _Sealed(NamedTuple):
     name: str
-    data: memoryview
+    data: bytes
 
 
 class Publisher:

@@ -36,7 +36,7 @@ class NpzExporter(Exporter):
 
         def job() -> None:
             write_npz(buffer := io.BytesIO(), held)
-            self._folder.publish(name, buffer.getbuffer())
+            self._folder.publish(name, buffer.getvalue())
 
         self._pipeline.submit(job, size)
 
