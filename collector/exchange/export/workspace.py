@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from collector._checks import usable_cores
 from collector.errors import ConversionError, NotFoundError
 from collector.storage.folder import Folder
 from collector.storage.local import TEMPORARY_SUFFIX, LocalFolder
+from collector.storage.pool import computing_threads
 
 ADVICE = "Delete what it wrote, with the hidden .export-* files, or choose another target."
 _QUEUED_BYTES = 32 << 20
@@ -25,7 +25,7 @@ class Pipeline:
     """Runs jobs on all cores, and hands their results back in order, in the caller's thread."""
 
     def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(min(usable_cores(), 8), "collector-export")
+        self._pool = ThreadPoolExecutor(computing_threads(), "collector-export")
         self._queue: deque[tuple[Future, int, Callable[[Any], object] | None]] = deque()
         self._bytes = 0
 
