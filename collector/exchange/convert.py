@@ -9,7 +9,6 @@ from dataclasses import asdict
 from typing import Any
 
 from collector import _checks
-from collector._checks import Progress
 from collector.dataset.dataset import Dataset
 from collector.dataset.listing import find_sources
 from collector.dataset.publisher import DEFAULT_PART_BYTES
@@ -75,7 +74,7 @@ def convert(
     block_rows: int | None = None,
     workers: int | None = None,
     ray: str | None = None,
-    progress: Progress | None = None,
+    progress: _checks.Progress | None = None,
     storage_options: StorageOptions = None,
     target_storage_options: StorageOptions = None,
     **export_options: Any,

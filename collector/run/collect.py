@@ -9,7 +9,6 @@ from typing import Any
 import gymnasium
 
 from collector import _checks
-from collector._checks import Progress
 from collector.dataset.publisher import (
     DEFAULT_FLUSH_SECONDS,
     DEFAULT_PART_BYTES,
@@ -43,7 +42,7 @@ def collect(
     ray: str | None = None,
     ray_options: Mapping[str, Any] | None = None,
     background: bool = False,
-    progress: Progress | None = None,
+    progress: _checks.Progress | None = None,
     tags: Mapping[str, Any] | None = None,
     info_keys: Iterable[str] = (),
     exclude: Iterable[str] = (),
