@@ -93,11 +93,10 @@ class Draft:
     def finish(self, replaces: Sequence[str] = ()) -> tuple[str, bytes]:
         """Return the shard's file name and its bytes."""
         columns = (*self._columns, *FLAG_COLUMNS)
-        file = self._builder.finish(
+        data = self._builder.finish(
             lambda layouts: encode_manifest(Manifest(columns, layouts, self.parts, replaces))
         )
-        # No copy is made. A view from getbuffer() would fail when collected in a cycle, on 3.13.
-        return self._name(unique=bool(replaces)), file.getvalue()
+        return self._name(unique=bool(replaces)), data
 
     def _name(self, unique: bool) -> str:
         """`<timestamp>-<id>-<rows>`: PlaNet's and Dreamer's loaders read the last field."""

@@ -1,6 +1,5 @@
 """What a format provides: a builder of shards, and its stock reader."""
 
-import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
@@ -55,7 +54,7 @@ class Builder(ABC):
         """Append these rows: all of them, or on an error none."""
 
     @abstractmethod
-    def finish(self, encode_manifest: EncodeManifest) -> io.BytesIO:
+    def finish(self, encode_manifest: EncodeManifest) -> bytes:
         """Return the file, with its manifest and its locator."""
 
 

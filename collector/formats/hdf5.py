@@ -66,7 +66,7 @@ class ShardBuilder(Builder):
         compress = functools.partial(codecs.compress, self.options.codec)
         return self.options.pool.map(compress, [codecs.as_bytes(chunk) for chunk in chunks])
 
-    def finish(self, encode_manifest: EncodeManifest) -> io.BytesIO:
+    def finish(self, encode_manifest: EncodeManifest) -> bytes:
         file = io.BytesIO()
         with h5py.File(file, "w") as h5:
             manifest = encode_manifest([self._write_column(h5, column) for column in self.columns])

@@ -28,13 +28,14 @@ class Locator(NamedTuple):
     position: int
 
 
-def seal(file: io.BytesIO, manifest: bytes, offset: int, position: int) -> io.BytesIO:
-    """Overwrite the placeholder at `position`, given the manifest and its offset."""
+def seal(file: io.BytesIO, manifest: bytes, offset: int, position: int) -> bytes:
+    """Overwrite the placeholder at `position` with the manifest's locator; return the bytes."""
     with file.getbuffer() as view:
         file_crc = crc32(view[position + SIZE :], crc32(view[:position]))
         fields = (offset, len(manifest), crc32(manifest), len(view), file_crc)
         view[position : position + SIZE] = _TEMPLATE % fields
-    return file
+    # No copy is made. A view from getbuffer() would fail when collected in a cycle, on 3.13.
+    return file.getvalue()
 
 
 def find(tail: bytes, file_size: int, *, at_end: bool) -> Locator | None:

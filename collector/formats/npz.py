@@ -1,6 +1,5 @@
 """npz shards: one episode, or one part of it, as `np.savez_compressed` would lay it out."""
 
-import io
 import zipfile
 from array import array
 from collections.abc import Iterator
@@ -51,7 +50,7 @@ class ShardBuilder(Builder):
             return Layout("deflate", "utf32", blocks, values.dtype.itemsize // 4)
         return Layout("deflate", "raw", blocks)
 
-    def finish(self, encode_manifest: EncodeManifest) -> io.BytesIO:
+    def finish(self, encode_manifest: EncodeManifest) -> bytes:
         file, manifest = self._zip.file, encode_manifest(self._layouts)
         offset = file.tell()
         file.write(manifest)

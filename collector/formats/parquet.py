@@ -5,7 +5,6 @@ values, and the block reader needs no Parquet library.
 """
 
 import base64
-import io
 import math
 from array import array
 from collections.abc import Iterator, Sequence
@@ -150,7 +149,7 @@ class ShardBuilder(Builder):
                 skip += 4 + int.from_bytes(plain[skip : skip + 4].tobytes(), "little")
         return skip
 
-    def finish(self, encode_manifest: EncodeManifest) -> io.BytesIO:
+    def finish(self, encode_manifest: EncodeManifest) -> bytes:
         layouts = [
             Layout(self.options.codec, _encoding(column), blocks)
             for column, blocks in zip(self.columns, self._blocks, strict=True)
