@@ -167,7 +167,7 @@ def show(title: str, counts: dict[Any, Counter]) -> None:
 
 
 def main() -> None:
-    from collector.dataset.alignment import check_alignment
+    from collector.dataset.maintain.alignment import check_alignment
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=0)

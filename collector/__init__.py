@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from collector._version import __version__
-from collector.dataset.compact import CompactReport, compact
 from collector.dataset.dataset import Dataset
-from collector.dataset.prune import PruneReport, prune
-from collector.dataset.verify import VerifyReport, verify
-from collector.dataset.writer import Writer
+from collector.dataset.maintain.compact import CompactReport, compact
+from collector.dataset.maintain.prune import PruneReport, prune
+from collector.dataset.maintain.verify import VerifyReport, verify
+from collector.dataset.write.writer import Writer
 from collector.errors import (
     CollectorError,
     CollectorWarning,

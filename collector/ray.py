@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from collector import _checks
+from collector import _args
+from collector._types import Arrays, StorageOptions
 from collector.dataset.catalog import Catalog
 from collector.dataset.dataset import Dataset
 from collector.dataset.entries import Entry
@@ -15,10 +16,9 @@ from collector.dataset.reading import read_rows, stream_cache
 from collector.envs.ray_cluster import import_ray, keep_connected
 from collector.errors import NotFoundError, SchemaError, UsageError
 from collector.formats.shard import Shard
-from collector.schema.columns import Arrays, Column
+from collector.schema.columns import Column
 from collector.schema.records import EpisodeRecord
 from collector.storage.cache import BlockCache
-from collector.storage.folder import StorageOptions
 from collector.workers.pool import check_shared
 
 if TYPE_CHECKING:
@@ -58,8 +58,8 @@ def read_sequences(
     Windows start every `stride` rows, by default `length`, and lie within one episode; rows that
     fill no window are left out. `episode_id` and `step` say where each window starts.
     """
-    length = _checks.whole_number("length", length)
-    stride = length if stride is None else _checks.whole_number("stride", stride)
+    length = _args.whole_number("length", length)
+    stride = length if stride is None else _args.whole_number("stride", stride)
     return _read(path, columns, storage_options, _Windows(length, stride))
 
 
@@ -90,7 +90,7 @@ def _read(
     windows: _Windows | None,
 ) -> "ray.data.Dataset":
     ray_data = import_ray("ray.data")
-    names = None if names is None else _checks.names("columns", names)
+    names = None if names is None else _args.names("columns", names)
     if not isinstance(data := path, Dataset):
         data = Dataset(data, columns=names, cache_bytes=0, storage_options=storage_options)
     columns, entries = data._columns(names), data._snapshot.entries

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from collector import _checks
+from collector import _args
 from collector._optional import require
 from collector.dataset.dataset import Dataset
 from collector.dataset.listing import Sources
@@ -88,7 +88,7 @@ class SequenceDataset(torch.utils.data.IterableDataset):
                 "batches taken from the DataLoader in this pass."
             )
         number, states, skip = self._beginning(latest - 1)
-        skip += _checks.whole_number("taken", taken, 0)
+        skip += _args.whole_number("taken", taken, 0)
         return state | {"cursor": [number, list(states)], "skip": skip, "ended": False}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

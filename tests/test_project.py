@@ -18,10 +18,10 @@ PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = ["", ".envs", ".samplers", ".transforms", ".torch", ".ray"]
 #: Not to be imported, but public results hold them.
 RETURNED = [
-    "dataset.alignment.Alignment",
-    "dataset.quarantine.Quarantined",
+    "dataset.maintain.alignment.Alignment",
+    "dataset.maintain.quarantine.Quarantined",
     "dataset.statistics.ColumnStatistics",
-    "dataset.verify.Problem",
+    "dataset.maintain.verify.Problem",
     "exchange.report.SourceReport",
     "run.replay.Difference",
 ]

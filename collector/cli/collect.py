@@ -11,7 +11,7 @@ from typing import Any
 
 from collector.cli import options
 from collector.cli.workers import add_workers
-from collector.dataset.publisher import DEFAULT_FLUSH_SECONDS
+from collector.dataset.write.publisher import DEFAULT_FLUSH_SECONDS
 from collector.errors import UsageError
 from collector.run.collect import collect
 

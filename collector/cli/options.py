@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from collector._checks import Progress
+from collector._types import Progress
 
 
 def key_and_value(text: str) -> tuple[str, Any]:

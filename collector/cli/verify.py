@@ -4,7 +4,7 @@ import argparse
 
 from collector.cli import options
 from collector.cli.workers import add_workers
-from collector.dataset.verify import verify
+from collector.dataset.maintain.verify import verify
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

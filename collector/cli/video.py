@@ -2,7 +2,7 @@
 
 import argparse
 
-from collector import _checks
+from collector import _args
 from collector.cli import options
 from collector.dataset.dataset import Dataset
 from collector.errors import NotFoundError
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
             scale=args.scale,
             progress=progress,
         )
-    print(f"Wrote {_checks.counted(count, 'frame')} to {args.out}")
+    print(f"Wrote {_args.counted(count, 'frame')} to {args.out}")
     return 0
 
 

@@ -6,7 +6,7 @@ import gc
 import threading
 import webbrowser
 
-from collector import _checks
+from collector import _args
 from collector.cli import options
 from collector.dataset.dataset import Dataset
 from collector.view.server import DEFAULT_PORT, Viewer
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     )
     gc.freeze()  # The records stay to the end; walking them would delay the first table.
     with Viewer(data, args.port) as viewer, contextlib.suppress(KeyboardInterrupt):
-        episodes = _checks.counted(len(data), "episode")
+        episodes = _args.counted(len(data), "episode")
         print(f"Showing {episodes} at {viewer.url} (Ctrl-C stops)", flush=True)
         if args.open:
             threading.Thread(target=webbrowser.open, args=[viewer.url], daemon=True).start()

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import cloudpickle
 import numpy as np
 
-from collector import _checks
+from collector import _args
+from collector._types import Arrays, StorageOptions
 from collector.dataset import summary
 from collector.dataset.catalog import Catalog, unknown_column
 from collector.dataset.entries import Entry
@@ -27,11 +28,10 @@ from collector.errors import (
     OutOfRangeError,
     UsageError,
 )
-from collector.schema.columns import HAS_OBSERVATION, Arrays, Column, is_action, is_observation
+from collector.schema.columns import HAS_OBSERVATION, Column, is_action, is_observation
 from collector.schema.records import EpisodeRecord
 from collector.schema.schema import Schema
 from collector.storage.cache import BlockCache
-from collector.storage.folder import StorageOptions
 
 if TYPE_CHECKING:
     import pyarrow
@@ -66,8 +66,8 @@ class Dataset:
     ) -> None:
         if on_error not in ("raise", "skip"):
             raise UsageError(f'on_error must be "raise" or "skip", got {on_error!r}.')
-        only = None if columns is None else _checks.names("columns", columns)
-        limit = _checks.whole_number("cache_bytes", cache_bytes, 0)
+        only = None if columns is None else _args.names("columns", columns)
+        limit = _args.whole_number("cache_bytes", cache_bytes, 0)
         catalog = Catalog(find_sources(path, storage_options), only, limit, on_error == "skip")
         self._start(catalog, ())
         self.refresh()
@@ -113,8 +113,8 @@ class Dataset:
     ) -> Arrays:
         """Return rows `start` to `stop` of an episode. A range that it lacks is an error."""
         entry = self._entry(index)
-        start = _checks.whole_number("start", start, 0)
-        stop = entry.rows if stop is None else _checks.whole_number("stop", stop, 0)
+        start = _args.whole_number("start", start, 0)
+        stop = entry.rows if stop is None else _args.whole_number("stop", stop, 0)
         if not start <= stop <= entry.rows:
             raise OutOfRangeError(
                 f"Episode {index} has {entry.rows} rows, so start={start} and stop={stop} must "
@@ -152,7 +152,7 @@ class Dataset:
         """
         if not isinstance(fraction, numbers.Real) or not 0 <= fraction <= 1:
             raise UsageError(f"fraction must be between 0 and 1, got {fraction!r}.")
-        seed = _checks.whole_number("seed", seed, 0)
+        seed = _args.whole_number("seed", seed, 0)
         train, test = (functools.partial(_on_side, side, fraction, seed) for side in (False, True))
         return self.filter(train), self.filter(test)
 
@@ -212,7 +212,7 @@ class Dataset:
 
     def _columns(self, names: Iterable[str] | None) -> list[Column]:
         present = self._snapshot.columns
-        chosen = present if names is None else _checks.names("columns", names)
+        chosen = present if names is None else _args.names("columns", names)
         for name in chosen:
             if name not in present:
                 raise unknown_column(self._where, name, present)

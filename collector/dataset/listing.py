@@ -5,17 +5,18 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from collector._types import PathOrUrl, StorageOptions
 from collector.dataset import marker
 from collector.errors import CollectorError, NotFoundError, StorageError, UsageError
 from collector.formats.opening import open_shard
 from collector.formats.registry import format_of
 from collector.formats.shard import Shard
-from collector.storage.folder import Folder, Location, StorageOptions
+from collector.storage.folder import Folder
 from collector.storage.locate import locate, locate_file
 from collector.storage.pool import Item, Pool, Result
 from collector.storage.remote_file import remembering
 
-Sources = Location | Folder | Iterable[Location | Folder]
+Sources = PathOrUrl | Folder | Iterable[PathOrUrl | Folder]
 
 
 class Source(NamedTuple):

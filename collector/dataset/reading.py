@@ -6,9 +6,10 @@ from functools import partial
 
 import numpy as np
 
+from collector._types import Arrays
 from collector.dataset.entries import Entry, Segment
 from collector.formats.shard import Shard, empty_rows, finished_rows
-from collector.schema.columns import Arrays, Column
+from collector.schema.columns import Column
 from collector.storage.blocks import joint_reads
 from collector.storage.cache import BlockCache
 from collector.storage.pool import Pool

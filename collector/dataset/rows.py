@@ -13,9 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from collector import _fork
+from collector._types import Arrays
 from collector.dataset.reading import read_tasks, run_task
 from collector.formats.shard import Shard, empty_rows, finished_rows
-from collector.schema.columns import Arrays, Column
+from collector.schema.columns import Column
 from collector.storage.cache import BlockCache
 from collector.storage.folder import Folder
 from collector.storage.pool import Pool

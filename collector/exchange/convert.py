@@ -8,11 +8,12 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
-from collector import _checks
+from collector import _args
+from collector._types import Progress, StorageOptions
 from collector.dataset.dataset import Dataset
 from collector.dataset.listing import find_sources
-from collector.dataset.publisher import DEFAULT_PART_BYTES
-from collector.dataset.target import existing_format
+from collector.dataset.write.admission import existing_format
+from collector.dataset.write.publisher import DEFAULT_PART_BYTES
 from collector.errors import ConversionError, NotFoundError, UsageError
 from collector.exchange import export
 from collector.exchange.align import ALIGNMENTS
@@ -28,7 +29,7 @@ from collector.exchange.source import Options, Source
 from collector.exchange.tasks import Output
 from collector.formats.registry import FORMATS
 from collector.schema.values import chosen_dtypes
-from collector.storage.folder import Folder, StorageOptions
+from collector.storage.folder import Folder
 from collector.storage.locate import locate_file
 from collector.workers.pool import WorkerPool, open_pool
 
@@ -74,7 +75,7 @@ def convert(
     block_rows: int | None = None,
     workers: int | None = None,
     ray: str | None = None,
-    progress: _checks.Progress | None = None,
+    progress: Progress | None = None,
     storage_options: StorageOptions = None,
     target_storage_options: StorageOptions = None,
     **export_options: Any,
@@ -112,20 +113,20 @@ def convert(
         target_storage_options: Used for the target instead.
         export_options: For exports: `fps`, `task`, `dataset_id`, `one_hot`, `flatten`.
     """
-    names = None if columns is None else _checks.names("columns", columns)
+    names = None if columns is None else _args.names("columns", columns)
     options = Options(alignment, mapping, terminals, boundaries, decimal, videos, names)
     selection = Selection(
         min_return=_bound("min_return", min_return),
         max_return=_bound("max_return", max_return),
         min_steps=_bound("min_steps", min_steps),
         max_steps=_bound("max_steps", max_steps),
-        ids=None if ids is None else frozenset(_checks.names("ids", ids)),
+        ids=None if ids is None else frozenset(_args.names("ids", ids)),
         columns=names,
         rename=_renaming(rename),
         dtypes=chosen_dtypes(dtypes),
     )
     _check_options(options)
-    workers = None if workers is None else _checks.whole_number("workers", workers)
+    workers = None if workers is None else _args.whole_number("workers", workers)
     into = storage_options if target_storage_options is None else target_storage_options
     where = Location.of(target, into)
     folder = where.folder
@@ -174,7 +175,7 @@ def convert(
                 "shard_bytes": shard_bytes,
                 "block_rows": block_rows,
             }
-            output = Output(folder, format, _checks.whole_number("part_bytes", part_bytes), shards)
+            output = Output(folder, format, _args.whole_number("part_bytes", part_bytes), shards)
             folders = [folder, *(place.folder for place in places)]
             pool = None if dry_run else stack.enter_context(open_pool(workers, ray, folders))
             notes = _store(job, sources, destination, output, dry_run, append, pool)
@@ -211,7 +212,7 @@ def _store(
     imports = not all(isinstance(source, Native) for source in sources)
     if imports and not append and (strangers := present.keys() - job.met.keys()):
         raise ConversionError(
-            f"{destination.folder.path} holds {_checks.counted(len(strangers), 'episode')} that "
+            f"{destination.folder.path} holds {_args.counted(len(strangers), 'episode')} that "
             "the source no longer has: it changed after the conversion began. Delete the target "
             "and convert again."
         )
@@ -291,7 +292,7 @@ def _bound(name: str, value: Any) -> Any:
 def _renaming(rename: Mapping[str, str] | None) -> dict[str, str]:
     if not isinstance(rename, Mapping | None):
         raise UsageError(f"rename must map old names to new ones, got {rename!r}.")
-    _checks.names("rename", [*(rename or {}), *(rename or {}).values()])
+    _args.names("rename", [*(rename or {}), *(rename or {}).values()])
     return dict(rename or {})
 
 
@@ -304,7 +305,7 @@ def _check_options(options: Options) -> None:
     if not isinstance(options.mapping, Mapping | None):
         raise UsageError(f"mapping must be a dict of column names, got {options.mapping!r}.")
     for part, value in (options.mapping or {}).items():
-        _checks.names(f"mapping[{part!r}]", value)
+        _args.names(f"mapping[{part!r}]", value)
 
 
 def _refuse_unused(options: Options, sources: Sequence[Source]) -> None:

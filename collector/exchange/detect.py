@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+from collector._types import StorageOptions
 from collector.dataset import marker
 from collector.dataset.dataset import Dataset
 from collector.dataset.listing import Source as Shards
@@ -41,7 +42,6 @@ from collector.exchange.source import Options, Source
 from collector.formats.opening import RewrittenShardError
 from collector.formats.registry import format_of
 from collector.formats.shard import Shard
-from collector.storage.folder import StorageOptions
 
 _Importer = Callable[[Location, Options], Source]
 #: Formats of which each file is a dataset, so that a folder of them is several sources.

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
+from collector._types import StorageOptions
 from collector.errors import (
     CollectorError,
     ConversionError,
@@ -17,7 +18,7 @@ from collector.errors import (
     UsageError,
 )
 from collector.storage import redaction
-from collector.storage.folder import Folder, StorageOptions
+from collector.storage.folder import Folder
 from collector.storage.local import LocalFolder
 from collector.storage.locate import locate, locate_file
 

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
-from collector._checks import Progress, usable_cores
+from collector._args import usable_cores
+from collector._types import Progress
 from collector.errors import ConversionError
 from collector.exchange.importers.native import Native
 from collector.exchange.report import Tally

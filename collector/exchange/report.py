@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from collector._checks import counted
+from collector._args import counted
 from collector.exchange.source import Episode
 
 

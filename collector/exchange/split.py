@@ -4,7 +4,8 @@ import os
 from collections import Counter
 from typing import NamedTuple
 
-from collector._checks import Progress, counted
+from collector._args import counted
+from collector._types import Progress, StorageOptions
 from collector.dataset import marker
 from collector.dataset.dataset import Dataset
 from collector.dataset.listing import Sources
@@ -13,7 +14,7 @@ from collector.exchange.convert import convert
 from collector.exchange.destination import held_names, identity, open_catalog, refuse_overlap
 from collector.exchange.files import Location
 from collector.exchange.report import ConversionReport
-from collector.storage.folder import Folder, StorageOptions
+from collector.storage.folder import Folder
 
 
 class SplitReport(NamedTuple):

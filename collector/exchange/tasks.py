@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import orjson
 
-from collector.dataset.draft import Chunk
-from collector.dataset.publisher import Publisher
+from collector.dataset.write.draft import Chunk
+from collector.dataset.write.publisher import Publisher
 from collector.errors import CollectorError, ConversionError, SchemaError
 from collector.exchange.report import Tally
 from collector.exchange.rows import row_bytes

@@ -6,7 +6,8 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from collector.schema.columns import HEAVY_ROW_BYTES, Arrays, Column
+from collector._types import Arrays
+from collector.schema.columns import HEAVY_ROW_BYTES, Column
 from collector.schema.manifest import Layout
 from collector.schema.records import Part
 from collector.storage.blocks import MAX_BLOCK_BYTES

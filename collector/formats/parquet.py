@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from collector._types import Arrays
 from collector.errors import CorruptShardError
 from collector.formats import locator
 from collector.formats.base import (
@@ -29,7 +30,7 @@ from collector.formats.base import (
 )
 from collector.formats.parquet_join import JoinedFile, RowGroup
 from collector.formats.parquet_pages import Page, data_pages
-from collector.schema.columns import MANIFEST_NAME, Arrays, Column
+from collector.schema.columns import MANIFEST_NAME, Column
 from collector.schema.manifest import Layout
 from collector.schema.records import Part
 from collector.storage import codecs, encodings

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from collector._types import Arrays
 from collector.dataset.catalog import unknown_column
 from collector.dataset.rows import BatchMemory
 from collector.errors import SchemaError, UsageError
 from collector.load.source import View
 from collector.load.windows import Draw
-from collector.schema.columns import Arrays, Column, merge_columns
+from collector.schema.columns import Column, merge_columns
 from collector.storage.pool import Pool
 
 Transform = Callable[..., Any]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from collector import _checks
+from collector import _args
 from collector.load.windows import Draw, Runs, Windows
 
 _CHUNK = 4096
@@ -37,7 +37,7 @@ class Epoch:
     drop_last: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "stride", _checks.whole_number("stride", self.stride))
+        object.__setattr__(self, "stride", _args.whole_number("stride", self.stride))
 
     def sample(
         self, windows: Windows, count: int, rng: np.random.Generator, state: Any

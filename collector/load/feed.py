@@ -7,11 +7,11 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from collector import _args
+from collector._types import StorageOptions
 from collector.dataset.dataset import Dataset
 from collector.errors import CollectorWarning, TimedOutError, UsageError
-from collector.load import arguments
 from collector.load.source import Rules, Source, View
-from collector.storage.folder import StorageOptions
 
 _FOLLOW_SECONDS = 1.0
 _FOLLOW_TIMEOUT = 60.0
@@ -33,7 +33,7 @@ def mixture(data: Any, weights: Any) -> tuple[list[Any], tuple[float, ...]]:
         if isinstance(data, dict):
             raise UsageError("To mix datasets, pass a list of them and weights=, not a dict.")
         return members if len(members) == 1 else [members], (1.0,)
-    weights = arguments.shares("weights", weights)
+    weights = _args.shares("weights", weights)
     if len(weights) != len(members):
         raise UsageError(
             f"weights must have one number for each of the {len(members)} datasets, got "
@@ -55,10 +55,10 @@ class Feed:
         storage_options: StorageOptions,
     ) -> None:
         self.follows = follow is not False
-        self._interval = None if isinstance(follow, bool) else arguments.number("follow", follow)
+        self._interval = None if isinstance(follow, bool) else _args.number("follow", follow)
         if timeout is None:
             timeout = _FOLLOW_TIMEOUT if self.follows else 0
-        self.timeout = arguments.number("timeout", timeout)
+        self.timeout = _args.number("timeout", timeout)
         self.sources = [Source(member, rules, columns, storage_options) for member in members]
         for source in self.sources:
             source.open(missing_ok=self.timeout > 0)

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from collector import _checks
-from collector.load import arguments
+from collector import _args
 from collector.load.windows import Draw, Runs, Windows, below
 
 
@@ -19,7 +18,7 @@ class Independent:
     end_weight: int = 1
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "end_weight", _checks.whole_number("end_weight", self.end_weight))
+        object.__setattr__(self, "end_weight", _args.whole_number("end_weight", self.end_weight))
 
     def _tickets(self, windows: Windows) -> Runs:
         return windows.cached(("tickets", self.end_weight), self._count_tickets)
@@ -72,7 +71,7 @@ class Recent(Independent):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "shares", arguments.shares("shares", self.shares))
+        object.__setattr__(self, "shares", _args.shares("shares", self.shares))
 
     def sample(self, windows: Windows, count: int, rng: np.random.Generator, state: Any) -> Draw:
         shares, begins, sizes = windows.cached(self, self._groups)

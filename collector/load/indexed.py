@@ -7,19 +7,17 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from collector import _checks
+from collector import _args
+from collector._types import Arrays, StorageOptions
 from collector.dataset.dataset import Dataset
 from collector.dataset.listing import Sources
 from collector.dataset.rows import BatchMemory
 from collector.errors import CollectorError, NotFoundError, OutOfRangeError, UsageError
-from collector.load import arguments
 from collector.load.batches import Reader, Transform, Transforms, choose_columns
 from collector.load.epoch import strided_counts
 from collector.load.feed import Feed, mixture
 from collector.load.source import Rules, View
-from collector.load.windows import Draw, Pad, Runs
-from collector.schema.columns import Arrays
-from collector.storage.folder import StorageOptions
+from collector.load.windows import Draw, Pad, Runs, padding
 from collector.storage.pool import SERIAL
 
 
@@ -43,15 +41,15 @@ class IndexedWindows:
         indices: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
-        self._stride = _checks.whole_number("stride", stride)
-        self._seed = arguments.optional("seed", seed, 0)
+        self._stride = _args.whole_number("stride", stride)
+        self._seed = _args.optional_whole_number("seed", seed, 0)
         self._transforms, self._indices = Transforms(transform), bool(indices)
         rules = Rules(
-            _checks.whole_number("length", length),
-            arguments.padding(pad),
-            arguments.optional("capacity", capacity, 1),
+            _args.whole_number("length", length),
+            padding(pad),
+            _args.optional_whole_number("capacity", capacity, 1),
         )
-        names = None if columns is None else _checks.names("columns", columns)
+        names = None if columns is None else _args.names("columns", columns)
         feed = Feed(mixture(data, None)[0], rules, names, False, 0, storage_options)
         (self._source,), (view,) = feed.sources, feed.views()
         self._columns = choose_columns([view], [self._source.where], names)

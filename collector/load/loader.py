@@ -10,12 +10,13 @@ from typing import Any
 
 import cloudpickle
 
-from collector import _checks, _fork
+from collector import _args, _fork
+from collector._types import StorageOptions
 from collector.dataset.dataset import Dataset
 from collector.dataset.listing import Sources
 from collector.dataset.rows import BatchMemory
 from collector.errors import CollectorError, CollectorWarning, UsageError
-from collector.load import arguments, checkpoint
+from collector.load import checkpoint
 from collector.load.batches import Reader, Transform, Transforms, choose_columns
 from collector.load.drawing import Cursor, Drawer, as_sampler
 from collector.load.epoch import Epoch
@@ -25,9 +26,8 @@ from collector.load.prefetch import Prefetcher, default_depth
 from collector.load.prioritized import Priorities, Prioritized, checked_update
 from collector.load.source import Rules
 from collector.load.stream import Stream
-from collector.load.windows import Pad, Sampler
+from collector.load.windows import Pad, Sampler, padding
 from collector.load.written import Written
-from collector.storage.folder import StorageOptions
 from collector.storage.pool import Pool, computing_threads
 
 
@@ -80,19 +80,19 @@ class SequenceLoader:
         prefetch: int | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        self._batch_size = _checks.whole_number("batch_size", batch_size)
+        self._batch_size = _args.whole_number("batch_size", batch_size)
         self._sampler = as_sampler(sampler)
         self._rules = Rules(
-            _checks.whole_number("length", length),
-            arguments.padding(pad),
-            arguments.optional("capacity", capacity, 1),
+            _args.whole_number("length", length),
+            padding(pad),
+            _args.optional_whole_number("capacity", capacity, 1),
             bool(getattr(self._sampler, "crosses_episodes", False)),
-            *arguments.place("rank", rank, "world_size", world_size),
+            *_args.place("rank", rank, "world_size", world_size),
         )
-        self._given_seed = arguments.optional("seed", seed, 0)
-        self._threads = arguments.optional("threads", threads, 1)
-        self._prefetch = arguments.optional("prefetch", prefetch, 0)
-        self._names = None if columns is None else _checks.names("columns", columns)
+        self._given_seed = _args.optional_whole_number("seed", seed, 0)
+        self._threads = _args.optional_whole_number("threads", threads, 1)
+        self._prefetch = _args.optional_whole_number("prefetch", prefetch, 0)
+        self._names = None if columns is None else _args.names("columns", columns)
         self._transforms, self._indices = Transforms(transform), bool(indices)
         members, self._weights = mixture(data, weights)
         if isinstance(self._sampler, Stream):
@@ -272,7 +272,7 @@ class SequenceLoader:
 
         Workers divide this rank as ranks divide the world. `collector.torch` needs no such call.
         """
-        index, count = arguments.place("index", index, "count", count)
+        index, count = _args.place("index", index, "count", count)
         rules = self._rules
         worker = object.__new__(type(self))
         vars(worker).update(self._settings())

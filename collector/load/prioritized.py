@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from collector import _checks
+from collector import _args
 from collector.errors import UsageError
-from collector.load import arguments
 from collector.load.sumtree import UNSET, SumTree
 from collector.load.windows import Draw, Windows
 
@@ -132,15 +131,15 @@ class Prioritized:
     )
 
     def __post_init__(self) -> None:
-        self.alpha = arguments.number("alpha", self.alpha, 2)
-        self.beta = arguments.number("beta", self.beta, 1)
-        self.epsilon = arguments.number("epsilon", self.epsilon, 1e30)
+        self.alpha = _args.number("alpha", self.alpha, 2)
+        self.beta = _args.number("beta", self.beta, 1)
+        self.epsilon = _args.number("epsilon", self.epsilon, 1e30)
         if self.epsilon < 1e-30:
             raise UsageError(
                 f"epsilon must be above 0, so that every window can be drawn, got {self.epsilon}."
             )
         if self.anneal_batches is not None:
-            self.anneal_batches = _checks.whole_number("anneal_batches", self.anneal_batches)
+            self.anneal_batches = _args.whole_number("anneal_batches", self.anneal_batches)
 
     def sample(self, windows: Windows, count: int, rng: np.random.Generator, state: Any) -> Draw:
         episode, row, keys, values = self._priorities.draw(windows, count, rng)
@@ -162,8 +161,8 @@ def checked_update(batch: Any, priorities: Any) -> tuple[np.ndarray, np.ndarray]
                 f"update_priorities needs the batch's {KEY!r}. Keep it through your transforms."
             )
         batch = batch[KEY]
-    keys = arguments.as_numpy(KEY, batch)
-    values = arguments.as_numpy("priorities", priorities)
+    keys = _args.as_numpy(KEY, batch)
+    values = _args.as_numpy("priorities", priorities)
     if keys.dtype.kind not in "iu":
         raise UsageError(f"{KEY} must hold the integers that the batch had, got {keys.dtype}.")
     if values.shape != keys.shape or values.dtype.kind not in "biuf":

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from collector._types import StorageOptions
 from collector.dataset.dataset import Dataset
 from collector.dataset.listing import Sources, find_sources
 from collector.dataset.snapshot import Snapshot
 from collector.errors import CollectorError, NotFoundError
 from collector.load.windows import Pad, Windows
-from collector.storage.folder import StorageOptions
 
 
 class Rules(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from collector import _checks
+from collector import _args
 from collector.errors import UsageError
 from collector.load.windows import Draw, Runs, Windows, below
 
@@ -33,9 +33,9 @@ class Stream:
     restart_every: int | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "overlap", _checks.whole_number("overlap", self.overlap, 0))
+        object.__setattr__(self, "overlap", _args.whole_number("overlap", self.overlap, 0))
         if self.restart_every is not None:
-            every = _checks.whole_number("restart_every", self.restart_every)
+            every = _args.whole_number("restart_every", self.restart_every)
             object.__setattr__(self, "restart_every", every)
 
     def sample(self, windows: Windows, count: int, rng: np.random.Generator, state: Any) -> Draw:

@@ -7,8 +7,16 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from collector.errors import UsageError
+
 Pad = bool | Literal["before", "after", "both"]
 Value = TypeVar("Value")
+
+
+def padding(value: Any) -> Pad:
+    if isinstance(value, bool) or (isinstance(value, str) and value in ("before", "after", "both")):
+        return value  # type: ignore[return-value]
+    raise UsageError(f'pad must be False, True, "before", "after" or "both", got {value!r}.')
 
 
 @dataclass(frozen=True, eq=False)

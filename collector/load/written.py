@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from collector import _args
+from collector._types import Arrays
 from collector.errors import SchemaError, UsageError
-from collector.load import arguments
 from collector.load.windows import Windows
-from collector.schema.columns import FLAGS, NEVER_STORED, Arrays, Column
+from collector.schema.columns import FLAGS, NEVER_STORED, Column
 
 _PAGE_ROWS = 64
 #: The values of `_PAGE_ROWS` rows, and which of them have been written.
@@ -63,13 +64,13 @@ class Written:
             raise UsageError(
                 f'write_back takes a dict such as {{"latent": array}}, got {type(values).__name__}.'
             )
-        ids, steps = np.asarray(batch["episode_id"]), arguments.as_numpy("step", batch["step"])
+        ids, steps = np.asarray(batch["episode_id"]), _args.as_numpy("step", batch["step"])
         if ids.shape != steps.shape or steps.dtype.kind not in "iu":
             raise UsageError(
                 f"'episode_id' is {ids.shape} and 'step' is {steps.dtype} {steps.shape}, but they "
                 f"must name the same rows. Slice both alike."
             )
-        arrays = {name: arguments.as_numpy(name, value) for name, value in values.items()}
+        arrays = {name: _args.as_numpy(name, value) for name, value in values.items()}
         known = {column.name: column for column in stored} | self.columns
         columns = [_fitting(name, array, steps.shape, known) for name, array in arrays.items()]
         runs = [r for r in _runs(ids, steps) if any(r[0][0] in w.positions for w in offered)]

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy import float64, int64, ndarray  # Looking these up in `np` on every step is measurable.
 
-from collector import _checks, _fork
-from collector.dataset.draft import Chunk
-from collector.dataset.publisher import DEFAULT_PART_BYTES, Publisher
+from collector import _args, _fork
+from collector.dataset.write.draft import Chunk
+from collector.dataset.write.publisher import DEFAULT_PART_BYTES, Publisher
 from collector.errors import SchemaError, UsageError
 from collector.record.callback import OnEpisode, call_back, wants_record
 from collector.record.exiting import finish_at_exit
@@ -55,7 +55,7 @@ class EpisodeBuffer:
         self._layout, self._publisher, self._environment = layout, publisher, environment
         self._on_episode, self._keep_partial = on_episode, keep_partial
         self._wants_record = wants_record(on_episode)
-        self._part_bytes = _checks.whole_number("part_bytes", part_bytes)
+        self._part_bytes = _args.whole_number("part_bytes", part_bytes)
         tracks = self.tracks = TrackSet(layout, publisher)
         self._observation, self._action = tracks.observation, tracks.action
         self._reward, self._tracks = tracks.reward, tracks.all

@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from collector.dataset.draft import Chunk
+from collector._types import Arrays
+from collector.dataset.write.draft import Chunk
 from collector.errors import UsageError
 from collector.schema import records
-from collector.schema.columns import Arrays, filler
+from collector.schema.columns import filler
 
 OnEpisode = Callable[..., object]
 

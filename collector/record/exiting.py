@@ -5,7 +5,7 @@ import sys
 import weakref
 from typing import Protocol
 
-import collector.dataset.publisher  # noqa: F401  (its handler must be registered first)
+import collector.dataset.write.publisher  # noqa: F401  (its handler must be registered first)
 
 
 class _Finishing(Protocol):

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from collector import _checks
+from collector import _args
 from collector.errors import SchemaError
 from collector.schema import spaces
 from collector.schema.columns import FLAG_COLUMNS, FLAGS, RESERVED, Column, check_columns
@@ -85,9 +85,9 @@ class RowLayout:
         dtypes: Mapping[str, Any] | None = None,
         exclude: Iterable[str] = (),
     ) -> None:
-        self.info_keys = _checks.names("info_keys", info_keys)
+        self.info_keys = _args.names("info_keys", info_keys)
         self.dtypes = chosen_dtypes(dtypes)
-        excluded = frozenset(_checks.names("exclude", exclude))
+        excluded = frozenset(_args.names("exclude", exclude))
         root = spaces.root_name(observation_space)
         #: Whether observations may hold any of the `ECHOES`.
         self.may_echo = not root

@@ -11,8 +11,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from collector import _checks
-from collector.dataset.publisher import (
+from collector import _args
+from collector._types import PathOrUrl, StorageOptions
+from collector.dataset.write.publisher import (
     DEFAULT_PART_BYTES,
     DEFAULT_SHARD_BYTES,
     QUEUE_BYTES,
@@ -30,7 +31,7 @@ from collector.record.parallel_api import ALL, agent_spaces, folder_name, split_
 from collector.schema import records
 from collector.schema.environment import describe_environment
 from collector.schema.values import as_array, as_metadata
-from collector.storage.folder import Folder, Location, StorageOptions
+from collector.storage.folder import Folder
 
 
 @dataclass
@@ -65,7 +66,7 @@ class CollectParallelDataset:
     def __init__(
         self,
         env: Any,
-        path: Location | Folder | None,
+        path: PathOrUrl | Folder | None,
         format: str | None = None,
         *,
         info_keys: Iterable[str] = (),
@@ -89,13 +90,13 @@ class CollectParallelDataset:
         self.env = env
         wants_record(on_episode)
         self._on_episode, self._keep_partial = on_episode, keep_partial
-        self._shard_bytes = _checks.whole_number("shard_bytes", shard_bytes)
-        self._part_bytes = _checks.whole_number("part_bytes", part_bytes)
-        self._buffer_bytes = _checks.whole_number("buffer_bytes", buffer_bytes)
+        self._shard_bytes = _args.whole_number("shard_bytes", shard_bytes)
+        self._part_bytes = _args.whole_number("part_bytes", part_bytes)
+        self._buffer_bytes = _args.whole_number("buffer_bytes", buffer_bytes)
         self._layout = functools.partial(
             RowLayout,
-            info_keys=_checks.names("info_keys", info_keys),
-            exclude=_checks.names("exclude", exclude),
+            info_keys=_args.names("info_keys", info_keys),
+            exclude=_args.names("exclude", exclude),
             dtypes=dtypes,
         )
         for agent in getattr(env, "possible_agents", None) or ():

@@ -8,13 +8,14 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from collector.dataset.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
+from collector._types import PathOrUrl, StorageOptions
+from collector.dataset.write.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
 from collector.errors import CollectorWarning, UsageError
 from collector.record.buffer import EpisodeBuffer
 from collector.record.callback import OnEpisode
 from collector.record.layout import RowLayout
 from collector.schema.environment import describe_environment
-from collector.storage.folder import Folder, Location, StorageOptions
+from collector.storage.folder import Folder
 
 
 class CollectDataset(gymnasium.Wrapper):
@@ -37,7 +38,7 @@ class CollectDataset(gymnasium.Wrapper):
     def __init__(
         self,
         env: gymnasium.Env,
-        path: Location | Folder | None,
+        path: PathOrUrl | Folder | None,
         format: str | None = None,
         *,
         info_keys: Iterable[str] = (),

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from collector.dataset.publisher import Publisher
+from collector.dataset.write.publisher import Publisher
 from collector.errors import CollectorWarning, SchemaError
 from collector.record.layout import RowLayout
 from collector.record.tracks import Track

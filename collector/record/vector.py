@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from collector.dataset.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
+from collector._types import Arrays, PathOrUrl, StorageOptions
+from collector.dataset.write.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
 from collector.errors import CollectorWarning, SchemaError, UsageError
 from collector.record import vector_api as api
 from collector.record.buffer import DEFAULT_BUFFER_BYTES
@@ -16,9 +17,8 @@ from collector.record.layout import ECHOES, FIRST_ROW, RowLayout
 from collector.record.tracks import as_batch
 from collector.record.vector_cut import scatter
 from collector.record.vector_log import VectorLog
-from collector.schema.columns import Arrays
 from collector.schema.environment import describe_environment
-from collector.storage.folder import Folder, Location, StorageOptions
+from collector.storage.folder import Folder
 
 
 class CollectVectorDataset(VectorWrapper):
@@ -39,7 +39,7 @@ class CollectVectorDataset(VectorWrapper):
     def __init__(
         self,
         envs: VectorEnv,
-        path: Location | Folder | None,
+        path: PathOrUrl | Folder | None,
         format: str | None = None,
         *,
         autoreset_mode: AutoresetMode | str | None = None,

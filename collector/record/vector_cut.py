@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collector.dataset.draft import Chunk
+from collector._types import Arrays
+from collector.dataset.write.draft import Chunk
 from collector.record.buffer import new_ids
 from collector.schema import records
-from collector.schema.columns import Arrays, Column, filler
+from collector.schema.columns import Column, filler
 from collector.schema.environment import Environment
 from collector.schema.records import Part
 

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from collector import _checks, _fork
-from collector.dataset.publisher import Publisher
+from collector import _args, _fork
+from collector._types import Arrays
+from collector.dataset.write.publisher import Publisher
 from collector.errors import UsageError
 from collector.record.callback import OnEpisode, call_back, wants_record
 from collector.record.exiting import finish_at_exit
@@ -19,7 +20,6 @@ from collector.record.layout import RowLayout
 from collector.record.tracks import BatchTrack, as_batch
 from collector.record.trackset import TrackSet
 from collector.record.vector_cut import Cut, Head, Log, Note, Rows, Rules
-from collector.schema.columns import Arrays
 from collector.schema.environment import Environment
 from collector.schema.values import as_metadata, flatten
 
@@ -53,8 +53,8 @@ class VectorLog:
     ) -> None:
         self._publisher, self._on_episode = publisher, on_episode
         self._wants_record = wants_record(on_episode)
-        self._part_bytes = _checks.whole_number("part_bytes", part_bytes)
-        self._buffer_bytes = _checks.whole_number("buffer_bytes", buffer_bytes)
+        self._part_bytes = _args.whole_number("part_bytes", part_bytes)
+        self._buffer_bytes = _args.whole_number("buffer_bytes", buffer_bytes)
         self.tracks = TrackSet(layout, publisher, BatchTrack)
         self.everyone = np.arange(count, dtype=np.min_scalar_type(count))
         self.nobody = np.zeros(count, bool)

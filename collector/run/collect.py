@@ -8,8 +8,9 @@ from typing import Any
 
 import gymnasium
 
-from collector import _checks
-from collector.dataset.publisher import (
+from collector import _args
+from collector._types import PathOrUrl, Progress, StorageOptions
+from collector.dataset.write.publisher import (
     DEFAULT_FLUSH_SECONDS,
     DEFAULT_PART_BYTES,
     DEFAULT_SHARD_BYTES,
@@ -21,13 +22,13 @@ from collector.run.loop import Job
 from collector.run.policy import Policy, policy_name
 from collector.schema.columns import is_action
 from collector.schema.values import as_metadata, chosen_dtypes
-from collector.storage.folder import Folder, Location, StorageOptions
+from collector.storage.folder import Folder
 from collector.storage.locate import locate
 
 
 def collect(
     env: str | Callable[..., gymnasium.Env],
-    path: Location | Folder,
+    path: PathOrUrl | Folder,
     format: str | None = None,
     *,
     episodes: int | None = None,
@@ -42,7 +43,7 @@ def collect(
     ray: str | None = None,
     ray_options: Mapping[str, Any] | None = None,
     background: bool = False,
-    progress: _checks.Progress | None = None,
+    progress: Progress | None = None,
     tags: Mapping[str, Any] | None = None,
     info_keys: Iterable[str] = (),
     exclude: Iterable[str] = (),
@@ -101,17 +102,17 @@ def collect(
     job = Job(
         env=env,
         env_options=dict(env_options or {}),
-        envs=_checks.whole_number("envs", envs),
+        envs=_args.whole_number("envs", envs),
         batched=batched,
         noise=float(noise),
         tags=as_metadata(tags or {}),
-        episodes=None if episodes is None else _checks.whole_number("episodes", episodes),
-        steps=None if steps is None else _checks.whole_number("steps", steps),
+        episodes=None if episodes is None else _args.whole_number("episodes", episodes),
+        steps=None if steps is None else _args.whole_number("steps", steps),
         folder=locate(path, storage_options),
-        part_bytes=_checks.whole_number("part_bytes", part_bytes),
+        part_bytes=_args.whole_number("part_bytes", part_bytes),
         layout={
-            "info_keys": _checks.names("info_keys", info_keys),
-            "exclude": _checks.names("exclude", exclude),
+            "info_keys": _args.names("info_keys", info_keys),
+            "exclude": _args.names("exclude", exclude),
             "dtypes": dtypes,
         },
         publishing={
@@ -122,7 +123,7 @@ def collect(
         },
     )
     seed = int.from_bytes(os.urandom(4), "big") if seed is None else seed
-    collection = Collection(job, _checks.whole_number("seed", seed, 0), progress)
+    collection = Collection(job, _args.whole_number("seed", seed, 0), progress)
     if workers is None and ray is None and not background and not ray_options:
         collection._run_here(policy)
     else:

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from collector._checks import Progress
+from collector._types import Progress
 from collector.errors import UsageError
 from collector.run.dispatch import Dispatcher, PackedPolicy
 from collector.run.loop import Job, Loop, Totals

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
-from collector.dataset.draft import Chunk
-from collector.dataset.publisher import Publisher
+from collector.dataset.write.draft import Chunk
+from collector.dataset.write.publisher import Publisher
 from collector.envs.factory import make
 from collector.errors import UsageError
 from collector.record.buffer import EpisodeBuffer

@@ -11,7 +11,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from collector._checks import Progress, counted
+from collector._args import counted
+from collector._types import Arrays, Progress, StorageOptions
 from collector.dataset.dataset import Dataset
 from collector.dataset.entries import Entry
 from collector.dataset.listing import Sources
@@ -19,11 +20,10 @@ from collector.dataset.reading import row_ranges, stream_cache
 from collector.errors import CollectorError, UsageError
 from collector.run.rebuild import Builder, describe_failure
 from collector.schema import spaces
-from collector.schema.columns import HAS_OBSERVATION, Arrays, Column, is_action, is_observation
+from collector.schema.columns import HAS_OBSERVATION, Column, is_action, is_observation
 from collector.schema.environment import Environment
 from collector.schema.records import Part
 from collector.schema.values import as_array, flatten
-from collector.storage.folder import StorageOptions
 
 _PIECE_BYTES = 2**23
 _LISTED = 10

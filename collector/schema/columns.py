@@ -9,8 +9,6 @@ import numpy as np
 
 from collector.errors import SchemaError
 
-Arrays = dict[str, np.ndarray]
-
 TEXT = np.dtype("U")
 DTYPES: dict[str, np.dtype] = {
     name: np.dtype(name)

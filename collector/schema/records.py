@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collector.schema.columns import Arrays
+from collector._types import Arrays
 from collector.schema.environment import Environment
 
 EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)

@@ -1,14 +1,11 @@
 """A folder of immutable files, on a local disk or in an object store."""
 
 import contextlib
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, BinaryIO
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
 
 Buffer = bytes | bytearray | memoryview
-Location = str | os.PathLike[str]
-StorageOptions = Mapping[str, Any] | None
 
 
 class Folder(ABC):

@@ -5,8 +5,9 @@ import os
 import re
 from collections.abc import Callable
 
+from collector._types import PathOrUrl, StorageOptions
 from collector.errors import UsageError
-from collector.storage.folder import Folder, Location, StorageOptions
+from collector.storage.folder import Folder
 from collector.storage.local import LocalFolder
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::.*://)")
@@ -23,7 +24,7 @@ def _close_connections() -> None:
         close()
 
 
-def locate(location: Location | Folder, storage_options: StorageOptions = None) -> Folder:
+def locate(location: PathOrUrl | Folder, storage_options: StorageOptions = None) -> Folder:
     """Return the folder at a path or an fsspec URL, without touching it."""
     if isinstance(location, Folder):
         return location
@@ -37,7 +38,7 @@ def locate(location: Location | Folder, storage_options: StorageOptions = None) 
     return RemoteFolder(path, storage_options)
 
 
-def locate_file(location: Location, storage_options: StorageOptions = None) -> tuple[Folder, str]:
+def locate_file(location: PathOrUrl, storage_options: StorageOptions = None) -> tuple[Folder, str]:
     """Return the folder that a file is in, and the file's name."""
     path = _as_text(location)
     if not _URL.match(path):
@@ -55,7 +56,7 @@ def locate_file(location: Location, storage_options: StorageOptions = None) -> t
     return locate(f"{start}{parent}{chain or ''}{query}", storage_options), name
 
 
-def _as_text(location: Location) -> str:
+def _as_text(location: PathOrUrl) -> str:
     if not isinstance(location, str | os.PathLike):
         raise UsageError(f"Expected a path or a URL, got a {type(location).__name__}.")
     path = os.fsdecode(location)

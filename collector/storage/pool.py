@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from collector import _checks, _fork
+from collector import _args, _fork
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 def computing_threads() -> int:
     """How many threads are worth using for work that never waits."""
-    return min(_checks.usable_cores(), 8)
+    return min(_args.usable_cores(), 8)
 
 
 class Pool:

@@ -13,8 +13,9 @@ from urllib.parse import parse_qsl, unquote
 
 import fsspec
 
-from collector import _checks, _fork
+from collector import _args, _fork
 from collector._optional import require
+from collector._types import StorageOptions
 from collector.errors import (
     CollectorError,
     MissingDependencyError,
@@ -24,7 +25,7 @@ from collector.errors import (
 )
 from collector.storage import redaction
 from collector.storage.disk_cache import PAGE_BYTES, SET_BYTES, DiskCache
-from collector.storage.folder import Buffer, Folder, StorageOptions
+from collector.storage.folder import Buffer, Folder
 from collector.storage.remote_file import Piece, Pieces, RemoteFile, garbage_guard, opening
 from collector.storage.retries import Retrier, TransientError
 from collector.storage.s3 import S3Store
@@ -65,7 +66,7 @@ class _Server:
                 f"URLs take. Pass settings and keys in storage_options, or with --storage-option."
             )
         concurrency = options.pop("concurrency", DEFAULT_CONCURRENCY)
-        self.concurrency = _checks.whole_number("The storage option concurrency", concurrency, 2)
+        self.concurrency = _args.whole_number("The storage option concurrency", concurrency, 2)
         self.patience = _seconds(options.pop("retry_seconds", None))
         self.cache = _disk_cache(options)
         self.fetches = 0
@@ -152,7 +153,7 @@ def _disk_cache(options: dict[str, Any]) -> DiskCache | None:
     if not isinstance(folder, str | os.PathLike) or not folder or "://" in os.fsdecode(folder):
         raise UsageError("The storage option disk_cache must name a folder on a local disk.")
     limit = DEFAULT_DISK_CACHE_BYTES if limit is None else limit
-    limit = _checks.whole_number("The storage option disk_cache_bytes", limit, SET_BYTES)
+    limit = _args.whole_number("The storage option disk_cache_bytes", limit, SET_BYTES)
     return DiskCache(os.path.abspath(os.path.expanduser(os.fsdecode(folder))), limit)
 
 

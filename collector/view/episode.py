@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from collector._types import Arrays
 from collector.dataset.dataset import Dataset
 from collector.dataset.entries import Entry
 from collector.dataset.reading import row_ranges, stream_cache
-from collector.schema.columns import Arrays, Column
+from collector.schema.columns import Column
 
 _PIECE_BYTES = 2**23
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from collector import _checks
+from collector import _args
+from collector._types import Progress
 from collector.dataset.dataset import Dataset
 from collector.envs.encoders import GifEncoder, Mp4Encoder
 from collector.errors import OutOfRangeError, StorageError, UsageError
@@ -37,7 +38,7 @@ def write_video(
     every: int | None = None,
     fps: float = 30,
     scale: int | None = None,
-    progress: _checks.Progress | None = None,
+    progress: Progress | None = None,
 ) -> int:
     """Write rows of an episode in the format that the name `out` ends in; return their number.
 
@@ -95,7 +96,7 @@ def _rows(
         )
     if every is None and kind == ".png" and stop - start > SHEET_FRAMES:
         return np.linspace(start, stop - 1, SHEET_FRAMES).round().astype(int).tolist()
-    return range(start, stop, _checks.whole_number("--every", 1 if every is None else every))
+    return range(start, stop, _args.whole_number("--every", 1 if every is None else every))
 
 
 def _pictures(data: Dataset, episode: Episode, names: Sequence[str]) -> list[Picture]:
@@ -128,7 +129,7 @@ class _Screen:
         widths = [picture.size[1] * (tallest // picture.size[0]) for picture in pictures]
         if scale is None:
             scale = max(1, min(math.ceil(_LEAST_HEIGHT[kind] / tallest), 2048 // sum(widths)))
-        scale = _checks.whole_number("--scale", scale)
+        scale = _args.whole_number("--scale", scale)
         self._factors = [scale * (tallest // picture.size[0]) for picture in pictures]
         self.height = scale * tallest
         self.width = scale * sum(widths) + _GAP * (len(pictures) - 1)
@@ -139,9 +140,7 @@ class _Screen:
                 f"pixels. Lower --scale, or choose pictures with --column."
             )
 
-    def frames(
-        self, rows: Sequence[int], progress: _checks.Progress | None
-    ) -> Iterator[np.ndarray]:
+    def frames(self, rows: Sequence[int], progress: Progress | None) -> Iterator[np.ndarray]:
         levels = [picture.levels(self._episode) for picture in self._pictures]
         for done, values in enumerate(self._values(rows), 1):
             frame = np.full(self.shape, _BACKGROUND, np.uint8)

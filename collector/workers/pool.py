@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from collector import _checks
+from collector import _args
 from collector.errors import UsageError, WorkerError
 from collector.storage.folder import Folder
 from collector.workers.crew import Answer, Crew, State
@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.2
 def open_crew(
     workers: int | None, ray: str | None, ray_options: Mapping[str, Any] | None = None
 ) -> Crew:
-    workers = None if workers is None else _checks.whole_number("workers", workers)
+    workers = None if workers is None else _args.whole_number("workers", workers)
     if ray is not None:
         from collector.workers.actors import RayCrew
 

@@ -15,7 +15,7 @@ import threading
 import time
 from multiprocessing.connection import Connection
 
-from collector import _checks
+from collector import _args
 from collector.workers.crew import THREAD_VARIABLES, Crew, State, serve
 
 _BOOTSTRAP = (
@@ -35,7 +35,7 @@ class ProcessCrew(Crew):
 
     def _start(self, worker: int) -> None:
         ours, theirs = multiprocessing.Pipe()
-        threads = str(max(1, _checks.usable_cores() // self.size))
+        threads = str(max(1, _args.usable_cores() // self.size))
         paths = json.dumps([os.fspath(path) for path in sys.path])
         with theirs:
             # In a session of its own, it leaves Ctrl-C to the parent, which ends it in good order.

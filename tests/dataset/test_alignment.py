@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import collector
-from collector.dataset.alignment import check_alignment, check_dataset_alignment
+from collector.dataset.maintain.alignment import check_alignment, check_dataset_alignment
 from collector.errors import SchemaError, UsageError
 
 

@@ -8,7 +8,7 @@ from toys import assert_same, make_episode, marks
 
 import collector
 from collector import Dataset, SchemaError, UsageError, Writer
-from collector.dataset import target
+from collector.dataset.write import admission
 
 
 def test_the_record_keeps_what_was_given(tmp_path, format):
@@ -160,7 +160,7 @@ def test_a_full_shard_is_published_without_a_flush(tmp_path, format):
 
 
 def test_very_many_npz_files_get_a_hint(tmp_path, monkeypatch):
-    monkeypatch.setattr(target, "MANY_FILES", 3)
+    monkeypatch.setattr(admission, "MANY_FILES", 3)
     with Writer(tmp_path) as writer, pytest.warns(collector.CollectorWarning, match="parquet"):
         for _ in range(4):
             writer.write(make_episode())

@@ -14,7 +14,7 @@ import s3_server
 from toys import Counter, assert_same, make_episode, marks, play
 
 import collector
-from collector.dataset import publisher
+from collector.dataset.write import publisher
 from collector.errors import CollectorWarning, StorageError
 from collector.storage import remote, retries
 from collector.storage.locate import locate

@@ -7,7 +7,7 @@ from datetime import timedelta
 import numpy as np
 from gymnasium import spaces
 
-from collector._checks import whole_number
+from collector._args import whole_number
 from collector.errors import ConversionError, UsageError
 from collector.exchange.export.base import last_only
 from collector.exchange.export.npz import NpzExporter, created

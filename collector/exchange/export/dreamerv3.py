@@ -6,11 +6,11 @@ from datetime import timedelta
 
 import numpy as np
 
+from collector._types import Arrays
 from collector.exchange.export.base import last_only
 from collector.exchange.export.npz import HELD_BYTES, NpzExporter, created
 from collector.exchange.rows import Columns, join, view, zeros
 from collector.exchange.source import CUT_SHORT, Episode
-from collector.schema.columns import Arrays
 
 CHUNK_ROWS = 1024
 _DIGITS = string.digits + string.ascii_letters

@@ -11,13 +11,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from collector._types import Arrays
 from collector.errors import ConversionError, UsageError
 from collector.exchange.export import lerobot_tables as tables
 from collector.exchange.export import states
 from collector.exchange.export.base import Exporter, has_final_observation, last_only
 from collector.exchange.rows import BLOCK_BYTES, Columns, row_bytes, view
 from collector.exchange.source import Episode, left_out
-from collector.schema.columns import DTYPES, Arrays, Column
+from collector.schema.columns import DTYPES, Column
 
 DEFAULT_FPS = 30
 _FILES_PER_CHUNK = 1000

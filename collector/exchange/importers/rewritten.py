@@ -8,7 +8,7 @@ from datetime import datetime
 
 import numpy as np
 
-from collector.dataset.integrity import check_bytes, compare_with_stock
+from collector.dataset.maintain.integrity import check_bytes, compare_with_stock
 from collector.errors import ConversionError, CorruptShardError, NotFoundError
 from collector.exchange.containers.arrays import Arrays, OpenFiles
 from collector.exchange.containers.arrow import open_arrow

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from collector import _checks
+from collector import _args
 from collector.dataset.entries import Entry, entries_of
 from collector.dataset.listing import try_open
+from collector.dataset.maintain.rewriting import replace
 from collector.dataset.reading import row_ranges, stream_cache
-from collector.dataset.rewriting import replace
 from collector.errors import CorruptShardError
 from collector.formats.shard import Shard, empty_rows
 from collector.schema.columns import FLAGS
@@ -33,7 +33,7 @@ class Quarantined(NamedTuple):
                 f"saved; `collector convert` imports it if its own library still reads it."
             )
         lost = f"lost {len(self.lost):,}: {', '.join(self.lost)}" if self.lost else "lost none"
-        saved = _checks.counted(len(self.saved), "episode")
+        saved = _args.counted(len(self.saved), "episode")
         return f"Moved {self.path} to {self.moved_to}. Saved {saved}, {lost}."
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from collector._checks import whole_number
+from collector._args import whole_number
 from collector.errors import SchemaError
 from collector.schema.columns import FLAGS, HAS_OBSERVATION, is_action, is_observation
 

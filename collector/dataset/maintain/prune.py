@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from collector import _checks
+from collector import _args
+from collector._types import PathOrUrl, StorageOptions
 from collector.dataset import marker
 from collector.dataset.entries import Entry, parts_by_id
-from collector.dataset.rewriting import delete_episodes, housekeeping, sound_scan
+from collector.dataset.maintain.rewriting import delete_episodes, housekeeping, sound_scan
 from collector.errors import NotFoundError, UsageError
 from collector.schema.records import EpisodeRecord, Part
-from collector.storage.folder import Location, StorageOptions
 from collector.storage.locate import locate
 
 
@@ -24,16 +24,16 @@ class PruneReport:
     dry_run: bool
 
     def __str__(self) -> str:
-        steps = _checks.counted(sum(record.steps for record in self.deleted), "step")
+        steps = _args.counted(sum(record.steps for record in self.deleted), "step")
         return (
             f"{'Would delete' if self.dry_run else 'Deleted'} "
-            f"{_checks.counted(len(self.deleted), 'episode')} ({steps}), keeping "
-            f"{self.kept_episodes:,} ({_checks.counted(self.kept_steps, 'step')})."
+            f"{_args.counted(len(self.deleted), 'episode')} ({steps}), keeping "
+            f"{self.kept_episodes:,} ({_args.counted(self.kept_steps, 'step')})."
         )
 
 
 def prune(
-    path: Location,
+    path: PathOrUrl,
     *,
     keep_steps: int | None = None,
     ids: Iterable[str] | None = None,
@@ -47,9 +47,9 @@ def prune(
     """
     if (keep_steps is None) == (ids is None):
         raise UsageError("Say what to prune with either keep_steps (--keep-steps) or ids (--id).")
-    named = frozenset(_checks.names("ids", ids or ()))
+    named = frozenset(_args.names("ids", ids or ()))
     if keep_steps is not None:
-        keep_steps = _checks.whole_number("keep_steps", keep_steps, 0)
+        keep_steps = _args.whole_number("keep_steps", keep_steps, 0)
     folder = locate(path, storage_options)
     access = contextlib.nullcontext(sound_scan(folder)) if dry_run else housekeeping(folder)
     with access as found:

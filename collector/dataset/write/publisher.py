@@ -13,14 +13,15 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from collector import _checks, _fork
-from collector.dataset import target
-from collector.dataset.draft import Chunk, Draft
+from collector import _args, _fork
+from collector._types import PathOrUrl, StorageOptions
+from collector.dataset.write import admission
+from collector.dataset.write.draft import Chunk, Draft
 from collector.errors import UsageError
 from collector.formats.base import BuildOptions
 from collector.formats.registry import format_named
 from collector.schema.columns import Column
-from collector.storage.folder import Folder, Location, StorageOptions
+from collector.storage.folder import Folder
 from collector.storage.locate import locate
 from collector.storage.pool import Pool
 
@@ -52,7 +53,7 @@ class Publisher:
 
     def __init__(
         self,
-        path: Location | Folder,
+        path: PathOrUrl | Folder,
         format: str | None = None,
         *,
         compression: str | None = None,
@@ -67,25 +68,25 @@ class Publisher:
         ):
             raise UsageError(f"flush_seconds must be 0 or more seconds, got {flush_seconds!r}.")
         self._flush_seconds = flush_seconds
-        self.shard_bytes = _checks.whole_number("shard_bytes", shard_bytes)
+        self.shard_bytes = _args.whole_number("shard_bytes", shard_bytes)
         self.queue_bytes = QUEUE_BYTES
         if block_rows is not None:
-            block_rows = _checks.whole_number("block_rows", block_rows)
-        threads = min(4, _checks.usable_cores()) if threads is None else threads
-        pool = Pool(_checks.whole_number("threads", threads))
+            block_rows = _args.whole_number("block_rows", block_rows)
+        threads = min(4, _args.usable_cores()) if threads is None else threads
+        pool = Pool(_args.whole_number("threads", threads))
         self.folder = locate(path, storage_options)
         if format is not None:
             format_named(format).codec(compression)
         self.folder.create()
         self.format = (
-            target.existing_format(self.folder) if format is None else format_named(format)
+            admission.existing_format(self.folder) if format is None else format_named(format)
         )
         self.options = BuildOptions(self.format.codec(compression), block_rows, pool)
         self._begin()
 
     def _begin(self) -> None:
         self.format.builder  # noqa: B018  (imports the format's library now, not in mid-episode)
-        self._admission = target.Admission(self.folder)
+        self._admission = admission.Admission(self.folder)
         self._hinted = self.format.many_episodes
         self._after_fork()
         _fork.watch(self)
@@ -166,9 +167,9 @@ class Publisher:
                     if self._failure is not None:
                         self._raise(self._failure)
                     self._wait()
-        if not self._hinted and self._admission.files + self._numbered > target.MANY_FILES:
+        if not self._hinted and self._admission.files + self._numbered > admission.MANY_FILES:
             self._hinted = True
-            target.hint_at_other_formats(self.folder)
+            admission.hint_at_other_formats(self.folder)
 
     def check(self) -> None:
         """Raise a failure of the thread, and let it have the GIL if it has fallen behind.

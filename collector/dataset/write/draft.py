@@ -8,9 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 import orjson
 
+from collector._types import Arrays
 from collector.formats.base import BuildOptions, Run
 from collector.formats.registry import Format
-from collector.schema.columns import FLAG_COLUMNS, Arrays, Column, filler
+from collector.schema.columns import FLAG_COLUMNS, Column, filler
 from collector.schema.manifest import Manifest, encode_manifest
 from collector.schema.records import Part, flag_arrays, new_id
 

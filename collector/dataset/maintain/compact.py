@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from collector import _checks
-from collector.dataset.draft import PART_OVERHEAD
+from collector import _args
+from collector._types import PathOrUrl, Progress, StorageOptions
 from collector.dataset.entries import entries_of
-from collector.dataset.publisher import DEFAULT_SHARD_BYTES
-from collector.dataset.rewriting import codec_of, housekeeping, replace
+from collector.dataset.maintain.rewriting import codec_of, housekeeping, replace
+from collector.dataset.write.draft import PART_OVERHEAD
+from collector.dataset.write.publisher import DEFAULT_SHARD_BYTES
 from collector.errors import UsageError
 from collector.formats.shard import BlockShard, Shard
-from collector.storage.folder import Location, StorageOptions
 from collector.storage.locate import locate
 
 _MANIFEST_BYTES = 2**25
@@ -23,25 +23,25 @@ class CompactReport:
     shards_after: int
 
     def __str__(self) -> str:
-        before = _checks.counted(self.shards_before, "shard")
+        before = _args.counted(self.shards_before, "shard")
         if self.shards_after == self.shards_before:
             return f"Nothing to join: the folder has {before}."
         return f"Joined {before} into {self.shards_after:,}."
 
 
 def compact(
-    path: Location,
+    path: PathOrUrl,
     *,
     shard_bytes: int = DEFAULT_SHARD_BYTES,
     storage_options: StorageOptions = None,
-    progress: _checks.Progress | None = None,
+    progress: Progress | None = None,
 ) -> CompactReport:
     """Join a folder's small shards into shards of up to about `shard_bytes`.
 
     Episodes, ids and order stay the same, also for loaders that are running and after a crash.
     Each shard keeps its format and compression. `progress` counts the new shards.
     """
-    shard_bytes = _checks.whole_number("shard_bytes", shard_bytes)
+    shard_bytes = _args.whole_number("shard_bytes", shard_bytes)
     folder = locate(path, storage_options)
     with housekeeping(folder) as found:
         shards = sorted(found.shards.values(), key=lambda shard: shard.parts[0].created)

@@ -4,12 +4,12 @@ import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from collector import _checks
+from collector import _args
 from collector.dataset import marker
-from collector.dataset.draft import Chunk, Draft
 from collector.dataset.entries import Entry, entries_of
 from collector.dataset.listing import Scan, Source, scan
 from collector.dataset.reading import row_ranges, stream_cache
+from collector.dataset.write.draft import Chunk, Draft
 from collector.formats.base import BuildOptions
 from collector.formats.shard import BlockShard, Shard, empty_rows, finished_rows
 from collector.schema.columns import FLAGS
@@ -33,7 +33,7 @@ def replace(shards: Sequence[Shard], kept: Sequence[Entry]) -> None:
     if kept:
         columns = tuple(column for column in first.columns if column.name not in FLAGS)
         with (
-            contextlib.closing(Pool(min(4, _checks.usable_cores()))) as pool,
+            contextlib.closing(Pool(min(4, _args.usable_cores()))) as pool,
             stream_cache() as cache,
         ):
             draft = Draft(first.format, columns, BuildOptions(codec_of(first), None, pool))

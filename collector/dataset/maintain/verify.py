@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from collector import _checks
+from collector import _args
+from collector._types import Progress, StorageOptions
 from collector.dataset import marker
-from collector.dataset.alignment import Alignment, check_dataset_alignment
 from collector.dataset.dataset import Dataset
 from collector.dataset.entries import Entry, gap_message, join, parts_by_id
-from collector.dataset.integrity import Outcome, check_file
 from collector.dataset.listing import Scan, Source, Sources, find_sources, scan
-from collector.dataset.quarantine import Quarantined, quarantine_shard
+from collector.dataset.maintain.alignment import Alignment, check_dataset_alignment
+from collector.dataset.maintain.integrity import Outcome, check_file
+from collector.dataset.maintain.quarantine import Quarantined, quarantine_shard
 from collector.errors import CorruptShardError, NotFoundError, SchemaError
 from collector.formats.shard import Shard
 from collector.schema.columns import Column, merge_columns
-from collector.storage.folder import StorageOptions
 from collector.storage.pool import Pool
 from collector.workers.pool import open_pool
 
@@ -57,12 +57,12 @@ class VerifyReport:
 
     def __str__(self) -> str:
         count = len(self.problems)
-        verdict = _checks.counted(count, "problem") if count else "ok"
+        verdict = _args.counted(count, "problem") if count else "ok"
         counts = [(self.shards, "shard"), (self.episodes, "episode"), (self.steps, "step")]
         lines = [*map(str, self.problems), *map(str, self.quarantined)]
         if self.alignment is not None and self.alignment.verdict != "shifted":
             lines.append(str(self.alignment))
-        return "\n".join([*lines, f"{verdict}: {', '.join(_checks.counted(*c) for c in counts)}"])
+        return "\n".join([*lines, f"{verdict}: {', '.join(_args.counted(*c) for c in counts)}"])
 
 
 def verify(
@@ -71,7 +71,7 @@ def verify(
     alignment: bool = False,
     quarantine: bool = False,
     storage_options: StorageOptions = None,
-    progress: _checks.Progress | None = None,
+    progress: Progress | None = None,
     workers: int | None = None,
     ray: str | None = None,
 ) -> VerifyReport:
@@ -136,7 +136,7 @@ def _check_files(
     sources: Sequence[Source],
     outcomes: dict[str, Outcome],
     apply: Mapper,
-    progress: _checks.Progress | None,
+    progress: Progress | None,
 ) -> list[Scan]:
     """Add the shards that `outcomes` lacks; again if housekeeping took one away meanwhile."""
     while True:
@@ -152,7 +152,7 @@ def _check_files(
 
 
 def _map_on_threads(function: Callable[[Any], Any], tasks: Sequence[Any]) -> Iterator[Any]:
-    with contextlib.closing(Pool(min(4, _checks.usable_cores()))) as pool:
+    with contextlib.closing(Pool(min(4, _args.usable_cores()))) as pool:
         for future in [pool.submit(function, task) for task in tasks]:
             yield future.result()
 

@@ -9,17 +9,18 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from collector import _checks
-from collector.dataset.draft import Chunk
-from collector.dataset.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
+from collector import _args
+from collector._types import Arrays, PathOrUrl, StorageOptions
 from collector.dataset.reading import row_ranges
+from collector.dataset.write.draft import Chunk
+from collector.dataset.write.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
 from collector.errors import CollectorWarning, SchemaError, UsageError
 from collector.schema import records, spaces
-from collector.schema.columns import DTYPES, FLAGS, Arrays, Column, column_of, is_action
+from collector.schema.columns import DTYPES, FLAGS, Column, column_of, is_action
 from collector.schema.environment import describe_environment
 from collector.schema.records import EpisodeRecord, Part
 from collector.schema.values import as_array, as_metadata, chosen_dtypes, fit, flatten
-from collector.storage.folder import Folder, Location, StorageOptions
+from collector.storage.folder import Folder
 
 
 class Writer:
@@ -43,7 +44,7 @@ class Writer:
 
     def __init__(
         self,
-        path: Location | Folder,
+        path: PathOrUrl | Folder,
         format: str | None = None,
         *,
         compression: str | None = None,
@@ -57,7 +58,7 @@ class Writer:
         action_space: gymnasium.Space | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        self._part_bytes = _checks.whole_number("part_bytes", part_bytes)
+        self._part_bytes = _args.whole_number("part_bytes", part_bytes)
         self._environment = describe_environment(observation_space, action_space)
         leaves = [] if action_space is None else spaces.leaf_columns(action_space, "action")
         self._casts = {"reward": DTYPES["float32"]} | {c.name: c.dtype for c in leaves}
@@ -141,7 +142,7 @@ class Writer:
         pending: list[Arrays] = []
         columns: tuple[Column, ...] = ()
         size = 0
-        for columns, run in self._runs(parts, _checks.names("optional", optional), flags):
+        for columns, run in self._runs(parts, _args.names("optional", optional), flags):
             nbytes = sum(array.nbytes for array in run.values())
             if pending and size + nbytes > self._part_bytes:
                 head = self._submit(head, columns, pending)

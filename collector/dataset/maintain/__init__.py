@@ -1,0 +1,1 @@
+"""Checking and tidying a folder of shards."""
