@@ -21,6 +21,7 @@ import s3fs
 from common import BATCH, LENGTH, Episode, corpus, folder_bytes, report, scratch, write
 
 import collector
+from collector.dataset.dataset import view_of
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 import s3_server  # noqa: E402
@@ -165,10 +166,8 @@ def measure(
         ):
             for _ in range(20):
                 next(loader)
-        snapshot = sets["local"]._snapshot
-        row_bytes = (
-            sum(s.stored_bytes("image") for s in snapshot.space.shards) / snapshot.rows.sum()
-        )
+        index = view_of(sets["local"]).index
+        row_bytes = sum(s.stored_bytes("image") for s in index.shards()) / index.rows.sum()
     local, remote, warm = (float(np.median(rates[name])) for name in ("local", "remote", "cached"))
     report(f"{label}: uncached S3 / local disk", remote / local, at_least=0.5)
     for name, rate in baselines.items():

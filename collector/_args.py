@@ -13,7 +13,7 @@ from collector._types import Array
 from collector.errors import UsageError
 
 
-def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+def whole_number(name: str, value: Any, minimum: int = 1, maximum: float = math.inf) -> int:
     """Return the argument `name` as an int of at least `minimum`. 1e9 counts as whole."""
     try:
         exact = isinstance(value, float) and value.is_integer()
@@ -22,6 +22,8 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
         number = None
     if number is None or number < minimum or isinstance(value, bool):
         raise UsageError(f"{name} must be a whole number of at least {minimum}, got {value!r}.")
+    if number > maximum:
+        raise UsageError(f"{name} may be at most {maximum:,}, got {value!r}.")
     return number
 
 

@@ -8,17 +8,16 @@ import numpy as np
 
 from collector import _args
 from collector._types import Arrays, StorageOptions
-from collector.dataset.catalog import Catalog
-from collector.dataset.dataset import Dataset
-from collector.dataset.entries import Entry
-from collector.dataset.listing import Source, Sources
-from collector.dataset.reading import read_rows, stream_cache
+from collector.dataset.catalog import Catalog, CatalogOptions
+from collector.dataset.dataset import Dataset, view_of
+from collector.dataset.index_view import StoredEpisode
+from collector.dataset.listing import FolderSource, ShardSource, Sources
 from collector.envs.ray_cluster import import_ray, keep_connected
 from collector.errors import NotFoundError, SchemaError, UsageError
 from collector.formats.shard import Shard
 from collector.schema.columns import Column
 from collector.schema.records import EpisodeRecord
-from collector.storage.cache import BlockCache
+from collector.storage.cache import BlockCache, stream_cache
 from collector.workers.pool import check_shared
 
 if TYPE_CHECKING:
@@ -75,8 +74,9 @@ class _Share(NamedTuple):
     """The episodes that begin in one shard: their ids and rows, and the shards that they span."""
 
     episodes: list[tuple[str, int]]
-    shards: list[Source]
-    sources: list[Source]
+    shards: list[ShardSource]
+    sources: list[ShardSource]
+    options: CatalogOptions
     columns: list[Column]
     windows: _Windows | None
     #: Whether any seed of the dataset is too large for the floats that batches use beside nulls.
@@ -93,31 +93,31 @@ def _read(
     names = None if names is None else _args.names("columns", names)
     if not isinstance(data := path, Dataset):
         data = Dataset(data, columns=names, cache_bytes=0, storage_options=storage_options)
-    columns, entries = data._columns(names), data._snapshot.entries
-    sources = list(data._catalog.sources)
+    view = view_of(data)
+    columns, index, sources = view.columns(names), view.index, list(view.catalog.sources)
+    options = view.catalog.options._replace(cache_bytes=0, unfinished_ok=True)
     for source in sources:
         check_shared(source.folder)
-    if not entries:
-        raise UsageError(f"{data._where} holds no episode. Subfolders are not searched.")
+    if not len(index):
+        raise UsageError(f"{view.where} holds no episode. Subfolders are not searched.")
     if windows is None:
         for name in {column.name for column in columns} & {f"record/{key}" for key in _RECORD}:
             raise SchemaError(f"Column {name!r} hides the record. Leave it out with columns=.")
-    elif windows.length > (longest := max(entry.rows for entry in entries)):
+    elif windows.length > (longest := int(index.rows.max())):
         raise UsageError(
             f"No episode has the {windows.length} rows that length asks for; the longest has "
             f"{longest}."
         )
-    by_shard: dict[Shard, list[Entry]] = defaultdict(list)
-    for entry in entries:
-        if windows is None or entry.rows >= windows.length:
-            by_shard[entry.segments[0].shard].append(entry)
-    as_text = any(abs(entry.part.seed or 0) > 2**53 for entry in entries)
+    by_shard: dict[Shard, list[int]] = defaultdict(list)
+    for episode in np.flatnonzero(index.rows >= (windows.length if windows else 0)).tolist():
+        by_shard[index.stretches(episode)[0].shard].append(episode)
+    as_text = any(abs(seed or 0) > 2**53 for seed in index.field("seed"))
     tasks = []
-    for own in by_shard.values():
-        spanned = dict.fromkeys(segment.shard for entry in own for segment in entry.segments)
-        shards = [Source(shard.folder, shard.name) for shard in spanned]
-        episodes = [(entry.part.id, entry.rows) for entry in own]
-        tasks.append(_task(_Share(episodes, shards, sources, columns, windows, as_text)))
+    for positions in by_shard.values():
+        own = index.take(np.array(positions))
+        shards: list[ShardSource] = [FolderSource(s.folder, s.name) for s in own.shards()]
+        episodes = list(zip(own.ids.tolist(), own.rows.tolist(), strict=True))
+        tasks.append(_task(_Share(episodes, shards, sources, options, columns, windows, as_text)))
 
     class Episodes(ray_data.Datasource):  # type: ignore[name-defined]
         def estimate_inmemory_data_size(self) -> int:
@@ -151,27 +151,26 @@ class _Reader:
     def __init__(self, share: _Share, cache: BlockCache) -> None:
         self._share, self._cache = share, cache
         try:
-            self._entries = self._open(share.shards)
+            self._open(share.shards)
         except NotFoundError:
-            self._entries = self._open(share.sources)
+            self._open(share.sources)
 
-    def _open(self, sources: list[Source]) -> dict[str, Entry]:
-        catalog = Catalog(sources, (), 0, False)
-        catalog.refresh()
-        return catalog.entries
+    def _open(self, sources: list[ShardSource]) -> None:
+        self._catalog = Catalog(sources, self._share.options)
+        self._catalog.refresh()
 
-    def entry(self, key: str) -> Entry:
-        if key not in self._entries:
+    def episode(self, key: str) -> StoredEpisode:
+        if (episode := StoredEpisode.find(self._catalog, key)) is None:
             where = ", ".join(map(str, self._share.sources))
             raise NotFoundError(f"Episode {key} is no longer in {where}. Read the folder again.")
-        return self._entries[key]
+        return episode
 
     def read(self, key: str, start: int, stop: int) -> Arrays:
         try:
-            return read_rows(self.entry(key), self._share.columns, start, stop, self._cache)
+            return self.episode(key).read(self._share.columns, start, stop, self._cache)
         except NotFoundError:
-            self._entries = self._open(self._share.sources)
-            return read_rows(self.entry(key), self._share.columns, start, stop, self._cache)
+            self._open(self._share.sources)
+            return self.episode(key).read(self._share.columns, start, stop, self._cache)
 
 
 def _blocks(share: _Share) -> Iterator[Any]:
@@ -201,7 +200,7 @@ def _groups(pieces: Iterable[tuple[Any, int]], budget: int) -> Iterator[list[Any
 
 def _episodes(share: _Share, reader: _Reader) -> Iterator[tuple[Any, int]]:
     for key, rows in share.episodes:
-        yield (reader.read(key, 0, rows), reader.entry(key).part.record()), rows
+        yield (reader.read(key, 0, rows), reader.episode(key).part.record()), rows
 
 
 def _windows(

@@ -11,7 +11,6 @@ from collector.dataset.dataset import Dataset
 from collector.dataset.listing import Sources
 from collector.errors import UsageError
 from collector.load.drawing import Cursor
-from collector.load.epoch import Epoch
 from collector.load.indexed import IndexedWindows
 from collector.load.loader import SequenceLoader
 
@@ -60,7 +59,7 @@ class SequenceDataset(torch.utils.data.IterableDataset):
             self._join(worker.id, worker.num_workers)
         else:
             self._passes[_LATEST] = 0
-            if isinstance(self.loader._sampler, Epoch) and self._loaded_in is None:
+            if self.loader._hooks.count_batches and self._loaded_in is None:
                 self._restart_if_begun()
         self._loaded_in = None
         return map(_as_tensors, self.loader)

@@ -28,6 +28,7 @@ else:
 
 with _instrumented:
     import collector
+    from collector.dataset.dataset import view_of
     from collector.dataset.summary import summarize
     from collector.formats import locator
     from collector.formats.parquet_pages import data_pages
@@ -64,7 +65,7 @@ def read_everything(name, content):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         data = collector.Dataset(OneFile(name, content))
-        _ = data.schema.observation_space, data.schema.action_space, summarize(data._snapshot)
+        _ = data.schema.observation_space, data.schema.action_space, summarize(view_of(data).index)
         episodes = list(data)
     for record, episode in zip(data.records, episodes, strict=True):
         assert {len(rows) for rows in episode.values()} == {record.steps + 1}

@@ -28,6 +28,7 @@ from toys import assert_same, make_episode
 import collector
 from collector import CollectorWarning, Dataset, UsageError, WorkerError, collect
 from collector.cli.main import main
+from collector.dataset.dataset import view_of
 from collector.envs import make_vector, ray_cluster
 from collector.workers import actors
 from collector.workers.pool import open_pool
@@ -183,7 +184,7 @@ def episodes(tmp_path):
         writer.write(written[3])
     with collector.Writer(tmp_path, "hdf5", part_bytes=5000, shard_bytes=5000) as writer:
         writer.write(written[4])
-    assert len(Dataset(tmp_path)._snapshot.entries[4].segments) > 1
+    assert len(view_of(Dataset(tmp_path)).index.stretches(4)) > 1
     return dict(zip([record.id for record in Dataset(tmp_path).records], written, strict=True))
 
 

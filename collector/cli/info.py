@@ -5,7 +5,7 @@ import json
 
 from collector.cli import options
 from collector.dataset import summary
-from collector.dataset.dataset import Dataset
+from collector.dataset.dataset import Dataset, view_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,12 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     data = Dataset(args.path, cache_bytes=0, storage_options=options.storage_options(args))
-    found = summary.summarize(data._snapshot)
+    found = summary.summarize(view_of(data).index)
     if args.json:
         print(json.dumps(found, indent=2))
         return 0
     facts, columns = summary.as_tables(found)
-    print(data._where)
+    print(view_of(data).where)
     options.print_table(facts)
     print()
     if columns:

@@ -4,7 +4,7 @@ import argparse
 
 from collector import _args
 from collector.cli import options
-from collector.dataset.dataset import Dataset
+from collector.dataset.dataset import Dataset, view_of
 from collector.errors import NotFoundError
 from collector.view.video import SHEET_FRAMES, write_video
 
@@ -56,8 +56,8 @@ def run(args: argparse.Namespace) -> int:
 def episode_index(data: Dataset, name: str) -> int:
     """The episode that a number or an id names. A short number is never taken for an id."""
     number = name.removeprefix("-").isdecimal()
-    if name in data._positions and not (number and len(name) < 16):
-        return data._positions[name]
+    if not (number and len(name) < 16) and (found := view_of(data).index.find([name])[0]) >= 0:
+        return int(found)
     if not number:
-        raise NotFoundError(f"{data._where} has no episode with the id {name!r}.")
+        raise NotFoundError(f"{view_of(data).where} has no episode with the id {name!r}.")
     return int(name)

@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from collector._types import PathOrUrl, StorageOptions
 from collector.dataset import marker
@@ -16,11 +16,37 @@ from collector.storage.locate import locate, locate_file
 from collector.storage.pool import Item, Pool, Result
 from collector.storage.remote_file import remembering
 
-Sources = PathOrUrl | Folder | Iterable[PathOrUrl | Folder]
+
+class Scan(NamedTuple):
+    """The shards of a source, those that other shards replace, and the files that do not open."""
+
+    shards: dict[str, Shard]
+    replaced: dict[str, Shard]
+    failures: dict[str, CollectorError]
+    names: set[str]
+    #: The episodes that a pruning has begun to delete.
+    pruned: frozenset[str]
 
 
-class Source(NamedTuple):
-    """A folder, or with `name` one shard in it."""
+class ShardSource(Protocol):
+    """Where a catalog gets shards from. It pickles, and `str()` of it names it in messages."""
+
+    @property
+    def folder(self) -> Folder: ...
+
+    @property
+    def name(self) -> str | None:
+        """The file, for a source that is one file of `folder`."""
+
+    def scan(self, known: Mapping[str, Shard], names: Sequence[str] | None = None) -> Scan:
+        """Open the shards that are there now, other than those `known` by name.
+
+        `names` are those of an earlier scan. A source may open just these, if all are there.
+        """
+
+
+class FolderSource(NamedTuple):
+    """A folder of shards, or with `name` one shard in it."""
 
     folder: Folder
     name: str | None = None
@@ -28,26 +54,38 @@ class Source(NamedTuple):
     def __str__(self) -> str:
         return self.folder.where(self.name) if self.name else self.folder.path
 
+    def scan(self, known: Mapping[str, Shard], names: Sequence[str] | None = None) -> Scan:
+        if names is not None:
+            opened = try_open_all(self.folder, list(names))
+            shards = {shard.name: shard for shard in opened if isinstance(shard, Shard)}
+            if len(shards) == len(names):
+                return Scan(shards, {}, {}, set(names), frozenset())
+            known = {**known, **shards}
+        return _scan(self, known)
 
-def find_sources(paths: Sources, storage_options: StorageOptions = None) -> list[Source]:
+
+Sources: TypeAlias = PathOrUrl | Folder | Iterable[PathOrUrl | Folder]
+
+
+def find_sources(paths: Sources, storage_options: StorageOptions = None) -> list[FolderSource]:
     single = isinstance(paths, str | bytes | os.PathLike | Folder) or not isinstance(
         paths, Iterable
     )
     listed: list[Any] = [paths] if single else list(paths)  # type: ignore[arg-type]
     folders = [locate(path, storage_options) for path in listed]
 
-    def identify(index: int) -> Source:
+    def identify(index: int) -> FolderSource:
         path, whole = listed[index], folders[index]
         named = os.path.basename(whole.path.partition("::")[0]), os.path.basename(whole.path)
         if isinstance(path, Folder) or not any(map(format_of, named)):
-            return Source(whole)
+            return FolderSource(whole)
         folder, name = locate_file(path, storage_options)
         # In a bucket, a shard that is missing would otherwise pass for an empty folder.
         if format_of(name) and (
             folder.is_file(name) or whole.concurrency > 1 and not whole.names()
         ):
-            return Source(folder, name)
-        return Source(whole)
+            return FolderSource(folder, name)
+        return FolderSource(whole)
 
     found = concurrently(folders, identify, range(len(listed)))
     sources = {str(source): source for source in found}
@@ -102,20 +140,8 @@ def try_open_all(folder: Folder, names: list[str]) -> list[Shard | CollectorErro
     return concurrently([folder], lambda name: try_open(folder, name), names)
 
 
-class Scan(NamedTuple):
-    """The shards of a source, those that other shards replace, and the files that do not open."""
-
-    shards: dict[str, Shard]
-    replaced: dict[str, Shard]
-    failures: dict[str, CollectorError]
-    names: set[str]
-    #: The episodes that a pruning has begun to delete.
-    pruned: frozenset[str]
-
-
-def scan(source: Source, known: dict[str, Shard] | None = None) -> Scan:
-    """Open the shards of a source, other than those `known` by name."""
-    opened = dict(known or {})
+def _scan(source: FolderSource, known: Mapping[str, Shard]) -> Scan:
+    opened = dict(known)
     missing: set[str] = set()
     while True:
         names = {source.name} if source.name else stable_names(source.folder)

@@ -1,10 +1,14 @@
 """Per-column statistics, accumulated a piece at a time."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from collector.schema.columns import Column
+from collector.dataset.index_view import IndexView
+from collector.schema.columns import HAS_OBSERVATION, Column, is_action, is_observation
+
+_PIECE_BYTES = 2**21
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,24 @@ class ColumnStatistics:
     std: np.ndarray
     min: np.ndarray
     max: np.ndarray
+
+
+def statistics_of(view: IndexView, columns: Sequence[Column]) -> dict[str, ColumnStatistics]:
+    chosen = [column for column in columns if not column.text]
+    totals = {column.name: Accumulator(column) for column in chosen}
+    needed = {column.name: column for column in chosen}
+    if HAS_OBSERVATION in view.index.columns:
+        needed[HAS_OBSERVATION] = view.index.columns[HAS_OBSERVATION]
+    for start, arrays in view.stream(list(needed.values()), _PIECE_BYTES):
+        real = arrays.get(HAS_OBSERVATION, np.True_)
+        for column in chosen:
+            rows = arrays[column.name]
+            if column.name == "reward" or is_action(column.name):
+                rows = rows[int(start == 0) :]
+            elif is_observation(column) and not real.all():
+                rows = rows[real]
+            totals[column.name].add(rows)
+    return {name: total.result() for name, total in totals.items()}
 
 
 def _pooled_axes(column: Column) -> tuple[int, ...]:

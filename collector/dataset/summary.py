@@ -2,12 +2,13 @@
 
 import html
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import orjson
 
-from collector.dataset.snapshot import Snapshot
+from collector._types import JsonObject
+from collector.dataset.index import Index
 from collector.schema.records import Part
 from collector.schema.values import spell
 
@@ -17,28 +18,31 @@ if TYPE_CHECKING:
 
 def ending(part: Part) -> str:
     """How an episode ended, in a word or two. A termination outranks a time limit."""
-    if not part.last:
+    return _ending(part.last, part.terminated, part.truncated)
+
+
+def _ending(last: bool, terminated: bool | None, truncated: bool | None) -> str:
+    if not last:
         return "unfinished"
-    if part.terminated:
+    if terminated:
         return "terminated"
-    if part.truncated:
+    if truncated:
         return "truncated"
-    return "unknown" if None in (part.terminated, part.truncated) else "cut short"
+    return "unknown" if None in (terminated, truncated) else "cut short"
 
 
-def summarize(snapshot: Snapshot) -> dict[str, Any]:
+def summarize(index: Index) -> JsonObject:
     """Return counts, returns, lengths, endings and sizes as strict JSON.
 
     Sizes are those of the shards that hold the episodes, whole.
     """
-    entries = snapshot.entries
-    shards = {entry.shard for entry in entries}
-    shards.update(segment.shard for entry in entries for segment in entry.joined or ())
+    shards = index.shards()
     stored_rows = sum(shard.rows for shard in shards)
-    environments = dict.fromkeys(filter(None, (entry.part.environment for entry in entries)))
+    environments = dict.fromkeys(filter(None, index.field("environment")))
     labels = ((e.recipe or {}).get("descriptor") or (e.spec or {}).get("id") for e in environments)
+    ends = index.table.finished.tolist(), index.field("terminated"), index.field("truncated")
     columns = {}
-    for name, column in snapshot.columns.items():
+    for name, column in index.columns.items():
         size = sum(shard.stored_bytes(name) for shard in shards)
         decoded = stored_rows * column.row_bytes
         columns[name] = {
@@ -49,21 +53,21 @@ def summarize(snapshot: Snapshot) -> dict[str, Any]:
             "ratio": decoded / size if size and decoded else None,
         }
     return {
-        "episodes": len(entries),
-        "steps": int(snapshot.rows.sum()) - len(entries),
+        "episodes": len(index),
+        "steps": index.steps,
         "shards": len(shards),
         "bytes": sum(shard.size for shard in shards),
         "formats": sorted({shard.format.name for shard in shards}),
         "versions": sorted({shard.version for shard in shards}),
         "environments": list(dict.fromkeys(str(label) for label in labels if label)),
-        "return": _spread(np.array([entry.part.total_reward for entry in entries])),
-        "length": _spread(snapshot.rows - 1),
-        "endings": dict(Counter(ending(entry.part) for entry in entries).most_common()),
+        "return": _spread(index.field("total_reward").astype(float)),
+        "length": _spread(index.rows - 1),
+        "endings": dict(Counter(map(_ending, *ends)).most_common()),
         "columns": columns,
     }
 
 
-def _spread(values: np.ndarray) -> dict[str, Any] | None:
+def _spread(values: np.ndarray) -> JsonObject | None:
     if not len(values):
         return None
     measures = {"mean": np.mean, "std": np.std, "min": np.min, "median": np.median, "max": np.max}
@@ -79,7 +83,7 @@ def human_bytes(size: float) -> str:
     return f"{size:.3g} TB"
 
 
-def as_tables(summary: dict[str, Any]) -> tuple[list[tuple[str, ...]], list[tuple[str, ...]]]:
+def as_tables(summary: JsonObject) -> tuple[list[tuple[str, ...]], list[tuple[str, ...]]]:
     """A summary as text cells: facts by label, and the columns under a header row."""
     facts: list[tuple[str, ...]] = [(key, f"{summary[key]:,}") for key in ("episodes", "steps")]
     if not summary["episodes"]:
@@ -102,7 +106,7 @@ def as_tables(summary: dict[str, Any]) -> tuple[list[tuple[str, ...]], list[tupl
     return facts, columns
 
 
-def as_html(title: str, summary: dict[str, Any]) -> str:
+def as_html(title: str, summary: JsonObject) -> str:
     def row(cells: tuple[str, ...], heads: int) -> str:
         tags = ["th" if index < heads else "td" for index in range(len(cells))]
         items = zip(tags, map(html.escape, cells), strict=True)
@@ -116,10 +120,10 @@ def as_html(title: str, summary: dict[str, Any]) -> str:
     return f"<div><b>{html.escape(title)}</b><table>{top}</table><table>{bottom}</table></div>"
 
 
-def episode_table(snapshot: Snapshot) -> "pyarrow.Table":
+def episode_table(index: Index) -> "pyarrow.Table":
     import pyarrow as pa
 
-    parts = [entry.part for entry in snapshot.entries]
+    parts = list(index.parts())
     seeds = [part.seed for part in parts]
     known = [seed for seed in seeds if seed is not None]
     low, high = min(known, default=0), max(known, default=0)
@@ -132,7 +136,7 @@ def episode_table(snapshot: Snapshot) -> "pyarrow.Table":
     return pa.table(
         {
             "id": pa.array([part.id for part in parts], pa.string()),
-            "steps": pa.array(snapshot.rows - 1, pa.int64()),
+            "steps": pa.array(index.rows - 1, pa.int64()),
             "total_reward": pa.array([part.total_reward for part in parts], pa.float64()),
             "terminated": pa.array([part.terminated for part in parts], pa.bool_()),
             "truncated": pa.array([part.truncated for part in parts], pa.bool_()),

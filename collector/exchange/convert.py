@@ -10,7 +10,7 @@ from typing import Any
 
 from collector import _args
 from collector._types import Progress, StorageOptions
-from collector.dataset.dataset import Dataset
+from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.listing import find_sources
 from collector.dataset.write.admission import existing_format
 from collector.dataset.write.publisher import DEFAULT_PART_BYTES
@@ -138,7 +138,7 @@ def convert(
         for item in given
         if isinstance(item, str | os.PathLike | Dataset)
         for place in (
-            item._catalog.sources
+            view_of(item).catalog.sources
             if isinstance(item, Dataset)
             else find_sources(item, storage_options)
         )

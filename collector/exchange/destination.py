@@ -8,9 +8,9 @@ from typing import Any
 import orjson
 
 from collector.dataset import marker
-from collector.dataset.catalog import Catalog
-from collector.dataset.listing import Source as Shards
-from collector.dataset.listing import shard_names
+from collector.dataset.catalog import Catalog, CatalogOptions
+from collector.dataset.index import Index
+from collector.dataset.listing import FolderSource, ShardSource, shard_names
 from collector.errors import ConversionError, NotFoundError
 from collector.exchange.files import Location
 from collector.schema.columns import FLAGS, Column
@@ -26,7 +26,7 @@ def identity(folder: Folder) -> str:
     return os.path.realpath(folder.path) if isinstance(folder, LocalFolder) else folder.path
 
 
-def refuse_overlap(target: Location, sources: Sequence[Shards]) -> None:
+def refuse_overlap(target: Location, sources: Sequence[ShardSource]) -> None:
     if identity(target.folder) in (identity(source.folder) for source in sources):
         raise ConversionError(
             f"The target {target} is or holds the source, and a conversion never changes its "
@@ -42,12 +42,11 @@ def held_names(folder: Folder) -> list[str]:
         return []
 
 
-def open_catalog(folder: Folder) -> Catalog:
+def stored_index(folder: Folder) -> Index:
     """The episodes in a folder, whether or not a conversion into it has finished."""
-    catalog = Catalog([Shards(folder)], None, 0, False)
-    catalog.restore([[]])  # A catalog that is open already heeds no marker.
+    catalog = Catalog([FolderSource(folder)], CatalogOptions(unfinished_ok=True))
     catalog.refresh()
-    return catalog
+    return catalog.index
 
 
 class Destination:
@@ -84,9 +83,9 @@ class Destination:
     def read_shards(self) -> None:
         """Learn which episodes are there, so that none is written twice."""
         if shard_names(self._names):
-            catalog = open_catalog(self.folder)
-            self.records = {key: entry.part for key, entry in catalog.entries.items()}
-            self.columns = [c for c in catalog.columns.values() if c.name not in FLAGS]
+            index = stored_index(self.folder)
+            self.records = {part.id: part for part in index.parts()}
+            self.columns = [c for c in index.columns.values() if c.name not in FLAGS]
         if self.first is None:
             seconds = (part.created // 10**6 for part in self.records.values())
             self.first = max((s + 1 for s in seconds if s < _UNDATED_SECONDS), default=0)

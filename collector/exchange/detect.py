@@ -10,8 +10,7 @@ from typing import Any
 from collector._types import StorageOptions
 from collector.dataset import marker
 from collector.dataset.dataset import Dataset
-from collector.dataset.listing import Source as Shards
-from collector.dataset.listing import try_open
+from collector.dataset.listing import FolderSource, try_open
 from collector.errors import (
     CollectorError,
     ConversionError,
@@ -118,7 +117,11 @@ def open_sources(
 
 def _open(location: Location, format: str | None, options: Options) -> list[Source]:
     is_folder = not location.is_file()
-    shards = Shards(location.folder) if is_folder else Shards(location.parent.folder, location.name)
+    shards = (
+        FolderSource(location.folder)
+        if is_folder
+        else FolderSource(location.parent.folder, location.name)
+    )
     if is_folder and not location.is_folder():
         raise NotFoundError(f"{location} does not exist.")
     job = marker.read_marker(shards.folder) if is_folder else None
@@ -145,7 +148,7 @@ def _open(location: Location, format: str | None, options: Options) -> list[Sour
 
 
 def _open_native(
-    location: Location, shards: Shards, options: Options, format: str, *, stated: bool
+    location: Location, shards: FolderSource, options: Options, format: str, *, stated: bool
 ) -> Source:
     folder = location.parent if shards.name else location
     name = format if format in FAMILY else None
@@ -164,7 +167,7 @@ def _open_native(
     return source
 
 
-def _of_folder(folder: Location, shards: Shards) -> str:
+def _of_folder(folder: Location, shards: FolderSource) -> str:
     if (folder / "meta/info.json").is_file():
         return "lerobot"
     if minari.data_folder(folder):
@@ -179,7 +182,7 @@ def _of_folder(folder: Location, shards: Shards) -> str:
             last = try_open(shards.folder, arrays[-1].name)
             if isinstance(last, Shard) and last.version:
                 return "collector"
-        return _of_file(arrays[0], Shards(shards.folder, arrays[0].name))
+        return _of_file(arrays[0], FolderSource(shards.folder, arrays[0].name))
     if table_files(folder):
         return "table"
     subfolders = folder.folders()
@@ -215,7 +218,7 @@ def _decline(entry: Location) -> None:
             raise ConversionError(f"{entry} is {what}.")
 
 
-def _of_file(file: Location, shards: Shards) -> str:
+def _of_file(file: Location, shards: FolderSource) -> str:
     if file.name in ("metadata.json", "main_data.hdf5") and minari.data_folder(file):
         return "minari"
     if text_suffix(file):

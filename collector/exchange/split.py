@@ -7,11 +7,11 @@ from typing import NamedTuple
 from collector._args import counted
 from collector._types import Progress, StorageOptions
 from collector.dataset import marker
-from collector.dataset.dataset import Dataset
+from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.listing import Sources
 from collector.errors import ConversionError
 from collector.exchange.convert import convert
-from collector.exchange.destination import held_names, identity, open_catalog, refuse_overlap
+from collector.exchange.destination import held_names, identity, refuse_overlap, stored_index
 from collector.exchange.files import Location
 from collector.exchange.report import ConversionReport
 from collector.storage.folder import Folder
@@ -56,9 +56,10 @@ def split(
     if identity(places[0].folder) == identity(places[1].folder):
         raise ConversionError(f"Both sides would go to {places[0]}. Give each its own folder.")
     for place in places:
-        refuse_overlap(place, data._catalog.sources)
+        refuse_overlap(place, view_of(data).catalog.sources)
     appends = [_continues(place.folder, side) for place, side in zip(places, sides, strict=True)]
-    formats = Counter(entry.shard.format.name for entry in data._snapshot.entries)
+    index = view_of(data).index
+    formats = Counter(index.shard(episode).format.name for episode in range(len(index)))
     format = format or max(formats, key=formats.__getitem__, default="npz")
 
     def copy(index: int) -> ConversionReport:
@@ -84,8 +85,8 @@ def _continues(folder: Folder, side: Dataset) -> bool:
     """Whether the side is to be added to a folder that has some of it. Raises if it has others."""
     if not held_names(folder):
         return False
-    job, stored = marker.read_marker(folder), open_catalog(folder).entries
-    if stored.keys() - set(side._snapshot.ids) or (job is None and not stored):
+    job, stored = marker.read_marker(folder), stored_index(folder).ids.tolist()
+    if (view_of(side).index.find(stored) < 0).any() or (job is None and not stored):
         raise ConversionError(
             f"{folder.path} holds something other than this side of this split, which could mix "
             "training and test episodes. Choose an empty folder."

@@ -13,6 +13,7 @@ import deflate
 import numpy as np
 
 from collector import _fork
+from collector._types import Array
 from collector.errors import CorruptShardError, SchemaError, StorageError
 from collector.formats import locator, npy
 from collector.formats.registry import FORMATS
@@ -20,9 +21,9 @@ from collector.formats.shard import Shard
 from collector.schema import version0
 from collector.schema.columns import FLAGS, Column, always_optional, storable_dtype
 from collector.schema.records import flag_arrays
-from collector.storage.blocks import ColumnReader, ConstantReader, damaged
-from collector.storage.cache import BlockCache
+from collector.storage.blocks import damaged
 from collector.storage.codecs import MAX_RATIO, crc32
+from collector.storage.column_reader import ArrayReader, ColumnReader
 from collector.storage.folder import Buffer, Folder
 
 #: A larger member is decoded in stretches of `STRETCH_BYTES`, not whole.
@@ -93,7 +94,7 @@ class PlainShard(Shard):
     def _open_column(self, index: int) -> ColumnReader:
         column = self.columns[index]
         if column.name in FLAGS:
-            return ConstantReader(column, flag_arrays(self.parts)[column.name])
+            return ArrayReader(column, flag_arrays(self.parts)[column.name])
         return _MemberReader(self.folder, self.name, self._members[column.name])
 
 
@@ -167,36 +168,36 @@ class _MemberReader(ColumnReader):
         if self._large:
             self._after_fork()
             _fork.watch(self)
+        else:
+            self.file = folder, name
 
     def _after_fork(self) -> None:
         self._lock = threading.Lock()
 
-    def whole(self) -> np.ndarray:
-        blocks = [self._block(index) for index in range(len(self.starts) - 1)]
+    def whole(self) -> Array:
+        stored = memoryview(
+            b"" if self._large else self._folder.read(self._name, *self.byte_range(0))
+        )
+        blocks = [self.decode(index, stored) for index in range(len(self.starts) - 1)]
         return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
-    def _fill(self, missed: list[tuple[int, int, np.ndarray]], cache: BlockCache | None) -> None:
-        for index, row, target in missed:
-            block = self._block(index)
-            target[...] = block[row : row + len(target)]
-            if cache is not None and cache.wants(block.nbytes, len(target) == len(block)):
-                cache.keep(self._slots, index, block)
+    def byte_range(self, block: int) -> tuple[int, int]:
+        return self._member.offset, self._member.stored
 
-    def _block(self, index: int) -> np.ndarray:
+    def decode(self, block: int, data: memoryview) -> Array:
         header = self._member.header
-        shape = (self.starts[index + 1] - self.starts[index], *header.shape[1:])
+        shape = (self.starts[block + 1] - self.starts[block], *header.shape[1:])
         try:
-            data = self._stretch(index) if self._large else self._decode_whole()
+            plain = self._stretch(block) if self._large else self._decode_whole(data)
             if header.dtype.kind == "U":
-                bytes(data).decode("utf-32-be" if header.dtype.byteorder == ">" else "utf-32-le")
-            return np.ndarray(shape, header.dtype, data, order="F" if header.fortran else "C")
+                bytes(plain).decode("utf-32-be" if header.dtype.byteorder == ">" else "utf-32-le")
+            return np.ndarray(shape, header.dtype, plain, order="F" if header.fortran else "C")
         except (deflate.DeflateError, zlib.error, ValueError, TypeError) as error:
             problem = f"column {self.column.name!r} cannot be decoded ({error})"
             raise damaged(self._folder.where(self._name), problem) from error
 
-    def _decode_whole(self) -> memoryview:
+    def _decode_whole(self, data: Buffer) -> memoryview:
         member = self._member
-        data: Buffer = self._folder.read(self._name, member.offset, member.stored)
         if member.deflated:
             data = deflate.deflate_decompress(data, member.size)
         if len(data) != member.size or crc32(data) != member.crc:

@@ -3,15 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-import numpy as np
-
+from collector._types import Array
 from collector.formats.locator import Locator
 from collector.formats.registry import Format
-from collector.schema.columns import Column, filler
+from collector.schema.columns import Column, empty_rows, filler, finished_rows
 from collector.schema.manifest import VERSION, Manifest
+from collector.schema.parts import Parts
 from collector.schema.records import Part
-from collector.storage.blocks import BlockReader, ColumnReader
+from collector.storage.blocks import BlockReader
 from collector.storage.cache import BlockCache
+from collector.storage.column_reader import BlockReads, ColumnReader
 from collector.storage.folder import Folder
 
 
@@ -20,6 +21,8 @@ class Shard(ABC):
 
     version: int
     replaces: Sequence[str] = ()
+    #: Whether its rows are in memory already, so that a loader makes no copy of them.
+    in_memory = False
 
     def __init__(
         self,
@@ -31,8 +34,8 @@ class Shard(ABC):
         parts: Sequence[Part],
     ) -> None:
         self.folder, self.name, self.format, self.size = folder, name, format, size
-        self.columns, self.parts = columns, parts
-        self.rows = sum([part.rows for part in parts])
+        self.columns, self.parts = columns, parts if isinstance(parts, Parts) else Parts(parts)
+        self.rows = self.parts.rows
         self._readers: dict[str, ColumnReader | None] = {}
 
     @property
@@ -46,20 +49,19 @@ class Shard(ABC):
             self._readers.setdefault(name, self._open_column(found[0]) if found else None)
         return self._readers[name]
 
-    def read_into(
-        self, column: Column, start: int, out: np.ndarray, cache: BlockCache | None = None
-    ) -> None:
-        """Fill `out`, made by `empty_rows`, with the rows from `start` on."""
+    def request(self, reads: BlockReads, column: Column, row: int, step: int, out: Array) -> None:
+        """Have `reads` fill `out`, made by `empty_rows`, with every `step`-th row from `row` on."""
         reader = self.reader(column.name)
         if reader is None:
             out[...] = filler(column, 1)
-        elif len(out):
-            reader.read_into(start, start + len(out), out, cache)
+        else:
+            reads.add(reader, row, step, out)
 
-    def read(self, column: Column, start: int, stop: int) -> np.ndarray:
+    def read(self, column: Column, start: int, stop: int, cache: BlockCache | None = None) -> Array:
         self.reader(column.name)  # Checks the block table before memory is taken.
-        out = empty_rows(column, stop - start)
-        self.read_into(column, start, out)
+        reads, out = BlockReads(cache), empty_rows(column, stop - start)
+        self.request(reads, column, start, 1, out)
+        reads.run()
         return finished_rows(column, out)
 
     @abstractmethod
@@ -93,13 +95,3 @@ class BlockShard(Shard):
     def _open_column(self, index: int) -> ColumnReader:
         column, layout = self.columns[index], self.layouts[index]
         return BlockReader(self.folder, self.name, self.size, self.rows, column, layout)
-
-
-def empty_rows(column: Column, rows: int) -> np.ndarray:
-    """An array to read into. Text is gathered as objects, since its width is not known yet."""
-    return np.empty((rows, *column.shape), object if column.text else column.dtype)
-
-
-def finished_rows(column: Column, values: np.ndarray) -> np.ndarray:
-    """Text becomes a `U` array as wide as its longest string."""
-    return values.astype(str) if column.text else values

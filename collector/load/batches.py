@@ -6,14 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collector._types import Arrays
+from collector._types import Batch
+from collector.dataset.batch_memory import BatchMemory
 from collector.dataset.catalog import unknown_column
-from collector.dataset.rows import BatchMemory
+from collector.dataset.read import Means, Runs, read
 from collector.errors import SchemaError, UsageError
-from collector.load.source import View
-from collector.load.windows import Draw
+from collector.load.offer import Offer
+from collector.load.windows import Draw, Windows
 from collector.schema.columns import Column, merge_columns
 from collector.storage.pool import Pool
+
+MAX_BATCH_ROWS = 2**27
+MAX_BATCH_BYTES = 2**37
 
 Transform = Callable[..., Any]
 #: What was drawn from each dataset; None where that was nothing.
@@ -58,70 +62,81 @@ def _takes_rng(function: Transform) -> bool:
 
 
 def choose_columns(
-    views: Sequence[View], places: Sequence[str], names: Sequence[str] | None
+    offers: Sequence[Offer], places: Sequence[str], names: Sequence[str] | None
 ) -> list[Column]:
     """The columns to read. Datasets that are mixed must agree in them."""
-    members = [(p, v.snapshot.columns.values()) for p, v in zip(places, views, strict=True)]
+    members = [(p, o.index.columns.values()) for p, o in zip(places, offers, strict=True)]
     columns = merge_columns(members, names, "Choose the columns that agree, with columns=.")
     for name in names or ():
         if name not in columns:
-            raise unknown_column(places[0], name, views[0].snapshot.columns)
+            raise unknown_column(places[0], name, offers[0].index.columns)
     return [columns[name] for name in (columns if names is None else names)]
 
 
-class Reader(NamedTuple):
-    """Reads the batches of one state of the datasets."""
+def check_batch_size(windows: int, length: int, columns: Sequence[Column]) -> None:
+    rows = windows * length
+    size = rows * sum(column.row_bytes for column in columns)
+    if rows > MAX_BATCH_ROWS or size > MAX_BATCH_BYTES:
+        raise UsageError(
+            f"A batch of {windows:,} windows of {length:,} rows takes {size / 2**30:,.1f} GiB, "
+            f"but a batch may have {MAX_BATCH_ROWS:,} rows and {MAX_BATCH_BYTES >> 30} GiB. Lower "
+            f"batch_size or length."
+        )
 
-    views: Sequence[View]
+
+class Reader(NamedTuple):
+    """Reads the batches of one state of the datasets. `means` has an item for each."""
+
+    offers: Sequence[Offer]
+    means: Sequence[Means]
     columns: Sequence[Column]
     indices: bool
     pool: Pool
     memory: BatchMemory
 
-    def read(self, draws: Draws) -> Arrays:
+    def read(self, draws: Draws) -> Batch:
         if len(draws) == 1 and draws[0] is not None:
-            return self._read(self.views[0], draws[0])
+            return self._read(0, draws[0])
         parts = []
-        for number, (view, draw) in enumerate(zip(self.views, draws, strict=True)):
+        for number, draw in enumerate(draws):
             if draw is not None:
-                parts.append(self._read(view, draw))
+                parts.append(self._read(number, draw))
                 if self.indices:
                     _add(parts[-1], {"dataset_index": np.full(len(draw.row), number)})
         if len(parts) == 1:
             return parts[0]
         return {name: self._join(name, [part[name] for part in parts]) for name in parts[0]}
 
-    def amend(self, batch: Arrays, old: Draws, new: Draws) -> Arrays:
+    def amend(self, batch: Batch, old: Draws, new: Draws) -> Batch:
         """Turn the batch of `old` into that of `new`, reading only the windows that differ.
 
-        Both must name windows by their first rows, and no column may be text.
+        Both must name as many windows by their first rows, and no column may be text.
         """
         at = 0
-        for view, was, draw in zip(self.views, old, new, strict=True):
+        for number, (was, draw) in enumerate(zip(old, new, strict=True)):
             if was is None or draw is None:
                 continue
             changed = np.flatnonzero((was.episode != draw.episode) | (was.row != draw.row))
             if len(changed):
-                read = self._read(view, Draw(draw.episode[changed], draw.row[changed]))
-                for name, values in read.items():
+                again = self._read(number, Draw(draw.episode[changed], draw.row[changed]))
+                for name, values in again.items():
                     batch[name][at + changed] = values
             for name, values in (draw.extras or {}).items():
                 batch[name][at : at + len(values)] = values
             at += len(draw.row)
         return batch
 
-    def _read(self, view: View, draw: Draw) -> Arrays:
-        snapshot, windows = view.snapshot, view.windows
+    def _read(self, number: int, draw: Draw) -> Batch:
+        index, windows, _, _ = self.offers[number]
         episode, row, extras, _ = draw
-        if row.ndim == 1:
+        runs = Runs(episode, row, windows.length if row.ndim == 1 else None)
+        if row.ndim == 1 and (windows.pad or self.indices):
             episode, row = episode[:, None], row[:, None] + np.arange(windows.length)
         real = None
         if windows.pad:
             real = (row >= windows.first.take(episode)) & (row < windows.rows.take(episode))
-            addresses = snapshot.addresses(view.order.take(episode), row * real) * real
-        else:
-            addresses = snapshot.addresses(view.order.take(episode), row)
-        batch = snapshot.space.gather(addresses, self.columns, self.pool, self.memory)
+            runs = Runs(episode, row, real=real)
+        batch = read(index, runs, self.columns, self.means[number])
         if real is not None:
             batch["mask"] = real
         if self.indices:
@@ -140,11 +155,11 @@ class Reader(NamedTuple):
         return np.concatenate(arrays, out=out)
 
 
-def _text_ids(windows: Any) -> np.ndarray:
+def _text_ids(windows: Windows) -> np.ndarray:
     return windows.ids.astype(str)
 
 
-def _add(batch: Arrays, extras: Mapping[str, np.ndarray]) -> None:
+def _add(batch: Batch, extras: Mapping[str, np.ndarray]) -> None:
     for name, values in extras.items():
         if name in batch and name != "is_first":
             raise SchemaError(

@@ -6,7 +6,7 @@ from typing import Any
 
 from collector.errors import UsageError, VersionError
 from collector.load.drawing import NAMED
-from collector.load.source import Rules
+from collector.load.offer import WindowRules
 from collector.load.windows import Sampler
 
 VERSION = 1
@@ -14,7 +14,7 @@ _KEYS = {"arguments", "seed", "cursor", "skip", "ended", "episodes", "priorities
 
 
 def arguments(
-    batch_size: int, sampler: Sampler, rules: Rules, weights: Sequence[float]
+    batch_size: int, sampler: Sampler, rules: WindowRules, weights: Sequence[float]
 ) -> dict[str, Any]:
     """The arguments that decide which rows are drawn, as plain data."""
     ours = type(sampler) in NAMED.values() and dataclasses.is_dataclass(sampler)

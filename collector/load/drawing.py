@@ -1,20 +1,20 @@
 """Which rows batch k holds. Drawing changes nothing, so it can be done ahead and done again."""
 
-import dataclasses
 import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from collector._types import Array
 from collector.errors import UsageError
 from collector.load.batches import Draws
-from collector.load.epoch import Epoch
-from collector.load.independent import Episodes, Recent, Uniform
-from collector.load.prioritized import KEY, Prioritized
-from collector.load.source import View
-from collector.load.stream import Stream
-from collector.load.windows import Draw, Sampler, Windows
+from collector.load.offer import Offer
+from collector.load.samplers.epoch import Epoch
+from collector.load.samplers.independent import Episodes, Recent, Uniform
+from collector.load.samplers.prioritized import KEY, Prioritized
+from collector.load.samplers.stream import Stream
+from collector.load.windows import Draw, Hooks, Sampler, Windows
 
 NAMED: dict[str, type] = {
     "uniform": Uniform,
@@ -51,19 +51,19 @@ class Drawer:
     def __init__(
         self, sampler: Sampler, batch_size: int, weights: Sequence[float], seed: int, rank: int
     ) -> None:
-        self.samplers = [
-            dataclasses.replace(sampler) if isinstance(sampler, Prioritized) else sampler
-            for _ in weights
-        ]
+        hooks = Hooks.of(sampler)
+        self.samplers = [hooks.for_dataset() if hooks.for_dataset else sampler for _ in weights]
+        self.hooks = [Hooks.of(own) for own in self.samplers]
         self.seed, self._rank, self._batch_size = seed, rank, batch_size
         #: Only every `every`-th batch is this process's.
         self.every = 1
+        # A subclass may draw differently, so only the built-in classes themselves go unchecked.
         self._trusted = type(sampler) in NAMED.values()
-        self._stateless = type(sampler) in (Uniform, Episodes, Recent)
+        self._stateless = self._trusted and hooks.independent_batches
         ends = np.cumsum(weights)
         self._ends = ends / ends[-1] * batch_size
         self._fixed = None
-        if len(weights) == 1 or getattr(sampler, "crosses_episodes", False):
+        if len(weights) == 1 or hooks.crosses_episodes:
             self._fixed = self._counts(0.5)
             if any(w and not count for w, count in zip(weights, self._fixed, strict=True)):
                 raise UsageError(
@@ -73,7 +73,7 @@ class Drawer:
         self._bits = np.random.PCG64(0)
         self._rng = np.random.Generator(self._bits)
 
-    def draw(self, views: Sequence[View], cursor: Cursor) -> tuple[int, Draws, Cursor] | None:
+    def draw(self, offers: Sequence[Offer], cursor: Cursor) -> tuple[int, Draws, Cursor] | None:
         """Return the next batch's number, its rows and the cursor after it; None at the end."""
         number, states, skip = cursor
         last = number + skip
@@ -81,14 +81,14 @@ class Drawer:
             number = last
         while True:
             self._seed_generator(number)
-            if len(views) == 1:
-                draw = self._sample(0, views[0].windows, self._batch_size, states[0])
+            if len(offers) == 1:
+                draw = self._sample(0, offers[0].windows, self._batch_size, states[0])
                 if draw is None:
                     return None
                 draws: Draws = (draw,)
                 states = (draw.state,)
             else:
-                mixed = self._mix(views, states)
+                mixed = self._mix(offers, states)
                 if mixed is None:
                     return None
                 draws = mixed
@@ -97,17 +97,22 @@ class Drawer:
                 return number, draws, Cursor(number + 1, states, self.every - 1)
             number += 1
 
-    def prioritized(self) -> list[Prioritized]:
-        return [sampler for sampler in self.samplers if isinstance(sampler, Prioritized)]
-
-    def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
+    def update_priorities(self, keys: Array, priorities: Array) -> None:
         """In a mixture, a key's remainder says which dataset it belongs to."""
-        samplers = self.prioritized()
-        if len(samplers) == 1:
-            return samplers[0]._update(keys, priorities)
-        keys, owners = np.divmod(keys, len(samplers))
-        for index, sampler in enumerate(samplers):
-            sampler._update(keys[owners == index], priorities[owners == index])
+        setters = [hooks.set_priorities for hooks in self.hooks if hooks.set_priorities]
+        if len(setters) == 1:
+            return setters[0](keys, priorities)
+        keys, owners = np.divmod(keys, len(setters))
+        for index, setter in enumerate(setters):
+            setter(keys[owners == index], priorities[owners == index])
+
+    def save_priorities(self) -> list[Any]:
+        return [hooks.save_priorities() for hooks in self.hooks if hooks.save_priorities]
+
+    def load_priorities(self, states: Sequence[Any]) -> None:
+        loaders = [hooks.load_priorities for hooks in self.hooks if hooks.load_priorities]
+        for load, state in zip(loaders, states, strict=True):
+            load(state)
 
     def transform_seed(self, number: int) -> tuple[int, ...]:
         return self.seed % 2**32, self._rank, number % 2**32, number >> 32, self.seed >> 32
@@ -128,16 +133,16 @@ class Drawer:
         ends = np.minimum(self._ends + offset, self._batch_size).astype(np.int64)
         return np.diff(ends, prepend=0).tolist()
 
-    def _mix(self, views: Sequence[View], states: Sequence[Any]) -> Draws | None:
+    def _mix(self, offers: Sequence[Offer], states: Sequence[Any]) -> Draws | None:
         draws = []
         for index, count in enumerate(self._fixed or self._counts(self._rng.random())):
             draw = None
             if count:
-                draw = self._sample(index, views[index].windows, count, states[index])
+                draw = self._sample(index, offers[index].windows, count, states[index])
                 if draw is None:
                     return None
-                if isinstance(self.samplers[index], Prioritized) and draw.extras:
-                    keys = draw.extras[KEY] * len(views) + index
+                if self.hooks[index].set_priorities and draw.extras and KEY in draw.extras:
+                    keys = draw.extras[KEY] * len(offers) + index
                     draw = draw._replace(extras={**draw.extras, KEY: keys})
             draws.append(draw)
         return draws
@@ -154,6 +159,12 @@ def same_draws(one: Draws, other: Draws) -> bool:
         return [array.tobytes() for array in arrays]
 
     return content(one) == content(other)
+
+
+def same_windows(one: Draws, other: Draws) -> bool:
+    """Whether both name equally many windows of each dataset, by their first rows."""
+    shapes = [[draw and draw.row.shape for draw in draws] for draws in (one, other)]
+    return shapes[0] == shapes[1] and all(shape is None or len(shape) == 1 for shape in shapes[0])
 
 
 def _checked(sampler: Sampler, draw: Any, windows: Windows, count: int) -> Draw:

@@ -8,16 +8,17 @@ import cloudpickle
 import numpy as np
 
 from collector import _args
-from collector._types import Arrays, StorageOptions
-from collector.dataset.dataset import Dataset
+from collector._types import Arrays, Flags, StorageOptions
+from collector.dataset.batch_memory import BatchMemory
+from collector.dataset.dataset import Dataset, view_of
+from collector.dataset.index import Index
 from collector.dataset.listing import Sources
-from collector.dataset.rows import BatchMemory
 from collector.errors import CollectorError, NotFoundError, OutOfRangeError, UsageError
-from collector.load.batches import Reader, Transform, Transforms, choose_columns
-from collector.load.epoch import strided_counts
-from collector.load.feed import Feed, mixture
-from collector.load.source import Rules, View
-from collector.load.windows import Draw, Pad, Runs, padding
+from collector.load.batches import Reader, Transform, Transforms, check_batch_size, choose_columns
+from collector.load.offer import Offer, WindowRules
+from collector.load.samplers.epoch import strided_counts
+from collector.load.sources import LoaderDatasets, mixture
+from collector.load.windows import Draw, Numbering, Pad, padding
 from collector.storage.pool import SERIAL
 
 
@@ -44,26 +45,32 @@ class IndexedWindows:
         self._stride = _args.whole_number("stride", stride)
         self._seed = _args.optional_whole_number("seed", seed, 0)
         self._transforms, self._indices = Transforms(transform), bool(indices)
-        rules = Rules(
+        rules = WindowRules(
             _args.whole_number("length", length),
             padding(pad),
             _args.optional_whole_number("capacity", capacity, 1),
         )
         names = None if columns is None else _args.names("columns", columns)
-        feed = Feed(mixture(data, None)[0], rules, names, False, 0, storage_options)
-        (self._source,), (view,) = feed.sources, feed.views()
-        self._columns = choose_columns([view], [self._source.where], names)
-        self._windows, self._memory = view.windows, BatchMemory()
-        self._runs = Runs(strided_counts(view.windows, self._stride))
-        self._view: View | None = view
+        datasets = LoaderDatasets(mixture(data, None)[0], rules, names, False, 0, storage_options)
+        (self._member,), (offer,) = datasets.members, datasets.offers()
+        self._columns = choose_columns([offer], [self._member.where], names)
+        check_batch_size(1, rules.length, self._columns)
+        self._windows, self._memory = offer.windows, BatchMemory()
+        self._numbering = Numbering(strided_counts(offer.windows, self._stride))
+        #: The dataset's index, the offer in terms of it, and which of the episodes it lacks.
+        self._current: tuple[Index, Offer, Flags] | None = (
+            view_of(self._member.opened()).index,
+            offer,
+            np.zeros(len(offer.windows), bool),
+        )
         #: The ids of the episodes that are left out because they are shorter than a window.
-        self.skipped = view.skipped
+        self.skipped: list[str] = offer.skipped.ids.tolist()
 
     def __len__(self) -> int:
-        return self._runs.total
+        return self._numbering.total
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_view": None, "_transforms": cloudpickle.dumps(self._transforms)}
+        return vars(self) | {"_current": None, "_transforms": cloudpickle.dumps(self._transforms)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _transforms=cloudpickle.loads(state["_transforms"]))
@@ -92,29 +99,29 @@ class IndexedWindows:
             raise UsageError(f"A window's index must be an integer, got {index!r}.") from None
 
     def _read(self, numbers: np.ndarray) -> Arrays:
-        episode, offset = self._runs.locate(numbers)
+        episode, offset = self._numbering.locate(numbers)
         draw = Draw(episode, self._windows.starts.take(episode) + offset * self._stride)
         while True:
-            view = self._current()
-            if (gone := view.order.take(episode) < 0).any():
+            offer, gone = self._offer()
+            if gone.take(episode).any():
                 raise NotFoundError(
-                    f"Episode {self._windows.ids[episode[gone][0]]} is no longer in "
-                    f"{self._source.where}. Make a new dataset of the windows that are left."
+                    f"Episode {self._windows.ids[episode[gone.take(episode)][0]]} is no longer in "
+                    f"{self._member.where}. Make a new dataset of the windows that are left."
                 )
+            means = self._member.means(SERIAL, self._memory)
+            reader = Reader([offer], [means], self._columns, self._indices, SERIAL, self._memory)
             try:
-                return Reader([view], self._columns, self._indices, SERIAL, self._memory).read(
-                    [draw]
-                )
+                return reader.read([draw])
             except CollectorError as error:
-                if not self._source.recover(error, view):
+                if not view_of(self._member.opened()).recover(error, offer.index):
                     raise
 
-    def _current(self) -> View:
-        """The original windows, in the dataset as it is now."""
-        snapshot = self._source.opened()._snapshot
-        if self._view is None or self._view.snapshot is not snapshot:
-            positions = {key: index for index, key in enumerate(snapshot.ids)}
-            index = np.array([positions.get(key, -1) for key in self._windows.ids.tolist()])
-            index[np.append(snapshot.rows, 0)[index] < self._windows.rows] = -1
-            self._view = View(snapshot, self._windows, index, self.skipped, 0, 0)
-        return self._view
+    def _offer(self) -> tuple[Offer, Flags]:
+        """The original windows in the dataset as it is now, and which episodes have gone."""
+        index = view_of(self._member.opened()).index
+        if self._current is None or self._current[0] is not index:
+            found = index.find(self._windows.ids.tolist())
+            gone = np.append(index.rows, 0)[found] < self._windows.rows
+            own = index.take(found) if len(index) else index
+            self._current = index, Offer(own, self._windows, index.take(found[:0]), 0), gone
+        return self._current[1:]

@@ -12,22 +12,20 @@ import cloudpickle
 
 from collector import _args, _fork
 from collector._types import StorageOptions
+from collector.dataset.batch_memory import BatchMemory
 from collector.dataset.dataset import Dataset
 from collector.dataset.listing import Sources
-from collector.dataset.rows import BatchMemory
 from collector.errors import CollectorError, CollectorWarning, UsageError
 from collector.load import checkpoint
-from collector.load.batches import Reader, Transform, Transforms, choose_columns
+from collector.load.batches import Reader, Transform, Transforms, check_batch_size, choose_columns
 from collector.load.drawing import Cursor, Drawer, as_sampler
-from collector.load.epoch import Epoch
-from collector.load.feed import Feed, mixture
-from collector.load.independent import Independent
+from collector.load.offer import WindowRules
 from collector.load.prefetch import Prefetcher, default_depth
-from collector.load.prioritized import Priorities, Prioritized, checked_update
-from collector.load.source import Rules
-from collector.load.stream import Stream
-from collector.load.windows import Pad, Sampler, padding
+from collector.load.samplers.prioritized import checked_update
+from collector.load.sources import LoaderDatasets, mixture
+from collector.load.windows import Hooks, Pad, Sampler, padding
 from collector.load.written import Written
+from collector.schema.manifest import MAX_ROWS
 from collector.storage.pool import Pool, computing_threads
 
 
@@ -80,13 +78,14 @@ class SequenceLoader:
         prefetch: int | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        self._batch_size = _args.whole_number("batch_size", batch_size)
+        self._batch_size = _args.whole_number("batch_size", batch_size, 1, 2**63 - 1)
         self._sampler = as_sampler(sampler)
-        self._rules = Rules(
-            _args.whole_number("length", length),
+        hooks = Hooks.of(self._sampler)
+        self._rules = WindowRules(
+            _args.whole_number("length", length, 1, MAX_ROWS),
             padding(pad),
             _args.optional_whole_number("capacity", capacity, 1),
-            bool(getattr(self._sampler, "crosses_episodes", False)),
+            bool(hooks.crosses_episodes),
             *_args.place("rank", rank, "world_size", world_size),
         )
         self._given_seed = _args.optional_whole_number("seed", seed, 0)
@@ -95,16 +94,13 @@ class SequenceLoader:
         self._names = None if columns is None else _args.names("columns", columns)
         self._transforms, self._indices = Transforms(transform), bool(indices)
         members, self._weights = mixture(data, weights)
-        if isinstance(self._sampler, Stream):
-            self._sampler._check(self._rules.length)
-        if isinstance(self._sampler, Epoch) and len(members) > 1:
-            raise UsageError(
-                "An epoch visits every window once, so it takes no weights. Pass a list of paths "
-                "without weights, or use another sampler."
-            )
-        self._feed = Feed(members, self._rules, self._names, follow, timeout, storage_options)
+        if hooks.check_loader:
+            hooks.check_loader(self._rules.length, len(members))
+        self._datasets = LoaderDatasets(
+            members, self._rules, self._names, follow, timeout, storage_options
+        )
         self._start()
-        if not self._feed.timeout or self._feed.ready():
+        if not self._datasets.timeout or self._datasets.ready():
             self._look()
 
     def _start(self) -> None:
@@ -113,9 +109,10 @@ class SequenceLoader:
         self._drawer = Drawer(
             self._sampler, self._batch_size, self._weights, seed, self._rules.rank
         )
+        self._hooks = self._drawer.hooks[0]
         self._cursor = Cursor(0, (None,) * len(self._weights))
         self._written, self._ended, self._duplicate = Written(), False, False
-        remote = self._feed.concurrency if self._feed.concurrency > 1 else 0
+        remote = self._datasets.concurrency if self._datasets.concurrency > 1 else 0
         self._pool = Pool(self._threads or remote or computing_threads())
         self._memory, self._ahead, self._lock = BatchMemory(), Prefetcher(), threading.RLock()
         self._reader: Reader | None = None
@@ -138,14 +135,14 @@ class SequenceLoader:
     @property
     def dataset(self) -> Dataset:
         """The dataset that is sampled; the first, if several are mixed."""
-        return self._feed.sources[0].opened()
+        return self._datasets.members[0].opened()
 
     @property
     def skipped(self) -> list[str]:
         """The ids of the episodes that are left out because they are shorter than a window."""
         with self._lock:
-            views = [source.look() for source in self._feed.sources]
-            return [key for view in views if view for key in view.skipped]
+            offers = [member.look() for member in self._datasets.members]
+            return [key for offer in offers if offer for key in offer.skipped.ids.tolist()]
 
     def __iter__(self) -> "SequenceLoader":
         """Go on with the next batch. If a pass has ended, a new one begins."""
@@ -155,11 +152,11 @@ class SequenceLoader:
 
     def __next__(self) -> Any:
         with self._lock:
-            if self._feed.closed or self._duplicate:
-                self._object()
+            if self._datasets.closed or self._duplicate:
+                self._check_usable()
             while not self._ended:
                 reader = self._reader
-                if reader is None or not self._feed.shows(reader.views):
+                if reader is None or not self._datasets.shows(reader.offers):
                     reader = self._look()
                 # Written values may change until the last moment, and transforms must see them.
                 late = self._written.columns
@@ -174,8 +171,7 @@ class SequenceLoader:
                         self._written.fill(batch)
                         seed = self._drawer.transform_seed(cursor.number - 1)
                         batch = self._transforms(batch, seed)
-                except BaseException as error:
-                    self._ahead.clear()
+                except CollectorError as error:
                     if not self._recover(error, reader):
                         raise
                 else:
@@ -185,10 +181,10 @@ class SequenceLoader:
 
     def __len__(self) -> int:
         """The number of batches in an epoch that begins now. Other samplers have no length."""
-        if not isinstance(self._sampler, Epoch):
+        if not self._hooks.count_batches:
             raise TypeError('Only a loader with sampler="epoch" has a length; others never end.')
         with self._lock:
-            return self._sampler._batches(self._feed.views()[0].windows, self._batch_size)
+            return self._hooks.count_batches(self._datasets.offers()[0].windows, self._batch_size)
 
     def __bool__(self) -> bool:
         return True
@@ -199,14 +195,14 @@ class SequenceLoader:
         They can be in the very next batch, as they can after the dataset's own `refresh`.
         """
         with self._lock:
-            return self._feed.refresh()
+            return self._datasets.refresh()
 
     def restart(self) -> None:
         """Begin a new pass: a newly shuffled epoch, or new streams. Priorities are kept."""
         with self._lock:
             self._ahead.clear()
             self._ended = False
-            if not isinstance(self._sampler, Prioritized):
+            if not self._hooks.set_priorities:
                 self._cursor = Cursor(self._cursor.number, (None,) * len(self._weights))
 
     def update_priorities(self, batch: Any, priorities: Any) -> None:
@@ -214,12 +210,12 @@ class SequenceLoader:
 
         They apply from the very next batch. Windows that have gone meanwhile are passed over.
         """
-        if not isinstance(self._sampler, Prioritized):
+        if not self._hooks.set_priorities:
             raise UsageError('update_priorities needs a loader with sampler="prioritized".')
         keys, values = checked_update(batch, priorities)
         with self._lock:
+            self._ahead.mark_stale()
             self._drawer.update_priorities(keys, values)
-            self._ahead.doubt()
 
     def write_back(self, batch: Mapping[str, Any], values: Mapping[str, Any]) -> None:
         """Keep `[batch, length, ...]` arrays for the rows of a batch, in memory.
@@ -233,10 +229,9 @@ class SequenceLoader:
             raise UsageError("write_back needs a loader with indices=True.")
         with self._lock:
             reader = self._reader or self._look()
-            first = not self._written.columns
-            self._written.write(batch, values, reader.columns, [v.windows for v in reader.views])
-            if first and self._transforms:
+            if not self._written.columns and self._transforms:
                 self._ahead.clear()
+            self._written.write(batch, values, reader.columns, [o.windows for o in reader.offers])
 
     def state_dict(self) -> dict[str, Any]:
         """Return what `load_state_dict` needs to go on with the batch that would come next.
@@ -251,8 +246,8 @@ class SequenceLoader:
                 "cursor": copy.deepcopy([self._cursor.number, list(self._cursor.states)]),
                 "skip": self._cursor.skip,
                 "ended": self._ended,
-                "episodes": [source.state_dict() for source in self._feed.sources],
-                "priorities": [s._priorities.state_dict() for s in self._drawer.prioritized()],
+                "episodes": [member.state_dict() for member in self._datasets.members],
+                "priorities": self._drawer.save_priorities(),
                 "written": self._written.state_dict(),
             }
 
@@ -279,13 +274,13 @@ class SequenceLoader:
         worker._rules = rules._replace(
             rank=rules.rank + rules.world_size * index, world_size=rules.world_size * count
         )
-        worker._feed = self._feed.with_rules(worker._rules)
+        worker._datasets = self._datasets.with_rules(worker._rules)
         worker._start()
         return worker
 
     def close(self) -> None:
         """Stop the threads. Dropping the loader does so too. `state_dict` still works."""
-        self._feed.closed = True
+        self._datasets.closed = True
         with self._lock:
             self._ahead.clear()
             self._pool.close()
@@ -298,7 +293,7 @@ class SequenceLoader:
         self.close()
 
     def __repr__(self) -> str:
-        where = ", ".join(source.where for source in self._feed.sources)
+        where = ", ".join(member.where for member in self._datasets.members)
         return (
             f"SequenceLoader({where!r}, batch_size={self.batch_size}, length={self.length}, "
             f"sampler={self._sampler!r})"
@@ -308,11 +303,16 @@ class SequenceLoader:
         with self._lock:
             settings = cloudpickle.dumps(self._settings())  # Lambdas, too.
             state = self.state_dict()
-            return {"settings": settings, "feed": self._feed, "state": state, "pid": os.getpid()}
+            return {
+                "settings": settings,
+                "datasets": self._datasets,
+                "state": state,
+                "pid": os.getpid(),
+            }
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         vars(self).update(cloudpickle.loads(pickled["settings"]))
-        self._feed = pickled["feed"].with_rules(self._rules)
+        self._datasets = pickled["datasets"].with_rules(self._rules)
         self._start()
         self._restore(pickled["state"])
         # While a spawned process unpickles its arguments, it does not know its parent yet.
@@ -322,14 +322,14 @@ class SequenceLoader:
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
-        self._ahead.abandon()
+        self._ahead.forget()
         self._duplicate = True
 
     def _interleave(self, count: int, cursor: Cursor | None) -> None:
         """As one of `count` copies that take turns, make every `count`-th batch from `cursor`."""
-        independent = isinstance(self._sampler, Independent)
-        prioritized = isinstance(self._sampler, Prioritized)
-        if prioritized or (count > 1 and self._feed.follows and not independent):
+        independent = self._hooks.independent_batches
+        prioritized = self._hooks.set_priorities is not None
+        if prioritized or (count > 1 and self._datasets.follows and not independent):
             what = "priorities" if prioritized else "episodes as they follow the folder"
             raise UsageError(
                 f"{type(self._sampler).__name__} cannot run in DataLoader workers here, since each "
@@ -339,7 +339,7 @@ class SequenceLoader:
         self._drawer.every, self._duplicate = count, False
         if cursor is not None:
             self._cursor, self._ended = cursor, False
-        if self._feed.concurrency == 1:  # The workers already use the cores, and work ahead.
+        if self._datasets.concurrency == 1:  # The workers already use the cores, and work ahead.
             self._pool.threads = self._threads or 1
             self._prefetch = self._depth = self._prefetch or 0
 
@@ -356,39 +356,44 @@ class SequenceLoader:
         number, states = copy.deepcopy(state["cursor"])
         self._cursor, self._ended = Cursor(number, tuple(states), state["skip"]), state["ended"]
         self._drawer.seed, self._written = state["seed"], Written(state["written"])
-        for sampler, saved in zip(self._drawer.prioritized(), state["priorities"], strict=True):
-            sampler._priorities = Priorities(saved)
+        self._drawer.load_priorities(state["priorities"])
         self._reader, self._duplicate = None, False
-        return self._feed.pin(state["episodes"])
+        return self._datasets.pin(state["episodes"])
 
     def _look(self) -> Reader:
         """Take in the episodes that are visible now. Prefetched batches are dropped."""
+        self._reader = None
         self._ahead.clear()
-        views = self._feed.views()
-        places = [source.where for source in self._feed.sources]
-        columns = choose_columns(views, places, self._names)
-        self._written.keep([view.windows for view in views])
+        offers = self._datasets.offers()
+        places = [member.where for member in self._datasets.members]
+        columns = choose_columns(offers, places, self._names)
+        windows = self._batch_size
+        if self._hooks.count_batches:  # A pass that ends gives no more windows than there are.
+            windows = min(windows, int(offers[0].windows.counts.sum()))
+        check_batch_size(windows, self.length, columns)
+        self._written.keep([offer.windows for offer in offers])
         self._depth = self._prefetch or 0
         if self._prefetch is None:
-            sizes = (self._batch_size, self.length, self._feed.concurrency)
+            sizes = (self._batch_size, self.length, self._datasets.concurrency)
             self._depth = default_depth(columns, *sizes, bool(self._transforms))
-        self._reader = Reader(views, columns, self._indices, self._pool, self._memory)
+        means = [member.means(self._pool, self._memory) for member in self._datasets.members]
+        self._reader = Reader(offers, means, columns, self._indices, self._pool, self._memory)
         return self._reader
 
-    def _recover(self, error: BaseException, reader: Reader) -> bool:
-        pairs = zip(self._feed.sources, reader.views, strict=True)
-        return isinstance(error, CollectorError) and any(s.recover(error, v) for s, v in pairs)
+    def _recover(self, error: CollectorError, reader: Reader) -> bool:
+        pairs = zip(self._datasets.members, reader.offers, strict=True)
+        return any(m.recover(error, o) for m, o in pairs)
 
-    def _object(self) -> None:
+    def _check_usable(self) -> None:
         """Refuse to go on when closed. As a copy in a worker, differ from the others or warn."""
-        if self._feed.closed:
+        if self._datasets.closed:
             raise UsageError(f"{self!r} is closed. Make a new one.")
         self._duplicate = False
         if self._given_seed is None:
             self._drawer.seed = _random_seed()
-            if isinstance(self._sampler, Stream):
+            if self._hooks.crosses_episodes:
                 self.restart()
-        if self._given_seed is not None or isinstance(self._sampler, Epoch):
+        if self._given_seed is not None or self._hooks.count_batches:
             warnings.warn(
                 "This loader was copied into a worker process, where it draws the same windows as "
                 "every other copy. Iterate over loader.for_worker(index, count) instead.",

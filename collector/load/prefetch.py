@@ -1,15 +1,15 @@
-"""Batches that are made ahead of time. They are guesses: dropping them changes no result."""
+"""Batches that are made ahead of time. Dropping them changes no result."""
 
 import math
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from collector.load.batches import Draws, Reader, Transforms, make_batch
-from collector.load.drawing import Cursor, Drawer, same_draws
+from collector.load.drawing import Cursor, Drawer, same_draws, same_windows
 from collector.schema.columns import Column
+from collector.storage.pool import Job
 
 #: A batch of light columns below this size is made sooner than a thread could hand it over.
 _CHEAP_BYTES = 2**20
@@ -27,30 +27,31 @@ def default_depth(
     return 2 if heavy or transformed or size > _CHEAP_BYTES else 0
 
 
-class _Guess(NamedTuple):
+class _Pending(NamedTuple):
+    before: Cursor
     draws: Draws
     after: Cursor
     revision: int
-    future: "Future[Any]"
+    job: Job[Any]
 
 
 class Prefetcher:
     """Draws on the caller's thread, in order; reads and transforms on the pool's."""
 
     def __init__(self) -> None:
-        self._guesses: deque[_Guess] = deque()
+        self._pending: deque[_Pending] = deque()
         self._revision = 0
-        weakref.finalize(self, _cancel, self._guesses).atexit = False
+        weakref.finalize(self, _cancel, self._pending).atexit = False
 
     def clear(self) -> None:
-        _cancel(self._guesses)
+        _cancel(self._pending)
 
-    def abandon(self) -> None:
-        """In a forked child: forget the parent's futures, whose locks may be held for ever."""
-        self._guesses.clear()
+    def forget(self) -> None:
+        """In a forked child: forget the parent's jobs, which no thread here will run."""
+        self._pending.clear()
 
-    def doubt(self) -> None:
-        """Have each batch drawn again when its turn comes, and mended if its rows differ."""
+    def mark_stale(self) -> None:
+        """Have each batch drawn again when its turn comes, and read again where its rows differ."""
         self._revision += 1
 
     def take(
@@ -62,35 +63,41 @@ class Prefetcher:
         depth: int,
     ) -> tuple[Any, Cursor] | None:
         """Return the batch at `cursor` and the cursor after it; None at the end of a pass."""
-        guesses = self._guesses
-        while depth and len(guesses) <= depth:
-            drawn = drawer.draw(reader.views, guesses[-1].after if guesses else cursor)
+        pending = self._pending
+        if (
+            pending and pending[0].before[::2] != cursor[::2]
+        ):  # The last call failed or was interrupted.
+            self.clear()
+        while depth and len(pending) <= depth:
+            before = pending[-1].after if pending else cursor
+            drawn = drawer.draw(reader.offers, before)
             if drawn is None:
                 break
             number, draws, after = drawn
             seed = drawer.transform_seed(number)
             try:
-                future = reader.pool.submit(make_batch, reader, draws, transforms, seed)
+                job = reader.pool.submit(make_batch, reader, draws, transforms, seed)
             except RuntimeError:
                 break  # The interpreter is exiting and starts no more work.
-            guesses.append(_Guess(draws, after, self._revision, future))
-        guess = guesses.popleft() if guesses else None
-        if guess and guess.revision == self._revision:
-            return guess.future.result(), guess.after
-        drawn = drawer.draw(reader.views, cursor)
+            pending.append(_Pending(before, draws, after, self._revision, job))
+        ahead = pending.popleft() if pending else None
+        if ahead and ahead.revision == self._revision:
+            return ahead.job.result(), ahead.after
+        drawn = drawer.draw(reader.offers, cursor)
         if drawn is None:
             return None
         number, draws, after = drawn
-        if guess:
-            if same_draws(draws, guess.draws):
-                return guess.future.result(), after
-            if not transforms and not any(column.text for column in reader.columns):
-                return reader.amend(guess.future.result(), guess.draws, draws), after
-            guess.future.cancel()
+        if ahead:
+            if same_draws(draws, ahead.draws):
+                return ahead.job.result(), after
+            texts = any(column.text for column in reader.columns)
+            if not transforms and not texts and same_windows(draws, ahead.draws):
+                return reader.amend(ahead.job.result(), ahead.draws, draws), after
+            ahead.job.cancel()
         batch = reader.read(draws)
         return transforms(batch, drawer.transform_seed(number)) if transforms else batch, after
 
 
-def _cancel(guesses: deque[_Guess]) -> None:
-    while guesses:
-        guesses.pop().future.cancel()
+def _cancel(pending: deque[_Pending]) -> None:
+    while pending:
+        pending.pop().job.cancel()

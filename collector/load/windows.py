@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from collector._types import Array
+from collector.dataset.index import Index
 from collector.errors import UsageError
 
 Pad = bool | Literal["before", "after", "both"]
@@ -19,6 +21,19 @@ def padding(value: Any) -> Pad:
     raise UsageError(f'pad must be False, True, "before", "after" or "both", got {value!r}.')
 
 
+class _Ids:
+    """The field `Windows.ids`. Given an index, it makes the ids when they are first asked for."""
+
+    def __get__(self, windows: "Windows | None", owner: type) -> Array:
+        if windows is None:
+            raise AttributeError("ids")  # This tells `dataclass` that the field has no default.
+        ids: Array | Index = vars(windows)["ids"]
+        return ids.ids if isinstance(ids, Index) else ids
+
+    def __set__(self, windows: "Windows", ids: Array | Index) -> None:
+        vars(windows)["ids"] = ids
+
+
 @dataclass(frozen=True, eq=False)
 class Windows:
     """The windows on offer. Each array has one entry per usable episode, oldest first.
@@ -28,7 +43,7 @@ class Windows:
     """
 
     length: int
-    ids: np.ndarray
+    ids: _Ids = _Ids()
     #: The first row that may be used: 0, unless `capacity` cuts the episode.
     first: np.ndarray
     rows: np.ndarray
@@ -43,7 +58,10 @@ class Windows:
 
     def __len__(self) -> int:
         """The number of episodes."""
-        return len(self.ids)
+        return len(self.rows)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"ids": self.ids}
 
     @functools.cached_property
     def positions(self) -> Mapping[str, int]:
@@ -51,7 +69,7 @@ class Windows:
         return {key: index for index, key in enumerate(self.ids.tolist())}
 
     def cached(self, key: Hashable, make: Callable[["Windows"], Value]) -> Value:
-        """Return `make(self)`, computed once for each `key`."""
+        """Return `make(windows)`, called with this object, and only once for each `key`."""
         try:
             return self._derived[key]
         except KeyError:
@@ -76,8 +94,7 @@ class Draw(NamedTuple):
 class Sampler(Protocol):
     """Chooses rows, and reads none.
 
-    A sampler with a true attribute `crosses_episodes` is also offered the episodes that are
-    shorter than a window, and always the same `count`.
+    Only `sample` is required. `Hooks` lists what else a sampler may have.
     """
 
     def sample(
@@ -91,8 +108,32 @@ class Sampler(Protocol):
         """
 
 
-class Runs:
-    """Numbers the items of consecutive runs, and finds the run and the offset of a number."""
+class Hooks(NamedTuple):
+    """The optional attributes and methods of a sampler, with their defaults."""
+
+    #: It is also offered the episodes that are shorter than a window, and always the same `count`.
+    crosses_episodes: bool = False
+    #: It has no state, so copies of it in several processes need not see the same episodes.
+    independent_batches: bool = False
+    #: `(length, datasets)`: raises if a new loader does not suit it.
+    check_loader: Callable[[int, int], None] | None = None
+    #: `(windows, count)`: the number of batches in a pass, for a sampler whose passes end.
+    count_batches: Callable[[Windows, int], int] | None = None
+    #: `()`: the sampler to use for one dataset of one loader, for one that keeps data of its own.
+    for_dataset: Callable[[], Sampler] | None = None
+    #: `(keys, priorities)`: takes `update_priorities` for the keys in its extra `priority_key`.
+    set_priorities: Callable[[Array, Array], None] | None = None
+    #: `()` and `(state)`: its own data as plain data, and back, for the loader's `state_dict`.
+    save_priorities: Callable[[], Any] | None = None
+    load_priorities: Callable[[Any], None] | None = None
+
+    @classmethod
+    def of(cls, sampler: Sampler) -> "Hooks":
+        return cls(*(getattr(sampler, name, value) for name, value in cls._field_defaults.items()))
+
+
+class Numbering:
+    """Numbers the items of consecutive groups, and finds the group and the offset of a number."""
 
     def __init__(self, sizes: np.ndarray) -> None:
         self.ends = sizes.cumsum()
@@ -102,8 +143,8 @@ class Runs:
         self._size = int(sizes[0]) if self.total and (sizes == sizes[0]).all() else 0
 
     def locate(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        run = numbers // self._size if self._size else self.ends.searchsorted(numbers, "right")
-        return run, numbers - self.begins.take(run)
+        group = numbers // self._size if self._size else self.ends.searchsorted(numbers, "right")
+        return group, numbers - self.begins.take(group)
 
 
 def below(rng: np.random.Generator, limit: int | np.ndarray, count: int) -> np.ndarray:

@@ -6,31 +6,31 @@ from typing import Any
 import numpy as np
 
 from collector import _args
-from collector._types import Arrays
+from collector._types import Array, Arrays
 from collector.errors import SchemaError, UsageError
 from collector.load.windows import Windows
 from collector.schema.columns import FLAGS, NEVER_STORED, Column
 
 _PAGE_ROWS = 64
-#: The values of `_PAGE_ROWS` rows, and which of them have been written.
+#: How many pages a refresh checks on average. A loader over a writer refreshes on every step.
+_PAGES_A_LOOK = 256
+#: The values of those of `_PAGE_ROWS` rows that have been written, and which rows these are.
 Page = tuple[np.ndarray, np.ndarray]
 Place = tuple[str, int]
 
 
 class Written:
-    """Takes memory in pages, when a row of one is first written."""
+    """Keeps rows in pages, each with room for just its written rows."""
 
     def __init__(self, state: Mapping[str, Any] | None = None) -> None:
         self.columns: dict[str, Column] = {}
         self._pages: dict[str, dict[Place, Page]] = {}
+        self._looks = 0
         for name, saved in (state or {}).items():
             column = Column(name, np.dtype(saved["dtype"]), tuple(saved["shape"]))
             self.columns[name] = column
             self._pages[name] = {
-                (key, number): (
-                    np.frombuffer(values, column.dtype).reshape(_PAGE_ROWS, *column.shape).copy(),
-                    np.frombuffer(known, bool).copy(),
-                )
+                (key, number): _loaded_page(column, values, known)
                 for key, number, values, known in saved["pages"]
             }
 
@@ -75,15 +75,11 @@ class Written:
         columns = [_fitting(name, array, steps.shape, known) for name, array in arrays.items()]
         runs = [r for r in _runs(ids, steps) if any(r[0][0] in w.positions for w in offered)]
         for column, array in zip(columns, arrays.values(), strict=True):
-            self.columns[column.name] = column
             pages = self._pages.setdefault(column.name, {})
+            self.columns[column.name] = column
             flat = array.reshape(steps.size, *column.shape)
             for place, within, rows in runs:
-                if place not in pages:
-                    empty = np.zeros((_PAGE_ROWS, *column.shape), column.dtype)
-                    pages[place] = empty, np.zeros(_PAGE_ROWS, bool)
-                pages[place][0][within] = flat[rows]
-                pages[place][1][within] = True
+                pages[place] = _with_rows(pages.get(place), within, flat[rows])
 
     def fill(self, batch: Arrays) -> None:
         """Add the columns to a batch, or lay them over stored ones of the same name."""
@@ -97,17 +93,45 @@ class Written:
             for place, within, rows in runs:
                 if page := self._pages[name].get(place):
                     known = found[rows] = page[1][within]
-                    where = True if known.all() else known.reshape(-1, *[1] * len(column.shape))
-                    np.copyto(flat[rows], page[0][within], where=where)
+                    first, count = (
+                        np.count_nonzero(page[1][: within.start]),
+                        np.count_nonzero(known),
+                    )
+                    chosen = slice(None) if count == len(known) else known
+                    flat[rows][chosen] = page[0][first : first + count]
             batch[f"written/{name}"] = found.reshape(shape)
 
     def keep(self, offered: Sequence[Windows]) -> None:
-        """Free the pages whose rows can no longer be drawn."""
+        """Free the pages whose rows can no longer be drawn; the more there are, the less often."""
+        self._looks += 1
+        if self._looks * _PAGES_A_LOOK < sum(map(len, self._pages.values())):
+            return
+        self._looks = 0
         for pages in self._pages.values():
             for key, number in list(pages):
                 firsts = [w.first[w.positions[key]] for w in offered if key in w.positions]
                 if not firsts or (number + 1) * _PAGE_ROWS <= min(firsts):
                     del pages[key, number]
+
+
+def _loaded_page(column: Column, values: bytes, known: bytes) -> Page:
+    """A state of the first release has values for all rows of a page, written or not."""
+    written = np.frombuffer(known, bool).copy()
+    whole = len(values) == _PAGE_ROWS * column.row_bytes
+    count = _PAGE_ROWS if whole else int(written.sum())
+    rows = np.frombuffer(values, column.dtype).reshape(count, *column.shape)
+    return rows[written] if whole else rows.copy(), written
+
+
+def _with_rows(page: Page | None, within: slice, rows: Array) -> Page:
+    values, known = page or (rows[:0], np.zeros(_PAGE_ROWS, bool))
+    first, count = np.count_nonzero(known[: within.start]), np.count_nonzero(known[within])
+    if count == len(rows):
+        values[first : first + count] = rows
+        return values, known
+    known = known.copy()
+    known[within] = True
+    return np.concatenate([values[:first], rows, values[first + count :]]), known
 
 
 def _runs(ids: np.ndarray, steps: np.ndarray) -> Iterator[tuple[Place, slice, slice]]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from collector.dataset.entries import Entry, entries_of
+from collector.dataset.joining import StoredPart, stored_parts
 from collector.errors import CollectorWarning, NotFoundError, UsageError
 from collector.run.loop import Job, Loop, Totals, totals_of
 from collector.run.seeds import open_new_shards
@@ -241,20 +241,20 @@ class Dispatcher:
 
     def _recount(self, unsaved: set[int]) -> None:
         """Count what the folder holds of these seeds, and take back the others."""
-        found: dict[int, list[Entry]] = defaultdict(list)
+        found: dict[int, list[StoredPart]] = defaultdict(list)
         for shard in open_new_shards(self._job.folder, set(self._old_shards)):
-            for entry in entries_of(shard):
-                if entry.part.seed in unsaved:
-                    found[entry.part.seed].append(entry)
-        for seed, entries in found.items():
-            entries.sort(key=lambda entry: entry.rows, reverse=True)
-            latest = entries[0].part
+            for stored in stored_parts(shard):
+                if stored.part.seed in unsaved:
+                    found[stored.part.seed].append(stored)
+        for seed, parts in found.items():
+            parts.sort(key=lambda stored: stored.part.stop, reverse=True)
+            latest = parts[0].part
             if latest.last or self._job.episodes is None:
                 self._settled = self._settled.plus(totals_of(latest))
                 unsaved.remove(seed)
                 continue
             # It is played again from its start. Going backwards never leaves a gap.
-            for _, shard, _, _ in entries:
+            for _, shard, _, _ in parts:
                 if any(part.id != latest.id for part in shard.parts):
                     break  # Housekeeping has joined it to others, so it stays, unfinished.
                 shard.folder.remove(shard.name)

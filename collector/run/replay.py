@@ -13,10 +13,9 @@ import numpy as np
 
 from collector._args import counted
 from collector._types import Arrays, Progress, StorageOptions
-from collector.dataset.dataset import Dataset
-from collector.dataset.entries import Entry
+from collector.dataset.dataset import Dataset, view_of
+from collector.dataset.index_view import StoredEpisode
 from collector.dataset.listing import Sources
-from collector.dataset.reading import row_ranges, stream_cache
 from collector.errors import CollectorError, UsageError
 from collector.run.rebuild import Builder, describe_failure
 from collector.schema import spaces
@@ -25,7 +24,6 @@ from collector.schema.environment import Environment
 from collector.schema.records import Part
 from collector.schema.values import as_array, flatten
 
-_PIECE_BYTES = 2**23
 _LISTED = 10
 
 
@@ -123,20 +121,22 @@ def replay(
     if not isinstance(data, Dataset):
         data = Dataset(data, cache_bytes=0, storage_options=storage_options)
     if not len(data):
-        raise UsageError(f"{data._where} has no episode to replay. Subfolders are not searched.")
+        raise UsageError(
+            f"{view_of(data).where} has no episode to replay. Subfolders are not searched."
+        )
     report = ReplayReport(tolerance=float(tolerance))
-    chosen = [(data._entry(i), i) for i in (range(len(data)) if indices is None else indices)]
-    groups: dict[Environment | None, dict[int, Entry]] = {}
-    for index, entry in {int(i) % len(data): entry for entry, i in chosen}.items():
-        if entry.part.seed is None:
+    chosen = [view_of(data).episode(i) for i in (range(len(data)) if indices is None else indices)]
+    groups: dict[Environment | None, dict[int, StoredEpisode]] = {}
+    for index, episode in {episode.position: episode for episode in chosen}.items():
+        if episode.part.seed is None:
             report.unseeded.append(index)
-        elif entry.part.group is not None and env is None:
+        elif episode.part.group is not None and env is None:
             report.skipped[index] = (
                 "One agent's actions cannot replay a game. If it played alone, give --env."
             )
         else:
-            groups.setdefault(entry.part.environment, {})[index] = entry
-    total = sum(entry.rows - 1 for group in groups.values() for entry in group.values())
+            groups.setdefault(episode.part.environment, {})[index] = episode
+    total = sum(episode.rows - 1 for group in groups.values() for episode in group.values())
     player = _Player(data, _compared(data, columns), report, total, progress)
     builder = Builder(None if callable(env) else env, env_options or {})
     failures = []
@@ -150,8 +150,8 @@ def replay(
             report.skipped |= dict.fromkeys(group, describe_failure(failures[-1]))
             continue
         with contextlib.closing(built):
-            for index, entry in group.items():
-                player.play(built, index, entry)
+            for index, episode in group.items():
+                player.play(built, index, episode)
     if failures and len(failures) == len(groups):
         raise failures[0]
     report.matched.sort()
@@ -172,7 +172,7 @@ def _as_ours(error: Exception) -> CollectorError:
 
 
 def _compared(data: Dataset, names: Iterable[str] | None) -> list[Column]:
-    columns = data._columns(names)
+    columns = view_of(data).columns(names)
     usual = [c for c in columns if is_observation(c)] + [c for c in columns if c.name == "reward"]
     if names is None:
         return usual
@@ -196,50 +196,50 @@ class _Player:
         total: int,
         progress: Progress | None,
     ) -> None:
-        self._data, self._compared, self._report = data, compared, report
+        self._compared, self._report = compared, report
         self._done, self._total, self._progress = 0, total, progress
-        present = data._snapshot.columns.values()
+        present = view_of(data).index.columns.values()
         self._read = [*compared, *(c for c in present if _steers(c.name))]
         self._with_info = any(column.name.startswith("info/") for column in compared)
 
-    def play(self, env: gymnasium.Env, index: int, entry: Entry) -> None:
+    def play(self, env: gymnasium.Env, index: int, episode: StoredEpisode) -> None:
         report = self._report
         try:
-            found = self._first_difference(env, entry)
+            found = self._first_difference(env, episode)
         except _Failure as failure:
             report.skipped[index] = str(failure)
         else:
             if found:
-                report.differences.append(Difference(index, entry.part.id, *found))
+                report.differences.append(Difference(index, episode.part.id, *found))
             else:
                 report.matched.append(index)
-                report.steps += entry.rows - 1
-        self._done += entry.rows - 1
+                report.steps += episode.rows - 1
+        self._done += episode.rows - 1
         if self._progress:
             self._progress(self._done, self._total)
 
-    def _rows(self, entry: Entry) -> Iterator[tuple[int, Arrays]]:
-        with stream_cache() as recent:
-            for start, stop in row_ranges(0, entry.rows, self._read, _PIECE_BYTES):
-                try:
-                    arrays = self._data._read(entry, self._read, start, stop, recent)
-                except CollectorError as error:
-                    raise _Failure(describe_failure(error)) from error
+    def _rows(self, episode: StoredEpisode) -> Iterator[tuple[int, Arrays]]:
+        try:
+            for start, arrays in episode.pieces(self._read, 0, episode.rows):
                 if self._progress:
                     self._progress(self._done + max(start - 1, 0), self._total)
-                for i in range(stop - start):
+                for i in range(max(map(len, arrays.values()), default=episode.rows)):
                     yield start + i, {name: array[i, ...] for name, array in arrays.items()}
+        except CollectorError as error:
+            raise _Failure(describe_failure(error)) from error
 
-    def _first_difference(self, env: gymnasium.Env, entry: Entry) -> tuple[int, str, str] | None:
+    def _first_difference(
+        self, env: gymnasium.Env, episode: StoredEpisode
+    ) -> tuple[int, str, str] | None:
         space = env.observation_space
-        for row, stored in self._rows(entry):
+        for row, stored in self._rows(episode):
             values: dict[str, Any] = {}
             action = _action(env.action_space, "action", stored) if row else None
             try:
                 if row:
                     observation, reward, terminated, truncated, info = env.step(action)
                 else:
-                    observation, info = env.reset(seed=entry.part.seed)
+                    observation, info = env.reset(seed=episode.part.seed)
                     terminated = truncated = False
                 values.update(_leaves(space, spaces.root_name(space), observation))
                 values["reward"] = reward if row else np.zeros_like(stored.get("reward", 0))
@@ -256,7 +256,7 @@ class _Player:
                 value = values.get(name, np.zeros_like(stored[name]))
                 if unlike := _compare(name, stored[name], value, self._report.tolerance):
                     return row, name, unlike
-            if ending := _compare_ending(entry.part, row, bool(terminated), bool(truncated)):
+            if ending := _compare_ending(episode.part, row, bool(terminated), bool(truncated)):
                 return row, *ending
         return None
 

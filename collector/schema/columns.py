@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from collector._types import Array
 from collector.errors import SchemaError
 
 TEXT = np.dtype("U")
@@ -28,6 +29,7 @@ RESERVED = NEVER_STORED | {"action", "reward", "info", HAS_OBSERVATION, *FLAGS}
 HEAVY_ROW_BYTES = 1024
 MAX_ROW_BYTES = 2**29
 MAX_AXES = 16
+_PADDED_TEXT_BYTES = 2**24
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +85,23 @@ def filler(column: Column, rows: int) -> np.ndarray:
     """What an optional column reads as where it is absent: zeros, but `has_observation` is true."""
     make = np.ones if column.name == HAS_OBSERVATION else np.zeros
     return make((rows, *column.shape), column.dtype)
+
+
+def empty_rows(column: Column, rows: int) -> Array:
+    """An array to read into. Text is gathered as objects, since its width is not known yet."""
+    return np.empty((rows, *column.shape), object if column.text else column.dtype)
+
+
+def finished_rows(column: Column, values: Array) -> Array:
+    """What the caller gets of a filled `empty_rows`."""
+    return text_array(values) if column.text else values
+
+
+def text_array(strings: Array) -> Array:
+    """Return objects as a `U` array, unless padding all to the longest would waste much memory."""
+    lengths = list(map(len, strings.flat))
+    padded = 4 * max(lengths, default=0) * len(lengths)
+    return strings if padded > max(_PADDED_TEXT_BYTES, 32 * sum(lengths)) else strings.astype(str)
 
 
 def storable_dtype(name: str, dtype: Any) -> np.dtype:

@@ -1,18 +1,20 @@
 """The manifest that each shard carries, to JSON and back. `schema/README.md` specifies it."""
 
 import functools
-import operator
 import re
+import string
 from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import orjson
 
+from collector._types import Json, JsonObject
 from collector.errors import CorruptShardError, SchemaError, VersionError
 from collector.schema.columns import DTYPES, FLAG_COLUMNS, Column, check_columns
-from collector.schema.environment import environment_from_json
-from collector.schema.records import ID_PATTERN, MAX_CREATED, Part
+from collector.schema.environment import Environment, environment_from_json
+from collector.schema.parts import PackedParts, Parts, check_table, parts_from_table
+from collector.schema.records import MAX_CREATED, MAX_ID_LENGTH, Part
 from collector.schema.values import spell
 
 VERSION = 1
@@ -42,7 +44,7 @@ class _StoredLayouts(Sequence[Layout]):
 
     __slots__ = ("_count", "_items", "_where")
 
-    def __init__(self, items: list[Any], where: str) -> None:
+    def __init__(self, items: list[Json], where: str) -> None:
         # orjson's result keeps spare capacity until it is copied.
         self._items: bytearray | list[Layout] = bytearray(orjson.dumps(items))
         self._count, self._where = len(items), where
@@ -72,9 +74,7 @@ class Manifest(NamedTuple):
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    episodes: dict[str, Any] = dict(
-        zip(Part._fields, zip(*manifest.parts, strict=True), strict=True)
-    )
+    episodes: JsonObject = dict(zip(Part._fields, zip(*manifest.parts, strict=True), strict=True))
     environments = {e: None for e in episodes["environment"] if e is not None}
     index = {environment: number for number, environment in enumerate(environments)}
     episodes["environment"] = list(map(index.get, episodes["environment"]))
@@ -128,7 +128,7 @@ def _invalid(where: str, cause: Exception) -> CorruptShardError:
     return error
 
 
-def _decode_version_1(document: dict[str, Any], where: str) -> Manifest:
+def _decode_version_1(document: JsonObject, where: str) -> Manifest:
     columns = _decode_columns(orjson.dumps(document["columns"]))
     layouts = _StoredLayouts(document["layouts"], where)
     if len(layouts) != len(columns):
@@ -171,42 +171,57 @@ _FIELD_TYPES: dict[str, frozenset[type]] = {
     "metadata": frozenset({dict}),
     "environment": frozenset({int, _NONE}),
 }
+#: Fewer parts than this take less time and memory as objects than packed.
+_PACKED_FROM = 16
+_ID_BYTES = (string.ascii_letters + string.digits + "_-").encode()
 
 
-_in_order = operator.itemgetter(*Part._fields)
-#: `Part._make`, without a Python call for each of what may be millions.
-_as_part: Any = functools.partial(tuple.__new__, Part)
-
-
-def _only(values: Iterable[Any], types: frozenset[type]) -> bool:
+def _only(values: Iterable[Json], types: frozenset[type]) -> bool:
     return types.issuperset(map(type, values))
 
 
-def _decode_parts(document: dict[str, Any]) -> list[Part]:
+def _decode_parts(document: JsonObject) -> Parts:
     table = document["episodes"]
     count = len(table["id"])
+    packed = count >= _PACKED_FROM
     for name, types in _FIELD_TYPES.items():
         values = table[name]
         sound = type(values) is list and len(values) == count
+        if sound and packed and name != "id" and _constant(name, values):
+            values = table[name] = values[:1]
         if not (sound and (type(values[0]) in types if count == 1 else _only(values, types))):
             raise ValueError(f"the episode field {name!r} has the wrong type or length")
-    if not count or not all(map(ID_PATTERN.fullmatch, table["id"])):
+    ids = table["id"]
+    lengths = set(map(len, ids))
+    if (
+        not count
+        or not 1 <= min(lengths) <= max(lengths) <= MAX_ID_LENGTH
+        or "".join(ids).encode().translate(None, _ID_BYTES)
+    ):
         raise ValueError("it has no episodes, or an episode id that is not allowed")
     if (
         min(table["rows"]) < 1
         or min(min(table["start"]), min(table["created"]), min(table["revision"])) < 0
-        or max(table["start"]) + sum(table["rows"]) > MAX_ROWS
+        or max(table["start"]) + sum(table["rows"]) * (count // len(table["rows"])) > MAX_ROWS
         or max(table["created"]) > MAX_CREATED
     ):
         raise ValueError("an episode's rows, start, revision or creation time is out of range")
     if not _only(document["environments"], frozenset({dict})):
         raise ValueError("'environments' is not a list of objects")
-    known: dict[Any, Any] = dict(enumerate(map(environment_from_json, document["environments"])))
-    known[None] = None
-    table["environment"] = map(known.__getitem__, table["environment"])
-    table["total_reward"] = map(float, table["total_reward"])
-    table["seed"] = [None if seed is None else int(seed) for seed in table["seed"]]
-    return list(map(_as_part, zip(*_in_order(table), strict=True)))
+    known: dict[int | None, Environment | None] = {None: None}
+    known.update(enumerate(map(environment_from_json, document["environments"])))
+    if not packed:
+        return Parts(parts_from_table(table, known))
+    check_table(table, known)
+    return PackedParts(table, known)
+
+
+def _constant(name: str, values: list[Json]) -> bool:
+    """Python takes 1, 1.0 and true for equal, and 0.0 and -0.0, so those need a closer look."""
+    first = values[0]
+    if (name == "metadata" and first) or (name == "total_reward" and not first):
+        return False
+    return bool(first == values[-1]) and values.count(first) == len(values)
 
 
 _TO_BRACKETS = bytes.maketrans(b"{}", b"[]")

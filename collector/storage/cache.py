@@ -1,21 +1,23 @@
 """The bounded cache of decoded blocks."""
 
+import contextlib
 import random
 import threading
 from collections import deque
-
-import numpy as np
+from collections.abc import Iterator
 
 from collector import _fork
+from collector._types import Array
 
-Slots = dict[int, np.ndarray]
+#: The decoded blocks of one column that are in the cache, by number.
+KeptBlocks = dict[int, Array]
 
 _LEAST_SHARE = 1 / 16
 _SHARE_WHEN_FULL = 1 / 32
 
 
 class BlockCache:
-    """Decides which decoded blocks stay. They lie in their column's `slots`: a hit needs no lock.
+    """Decides which decoded blocks stay. Their column's reader holds them: a hit needs no lock.
 
     Keeping a block costs a full decode and fresh memory. So where the data outgrows the cache,
     only a share of the misses is kept, which makes filling it nearly free and still lets it follow
@@ -30,7 +32,7 @@ class BlockCache:
         self.demand = 0
         self._used = 0
         self._reserved = 0
-        self._kept: deque[tuple[Slots, int]] = deque()
+        self._kept: deque[tuple[KeptBlocks, int]] = deque()
         self._random = random.Random(0).random
         self._lock = threading.Lock()
         _fork.watch(self)
@@ -47,11 +49,11 @@ class BlockCache:
             return self._random() < _SHARE_WHEN_FULL
         return self.demand <= self.limit or self._random() < max(room / self.demand, _LEAST_SHARE)
 
-    def keep(self, slots: Slots, index: int, block: np.ndarray) -> None:
+    def keep(self, blocks: KeptBlocks, index: int, block: Array) -> None:
         with self._lock:
-            if index not in slots:
-                slots[index] = block
-                self._kept.append((slots, index))
+            if index not in blocks:
+                blocks[index] = block
+                self._kept.append((blocks, index))
                 self._used += block.nbytes
                 self._evict()
 
@@ -67,5 +69,15 @@ class BlockCache:
 
     def _evict(self) -> None:
         while self._kept and self._used + self._reserved > self.limit:
-            slots, index = self._kept.popleft()
-            self._used -= slots.pop(index).nbytes
+            blocks, index = self._kept.popleft()
+            self._used -= blocks.pop(index).nbytes
+
+
+@contextlib.contextmanager
+def stream_cache() -> Iterator[BlockCache]:
+    """A cache that keeps a pass from front to back from decoding a block twice."""
+    cache = BlockCache(2**26 + 2**24, sequential=True)  # Holds the largest block of version 0.
+    try:
+        yield cache
+    finally:
+        cache.clear()

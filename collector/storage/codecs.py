@@ -9,6 +9,7 @@ import numpy as np
 import zstandard
 from isal import isal_zlib
 
+from collector._types import Array
 from collector.storage.folder import Buffer
 
 crc32: Callable[..., int] = isal_zlib.crc32
@@ -71,6 +72,15 @@ def decode_into(codec: str, data: Buffer, size: int, skip: int, out: np.ndarray)
         _check_size(cramjam.lz4.decompress_block_into(data, out.data, output_len=size), size)
     else:
         out[:] = decode(codec, data, size)[skip : skip + len(out)]
+
+
+def decode_range(codec: str, data: Buffer, size: int, start: int, stop: int) -> Array:
+    """Return bytes `start` to `stop` of a block of `size` bytes."""
+    if codec != "zstd":
+        return decode(codec, data, size)[start:stop]
+    out = np.empty(stop - start, np.uint8)
+    decode_into(codec, data, size, start, out)
+    return out
 
 
 def _check_size(found: int, expected: int) -> None:

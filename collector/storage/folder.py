@@ -20,6 +20,8 @@ class Folder(ABC):
     concurrency = 1
     #: How much of a file's end to fetch in the hope that it holds the whole manifest.
     tail_bytes = 2**13
+    #: Whether the last batch that was read from here needed nothing from a server.
+    last_read_cached = False
 
     @property
     def fetches(self) -> int:

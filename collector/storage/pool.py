@@ -1,11 +1,21 @@
-"""A thread pool whose caller works too, so that it can be used from its own threads."""
+"""A thread pool whose caller works too, so that it can be used from its own threads.
 
+`concurrent.futures` waits on conditions, whose locks a KeyboardInterrupt can leave held. This pool
+uses only plain locks and a `SimpleQueue`, whose operations an interrupt cannot split.
+"""
+
+import atexit
+import contextlib
+import queue
 import threading
+import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from concurrent.futures import CancelledError
+from functools import partial
+from typing import Any, Generic, TypeVar, cast
 
 from collector import _args, _fork
+from collector._threads import start_thread
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -14,6 +24,83 @@ Result = TypeVar("Result")
 def computing_threads() -> int:
     """How many threads are worth using for work that never waits."""
     return min(_args.usable_cores(), 8)
+
+
+class Job(Generic[Result]):
+    """A call that runs once on a pool's thread, unless it is cancelled first."""
+
+    def __init__(self, call: Callable[[], Result]) -> None:
+        self._call = [call]
+        self._outcome: tuple[Result | None, BaseException | None] | None = None
+        self._running = threading.Lock()
+        self._running.acquire()
+
+    def cancel(self) -> bool:
+        """False if the call has begun. A cancelled job must not be waited for."""
+        try:
+            self._call.pop()
+        except IndexError:
+            return False
+        return True
+
+    def exception(self) -> BaseException | None:
+        while self._outcome is None:
+            self._running.acquire()
+        return self._outcome[1]
+
+    def result(self) -> Result:
+        if (error := self.exception()) is not None:
+            raise error
+        return cast(Result, self._outcome and self._outcome[0])
+
+    def run(self, cancelled: bool) -> None:
+        try:
+            call = self._call.pop()
+        except IndexError:
+            return
+        try:
+            self._outcome = (None, CancelledError()) if cancelled else (call(), None)
+        except BaseException as error:
+            self._outcome = None, error
+        self._running.release()
+
+
+class _Threads:
+    """The running threads of a pool. They do not refer to it, so dropping it stops them."""
+
+    def __init__(self) -> None:
+        self.jobs: queue.SimpleQueue[Job[Any] | None] = queue.SimpleQueue()
+        self.started: list[threading.Thread] = []
+        self.idle: list[None] = []
+        self.stopping = False
+        _running.add(self)
+
+    def work(self) -> None:
+        while (job := self.jobs.get()) is not None:
+            job.run(self.stopping)
+            del job
+            self.idle.append(None)
+        self.jobs.put(None)
+
+    def stop(self, wait: bool = False) -> None:
+        self.stopping = True
+        self.jobs.put(None)
+        for thread in self.started if wait else ():
+            if thread is not threading.current_thread():
+                thread.join()
+
+
+_running: "weakref.WeakSet[_Threads]" = weakref.WeakSet()
+_exiting = False
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A thread that is still inside a library when the interpreter ends can crash the process."""
+    global _exiting
+    _exiting = True
+    for threads in list(_running):
+        threads.stop(wait=True)
 
 
 class Pool:
@@ -25,18 +112,29 @@ class Pool:
         _fork.watch(self)
 
     def _after_fork(self) -> None:
-        self._executor: ThreadPoolExecutor | None = None
+        self._threads: _Threads | None = None
         self._narrow: Pool | None = None
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pool, (self.threads,)
 
-    def submit(self, function: Callable[..., Result], *args: Any) -> "Future[Result]":
+    def submit(self, function: Callable[..., Result], *args: Any) -> Job[Result]:
+        """Raises RuntimeError if the interpreter is exiting."""
+        if _exiting:
+            raise RuntimeError("The interpreter is exiting.")
+        job = Job(partial(function, *args))
         with self._lock:
-            if self._executor is None:
-                self._executor = ThreadPoolExecutor(self.threads, "collector")
-            return self._executor.submit(function, *args)
+            if (threads := self._threads) is None:
+                threads = _Threads()
+                weakref.finalize(self, threads.stop).atexit = False
+                self._threads = threads
+            if threads.idle:
+                threads.idle.pop()
+            elif len(threads.started) < self.threads:
+                threads.started.append(start_thread(threads.work, "collector"))
+            threads.jobs.put(job)
+        return job
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Apply `function` on this thread and on the idle ones; return once none is at it."""
@@ -58,13 +156,13 @@ class Pool:
 
         helpers = []
         try:
-            for _ in range(min(self.threads, len(items)) - 1):
-                helpers.append(self.submit(work))
-        except RuntimeError:
-            pass  # The interpreter is exiting and starts no more work, so this thread does it all.
-        try:
+            # An interpreter that is exiting starts no more work, so this thread then does it all.
+            with contextlib.suppress(RuntimeError):
+                for _ in range(min(self.threads, len(items)) - 1):
+                    helpers.append(self.submit(work))
             work()
         finally:
+            todo.clear()
             failures = [helper.exception() for helper in helpers if not helper.cancel()]
         for failure in failures:
             if failure is not None:
@@ -80,16 +178,16 @@ class Pool:
         with self._lock:
             narrow = self._narrow = self._narrow or Pool(cores)
         try:
-            future = narrow.submit(narrow.map, function, items)
+            job = narrow.submit(narrow.map, function, items)
         except RuntimeError:  # The interpreter is exiting.
             return narrow.map(function, items)
-        return future.result()
+        return job.result()
 
     def close(self) -> None:
         with self._lock:
-            executor, self._executor = self._executor, None
-        if executor is not None:
-            executor.shutdown(cancel_futures=True)
+            threads, self._threads = self._threads, None
+        if threads is not None:
+            threads.stop(wait=True)
         if self._narrow is not None:
             self._narrow.close()
 

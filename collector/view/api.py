@@ -10,12 +10,12 @@ import orjson
 from PIL import Image
 
 from collector.dataset import summary
-from collector.dataset.dataset import Dataset
+from collector.dataset.dataset import Dataset, view_of
+from collector.dataset.index_view import StoredEpisode
 from collector.errors import NotFoundError, OutOfRangeError, UsageError
 from collector.schema.columns import FLAGS, Column, is_action, is_observation
 from collector.schema.values import spell
 from collector.view import series
-from collector.view.episode import Episode
 from collector.view.pictures import MAX_PLANES, Levels, Picture, picture_of
 from collector.view.table import Table
 
@@ -39,7 +39,7 @@ class Api:
     """Answers from any number of threads."""
 
     def __init__(self, data: Dataset) -> None:
-        self._data = data
+        self._view = view_of(data)
         self._table = Table(data)
         # Remembered, so that a running episode keeps one brightness until it has doubled.
         self._levels = functools.lru_cache(256)(self._choose_levels)
@@ -56,14 +56,14 @@ class Api:
         return as_json(self._table.since(query.get("version", "")[:32]))
 
     def _columns(self, query: Query) -> Reply:
-        return as_json(summary.as_tables(summary.summarize(self._data._snapshot))[1])
+        return as_json(summary.as_tables(summary.summarize(self._view.index))[1])
 
     def _describe(self, query: Query) -> Reply:
         episode = self._episode(query.get("id", ""))
         part = episode.part
         columns = [
             column
-            for column in self._data._snapshot.columns.values()
+            for column in self._view.index.columns.values()
             if column.name not in FLAGS and 0 not in column.shape and episode.stores(column)
         ]
         columns.sort(key=_rank)
@@ -90,7 +90,7 @@ class Api:
         picture = picture_of(column)
         if picture is None:
             raise UsageError(f"Column {column.name!r} is {column}, which is no picture.")
-        rows = episode.read(column, start, min(episode.rows, start + _strip_rows(picture)))
+        rows = episode.read_column(column, start, min(episode.rows, start + _strip_rows(picture)))
         levels = self._levels(episode.part.id, episode.rows.bit_length(), picture)
         frames = picture.frames(rows, levels)
         file = io.BytesIO()
@@ -109,17 +109,17 @@ class Api:
         stop = min(episode.rows, start + _VALUE_ROWS)
         return as_json(series.values(episode, column, start, stop, _first(query, column)))
 
-    def _episode(self, id: str) -> Episode:
-        entry = self._data._catalog.entries.get(id)
-        if entry is None:
+    def _episode(self, id: str) -> StoredEpisode:
+        episode = StoredEpisode.find(self._view.catalog, id)
+        if episode is None:
             raise NotFoundError(
                 f"Episode {id[:64]} is not in the dataset. It may have been pruned."
             )
-        return Episode(self._data, entry)
+        return episode
 
-    def _locate(self, query: Query) -> tuple[Episode, Column, int]:
+    def _locate(self, query: Query) -> tuple[StoredEpisode, Column, int]:
         episode = self._episode(query.get("id", ""))
-        column = episode.column(query.get("column", ""))
+        (column,) = self._view.columns([query.get("column", "")])
         return episode, column, _number(query, "start", 0, episode.rows - 1)
 
     def _choose_levels(self, id: str, doublings: int, picture: Picture) -> Levels:

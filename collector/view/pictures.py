@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from collector.dataset.index_view import StoredEpisode
 from collector.schema.columns import Column, is_action
-from collector.view.episode import Episode
 
 MAX_PLANES = 16
 #: A frame with a longer side is thinned out.
@@ -61,10 +61,12 @@ class Picture:
         down, across = self.grid
         return math.ceil(max(down * self.height, across * self.width) / MAX_SIDE)
 
-    def levels(self, episode: Episode) -> Levels:
+    def levels(self, episode: StoredEpisode) -> Levels:
         """Choose one brightness scale for an episode, from a few rows spread over it."""
         rows = np.unique(np.linspace(0, episode.rows - 1, _SAMPLED_ROWS).astype(int)).tolist()
-        values = np.concatenate([self._planes(episode.read(self.column, r, r + 1)) for r in rows])
+        values = np.concatenate(
+            [self._planes(episode.read_column(self.column, r, r + 1)) for r in rows]
+        )
         values = values[np.isfinite(values)]
         low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
         dtype = self.column.dtype

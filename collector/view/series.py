@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from collector.dataset.index_view import StoredEpisode
 from collector.schema.columns import Column
 from collector.schema.values import spell
-from collector.view.episode import Episode
 
 #: How many components of a column one plot shows.
 LINES = 12
@@ -14,7 +14,9 @@ MAX_POINTS = 1500
 _MAX_TEXT = 2000
 
 
-def series(episode: Episode, column: Column, start: int, stop: int, first: int) -> dict[str, Any]:
+def series(
+    episode: StoredEpisode, column: Column, start: int, stop: int, first: int
+) -> dict[str, Any]:
     """Return the least and greatest finite value in each `stride` rows, by component.
 
     So no spike is lost. `broken` lists the points that cover a NaN or an infinity; one that covers
@@ -45,7 +47,9 @@ def series(episode: Episode, column: Column, start: int, stop: int, first: int) 
     }
 
 
-def values(episode: Episode, column: Column, start: int, stop: int, first: int) -> list[list[Any]]:
+def values(
+    episode: StoredEpisode, column: Column, start: int, stop: int, first: int
+) -> list[list[Any]]:
     """Return the components of each row exactly, as strict JSON. Long text is cut."""
     rows: list[list[Any]] = []
     for _, arrays in episode.pieces([column], start, stop):

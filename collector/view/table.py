@@ -1,19 +1,19 @@
 """The table of episodes, which follows the folder and tells a page only what it lacks."""
 
-import copy
 import itertools
 import os
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import orjson
 
 from collector.dataset import summary
-from collector.dataset.dataset import Dataset
-from collector.dataset.snapshot import Snapshot
+from collector.dataset.dataset import Dataset, view_of
+from collector.dataset.index import Index
 from collector.errors import CollectorError
 from collector.schema.records import Part
 from collector.schema.values import spell
@@ -30,14 +30,14 @@ class Table:
     """A page passes the `version` that it was last given, and gets the rows changed since."""
 
     def __init__(self, data: Dataset) -> None:
-        self._data = data
+        self._view = view_of(data)
         self._lock = threading.Lock()
         self._due = time.monotonic() + REFRESH_SECONDS
         self._failure: list[str] = []
         #: Tells the versions of this process from those of an earlier one on the same port.
         self._run = os.urandom(4).hex()
         self._version = 0
-        self._shown: Snapshot | None = None
+        self._shown: Index | None = None
         self._parts: list[Part] = []
         #: For each row, the version in which it last changed.
         self._changed = np.zeros(0, np.int64)
@@ -52,7 +52,7 @@ class Table:
             known = int(number) if run == self._run and number[:12].isdecimal() else -1
             positions = np.flatnonzero(self._changed > known).tolist()
             parts = [self._parts[position] for position in positions]
-            problems = [*self._failure, *self._data._catalog.skipped.copy().values()]
+            problems = [*self._failure, *self._view.catalog.skipped.copy().values()]
             return {
                 "version": f"{self._run}-{self._version}",
                 "count": len(self._parts),
@@ -69,34 +69,33 @@ class Table:
         if began < self._due:
             return
         try:
-            self._data.refresh()
+            self._view.refresh()
             self._failure = []
         except (CollectorError, OSError) as error:
             self._failure = [f"New episodes cannot be shown: {error}"]
         self._due = began + max(REFRESH_SECONDS, 5 * (time.monotonic() - began))
 
     def _catch_up(self) -> None:
-        snapshot = self._data._snapshot
-        if snapshot is self._shown:
+        index = self._view.index
+        if index is self._shown:
             return
         self._version += 1
-        parts = [entry.part for entry in snapshot.entries]
+        parts = list(index.parts())
         kept = np.flatnonzero([old is new for old, new in zip(self._parts, parts, strict=False)])
         changed = np.full(len(parts), self._version)
         changed[kept] = self._changed[kept]
         keys = itertools.chain(self._tags, *filter(None, (part.metadata for part in parts)))
         self._tags = list(dict.fromkeys(keys))[:_MAX_TAGS]
-        bare = copy.copy(snapshot)
-        bare.columns = {}  # Sizing them would read every shard's table of blocks.
-        found = summary.summarize(bare)
-        sources = [str(source) for source in self._data._catalog.sources]
+        # Sizing the columns would read every shard's table of blocks.
+        found = summary.summarize(replace(index, columns={}))
+        sources = [str(source) for source in self._view.catalog.sources]
         self._summary = {
             "name": ", ".join(os.path.basename(source.rstrip("/")) or source for source in sources),
             "where": ", ".join(sources),
             "size": summary.human_bytes(found["bytes"]),
             **{key: found[key] for key in ("steps", "shards", "formats", "environments")},
         }
-        self._shown, self._parts, self._changed = snapshot, parts, changed
+        self._shown, self._parts, self._changed = index, parts, changed
 
 
 def _cells(parts: Sequence[Part]) -> dict[str, list[Any]]:

@@ -11,10 +11,10 @@ from PIL import Image, ImageDraw, ImageFont
 
 from collector import _args
 from collector._types import Progress
-from collector.dataset.dataset import Dataset
+from collector.dataset.dataset import Dataset, view_of
+from collector.dataset.index_view import StoredEpisode
 from collector.envs.encoders import GifEncoder, Mp4Encoder
 from collector.errors import OutOfRangeError, StorageError, UsageError
-from collector.view.episode import Episode
 from collector.view.pictures import Picture, picture_of
 
 SHEET_FRAMES = 40
@@ -53,7 +53,7 @@ def write_video(
         raise UsageError(f"--out must end in .mp4, .gif or .png, got {path.name!r}.")
     if not 0.01 <= fps <= 1000:
         raise UsageError(f"--fps must be from 0.01 to 1000, got {fps}.")
-    episode = Episode(data, data._entry(index))
+    episode = view_of(data).episode(index)
     rows = _rows(episode, start, stop, every, kind)
     screen = _Screen(episode, _pictures(data, episode, columns), scale, kind)
     if kind != ".mp4" and len(rows) * screen.height * screen.width > _MAX_HELD_PIXELS:
@@ -86,7 +86,7 @@ def write_video(
 
 
 def _rows(
-    episode: Episode, start: int, stop: int | None, every: int | None, kind: str
+    episode: StoredEpisode, start: int, stop: int | None, every: int | None, kind: str
 ) -> Sequence[int]:
     stop = episode.rows if stop is None else stop
     if not 0 <= start < stop <= episode.rows:
@@ -99,9 +99,9 @@ def _rows(
     return range(start, stop, _args.whole_number("--every", 1 if every is None else every))
 
 
-def _pictures(data: Dataset, episode: Episode, names: Sequence[str]) -> list[Picture]:
+def _pictures(data: Dataset, episode: StoredEpisode, names: Sequence[str]) -> list[Picture]:
     pictures = []
-    for column in data._columns(names or None):
+    for column in view_of(data).columns(names or None):
         picture = picture_of(column, asked_for=bool(names))
         if picture is None and names:
             raise UsageError(
@@ -112,8 +112,8 @@ def _pictures(data: Dataset, episode: Episode, names: Sequence[str]) -> list[Pic
             pictures.append(picture)
     if not pictures:
         raise UsageError(
-            f"{data._where} has no frames; its columns are {', '.join(data.schema)}. Plot these "
-            f"with `collector view`, or record frames with `collector collect --pixels`."
+            f"{view_of(data).where} has no frames; its columns are {', '.join(data.schema)}. Plot "
+            f"these with `collector view`, or record frames with `collector collect --pixels`."
         )
     return pictures
 
@@ -122,7 +122,7 @@ class _Screen:
     """Pictures side by side, each enlarged by a whole factor to about the same height."""
 
     def __init__(
-        self, episode: Episode, pictures: list[Picture], scale: int | None, kind: str
+        self, episode: StoredEpisode, pictures: list[Picture], scale: int | None, kind: str
     ) -> None:
         self._episode, self._pictures = episode, pictures
         tallest = max(picture.size[0] for picture in pictures)

@@ -14,6 +14,7 @@ from collecting import WALK, contents, is_alive, pids, until
 
 import collector
 from collector.cli.main import main
+from collector.dataset.dataset import view_of
 
 
 @contextlib.contextmanager
@@ -57,7 +58,7 @@ def test_options_reach_the_environment_and_the_record(tmp_path):
     assert data[0]["image"].shape[1:] == (16, 24, 3)
     assert "state" not in data[0]
     assert data.records[0].metadata["run"] == "a"
-    recipe = data._snapshot.entries[0].part.environment.recipe["kwargs"]
+    recipe = view_of(data).index.part(0).environment.recipe["kwargs"]
     assert (recipe["g"], recipe["action_repeat"]) == (1.5, 2)
 
 

@@ -8,7 +8,7 @@ from tampering import block_offset, flip
 from toys import assert_same, make_episode, marks
 
 import collector
-from collector import CollectorWarning, CorruptShardError, Dataset, SchemaError, Writer
+from collector import CollectorWarning, Dataset, SchemaError, Writer
 
 
 def fill(path, marks, format="parquet", rows=10, **options):
@@ -89,8 +89,8 @@ def test_an_id_counts_once_and_names_one_episode(tmp_path, format):
     assert_same(episode, make_episode())
     with Writer(tmp_path / "c") as writer:
         writer.write(make_episode(11), **same)
-    with pytest.raises(CorruptShardError, match=record.id):
-        Dataset([tmp_path / "a", tmp_path / "c"])
+    with pytest.warns(CollectorWarning, match=record.id):
+        assert len(Dataset([tmp_path / "a", tmp_path / "c"])) == 0
     assert not collector.verify([tmp_path / "a", tmp_path / "c"]).ok
 
 

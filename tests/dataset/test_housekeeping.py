@@ -12,6 +12,7 @@ from toys import Counter, assert_same, make_episode, marks, play
 import collector
 from collector import Dataset, Writer
 from collector.cli.main import main
+from collector.dataset.dataset import view_of
 from collector.storage.local import LocalFolder
 
 PACKED = pytest.mark.parametrize("format", ["hdf5", "parquet"])
@@ -51,7 +52,7 @@ def test_compact_keeps_episodes_ids_and_order(tmp_path, format):
             assert_same(next(loader), batch)
     assert (report.shards_before, report.shards_after, len(os.listdir(tmp_path))) == (12, 1, 1)
     assert marks(data) == list(range(7))
-    assert Dataset(tmp_path)._snapshot.entries[0].shard.rows == 90
+    assert view_of(Dataset(tmp_path)).index.shard(0).rows == 90
     assert_holds(tmp_path, records)
     assert collector.verify(tmp_path).ok
 
@@ -153,7 +154,7 @@ def test_kill_9_at_any_step_loses_and_doubles_nothing(tmp_path, format, task):
     start = tmp_path / "start"
     records = fill(start, format, range(4), every=2, block_rows=10)
     if task == "quarantine":
-        file = Dataset(start)._snapshot.entries[0].shard.name
+        file = view_of(Dataset(start)).index.shard(0).name
         flip(start / file, block_offset(start / file, "image") + 20)
     records += fill(start, format, [4], part_bytes=12_000, shard_bytes=1)
     if task == "compact" and format == "npz":

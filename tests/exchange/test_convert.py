@@ -18,6 +18,7 @@ from toys import Counter, assert_same, make_episode, marks, play
 
 import collector
 from collector import ConversionError, Dataset, convert
+from collector.dataset.dataset import view_of
 from collector.dataset.marker import MARKER
 
 
@@ -101,7 +102,7 @@ def test_merging_counts_each_episode_once(tmp_path, format):
     data = Dataset(tmp_path / "abc")
     assert len({record.id for record in data.records}) == report.episodes == 3
     assert data.steps == report.steps == 9
-    assert sum(shard.rows for shard in data._catalog.space.shards) == 12
+    assert view_of(data).index.stored.rows == 12
     with pytest.raises(collector.SchemaError, match="'(observ|action)'"):
         convert([tmp_path / "a", write(tmp_path / "other")], tmp_path / "mixed")
     assert not (tmp_path / "mixed").exists()
@@ -183,7 +184,7 @@ def test_a_killed_conversion_is_unmistakable_and_resumes(tmp_path, format):
     assert "Resumed" in str(convert(source, target, format))
     same(target, source)
     assert kept.items() <= contents(target).items() and collector.verify(target).ok
-    assert sum(s.rows for s in Dataset(target)._catalog.space.shards) == Dataset(source).steps + 8
+    assert view_of(Dataset(target)).index.stored.rows == Dataset(source).steps + 8
 
 
 def interrupt(source, target, after, **options):

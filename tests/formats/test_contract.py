@@ -19,6 +19,7 @@ from toys import FLAGS, assert_same, make_episode
 
 import collector
 from collector import Dataset, Writer
+from collector.dataset.dataset import view_of
 from collector.formats import parquet, zipwriter
 from collector.schema.columns import DTYPES
 from collector.storage import deflate_stretch
@@ -199,7 +200,7 @@ def test_parquet_splits_a_large_episode_into_row_groups(tmp_path, monkeypatch):
 def test_each_heavy_column_gets_its_block_length(tmp_path, kind, block_rows, expected):
     episode = make_episode(300, side=64) | {"small": make_episode(300)["image"]}
     write(tmp_path, [episode], **kind, block_rows=block_rows)
-    shard = Dataset(tmp_path)._snapshot.entries[0].shard
+    shard = view_of(Dataset(tmp_path)).index.shard(0)
     lengths = [set(np.diff(shard.reader(name).starts[:-1])) for name in ("image", "small")]
     assert lengths == [{rows} for rows in expected]
 

@@ -10,6 +10,7 @@ from loading import SAMPLERS, assert_as_written, assert_same_batches, episode, f
 
 import collector
 from collector import Dataset, SequenceLoader, UsageError
+from collector.dataset.dataset import view_of
 
 SIZES = [9, 40, 17, 25]
 
@@ -197,7 +198,7 @@ def test_cheap_batches_start_no_thread(tmp_path):
 
 def test_an_object_store_gets_many_requests_at_once(layouts, tmp_path, monkeypatch):
     data = Dataset(fill(f"memory://{tmp_path.name}", SIZES, pixels=True), cache_bytes=0)
-    folder = data._catalog.sources[0].folder
+    folder = view_of(data).catalog.sources[0].folder
     waiting, enough, real = [], threading.Event(), folder.read
 
     def held_back(*arguments):

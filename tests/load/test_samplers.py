@@ -16,7 +16,7 @@ from loading import (
 
 import collector
 from collector import CollectorWarning, SequenceLoader, UsageError
-from collector.load.epoch import _shuffled
+from collector.load.samplers.epoch import _shuffled
 from collector.samplers import Draw, Episodes, Epoch, Prioritized, Recent, Stream, Uniform
 
 

@@ -9,6 +9,7 @@ from toys import Counter, play
 
 import collector
 from collector import envs
+from collector.dataset.dataset import view_of
 from collector.schema.environment import environment_from_json
 
 NEEDS = {"dmc": "dm_control", "atari": "ale_py", "Hopper-v5": "mujoco"}
@@ -29,7 +30,7 @@ def rewrite(source, target, change=lambda episode: None, environment=None, **fie
     """Copy the episodes, altered, under the same or another description of their environment."""
     data = collector.Dataset(source)
     with collector.Writer(target) as writer:
-        stored = data._entry(0).part.environment
+        stored = view_of(data).index.part(0).environment
         writer._environment = environment_from_json(environment) if environment else stored
         for own, episode in zip(data.records, data, strict=True):
             episode = {name: rows for name, rows in episode.items() if not name.startswith("is_")}
@@ -162,7 +163,7 @@ def test_damage_and_an_environment_that_raises_do_not_end_the_run(tmp_path):
     with collector.CollectDataset(Counter(), tmp_path) as env:
         play(env, 0), play(env, 1)
     data = collector.Dataset(tmp_path)
-    (tmp_path / data._entry(0).shard.name).unlink()
+    (tmp_path / view_of(data).index.shard(0).name).unlink()
     report = collector.replay(data, lambda: Counter(observe=lambda t: np.array(t + 0 // (2 - t))))
     assert "no longer" in report.skipped[0] and places(report) == [(1, 2, "action")]
     assert "ZeroDivisionError" in report.differences[0].detail

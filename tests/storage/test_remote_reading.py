@@ -12,7 +12,7 @@ import pytest
 from toys import assert_same, make_episode, marks
 
 import collector
-from collector.dataset import rows
+from collector.dataset import resident as residents
 from collector.errors import CollectorWarning, NotFoundError
 from collector.storage import pool
 from collector.storage.disk_cache import FILE_NAME, PAGE_BYTES, SET_BYTES, DiskCache
@@ -52,7 +52,7 @@ def test_sampling_takes_one_request_a_window_and_little_more_than_its_bytes(twin
     s3_proxy.reset()
     s3_proxy.delay = 0.1
     found = batches(data, 6)
-    assert len(s3_proxy.requests) == 6 * 8
+    assert 6 * 4 <= len(s3_proxy.requests) <= 6 * 8  # Windows that overlap share one.
     assert s3_proxy.received <= 1.6 * sum(batch["image"].nbytes for batch in found)
     assert s3_proxy.most_in_flight >= 4
     for batch, expected in zip(found, batches(twins[0], 6), strict=True):
@@ -63,7 +63,7 @@ def test_sampling_takes_one_request_a_window_and_little_more_than_its_bytes(twin
 @pytest.mark.parametrize("resident", [True, False])
 def test_light_columns_share_a_request(twins, s3_proxy, resident, monkeypatch):
     if not resident:
-        monkeypatch.setattr(rows, "LIGHT_FLOOR", 0)
+        monkeypatch.setattr(residents, "LIGHT_FLOOR", 0)
     light = ["observ", "action", "reward", "is_first"]
     data = collector.Dataset(twins[1], cache_bytes=0, storage_options=s3_proxy.options)
     s3_proxy.reset()
@@ -75,7 +75,7 @@ def test_light_columns_share_a_request(twins, s3_proxy, resident, monkeypatch):
 
 
 def test_padding_and_text_read_as_from_disk(s3, s3_url, tmp_path, format, monkeypatch):
-    monkeypatch.setattr(rows, "LIGHT_FLOOR", 0)
+    monkeypatch.setattr(residents, "LIGHT_FLOOR", 0)
     words = np.array([f"word {row}" for row in range(40)])
     write(tmp_path, format, [{**make_episode(40), "words": words}])
     s3.upload(tmp_path, s3_url)

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import collector
+from collector.dataset.dataset import view_of
 from collector.schema.columns import column_of
 from collector.view import pictures
-from collector.view.episode import Episode
 
 RNG = np.random.default_rng(0)
 COLOUR = RNG.integers(0, 256, (3, 3, 20, 24, 3), np.uint8)  # Rows, planes, height, width, RGB.
@@ -16,7 +16,7 @@ def shown(tmp_path, rows, name="image"):
         writer.write({name: rows, "action": np.zeros(len(rows)), "reward": np.zeros(len(rows))})
     data = collector.Dataset(tmp_path)
     picture = pictures.picture_of(data.schema[name])
-    frames = picture.frames(data[0][name], picture.levels(Episode(data, data._entry(0))))
+    frames = picture.frames(data[0][name], picture.levels(view_of(data).episode(0)))
     assert frames.shape == (len(rows), *picture.size, 3) and frames.dtype == np.uint8
     return frames
 

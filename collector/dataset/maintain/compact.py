@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from collector import _args
 from collector._types import PathOrUrl, Progress, StorageOptions
-from collector.dataset.entries import entries_of
+from collector.dataset.joining import stored_parts
 from collector.dataset.maintain.rewriting import codec_of, housekeeping, replace
 from collector.dataset.write.draft import PART_OVERHEAD
 from collector.dataset.write.publisher import DEFAULT_SHARD_BYTES
@@ -52,9 +52,9 @@ def compact(
             )
         groups = [group for group in _groups(shards, shard_bytes) if len(group) > 1]
         for done, group in enumerate(groups, 1):
-            entries = (entry for shard in group for entry in entries_of(shard))
+            parts = (stored for shard in group for stored in stored_parts(shard))
             # Of parts that are equal in all but their place, one is enough.
-            distinct = {repr(entry.part[:-1]): entry for entry in entries}
+            distinct = {repr(stored.part[:-1]): stored for stored in parts}
             replace(group, list(distinct.values()))
             if progress is not None:
                 progress(done, len(groups))
@@ -71,13 +71,13 @@ def _groups(shards: Iterable[Shard], shard_bytes: int) -> Iterator[list[Shard]]:
         size = manifest = 0
         for shard in members:
             # Most of a very small file is its container, which joining does away with.
-            stored = sum(shard.stored_bytes(column.name) for column in shard.columns)
-            stored += min(shard.locator.size, PART_OVERHEAD * len(shard.parts))
-            if stored > shard_bytes // 2:
+            own = sum(shard.stored_bytes(column.name) for column in shard.columns)
+            own += min(shard.locator.size, PART_OVERHEAD * len(shard.parts))
+            if own > shard_bytes // 2:
                 continue
-            if size + stored > shard_bytes or manifest + shard.locator.size > _MANIFEST_BYTES:
+            if size + own > shard_bytes or manifest + shard.locator.size > _MANIFEST_BYTES:
                 yield group
                 group, size, manifest = [], 0, 0
             group.append(shard)
-            size, manifest = size + stored, manifest + shard.locator.size
+            size, manifest = size + own, manifest + shard.locator.size
         yield group

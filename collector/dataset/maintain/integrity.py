@@ -6,15 +6,15 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from collector.dataset.entries import entries_of
+from collector.dataset.joining import stored_parts
 from collector.dataset.listing import try_open
-from collector.dataset.reading import stream_cache
 from collector.errors import CollectorError
 from collector.formats import locator
-from collector.formats.shard import BlockShard, Shard, empty_rows, finished_rows
+from collector.formats.shard import BlockShard, Shard
 from collector.schema.columns import FLAGS, Column
 from collector.schema.records import flag_arrays, sum_rewards
 from collector.storage.blocks import damaged
+from collector.storage.cache import stream_cache
 from collector.storage.codecs import as_bytes, crc32
 from collector.storage.folder import Folder
 
@@ -56,7 +56,7 @@ def _check_records(shard: Shard) -> None:
             raise damaged(shard.where, f"column {name!r} contradicts the episode records")
     if "reward" in columns:
         rewards = shard.read(columns["reward"], 0, shard.rows)
-        for part, _, row, _ in entries_of(shard):
+        for part, _, _, row in stored_parts(shard):
             own = rewards[row : row + part.rows]
             if not part.start and math.isfinite(total := sum_rewards(own)):
                 slack = 1e-9 * sum_rewards(np.abs(own.astype(np.float64)))
@@ -85,9 +85,7 @@ def _compare_column(shard: Shard, column: Column, pieces: Iterable[np.ndarray]) 
     row = 0
     with stream_cache() as cache:
         for theirs in pieces:
-            ours = empty_rows(column, min(len(theirs), shard.rows - row))
-            shard.read_into(column, row, ours, cache)
-            ours = finished_rows(column, ours)
+            ours = shard.read(column, row, min(row + len(theirs), shard.rows), cache)
             if column.text or ours.shape != theirs.shape:
                 same = np.array_equal(ours, theirs)
             else:

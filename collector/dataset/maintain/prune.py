@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from collector import _args
 from collector._types import PathOrUrl, StorageOptions
 from collector.dataset import marker
-from collector.dataset.entries import Entry, parts_by_id
+from collector.dataset.joining import StoredPart, parts_by_id
 from collector.dataset.maintain.rewriting import delete_episodes, housekeeping, sound_scan
 from collector.errors import NotFoundError, UsageError
 from collector.schema.records import EpisodeRecord, Part
@@ -75,8 +75,8 @@ def prune(
     return PruneReport(deleted, len(kept), sum(kept), dry_run)
 
 
-def _head(pieces: list[Entry]) -> Part:
-    return max((entry.part for entry in pieces), key=lambda p: (p.stop, p.revision, p.last))
+def _head(pieces: list[StoredPart]) -> Part:
+    return max((stored.part for stored in pieces), key=lambda p: (p.stop, p.revision, p.last))
 
 
 def _older_than(heads: list[Part], keep_steps: int) -> frozenset[str]:

@@ -3,15 +3,15 @@
 from typing import NamedTuple
 
 from collector import _args
-from collector.dataset.entries import Entry, entries_of
+from collector.dataset.joining import StoredPart, stored_parts
 from collector.dataset.listing import try_open
 from collector.dataset.maintain.rewriting import replace
-from collector.dataset.reading import row_ranges, stream_cache
+from collector.dataset.read import row_ranges
 from collector.errors import CorruptShardError
-from collector.formats.shard import Shard, empty_rows
+from collector.formats.shard import Shard
 from collector.schema.columns import FLAGS
 from collector.schema.records import new_id
-from collector.storage.cache import BlockCache
+from collector.storage.cache import BlockCache, stream_cache
 from collector.storage.folder import Folder
 
 FOLDER = "quarantine"
@@ -47,30 +47,29 @@ def quarantine_shard(folder: Folder, name: str) -> Quarantined:
         intact, lost = [], []
         if isinstance(shard, Shard):
             with stream_cache() as cache:
-                for entry in entries_of(shard):
-                    if _is_intact(entry, cache):
-                        intact.append(entry)
+                for stored in stored_parts(shard):
+                    if _is_intact(stored, cache):
+                        intact.append(stored)
                     else:
-                        lost.append(entry.part.id)
+                        lost.append(stored.part.id)
         if intact:
             folder.copy(name, aside, target)
             replace([intact[0].shard], intact)
         else:
             folder.move(name, aside, target)
-    saved = [entry.part.id for entry in intact if entry.part.id not in lost]
+    saved = [stored.part.id for stored in intact if stored.part.id not in lost]
     distinct = (list(dict.fromkeys(ids)) for ids in (saved, lost))
     return Quarantined(folder.where(name), aside.where(target), *distinct)
 
 
-def _is_intact(entry: Entry, cache: BlockCache) -> bool:
+def _is_intact(stored: StoredPart, cache: BlockCache) -> bool:
     """The flags need not be: they are made again from the record."""
-    shard, stop = entry.shard, entry.row + entry.part.rows
+    shard, stop = stored.shard, stored.row + stored.part.rows
     try:
         for column in shard.columns:
             if column.name not in FLAGS:
-                shard.reader(column.name)
-                for low, high in row_ranges(entry.row, stop, [column], _READ_BYTES):
-                    shard.read_into(column, low, empty_rows(column, high - low), cache)
+                for low, high in row_ranges(stored.row, stop, [column], _READ_BYTES):
+                    shard.read(column, low, high, cache)
     except CorruptShardError:
         return False
     return True

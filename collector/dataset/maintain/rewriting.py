@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from collector import _args
 from collector.dataset import marker
-from collector.dataset.entries import Entry, entries_of
-from collector.dataset.listing import Scan, Source, scan
-from collector.dataset.reading import row_ranges, stream_cache
+from collector.dataset.joining import StoredPart, stored_parts
+from collector.dataset.listing import FolderSource, Scan
+from collector.dataset.read import row_ranges
 from collector.dataset.write.draft import Chunk, Draft
 from collector.formats.base import BuildOptions
-from collector.formats.shard import BlockShard, Shard, empty_rows, finished_rows
+from collector.formats.shard import BlockShard, Shard
 from collector.schema.columns import FLAGS
-from collector.storage.cache import BlockCache
+from collector.storage.cache import BlockCache, stream_cache
 from collector.storage.folder import Folder
 from collector.storage.pool import Pool
 
@@ -24,7 +24,7 @@ def codec_of(shard: Shard) -> str:
     return shard.layouts[0].codec if isinstance(shard, BlockShard) else shard.format.codec(None)
 
 
-def replace(shards: Sequence[Shard], kept: Sequence[Entry]) -> None:
+def replace(shards: Sequence[Shard], kept: Sequence[StoredPart]) -> None:
     """Publish the `kept` parts as one shard, then remove `shards`, which are all of one kind.
 
     The new shard names those that it replaces, so readers switch over at the moment it appears.
@@ -52,41 +52,37 @@ def replace(shards: Sequence[Shard], kept: Sequence[Entry]) -> None:
         shard.folder.remove(shard.name)
 
 
-def _runs(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+def _runs(parts: Iterable[StoredPart]) -> Iterator[list[StoredPart]]:
     """Group parts that follow one another in a shard, so that they are read together."""
-    for shard, own in itertools.groupby(entries, lambda entry: entry.shard):
+    for shard, own in itertools.groupby(parts, lambda stored: stored.shard):
         _, most = next(row_ranges(0, shard.rows, shard.columns, _RUN_BYTES))
-        run: list[Entry] = []
-        for entry in own:
+        run: list[StoredPart] = []
+        for stored in own:
             if run and (
-                entry.row != run[-1].row + run[-1].part.rows or entry.row - run[0].row >= most
+                stored.row != run[-1].row + run[-1].part.rows or stored.row - run[0].row >= most
             ):
                 yield run
                 run = []
-            run.append(entry)
+            run.append(stored)
         yield run
 
 
-def _read(run: Sequence[Entry], cache: BlockCache) -> Chunk:
-    shard, rows = run[0].shard, sum(entry.part.rows for entry in run)
+def _read(run: Sequence[StoredPart], cache: BlockCache) -> Chunk:
+    shard, rows = run[0].shard, sum(stored.part.rows for stored in run)
     columns = tuple(column for column in shard.columns if column.name not in FLAGS)
-    arrays = {}
-    for column in columns:
-        out = empty_rows(column, rows)
-        shard.read_into(column, run[0].row, out, cache)
-        arrays[column.name] = finished_rows(column, out)
-    return Chunk(columns, arrays, [entry.part for entry in run])
+    arrays = {c.name: shard.read(c, run[0].row, run[0].row + rows, cache) for c in columns}
+    return Chunk(columns, arrays, [stored.part for stored in run])
 
 
 def delete_episodes(shards: Iterable[Shard], ids: frozenset[str]) -> None:
     for shard in shards:
-        kept = [entry for entry in entries_of(shard) if entry.part.id not in ids]
+        kept = [stored for stored in stored_parts(shard) if stored.part.id not in ids]
         if len(kept) < len(shard.parts):
             replace([shard], kept)
 
 
 def sound_scan(folder: Folder) -> Scan:
-    found = scan(Source(folder))
+    found = FolderSource(folder).scan({})
     for error in found.failures.values():
         raise error
     return found

@@ -9,8 +9,8 @@ from collector import _args
 from collector._types import Progress, StorageOptions
 from collector.dataset import marker
 from collector.dataset.dataset import Dataset
-from collector.dataset.entries import Entry, gap_message, join, parts_by_id
-from collector.dataset.listing import Scan, Source, Sources, find_sources, scan
+from collector.dataset.joining import StoredPart, join, parts_by_id
+from collector.dataset.listing import FolderSource, Scan, Sources, find_sources
 from collector.dataset.maintain.alignment import Alignment, check_dataset_alignment
 from collector.dataset.maintain.integrity import Outcome, check_file
 from collector.dataset.maintain.quarantine import Quarantined, quarantine_shard
@@ -123,7 +123,7 @@ def verify(
         )
         if verdict.verdict == "shifted":
             problems.append(Problem(where, str(verdict)))
-    steps = sum(entry.rows - 1 for entry in episodes)
+    steps = sum(stored.part.stop - 1 for stored in episodes)
     return VerifyReport(count, len(episodes), steps, problems, moved, verdict)
 
 
@@ -133,14 +133,14 @@ def _failures(found: Scan, outcomes: dict[str, Outcome]) -> dict[str, Exception]
 
 
 def _check_files(
-    sources: Sequence[Source],
+    sources: Sequence[FolderSource],
     outcomes: dict[str, Outcome],
     apply: Mapper,
     progress: Progress | None,
 ) -> list[Scan]:
     """Add the shards that `outcomes` lacks; again if housekeeping took one away meanwhile."""
     while True:
-        scans = [scan(source) for source in sources]
+        scans = [source.scan({}) for source in sources]
         todo = [s for found in scans for s in found.shards.values() if s.where not in outcomes]
         results = apply(check_file, [(s.folder, s.name) for s in todo])
         for done, (shard, outcome) in enumerate(zip(todo, results, strict=True), 1):
@@ -159,7 +159,7 @@ def _map_on_threads(function: Callable[[Any], Any], tasks: Sequence[Any]) -> Ite
 
 def _check_together(
     shards: Sequence[Shard], pruned: frozenset[str], problems: list[Problem]
-) -> list[Entry]:
+) -> list[StoredPart]:
     agreed: list[tuple[str, Sequence[Column]]] = []
     for shard in {id(shard.columns): shard for shard in shards}.values():
         try:
@@ -169,14 +169,9 @@ def _check_together(
             problems.append(Problem(shard.where, str(error)))
     episodes = []
     for listed in parts_by_id(shards, pruned).values():
-        try:
-            whole = len(listed) == 1 and not listed[0].part.start
-            joined, gap = (listed[0], None) if whole else join(listed)
-        except CorruptShardError as error:
-            problems.append(Problem(str(error.path), str(error)))
-            continue
-        if gap is not None:
-            problems.append(Problem(listed[-1].shard.where, gap_message(listed, gap)))
-        if joined is not None:
-            episodes.append(joined)
+        head, _, problem = join(listed)
+        if problem is not None:
+            problems.append(Problem(listed[-1].shard.where, problem))
+        if head is not None:
+            episodes.append(head)
     return episodes

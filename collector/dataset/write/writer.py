@@ -11,7 +11,7 @@ import numpy as np
 
 from collector import _args
 from collector._types import Arrays, PathOrUrl, StorageOptions
-from collector.dataset.reading import row_ranges
+from collector.dataset.read import row_ranges
 from collector.dataset.write.draft import Chunk
 from collector.dataset.write.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
 from collector.errors import CollectorWarning, SchemaError, UsageError

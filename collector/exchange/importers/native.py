@@ -1,16 +1,14 @@
 """Our own formats, and the plain npz episodes of the PlaNet family, which open as version 0."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
+from typing import NamedTuple
 
-import numpy as np
-
-from collector.dataset.catalog import Catalog
-from collector.dataset.dataset import Dataset
-from collector.dataset.entries import Entry
-from collector.dataset.listing import Source as Shards
-from collector.dataset.listing import scan
-from collector.dataset.reading import stream_cache
+from collector._types import Array
+from collector.dataset.catalog import Catalog, CatalogOptions
+from collector.dataset.dataset import Dataset, view_of
+from collector.dataset.index_view import IndexView, StoredEpisode
+from collector.dataset.listing import FolderSource, Scan
 from collector.errors import NotFoundError, UsageError
 from collector.exchange.align import SHIFTS
 from collector.exchange.containers.arrays import OpenFiles
@@ -19,9 +17,11 @@ from collector.exchange.importers import rewritten
 from collector.exchange.rows import Lazy, Rows, blocks
 from collector.exchange.source import Episode, Episodes, Options, Source, left_out
 from collector.formats.opening import RewrittenShardError
+from collector.formats.shard import Shard
 from collector.schema.columns import FLAGS, Column, is_action
 from collector.schema.records import sum_rewards, to_datetime
-from collector.storage.cache import BlockCache
+from collector.storage.cache import BlockCache, stream_cache
+from collector.storage.folder import Folder
 
 FAMILY = ("planet", "dreamer_v1", "dreamer_v2", "dreamerv3_torch", "drqv2", "crafter")
 
@@ -37,18 +37,36 @@ def writer_of(names: Collection[str], reward_axes: int) -> str:
     return "dreamer_v1" if "discount" in names else "planet"
 
 
+class _Opened(NamedTuple):
+    """A source whose `shards` are open already, some of them through their stock reader."""
+
+    folder: Folder
+    name: str | None
+    shards: Mapping[str, Shard]
+
+    def __str__(self) -> str:
+        return str(FolderSource(self.folder, self.name))
+
+    def __reduce__(self) -> tuple[type, tuple[Folder, str | None]]:
+        return FolderSource, (self.folder, self.name)
+
+    def scan(self, known: Mapping[str, Shard], names: Sequence[str] | None = None) -> Scan:
+        return FolderSource(self.folder, self.name).scan({**self.shards, **known})
+
+
 class Native(Source):
     """The episodes that a dataset had when this was made, each with its id and whole record."""
 
     def __init__(self, data: Dataset, format: str | None = None) -> None:
-        entries = data._snapshot.entries
-        kinds = {e.shard.format.name if e.shard.version else "version 0" for e in entries}
-        super().__init__(data._where, format or ", ".join(sorted(kinds)) or "empty", SHIFTS["into"])
-        self._data, self.ids = data, list(data._snapshot.ids)
+        view = view_of(data)
+        index = view.index
+        kinds = {shard.format.name if shard.version else "version 0" for shard in index.shards()}
+        super().__init__(view.where, format or ", ".join(sorted(kinds)) or "empty", SHIFTS["into"])
+        self._data, self.ids = data, index.ids.tolist()
         self.count = len(self.ids)
         self._files: OpenFiles | None = None
         schema = data.schema
-        if entries and not ("reward" in schema and any(map(is_action, schema))):
+        if len(index) and not ("reward" in schema and any(map(is_action, schema))):
             raise UsageError(
                 f"{self.name} was opened without its action or reward. Open all columns, and "
                 "choose among them with convert's own columns=."
@@ -56,8 +74,8 @@ class Native(Source):
         self.observation_space, self.action_space = schema.observation_space, schema.action_space
         self.env_spec = schema.env_spec
         if format in ("dreamer_v1", "dreamerv3_torch", "dreamer_v2"):
-            lengths = {entry.rows for entry in entries if entry.part.terminated}
-            if len(entries) > 1 and len(lengths) == 1 and all(e.part.terminated for e in entries):
+            lengths = set(index.rows.tolist())
+            if len(index) > 1 and len(lengths) == 1 and all(index.field("terminated")):
                 self.notes.append(
                     f"Every episode is marked as terminated after {lengths.pop() - 1} steps, and "
                     "is kept so. Dreamer marks a gym time limit in the same way."
@@ -65,10 +83,16 @@ class Native(Source):
 
     @classmethod
     def open(
-        cls, shards: Shards, folder: Location, options: Options, format: str | None, *, force: bool
+        cls,
+        shards: FolderSource,
+        folder: Location,
+        options: Options,
+        format: str | None,
+        *,
+        force: bool,
     ) -> "Native":
         """Open a folder or shard, taking what another tool rewrote through its stock reader."""
-        found = scan(shards)
+        found = shards.scan({})
         files = OpenFiles(rewritten.open_stock)
         names = [n for n, error in found.failures.items() if isinstance(error, RewrittenShardError)]
         names += [n for n, shard in found.shards.items() if rewritten.is_edited(shard, force=force)]
@@ -82,12 +106,10 @@ class Native(Source):
         known = found.shards | found.replaced | stock
         every = dict.fromkeys(c.name for shard in known.values() for c in shard.columns)
         only = tuple(name for name in every if options.wants(name) or name in FLAGS)
-        catalog = Catalog([shards], None if options.columns is None else only, 0, False)
-        catalog._known = [known]
-        data = object.__new__(Dataset)
-        data._start(catalog, ())
-        data.refresh()
-        source = cls(data, format)
+        chosen = CatalogOptions(only=None if options.columns is None else only)
+        view = IndexView(Catalog([_Opened(shards.folder, shards.name, known)], chosen))
+        view.refresh()
+        source = cls(Dataset(view), format)
         source.name = str(folder / shards.name if shards.name else folder)
         source.unselected = [name for name in every if name not in only]
         source.notes += notes + left_out(source.unselected, "not selected")
@@ -104,16 +126,20 @@ class Native(Source):
             self._files.close()
 
     def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:
-        columns = [column for column in self._data._columns(None) if column.name not in FLAGS]
+        view = view_of(self._data)
+        columns = [column for column in view.columns() if column.name not in FLAGS]
         optional = frozenset(column.name for column in columns if column.optional)
+        positions, index = range(len(self.ids))[start:stop], view.catalog.index
+        places = index.find(self.ids[start:stop]).tolist()
         with stream_cache() as cache:
-            for position in range(len(self.ids))[start:stop]:
+            for position, place in zip(positions, places, strict=True):
                 label = f"{self.name}, episode {self.ids[position]}"
-                if (entry := self._data._catalog.entries.get(self.ids[position])) is None:
+                if place < 0:
                     raise NotFoundError(f"{label} was deleted meanwhile. Convert again to go on.")
-                found = {column.name: self._rows(entry, column, cache) for column in columns}
-                part = entry.part
-                if any(isinstance(s.shard, rewritten.StockShard) for s in entry.segments):
+                stored = StoredEpisode(view.catalog, index, place)
+                found = {column.name: _rows(stored, column, cache) for column in columns}
+                part = stored.part
+                if any(isinstance(s.shard, rewritten.StockShard) for s in index.stretches(place)):
                     total = sum(sum_rewards(block) for _, block in blocks(found["reward"]))
                     part = part._replace(total_reward=total)
                 yield Episode(
@@ -122,14 +148,15 @@ class Native(Source):
                     optional=optional,
                     stored=part,
                 )
-                if not entry.shard.version:  # its members are decoded whole, and never met again
+                if not index.shard(place).version:  # Its members are decoded whole, and only once.
                     cache.clear()
 
-    def _rows(self, entry: Entry, column: Column, cache: BlockCache) -> Rows:
-        def read(start: int, stop: int) -> np.ndarray:
-            whole = not entry.shard.version and stop - start == entry.rows
-            return self._data._read(entry, [column], start, stop, None if whole else cache)[
-                column.name
-            ]
 
-        return Lazy((entry.rows, *column.shape), column.dtype, read)
+def _rows(episode: StoredEpisode, column: Column, cache: BlockCache) -> Rows:
+    plain = not episode.index.shard(episode.position).version
+
+    def read(start: int, stop: int) -> Array:
+        whole = plain and stop - start == episode.rows
+        return episode.read([column], start, stop, None if whole else cache)[column.name]
+
+    return Lazy((episode.rows, *column.shape), column.dtype, read)

@@ -29,8 +29,8 @@ from collector.schema.columns import (
 )
 from collector.schema.manifest import Manifest, decode_manifest
 from collector.schema.records import ID_PATTERN, Part, to_microseconds
-from collector.storage.blocks import ColumnReader
 from collector.storage.cache import BlockCache
+from collector.storage.column_reader import ColumnReader, Wanted
 from collector.storage.folder import Folder
 
 
@@ -214,17 +214,14 @@ class _Reader(ColumnReader):
         super().__init__(column, [0, length(values)])
         self._values = values
 
-    def read_into(
-        self, start: int, stop: int, out: np.ndarray, cache: BlockCache | None = None
+    def fill(
+        self, block: int, data: memoryview, wanted: Sequence[Wanted], cache: BlockCache | None
     ) -> None:
-        values = self._values[start:stop]
-        if np.ma.is_masked(values):
-            raise ConversionError(f"The rewritten column {self.column.name!r} holds nulls.")
-        out[...] = values
-
-    def _fill(self, missed: list[tuple[int, int, np.ndarray]], cache: BlockCache | None) -> None:
-        for _, row, target in missed:
-            self.read_into(row, row + len(target), target)
+        for row, step, out in wanted:
+            values = self._values[row : row + (len(out) - 1) * step + 1][::step]
+            if np.ma.is_masked(values):
+                raise ConversionError(f"The rewritten column {self.column.name!r} holds nulls.")
+            out[...] = values
 
 
 def _manifest(file: Location, format: Format) -> Manifest | None:

@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from collector import _args
-from collector.load.windows import Draw, Runs, Windows, below
+from collector.load.windows import Draw, Numbering, Windows, below
 
 
 @dataclass(frozen=True)
 class Independent:
     """Gives each window a ticket, and the last window of a finished episode `end_weight`."""
+
+    independent_batches: ClassVar[bool] = True
 
     _: KW_ONLY
     end_weight: int = 1
@@ -20,11 +22,12 @@ class Independent:
     def __post_init__(self) -> None:
         object.__setattr__(self, "end_weight", _args.whole_number("end_weight", self.end_weight))
 
-    def _tickets(self, windows: Windows) -> Runs:
+    def _tickets(self, windows: Windows) -> Numbering:
         return windows.cached(("tickets", self.end_weight), self._count_tickets)
 
-    def _count_tickets(self, windows: Windows) -> Runs:
-        return Runs(windows.counts + (self.end_weight - 1) * windows.finished)
+    def _count_tickets(self, windows: Windows) -> Numbering:
+        more = self.end_weight - 1
+        return Numbering(windows.counts + more * windows.finished if more else windows.counts)
 
     def _draw(self, windows: Windows, episode: np.ndarray, ticket: np.ndarray) -> Draw:
         if self.end_weight > 1:

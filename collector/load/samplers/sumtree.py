@@ -19,8 +19,8 @@ class SumTree:
         self._build(leaves, len(leaves))
 
     def _build(self, leaves: np.ndarray, room: int) -> None:
-        self.leaves = np.zeros(_whole_nodes(room) * _FANOUT)
-        self.leaves[: len(leaves)] = leaves
+        padding = np.zeros(_whole_nodes(room) * _FANOUT - len(leaves))
+        self.leaves = np.concatenate([leaves, padding])
         self._levels: list[np.ndarray] = []
         nodes = len(self.leaves) // _FANOUT
         while nodes > 1:

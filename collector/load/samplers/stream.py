@@ -7,7 +7,7 @@ import numpy as np
 
 from collector import _args
 from collector.errors import UsageError
-from collector.load.windows import Draw, Runs, Windows, below
+from collector.load.windows import Draw, Numbering, Windows, below
 
 #: An episode's id, rows `start` to `stop` of it, and whether the first of them follows a jump.
 Piece = tuple[str, int, int, bool]
@@ -40,7 +40,7 @@ class Stream:
 
     def sample(self, windows: Windows, count: int, rng: np.random.Generator, state: Any) -> Draw:
         length = windows.length
-        self._check(length)
+        self.check_loader(length, 1)
         if state is None or state["batches"] == self.restart_every:
             state = {"batches": 0, "tails": [[]] * count}
         steps, ids, first, rows = windows.cached("stream", _tables)
@@ -82,13 +82,13 @@ class Stream:
             {"batches": state["batches"] + 1, "tails": tails},
         )
 
-    def _check(self, length: int) -> None:
+    def check_loader(self, length: int, datasets: int) -> None:
         if self.overlap >= length:
             raise UsageError(f"overlap must be below length={length}, got {self.overlap}.")
 
 
-def _tables(windows: Windows) -> tuple[Runs, list[str], list[int], list[int]]:
-    steps = Runs(windows.rows - windows.first)
+def _tables(windows: Windows) -> tuple[Numbering, list[str], list[int], list[int]]:
+    steps = Numbering(windows.rows - windows.first)
     return steps, windows.ids.tolist(), windows.first.tolist(), windows.rows.tolist()
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from collector import _args
-from collector.load.windows import Draw, Runs, Windows
+from collector.errors import UsageError
+from collector.load.windows import Draw, Numbering, Windows
 
 _CHUNK = 4096
 _ROUNDS = 6
@@ -47,16 +48,18 @@ class Epoch:
             state = {"plan": plan, "key": int(rng.integers(2**53)), "done": 0}
         plan, done = state["plan"], state["done"]
         # The plan is kept beside what is made from it, so that its id stays taken.
-        _, runs, starts, index = windows.cached(id(plan), functools.partial(_relate, plan))
-        mine = len(range(windows.rank, runs.total, windows.world_size))
-        limit = self._limit(windows, runs.total, count)
+        _, numbering, starts, index = windows.cached(
+            id(plan), functools.partial(_locate_plan, plan)
+        )
+        mine = len(range(windows.rank, numbering.total, windows.world_size))
+        limit = self._limit(windows, numbering.total, count)
         episode = row = np.zeros(0, np.int64)
         while len(episode) < count and done < limit:
             stop = min(done + count - len(episode), limit)
             order = (
                 _shuffled(state["key"], mine, done, stop) if self.shuffle else np.arange(done, stop)
             )
-            planned, offset = runs.locate(order * windows.world_size + windows.rank)
+            planned, offset = numbering.locate(order * windows.world_size + windows.rank)
             found, start = index.take(planned), starts.take(planned) + offset * self.stride
             there = (found >= 0) & (start >= windows.starts[found]) & (start < windows.rows[found])
             if windows.pad is not True:
@@ -68,7 +71,14 @@ class Epoch:
             return None
         return Draw(episode, row, None, {**state, "done": done})
 
-    def _batches(self, windows: Windows, count: int) -> int:
+    def check_loader(self, length: int, datasets: int) -> None:
+        if datasets > 1:
+            raise UsageError(
+                "An epoch visits every window once, so it takes no weights. Pass a list of paths "
+                "without weights, or use another sampler."
+            )
+
+    def count_batches(self, windows: Windows, count: int) -> int:
         """The number of batches in a pass that begins now."""
         total = int(strided_counts(windows, self.stride).sum())
         return -(-self._limit(windows, total, count) // count)
@@ -86,9 +96,11 @@ class Epoch:
         }
 
 
-def _relate(plan: dict[str, Any], windows: Windows) -> tuple[Any, Runs, np.ndarray, np.ndarray]:
+def _locate_plan(
+    plan: dict[str, Any], windows: Windows
+) -> tuple[Any, Numbering, np.ndarray, np.ndarray]:
     index = np.array([windows.positions.get(key, -1) for key in plan["ids"]])
-    return plan, Runs(np.array(plan["counts"])), np.array(plan["starts"]), index
+    return plan, Numbering(np.array(plan["counts"])), np.array(plan["starts"]), index
 
 
 def _shuffled(key: int, size: int, start: int, stop: int) -> np.ndarray:

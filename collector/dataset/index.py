@@ -1,0 +1,198 @@
+"""Index: the episodes that a dataset has at one moment, and where their rows lie."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from collector._types import Array, Flags, Integers
+from collector.dataset.joining import Stretch
+from collector.formats.shard import Shard
+from collector.schema.columns import Column
+from collector.schema.records import Part
+
+
+class EpisodeTable(NamedTuple):
+    """Arrays with one entry for each episode."""
+
+    #: Counts the episodes in the order in which the catalog found them, and never changes.
+    number: Integers
+    #: The 64-bit hash of the id, which stands for it within this process.
+    key: Integers
+    created: Integers
+    rows: Integers
+    finished: Flags
+    #: The shard that holds the episode's record, and the number of that part in the shard.
+    shard: Array
+    part: Array
+    #: The row of that shard that is row 0. For an episode of several stretches it is negative:
+    #: `~row` is then the position of row 0 in the `StretchTable`.
+    row: Integers
+    #: The version of the index in which the episode appeared or last changed.
+    changed: Array
+
+    def take(self, chosen: Array) -> "EpisodeTable":
+        return EpisodeTable(*[array[chosen] for array in self])
+
+
+class StretchTable(NamedTuple):
+    """The stretches of the episodes that have several, end to end in the order of `begin`."""
+
+    begin: Integers
+    key: Integers
+    shard: Integers
+    #: Added to a position, it gives the row in the shard.
+    shift: Integers
+    #: The first position that no stretch has had.
+    end: int
+
+
+class ShardSet:
+    """The shards that an index refers to by number. Subsets of the index share it."""
+
+    def __init__(self, shards: Sequence[Shard], stretches: StretchTable, losses: int) -> None:
+        self.shards, self.stretches = shards, stretches
+        #: How often the catalog had lost shards when this was made.
+        self.losses = losses
+        self.rows = sum([shard.rows for shard in shards])
+        #: What `ResidentColumns` has worked out for these shards.
+        self.placement: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class Index:
+    """Immutable, so that a batch can be read on one thread while another refreshes."""
+
+    table: EpisodeTable
+    stored: ShardSet
+    columns: Mapping[str, Column]
+    version: int
+
+    def __len__(self) -> int:
+        return len(self.table.rows)
+
+    @property
+    def rows(self) -> Integers:
+        return self.table.rows
+
+    @property
+    def steps(self) -> int:
+        return int(self.table.rows.sum()) - len(self)
+
+    @functools.cached_property
+    def ids(self) -> Array:
+        """An array of objects."""
+        return self.field("id")
+
+    def take(self, episodes: Array) -> "Index":
+        """The index of these episodes, in this order."""
+        return replace(self, table=self.table.take(episodes))
+
+    def find(self, ids: Iterable[str]) -> Integers:
+        """The position of each id; -1 for one that is not here."""
+        return match(self.table.key, np.fromiter(map(hash, ids), np.int64))
+
+    def part(self, episode: int) -> Part:
+        """The part that holds an episode's record."""
+        return self.shard(episode).parts[self.table.part.item(episode)]
+
+    def parts(self) -> Iterator[Part]:
+        lists = [shard.parts for shard in self.stored.shards]
+        places = zip(self.table.shard.tolist(), self.table.part.tolist(), strict=True)
+        return (lists[shard][number] for shard, number in places)
+
+    def field(self, name: str) -> Array:
+        """One field of every episode's record as objects, without making the records."""
+        used = np.flatnonzero(np.bincount(self.table.shard)).tolist()
+        lists = [self.stored.shards[number].parts for number in used]
+        sizes = np.zeros(len(self.stored.shards), np.int64)
+        sizes[used] = list(map(len, lists))
+        values = itertools.chain.from_iterable(parts.field(name) for parts in lists)
+        firsts = sizes.cumsum() - sizes
+        every: Array = np.fromiter(values, object, int(sizes.sum()))
+        return every.take(firsts.take(self.table.shard) + self.table.part)
+
+    def shard(self, episode: int) -> Shard:
+        """The shard that holds an episode's record."""
+        shard: Shard = self.stored.shards[self.table.shard.item(episode)]
+        return shard
+
+    def shards(self) -> list[Shard]:
+        """The shards that hold rows of these episodes."""
+        table, stretches = self.table, self.stored.stretches
+        spanned = stretches.shard[np.isin(stretches.key, table.key[table.row < 0])]
+        used = np.flatnonzero(np.bincount(np.concatenate([table.shard, spanned])))
+        return [self.stored.shards[number] for number in used.tolist()]
+
+    def stretches(self, episode: int) -> list[Stretch]:
+        row, rows = self.table.row.item(episode), self.table.rows.item(episode)
+        if row >= 0:
+            return [Stretch(0, rows, self.shard(episode), row)]
+        table, shards = self.stored.stretches, self.stored.shards
+        own = slice(*table.begin.searchsorted([~row, ~row + rows]))
+        begins = table.begin[own].tolist()
+        ends = [*begins[1:], ~row + rows]
+        fields = zip(
+            begins, ends, table.shard[own].tolist(), table.shift[own].tolist(), strict=True
+        )
+        return [Stretch(a - ~row, b - a, shards[shard], a + shift) for a, b, shard, shift in fields]
+
+    def locate(self, episode: Integers, row: Integers) -> tuple[Array, Integers]:
+        """The shard, and the row in it, of rows of episodes. The three shapes broadcast."""
+        shard, first = self.table.shard.take(episode), self.table.row.take(episode)
+        if not self.any_joined(first):
+            return shard, first + row
+        table, position, joined = self.stored.stretches, ~first + row, first < 0
+        at = table.begin.searchsorted(position, "right") - 1
+        return (
+            np.where(joined, table.shard.take(at), shard),
+            np.where(joined, table.shift.take(at) + position, first + row),
+        )
+
+    def any_joined(self, first: Integers) -> bool:
+        """Whether any of these values of `table.row` belongs to an episode of several stretches."""
+        return len(self.stored.stretches.begin) > 0 and bool(first.min(initial=0) < 0)
+
+    def by_age(self) -> Integers | None:
+        """The episodes in the order of `(created, id)`; None if they are in that order."""
+        created = self.table.created
+        if (created[1:] > created[:-1]).all():
+            return None
+        order = created.argsort(kind="stable")
+        tied = np.zeros(len(order) + 1, bool)
+        tied[1:-1] = np.diff(created[order]) == 0
+        if len(at := np.flatnonzero(tied[1:] | tied[:-1])):
+            some = self.take(order[at])
+            order[at] = order[at][np.lexsort((some.ids.astype(bytes), some.table.created))]
+        return order
+
+    def sorted_by_age(self) -> "Index":
+        order = self.by_age()
+        return self if order is None else self.take(order)
+
+
+def empty_index() -> Index:
+    none, small = np.zeros(0, np.int64), np.zeros(0, np.int32)
+    table = EpisodeTable(none, none, none, none, np.zeros(0, bool), small, small, none, small)
+    return Index(table, ShardSet((), StretchTable(none, none, none, none, 0), 0), {}, 0)
+
+
+def match(keys: Integers, wanted: Integers) -> Integers:
+    """The position of each wanted key among the distinct `keys`, or -1.
+
+    A table of the wanted keys' low bits rules most others out, so that few need sorting.
+    """
+    if not len(keys) or not len(wanted):
+        return np.full(len(wanted), -1)
+    mask = (1 << min(len(wanted).bit_length() + 6, 22)) - 1
+    possible = np.zeros(mask + 1, bool)
+    possible[wanted & mask] = True
+    candidates = np.flatnonzero(possible.take(keys & mask))
+    if not len(candidates):
+        return np.full(len(wanted), -1)
+    candidates = candidates[keys[candidates].argsort()]
+    found = candidates.take(keys[candidates].searchsorted(wanted), mode="clip")
+    return np.where(keys[found] == wanted, found, -1)

@@ -1,0 +1,214 @@
+"""The episodes that one Dataset shows of a catalog, and reading one of them."""
+
+import operator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from collector import _args
+from collector._types import Array, Arrays, Integers
+from collector.dataset.catalog import Catalog, unknown_column
+from collector.dataset.index import Index
+from collector.dataset.read import Means, Run, read, row_ranges
+from collector.errors import (
+    CollectorError,
+    CollectorWarning,
+    CorruptShardError,
+    NotFoundError,
+    OutOfRangeError,
+    UsageError,
+)
+from collector.schema.columns import Column
+from collector.schema.records import EpisodeRecord, Part
+from collector.storage.cache import BlockCache, stream_cache
+
+Predicate = Callable[[EpisodeRecord], Any]
+_PIECE_BYTES = 2**23
+
+
+class _Shown(NamedTuple):
+    index: Index
+    #: The version of the catalog's index up to which new episodes have been looked at.
+    seen: int
+    #: Whether these are the catalog's first episodes in its order, so that its index can be shared.
+    prefix: bool
+
+
+class IndexView:
+    """What the rest of the package uses of a Dataset; see `dataset.view_of`."""
+
+    def __init__(self, catalog: Catalog, predicates: tuple[Predicate, ...] = ()) -> None:
+        self.catalog, self.predicates, self.where = catalog, predicates, catalog.where
+        self._shown = _Shown(catalog.index.take(np.zeros(0, np.int64)), 0, not predicates)
+        self.refreshes = 0
+
+    @property
+    def index(self) -> Index:
+        return self._shown.index
+
+    def refresh(self) -> int:
+        """Return the number of new episodes."""
+        with self.catalog.lock:
+            self.catalog.refresh()
+            self.refreshes += 1
+            return self._update()
+
+    def filtered(self, predicate: Predicate) -> "IndexView":
+        view, (index, seen, _) = IndexView(self.catalog, (*self.predicates, predicate)), self._shown
+        passed = np.array([bool(predicate(part.record())) for part in index.parts()], bool)
+        view._shown = _Shown(index.take(passed), seen, False)
+        return view
+
+    def show(self, ids: Iterable[str]) -> None:
+        """Show just those of these episodes that the catalog has, in this order."""
+        found = self.catalog.index.find(ids)
+        self._show(found[found >= 0], 0)
+
+    def recover(self, error: CollectorError, failed: Index) -> bool:
+        """After a read of `failed` raised, drop or relocate episodes, and add none.
+
+        Returns whether the read is worth repeating on the current index.
+        """
+        catalog = self.catalog
+        with catalog.lock:
+            if catalog.index.stored.losses == failed.stored.losses:
+                if isinstance(error, NotFoundError):
+                    catalog.refresh()
+                elif not (isinstance(error, CorruptShardError) and catalog.discard(error)):
+                    return False
+            if catalog.index.stored.losses != self.index.stored.losses:
+                self._show(self._survivors(), self._shown.seen)
+            return catalog.index.stored.losses != failed.stored.losses
+
+    def columns(self, names: Iterable[str] | None = None) -> list[Column]:
+        present = self.index.columns
+        chosen = present if names is None else _args.names("columns", names)
+        for name in chosen:
+            if name not in present:
+                raise unknown_column(self.where, name, present)
+        return [present[name] for name in chosen]
+
+    def episode(self, position: int) -> "StoredEpisode":
+        index = self.index
+        try:
+            return StoredEpisode(self.catalog, index, range(len(index))[operator.index(position)])
+        except IndexError:
+            raise OutOfRangeError(
+                f"No episode {position}: {self.where} has {len(index)}."
+            ) from None
+        except TypeError:
+            raise UsageError(
+                f"An episode's index must be an integer, got {position!r}. Use filter() for a "
+                f"subset."
+            ) from None
+
+    def stream(self, columns: Sequence[Column], max_bytes: int) -> Iterator[tuple[int, Arrays]]:
+        """Yield every episode in pieces, each with its first row, in bounded memory."""
+        index = self.index
+        with stream_cache() as recent:
+            for position in range(len(index)):
+                episode = StoredEpisode(self.catalog, index, position)
+                try:
+                    for start, stop in row_ranges(0, episode.rows, columns, max_bytes):
+                        yield start, episode.read(columns, start, stop, recent)
+                except CorruptShardError as error:
+                    if not self.catalog.options.skip:
+                        raise
+                    message = f"Skipping episode {episode.part.id}: {error}"
+                    warnings.warn(message, CollectorWarning, stacklevel=2)
+
+    def _survivors(self) -> Integers:
+        """Where the episodes shown so far are in the catalog's index."""
+        numbers, own = self.catalog.index.table.number, self.index.table.number
+        if not len(numbers):
+            return numbers
+        at = numbers.searchsorted(own).clip(max=len(numbers) - 1)
+        return at[numbers[at] == own]  # type: ignore[no-any-return]
+
+    def _show(self, positions: Integers, seen: int) -> None:
+        index = self.catalog.index
+        prefix = not self.predicates and np.array_equal(positions, np.arange(len(positions)))
+        whole = prefix and len(positions) == len(index)
+        self._shown = _Shown(index if whole else index.take(positions), seen, prefix)
+
+    def _update(self) -> int:
+        current, (old, seen, prefix) = self.catalog.index, self._shown
+        if prefix:
+            self._shown = _Shown(current, current.version, True)
+            newest = old.table.number[-1] if len(old) else -1
+            return len(current) - int(current.table.number.searchsorted(newest, "right"))
+        if seen == current.version:
+            return 0
+        kept, unseen = self._survivors(), current.table.changed > seen
+        unchanged = old.stored.losses == current.stored.losses and not unseen[kept].any()
+        unseen[kept] = False
+        new = np.flatnonzero(unseen)
+        records = (part.record() for part in current.take(new).parts())
+        new = new[np.array([all(p(r) for p in self.predicates) for r in records], bool)]
+        if unchanged and not len(new) and old.columns == current.columns:
+            self._shown = _Shown(old, current.version, False)
+            return 0
+        order = current.take(new).by_age()
+        self._show(np.concatenate([kept, new if order is None else new[order]]), current.version)
+        return len(new)
+
+
+class StoredEpisode:
+    """One episode, with the rows that it had when this was made, wherever they are moved to."""
+
+    def __init__(self, catalog: Catalog, index: Index, position: int) -> None:
+        self._catalog, self._place = catalog, (index, position)
+        self.index, self.position = index, position
+        self.rows: int = index.rows.item(position)
+
+    @classmethod
+    def find(cls, catalog: Catalog, key: str) -> "StoredEpisode | None":
+        index = catalog.index
+        position = int(index.find([key])[0])
+        return None if position < 0 else cls(catalog, index, position)
+
+    @property
+    def part(self) -> Part:
+        return self.index.part(self.position)
+
+    def stores(self, column: Column) -> bool:
+        """False for an optional column that only reads as filler here."""
+        shards = {stretch.shard for stretch in self.index.stretches(self.position)}
+        return not column.optional or any(c.name == column.name for s in shards for c in s.columns)
+
+    def read(
+        self, columns: Sequence[Column], start: int, stop: int, cache: BlockCache | None = None
+    ) -> Arrays:
+        while True:
+            index, position = self._place
+            try:
+                return read(index, Run(position, start, stop - start), columns, Means(cache))
+            except NotFoundError as error:
+                self._relocate(index, stop, error)
+
+    def read_column(self, column: Column, start: int, stop: int) -> Array:
+        """Read through the dataset's cache."""
+        return self.read([column], start, stop, self._catalog.cache)[column.name]
+
+    def pieces(
+        self, columns: Sequence[Column], start: int, stop: int
+    ) -> Iterator[tuple[int, Arrays]]:
+        """Yield rows in pieces of bounded size, each with the number of its first row."""
+        with stream_cache() as recent:
+            for low, high in row_ranges(start, stop, columns, _PIECE_BYTES):
+                yield low, self.read(columns, low, high, recent)
+
+    def _relocate(self, failed: Index, stop: int, error: NotFoundError) -> None:
+        catalog, key = self._catalog, self.part.id
+        with catalog.lock:
+            if catalog.index.stored.losses == failed.stored.losses:
+                catalog.refresh()
+            moved = self.find(catalog, key)
+        if moved is None or moved.index.stored.losses == failed.stored.losses or moved.rows < stop:
+            raise NotFoundError(
+                f"Episode {key} is no longer in {catalog.where}. Call refresh() to see what is "
+                f"there now. ({error})"
+            ) from error
+        self._place = moved._place

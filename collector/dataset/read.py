@@ -1,0 +1,223 @@
+"""The one read path: from runs of rows of an index's episodes to arrays."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from collector._types import Array, Arrays, Flags, Integers
+from collector.dataset.batch_memory import BatchMemory
+from collector.dataset.index import Index
+from collector.dataset.resident import ResidentColumns
+from collector.formats.shard import Shard
+from collector.schema.columns import Column, empty_rows, finished_rows
+from collector.storage.cache import BlockCache
+from collector.storage.column_reader import BlockReads
+from collector.storage.pool import SERIAL, Pool
+
+
+class Runs(NamedTuple):
+    """`count` rows, `step` apart, from row `start` of each `episode`. The two arrays broadcast.
+
+    A column comes with their shape, then `count` unless that is None, then the shape of a row.
+    Rows that are not `real` come as zeros; all others must exist.
+    """
+
+    episode: Integers
+    start: Integers
+    count: int | None = None
+    step: int = 1
+    real: Flags | None = None
+
+
+class Run(NamedTuple):
+    """One run, for which no array is made."""
+
+    episode: int
+    start: int
+    count: int  # type: ignore[assignment]
+    step: int = 1
+
+
+class Means(NamedTuple):
+    """What a read may use. None of it changes the result."""
+
+    cache: BlockCache | None = None
+    pool: Pool | None = None
+    memory: BatchMemory | None = None
+    resident: ResidentColumns | None = None
+
+
+#: A shard, or None for zeros; the first row in it; the step; and the rows of the result to fill.
+_Span: TypeAlias = tuple[Shard | None, int, int, int, int]
+_PLAIN = Means()
+
+
+def read(
+    index: Index,
+    runs: Run | Runs | Mapping[str, Runs],
+    columns: Sequence[Column],
+    means: Means = _PLAIN,
+) -> Arrays:
+    """Return a new array for each column. With a mapping, each column has its own runs."""
+    reading = _Reading(index, means)
+    if isinstance(runs, Run):
+        reading.add_spans(_spans_of_run(index, runs), (runs.count,), columns)
+    elif isinstance(runs, Runs):
+        reading.add_runs(runs, columns)
+    else:
+        groups: dict[int, list[Column]] = {}
+        for column in columns:
+            groups.setdefault(id(runs[column.name]), []).append(column)
+        for group in groups.values():
+            reading.add_runs(runs[group[0].name], group)
+    return reading.finish(columns)
+
+
+def row_ranges(
+    start: int, stop: int, columns: Iterable[Column], max_bytes: int
+) -> Iterator[tuple[int, int]]:
+    """Cut rows into consecutive ranges that decode to at most `max_bytes`, or one row."""
+    step = max(1, max_bytes // max(1, sum(column.row_bytes for column in columns)))
+    return ((low, min(stop, low + step)) for low in range(start, stop, step))
+
+
+class _Reading:
+    """Gathers resident rows at once, and collects the others so that their requests overlap."""
+
+    def __init__(self, index: Index, means: Means) -> None:
+        self._index, self._means = index, means
+        self._arrays: Arrays = {}
+        self._reads: BlockReads | None = None
+        #: Rows that a partly resident column lacks: its array, which rows, and their values.
+        self._patches: list[tuple[Array, Flags, Array]] = []
+
+    def add_runs(self, runs: Runs, columns: Sequence[Column]) -> None:
+        index = self._index
+        episode, start, count, step, real = runs
+        if count is not None and (
+            real is not None or index.any_joined(index.table.row.take(episode))
+        ):
+            episode, start = episode[..., None], start[..., None] + _steps(count, step)
+            count = None
+        shard, row = index.locate(episode, start if real is None else start * real)
+        if self._means.resident is not None:
+            columns = self._gather(self._means.resident, shard, row, count, step, real, columns)
+        if not columns:
+            return
+        if count is None:
+            self.add_spans(_spans_of_rows(index, shard, row, real), row.shape, columns)
+            return
+        shards, numbers = index.stored.shards, np.broadcast_to(shard, row.shape).ravel().tolist()
+        spans: list[_Span] = [
+            (shards[number], first, step, at * count, (at + 1) * count)
+            for at, (number, first) in enumerate(zip(numbers, row.ravel().tolist(), strict=True))
+        ]
+        self.add_spans(spans, (*row.shape, count), columns)
+
+    def add_spans(
+        self, spans: Sequence[_Span], shape: tuple[int, ...], columns: Sequence[Column]
+    ) -> None:
+        for column in columns:
+            self._arrays[column.name] = self._request(spans, column).reshape(shape + column.shape)
+
+    def finish(self, columns: Sequence[Column]) -> Arrays:
+        if self._reads is None:
+            return {column.name: self._arrays[column.name] for column in columns}
+        self._reads.run()
+        for array, absent, values in self._patches:
+            array[absent] = values
+        return {c.name: finished_rows(c, self._arrays[c.name]) for c in columns}
+
+    def _gather(
+        self,
+        resident: ResidentColumns,
+        shard: Array,
+        row: Integers,
+        count: int | None,
+        step: int,
+        real: Flags | None,
+        columns: Sequence[Column],
+    ) -> Sequence[Column]:
+        """Take the columns that are resident, and return the others."""
+        index = self._index
+        found = resident.addresses(index.stored, shard, row, columns, self._means.pool or SERIAL)
+        if found is None:
+            return columns
+        arrays, addresses, limit = found
+        if count is not None:
+            addresses = addresses[..., None] + _steps(count, step)
+        elif real is not None:
+            addresses *= real
+        others = []
+        for column in columns:
+            array = arrays.get(column.name)
+            if array is None:
+                others.append(column)
+            elif len(array) >= limit:
+                self._arrays[column.name] = array.take(addresses, 0)
+            else:
+                taken = self._arrays[column.name] = array.take(addresses, 0, mode="clip")
+                if count is not None:
+                    shard, row = shard[..., None], row[..., None] + _steps(count, step)
+                    count = None
+                absent = addresses >= len(array)
+                if absent.any():
+                    shards = np.broadcast_to(shard, absent.shape)[absent]
+                    spans = _spans_of_rows(index, shards, row[absent], None)
+                    self._patches.append((taken, absent, self._request(spans, column)))
+        return others
+
+    def _request(self, spans: Sequence[_Span], column: Column) -> Array:
+        """Return the array that `finish` fills with these rows."""
+        reads = self._reads = self._reads or BlockReads(self._means.cache, self._means.pool)
+        name, memory = column.name, self._means.memory
+        # This checks each block table before memory is taken.
+        readers = [span[0] and span[0].reader(name) for span in spans]
+        rows = spans[-1][4] if spans else 0
+        out = empty_rows(column, rows) if memory is None else memory.rows(column, rows)
+        for reader, (shard, row, step, low, high) in zip(readers, spans, strict=True):
+            if reader is not None:
+                reads.add(reader, row, step, out[low:high])
+            elif shard is not None:
+                shard.request(reads, column, row, step, out[low:high])
+            else:
+                out[low:high] = "" if column.text else 0
+        return out
+
+
+def _steps(count: int, step: int) -> Integers:
+    return np.arange(0, count * step, step)
+
+
+def _spans_of_run(index: Index, run: Run) -> list[_Span]:
+    episode, start, count, step = run
+    spans: list[_Span] = []
+    for first, rows, shard, row in index.stretches(episode):
+        low = max(0, -((start - first) // step))
+        high = min(count, -((start - first - rows) // step))
+        if low < high:
+            spans.append((shard, row + start + low * step - first, step, low, high))
+    return spans
+
+
+def _spans_of_rows(index: Index, shard: Array, row: Integers, real: Flags | None) -> list[_Span]:
+    """Join rows that are named one by one into spans of one shard and one step."""
+    if not row.size:
+        return []
+    width, shard = row.shape[-1], np.broadcast_to(shard, row.shape).ravel()
+    row = row.ravel()
+    if real is not None:
+        shard, row = (
+            np.where(real.ravel(), shard, -1),
+            np.where(real.ravel(), row, np.arange(row.size)),
+        )
+    gaps = row[1:] - row[:-1]
+    linked = (shard[1:] == shard[:-1]) & (gaps > 0)
+    linked[width - 1 :: width] = False
+    linked[1:] &= ~linked[:-1] | (gaps[1:] == gaps[:-1])
+    lows = np.concatenate([[0], np.flatnonzero(~linked) + 1])
+    steps = np.append(np.where(linked, gaps, 1), 1)[lows]
+    shards = [None if n < 0 else index.stored.shards[n] for n in shard[lows].tolist()]
+    bounds = [*lows.tolist(), row.size]
+    return list(zip(shards, row[lows].tolist(), steps.tolist(), bounds, bounds[1:], strict=False))

@@ -1,0 +1,320 @@
+"""The datasets behind a loader: opening them, waiting for them and following them."""
+
+import copy
+import math
+import time
+import warnings
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from collector import _args
+from collector._types import Flags, Integers, JsonObject, StorageOptions
+from collector.dataset.batch_memory import BatchMemory
+from collector.dataset.dataset import Dataset, view_of
+from collector.dataset.index import Index
+from collector.dataset.listing import Sources, find_sources
+from collector.dataset.read import Means
+from collector.errors import (
+    CollectorError,
+    CollectorWarning,
+    NotFoundError,
+    TimedOutError,
+    UsageError,
+)
+from collector.load.offer import Offer, WindowRules, make_offer
+from collector.storage.pool import Pool
+
+_FOLLOW_SECONDS = 1.0
+_FOLLOW_TIMEOUT = 60.0
+#: Unless told how often to look, listing takes at most one part in this many of the time.
+_LISTING_SHARE = 50
+#: The quickest of this many listings counts, so that an outage does not pause following.
+_LISTINGS_KEPT = 4
+_LONGEST_PAUSE = 60.0
+_POLL_SECONDS = 0.05
+
+
+def mixture(data: Any, weights: Any) -> tuple[list[Any], tuple[float, ...]]:
+    """Return the datasets to draw from, and their weights."""
+    several = isinstance(data, Iterable) and not isinstance(data, str | bytes | dict | Dataset)
+    members = list(data) if several else [data]
+    if weights is None:
+        if len(members) > 1 and any(isinstance(member, Dataset) for member in members):
+            raise UsageError(
+                "To mix several datasets, give weights=, one for each. To treat several folders "
+                "as one dataset, pass a list of their paths."
+            )
+        if isinstance(data, dict):
+            raise UsageError("To mix datasets, pass a list of them and weights=, not a dict.")
+        return members if len(members) == 1 else [members], (1.0,)
+    weights = _args.shares("weights", weights)
+    if len(weights) != len(members):
+        raise UsageError(
+            f"weights must have one number for each of the {len(members)} datasets, got "
+            f"{len(weights)}."
+        )
+    return members, weights
+
+
+class _Pinned(NamedTuple):
+    """The only episodes to show, as they were, until the dataset's next refresh."""
+
+    ids: list[str]
+    rows: Integers
+    finished: Flags
+    refreshes: int
+
+
+class LoaderDataset:
+    """One dataset of a loader. `dataset` is None for as long as its folder is awaited."""
+
+    def __init__(
+        self,
+        data: Dataset | Sources,
+        rules: WindowRules,
+        columns: Sequence[str] | None,
+        storage_options: StorageOptions,
+    ) -> None:
+        self.rules, self._columns = rules, columns
+        self.dataset = data if isinstance(data, Dataset) else None
+        self.sources = (
+            view_of(data).catalog.sources
+            if isinstance(data, Dataset)
+            else find_sources(data, storage_options)
+        )
+        self.where = ", ".join(map(str, self.sources))
+        self._data, self._storage_options = data, storage_options
+        #: The dataset's index at the last `look`, and what it offered.
+        self._looked: tuple[Index, Offer] | None = None
+        self._pinned: _Pinned | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_looked": None, "_pinned": None}
+
+    def open(self, missing_ok: bool) -> None:
+        if self.dataset is None:
+            try:
+                self.dataset = Dataset(
+                    cast(Sources, self._data),
+                    columns=self._columns,
+                    storage_options=self._storage_options,
+                )
+            except NotFoundError:
+                if not missing_ok:
+                    raise
+
+    def opened(self) -> Dataset:
+        self.open(missing_ok=False)
+        return cast(Dataset, self.dataset)
+
+    def means(self, pool: Pool, memory: BatchMemory) -> Means:
+        catalog = view_of(self.opened()).catalog
+        return Means(catalog.cache, pool, memory, catalog.resident)
+
+    def refresh(self) -> int:
+        if self.dataset is not None:
+            return self.dataset.refresh()
+        self.open(missing_ok=True)
+        return 0 if self.dataset is None else len(self.dataset)
+
+    def look(self) -> Offer | None:
+        """What the dataset offers now, without touching the folder. It is made once an index."""
+        if self.dataset is None:
+            return None
+        view, looked = view_of(self.dataset), self._looked
+        if self._pinned is not None and self._pinned.refreshes != view.refreshes:
+            looked = self._looked = self._pinned = None
+        index = view.index
+        if looked is None or looked[0] is not index:
+            looked = self._looked = index, make_offer(self._visible(index), self.rules)
+        return looked[1]
+
+    def recover(self, error: CollectorError, offer: Offer) -> bool:
+        """Whether a read that failed is worth repeating after another `look`."""
+        repeat = view_of(self.opened()).recover(error, offer.index)
+        if repeat and self.shortage():  # All that it had seen is pruned; newer episodes may exist.
+            self.refresh()
+        return repeat
+
+    def shortage(self) -> str | None:
+        """Why there is no window to draw, if that is so."""
+        offer, rules = self.look(), self.rules
+        if offer is None:
+            return f"{self.where} does not exist."
+        if len(offer.windows):
+            return None
+        if not offer.longest:
+            return f"{self.where} has no episodes."
+        within = f" within capacity={rules.capacity}" if rules.capacity else ""
+        return (
+            f"No episode of {self.where} has the {rules.length} rows that length asks for; the "
+            f"longest{within} has {offer.longest}. Lower length, or use pad=True or "
+            f'sampler="stream".'
+        )
+
+    def state_dict(self) -> JsonObject | None:
+        if self.look() is None or self._looked is None:
+            return None
+        index = self._visible(self._looked[0])
+        rows, finished = index.rows.tolist(), index.table.finished.tolist()
+        return {"ids": index.ids.tolist(), "rows": rows, "finished": finished}
+
+    def pin(self, state: JsonObject | None) -> tuple[int, int]:
+        """Show only the episodes of `state_dict`, as they were, until the next refresh.
+
+        Returns how many of them are gone or shorter now, and how many others are held back.
+        """
+        self._pinned = self._looked = None
+        if not state or not state["ids"]:
+            return 0, 0
+        ids, rows = list(state["ids"]), np.array(state["rows"], np.int64)
+        if self._lacking(ids, rows):
+            self.refresh()
+        lacking = self._lacking(ids, rows)
+        if self.dataset is None or lacking:
+            return lacking, 0
+        refreshes = view_of(self.dataset).refreshes
+        self._pinned = _Pinned(ids, rows, np.array(state["finished"], bool), refreshes)
+        self._looked = None
+        return 0, len(self.dataset) - len(ids)
+
+    def _lacking(self, ids: list[str], rows: Integers) -> int:
+        if self.dataset is None:
+            return len(ids)
+        index = view_of(self.dataset).index
+        return int((np.append(index.rows, 0)[index.find(ids)] < rows).sum())
+
+    def _visible(self, index: Index) -> Index:
+        """The episodes by age, not in the order in which refreshes found them."""
+        if (pinned := self._pinned) is not None:
+            found = index.find(pinned.ids)
+            table = index.table.take(found[found >= 0])
+            rows = np.minimum(table.rows, pinned.rows[found >= 0])
+            finished = table.finished & pinned.finished[found >= 0]
+            index = replace(index, table=table._replace(rows=rows, finished=finished))
+        return index.sorted_by_age()
+
+
+class LoaderDatasets:
+    """Opens its datasets at once. Only a folder that may be waited for need not exist yet."""
+
+    def __init__(
+        self,
+        members: Sequence[Any],
+        rules: WindowRules,
+        columns: Sequence[str] | None,
+        follow: bool | float,
+        timeout: float | None,
+        storage_options: StorageOptions,
+    ) -> None:
+        self.follows = follow is not False
+        self._interval = None if isinstance(follow, bool) else _args.number("follow", follow)
+        if timeout is None:
+            timeout = _FOLLOW_TIMEOUT if self.follows else 0
+        self.timeout = _args.number("timeout", timeout)
+        self.members = [LoaderDataset(data, rules, columns, storage_options) for data in members]
+        for member in self.members:
+            member.open(missing_ok=self.timeout > 0)
+        self.concurrency = max(s.folder.concurrency for m in self.members for s in m.sources)
+        self.closed = False
+        self._due = -math.inf
+        self._reported = 0
+        self._listings = deque([0.0], _LISTINGS_KEPT)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_due": -math.inf}
+
+    def refresh(self) -> int:
+        began = time.monotonic()
+        new = sum(member.refresh() for member in self.members)
+        now = time.monotonic()
+        self._listings.append(now - began)
+        automatic = max(_FOLLOW_SECONDS, min(min(self._listings) * _LISTING_SHARE, _LONGEST_PAUSE))
+        self._due = now + (automatic if self._interval is None else self._interval)
+        return new
+
+    def with_rules(self, rules: WindowRules) -> "LoaderDatasets":
+        """Return an open copy over the same datasets."""
+        copied = copy.copy(self)
+        copied.members, copied.closed = [copy.copy(member) for member in self.members], False
+        for member in copied.members:
+            member.rules = rules
+        return copied
+
+    def pin(self, states: Sequence[Any]) -> list[str]:
+        """Show the episodes of a saved state until the next refresh; return what to warn of."""
+        messages = []
+        for member, state in zip(self.members, states, strict=True):
+            gone, newer = member.pin(state)
+            if gone:
+                messages.append(
+                    f"{member.where} no longer has {gone} of the state's {len(state['ids'])} "
+                    f"episodes, so the batches will differ from those that would have come."
+                )
+            if newer and not self.follows:
+                messages.append(
+                    f"{member.where} has {newer} episodes that are newer than the state. They are "
+                    f"left out until refresh(), so that the batches go on exactly."
+                )
+        interval = _FOLLOW_SECONDS if self._interval is None else self._interval
+        self._due = time.monotonic() + interval
+        return messages
+
+    def shows(self, offers: Sequence[Offer]) -> bool:
+        """Whether `offers` are up to date, after a refresh if one is due."""
+        if self.follows and time.monotonic() >= self._due:
+            self.refresh()
+        return all(m.look() is offer for m, offer in zip(self.members, offers, strict=True))
+
+    def ready(self) -> bool:
+        return self._shortage() is None
+
+    def offers(self) -> list[Offer]:
+        """Return what each dataset offers, waiting up to `timeout` until each offers something."""
+        began, pause = time.monotonic(), 0.0
+        if self.follows and began >= self._due:
+            self.refresh()
+        while shortage := self._shortage():
+            if not self.timeout:
+                raise UsageError(
+                    f"{shortage} To wait for episodes that are yet to be written, pass timeout=."
+                )
+            left = began + self.timeout - time.monotonic()
+            if left < 0 and pause:
+                raise TimedOutError(
+                    f"Gave up after timeout={self.timeout:g} seconds: {shortage} Check that the "
+                    f"writer runs and flushes, or raise timeout."
+                )
+            time.sleep(max(0, min(pause, left)))
+            if self.closed:
+                raise UsageError("The loader was closed while it waited for episodes.")
+            pause = min(max(pause * 1.2, _POLL_SECONDS), 1.0 if self.concurrency > 1 else 0.2)
+            self.refresh()
+        offers = [offer for member in self.members if (offer := member.look())]
+        self._report(offers)
+        return offers
+
+    def _shortage(self) -> str | None:
+        return next(filter(None, (member.shortage() for member in self.members)), None)
+
+    def _report(self, offers: Sequence[Offer]) -> None:
+        """Warn of short episodes at once, and again whenever their number has doubled."""
+        short = sum(
+            int(o.skipped.table.finished.sum()) if self.follows else len(o.skipped) for o in offers
+        )
+        if short and short >= 2 * self._reported:
+            self._reported = short
+            where = ", ".join(
+                m.where for m, o in zip(self.members, offers, strict=True) if len(o.skipped)
+            )
+            total = sum(len(offer.windows) + len(offer.skipped) for offer in offers)
+            warnings.warn(
+                f"Skipping {short} of {total} episodes in {where}: shorter than length="
+                f"{offers[0].windows.length} rows. `skipped` lists them; pad=True keeps them.",
+                CollectorWarning,
+                stacklevel=4,
+            )
