@@ -27,7 +27,7 @@ from collector.errors import (
 from collector.load.loader import SequenceLoader
 from collector.record.parallel import CollectParallelDataset
 from collector.record.single import CollectDataset
-from collector.record.vector import CollectVectorDataset
+from collector.record.vector.recorder import CollectVectorDataset
 from collector.schema.columns import Column
 from collector.schema.records import EpisodeRecord
 from collector.schema.schema import Schema
@@ -91,7 +91,7 @@ _LAZY = {
     "SplitReport": "collector.exchange.split",
     "split": "collector.exchange.split",
 }
-_SUBMODULES = {"envs", "ray", "samplers", "torch", "transforms"}
+_SUBMODULES = {"envs", "importers", "ray", "samplers", "torch", "transforms"}
 
 
 def __getattr__(name: str) -> Any:

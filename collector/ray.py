@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -12,13 +12,13 @@ from collector.dataset.catalog import Catalog, CatalogOptions
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index_view import StoredEpisode
 from collector.dataset.listing import FolderSource, ShardSource, Sources
-from collector.envs.ray_cluster import import_ray, keep_connected
 from collector.errors import NotFoundError, SchemaError, UsageError
 from collector.formats.shard import Shard
 from collector.schema.columns import Column
 from collector.schema.records import EpisodeRecord
 from collector.storage.cache import BlockCache, stream_cache
 from collector.workers.pool import check_shared
+from collector.workers.ray_cluster import import_ray, keep_connected
 
 if TYPE_CHECKING:
     import ray.data
@@ -59,10 +59,10 @@ def read_sequences(
     """
     length = _args.whole_number("length", length)
     stride = length if stride is None else _args.whole_number("stride", stride)
-    return _read(path, columns, storage_options, _Windows(length, stride))
+    return _read(path, columns, storage_options, _WindowOptions(length, stride))
 
 
-class _Windows(NamedTuple):
+class _WindowOptions(NamedTuple):
     length: int
     stride: int
 
@@ -70,7 +70,7 @@ class _Windows(NamedTuple):
         return range(0, rows - self.length + 1, self.stride)
 
 
-class _Share(NamedTuple):
+class _ReadTaskInput(NamedTuple):
     """The episodes that begin in one shard: their ids and rows, and the shards that they span."""
 
     episodes: list[tuple[str, int]]
@@ -78,7 +78,7 @@ class _Share(NamedTuple):
     sources: list[ShardSource]
     options: CatalogOptions
     columns: list[Column]
-    windows: _Windows | None
+    windows: _WindowOptions | None
     #: Whether any seed of the dataset is too large for the floats that batches use beside nulls.
     seeds_as_text: bool
 
@@ -87,7 +87,7 @@ def _read(
     path: Dataset | Sources,
     names: Iterable[str] | None,
     storage_options: StorageOptions,
-    windows: _Windows | None,
+    windows: _WindowOptions | None,
 ) -> "ray.data.Dataset":
     ray_data = import_ray("ray.data")
     names = None if names is None else _args.names("columns", names)
@@ -117,9 +117,11 @@ def _read(
         own = index.take(np.array(positions))
         shards: list[ShardSource] = [FolderSource(s.folder, s.name) for s in own.shards()]
         episodes = list(zip(own.ids.tolist(), own.rows.tolist(), strict=True))
-        tasks.append(_task(_Share(episodes, shards, sources, options, columns, windows, as_text)))
+        tasks.append(
+            _task(_ReadTaskInput(episodes, shards, sources, options, columns, windows, as_text))
+        )
 
-    class Episodes(ray_data.Datasource):  # type: ignore[name-defined]
+    class Episodes(ray_data.Datasource):  # type: ignore[name-defined, misc]
         def estimate_inmemory_data_size(self) -> int:
             return sum(task.metadata.size_bytes for task in tasks)
 
@@ -127,10 +129,12 @@ def _read(
             return tasks
 
     keep_connected()
-    return ray_data.read_datasource(Episodes(), override_num_blocks=len(tasks))
+    return cast(
+        "ray.data.Dataset", ray_data.read_datasource(Episodes(), override_num_blocks=len(tasks))
+    )
 
 
-def _task(share: _Share) -> Any:
+def _task(share: _ReadTaskInput) -> Any:
     count, rows = len(share.episodes), sum(rows for _, rows in share.episodes)
     if share.windows is not None:
         count = sum(len(share.windows.starts(rows)) for _, rows in share.episodes)
@@ -145,10 +149,10 @@ def _task(share: _Share) -> Any:
     return import_ray("ray.data").ReadTask(lambda: _blocks(share), metadata)
 
 
-class _Reader:
+class _ShareReader:
     """Reads a share's episodes, and looks them up again if housekeeping has replaced a shard."""
 
-    def __init__(self, share: _Share, cache: BlockCache) -> None:
+    def __init__(self, share: _ReadTaskInput, cache: BlockCache) -> None:
         self._share, self._cache = share, cache
         try:
             self._open(share.shards)
@@ -173,10 +177,10 @@ class _Reader:
             return self.episode(key).read(self._share.columns, start, stop, self._cache)
 
 
-def _blocks(share: _Share) -> Iterator[Any]:
+def _blocks(share: _ReadTaskInput) -> Iterator[Any]:
     budget = max(1, _BLOCK_BYTES // max(1, sum(column.row_bytes for column in share.columns)))
     with stream_cache() as cache:
-        reader = _Reader(share, cache)
+        reader = _ShareReader(share, cache)
         if share.windows is None:
             for episodes in _groups(_episodes(share, reader), budget):
                 yield _episode_block(share, episodes)
@@ -198,13 +202,13 @@ def _groups(pieces: Iterable[tuple[Any, int]], budget: int) -> Iterator[list[Any
         yield group
 
 
-def _episodes(share: _Share, reader: _Reader) -> Iterator[tuple[Any, int]]:
+def _episodes(share: _ReadTaskInput, reader: _ShareReader) -> Iterator[tuple[Any, int]]:
     for key, rows in share.episodes:
         yield (reader.read(key, 0, rows), reader.episode(key).part.record()), rows
 
 
 def _windows(
-    share: _Share, shape: _Windows, reader: _Reader, budget: int
+    share: _ReadTaskInput, shape: _WindowOptions, reader: _ShareReader, budget: int
 ) -> Iterator[tuple[Arrays, int]]:
     at_once = max(1, budget // max(shape))
     for key, rows in share.episodes:
@@ -229,7 +233,7 @@ def _window_block(group: list[Arrays]) -> Any:
     return pa.table(table)
 
 
-def _episode_block(share: _Share, group: list[tuple[Arrays, EpisodeRecord]]) -> Any:
+def _episode_block(share: _ReadTaskInput, group: list[tuple[Arrays, EpisodeRecord]]) -> Any:
     import pyarrow as pa
 
     tensors = import_ray("ray.data.extensions").ArrowVariableShapedTensorArray

@@ -29,7 +29,7 @@ _PASS_BITS = 40
 _LATEST = 0
 
 
-class SequenceDataset(torch.utils.data.IterableDataset):
+class SequenceDataset(torch.utils.data.IterableDataset[Any]):
     """Takes `SequenceLoader`'s arguments, and yields its batches as tensors on the same memory.
 
     Use it with `DataLoader(dataset, batch_size=None)`. Workers take turns, so the batches are the
@@ -123,7 +123,7 @@ class SequenceDataset(torch.utils.data.IterableDataset):
         self._passes[slot] = (self.loader._cursor.number >> _PASS_BITS) + 1
 
 
-class WindowDataset(IndexedWindows, torch.utils.data.Dataset):
+class WindowDataset(IndexedWindows, torch.utils.data.Dataset[Any]):
     """Every `stride`-th window of each episode, by number: dicts of `[length, ...]` tensors.
 
     The other arguments are `SequenceLoader`'s. The windows are those there when it is made. A

@@ -31,7 +31,7 @@ with _instrumented:
     from collector.dataset.dataset import view_of
     from collector.dataset.summary import summarize
     from collector.formats import locator
-    from collector.formats.parquet_pages import data_pages
+    from collector.formats.parquet.thrift import data_pages
     from collector.storage.folder import Folder
 
 GOLDEN = Path(__file__).parents[1] / "schema" / "golden"

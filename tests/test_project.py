@@ -15,7 +15,7 @@ import collector
 
 ROOT = Path(__file__).parents[1]
 PINNED = Path(__file__).with_name("public_api.txt")
-MODULES = ["", ".envs", ".samplers", ".transforms", ".torch", ".ray"]
+MODULES = ["", ".envs", ".samplers", ".transforms", ".torch", ".ray", ".importers"]
 #: Not to be imported, but public results hold them.
 RETURNED = [
     "dataset.maintain.alignment.Alignment",

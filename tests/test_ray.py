@@ -29,8 +29,8 @@ import collector
 from collector import CollectorWarning, Dataset, UsageError, WorkerError, collect
 from collector.cli.main import main
 from collector.dataset.dataset import view_of
-from collector.envs import make_vector, ray_cluster
-from collector.workers import actors
+from collector.envs import make_vector
+from collector.workers import ray_actors as actors, ray_cluster
 from collector.workers.pool import open_pool
 
 ray = pytest.importorskip("ray")
@@ -246,7 +246,7 @@ def test_collecting_goes_on_when_a_node_is_lost(cluster, address, tmp_path):
 LOCAL = """
 import ipaddress, sys
 import collector, ray, psutil  # Ray brings psutil.
-from collector.envs.ray_cluster import connected
+from collector.workers.ray_cluster import connected
 
 def look(done, total):
     if not seen and done:

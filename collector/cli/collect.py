@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from collector.cli import options
-from collector.cli.workers import add_workers
+from collector.cli.options import add_workers
 from collector.dataset.write.publisher import DEFAULT_FLUSH_SECONDS
 from collector.errors import UsageError
 from collector.run.collect import collect

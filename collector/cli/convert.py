@@ -3,12 +3,12 @@
 import argparse
 
 from collector.cli import options
-from collector.cli.workers import add_workers
+from collector.cli.options import add_workers
 from collector.exchange import export
 from collector.exchange.align import ALIGNMENTS
 from collector.exchange.convert import CHOICES, convert
-from collector.exchange.detect import SOURCE_FORMATS
 from collector.exchange.importers.d4rl import TERMINALS
+from collector.exchange.registry import importers
 from collector.formats.registry import FORMATS
 
 _EXPORT_OPTIONS = ("fps", "task", "dataset_id", "one_hot", "flatten")
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_workers(parser)
 
     add = parser.add_argument_group("reading the source").add_argument
-    add("--from", dest="source_format", metavar="NAME", help=", ".join(SOURCE_FORMATS))
+    add("--from", dest="source_format", metavar="NAME", help=", ".join(i.name for i in importers()))
     add("--alignment", choices=CHOICES["alignment"], help=f"for a table. {_explained(ALIGNMENTS)}")
     add(
         "--map",

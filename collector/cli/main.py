@@ -9,9 +9,9 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from collector._redaction import redact
 from collector._version import __version__
 from collector.errors import CollectorError
-from collector.storage.redaction import redact
 
 COMMANDS = {
     "collect": "record episodes from an environment",

@@ -3,7 +3,7 @@
 import argparse
 
 from collector.cli import options
-from collector.cli.workers import add_workers
+from collector.cli.options import add_workers
 from collector.dataset.maintain.verify import verify
 
 

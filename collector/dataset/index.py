@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -35,7 +35,7 @@ class EpisodeTable(NamedTuple):
     changed: Array
 
     def take(self, chosen: Array) -> "EpisodeTable":
-        return EpisodeTable(*[array[chosen] for array in self])
+        return EpisodeTable._make([array[chosen] for array in self])
 
 
 class StretchTable(NamedTuple):
@@ -43,7 +43,7 @@ class StretchTable(NamedTuple):
 
     begin: Integers
     key: Integers
-    shard: Integers
+    shard: Array
     #: Added to a position, it gives the row in the shard.
     shift: Integers
     #: The first position that no stretch has had.
@@ -97,7 +97,7 @@ class Index:
 
     def part(self, episode: int) -> Part:
         """The part that holds an episode's record."""
-        return self.shard(episode).parts[self.table.part.item(episode)]
+        return cast(Part, self.shard(episode).parts[self.table.part.item(episode)])
 
     def parts(self) -> Iterator[Part]:
         lists = [shard.parts for shard in self.stored.shards]
@@ -113,7 +113,7 @@ class Index:
         values = itertools.chain.from_iterable(parts.field(name) for parts in lists)
         firsts = sizes.cumsum() - sizes
         every: Array = np.fromiter(values, object, int(sizes.sum()))
-        return every.take(firsts.take(self.table.shard) + self.table.part)
+        return cast(Array, every.take(firsts.take(self.table.shard) + self.table.part))
 
     def shard(self, episode: int) -> Shard:
         """The shard that holds an episode's record."""

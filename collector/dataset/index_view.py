@@ -11,7 +11,7 @@ from collector import _args
 from collector._types import Array, Arrays, Integers
 from collector.dataset.catalog import Catalog, unknown_column
 from collector.dataset.index import Index
-from collector.dataset.read import Means, Run, read, row_ranges
+from collector.dataset.read import ReadResources, Run, read, row_ranges
 from collector.errors import (
     CollectorError,
     CollectorWarning,
@@ -29,7 +29,7 @@ _PIECE_BYTES = 2**23
 
 
 class _Shown(NamedTuple):
-    index: Index
+    index: Index  # type: ignore[assignment]
     #: The version of the catalog's index up to which new episodes have been looked at.
     seen: int
     #: Whether these are the catalog's first episodes in its order, so that its index can be shared.
@@ -184,7 +184,9 @@ class StoredEpisode:
         while True:
             index, position = self._place
             try:
-                return read(index, Run(position, start, stop - start), columns, Means(cache))
+                return read(
+                    index, Run(position, start, stop - start), columns, ReadResources(cache)
+                )
             except NotFoundError as error:
                 self._relocate(index, stop, error)
 

@@ -5,8 +5,7 @@ Python, and only when one of them comes or goes.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -18,12 +17,13 @@ from collector.schema.columns import Column
 from collector.schema.parts import NUMBERS
 
 
-class Indexed(NamedTuple):
+@dataclass(frozen=True)
+class Indexed:
     """An index, and what it takes to make the next one."""
 
-    index: Index = empty_index()
+    index: Index = field(default_factory=empty_index)
     #: By key, the parts of each id that is not simply one part that begins at row 0.
-    several: Mapping[int, Sequence[StoredPart]] = {}
+    several: Mapping[int, Sequence[StoredPart]] = field(default_factory=dict)
     #: The keys of the episodes that a pruning has begun to delete.
     pruned: frozenset[int] = frozenset()
     next_number: int = 0
@@ -81,7 +81,6 @@ def reindex(
 
     stored = ShardSet(shards, stretches, old.stored.losses + bool(gone or dropped.any()))
     fresh = Index(added if (at < 0).all() else added.take(at < 0), stored, columns, version)
-    del later
     fresh = fresh.sorted_by_age()
     numbers = np.arange(before.next_number, before.next_number + len(fresh))
     table = _merged(table, dropped, added, at, fresh.table._replace(number=numbers))
@@ -157,7 +156,7 @@ def _join_all(
     arrays = [np.append(old[kept], new) for old, new in zip(stretches[:4], added, strict=True)]
     found = np.array(episodes, np.int64).reshape(-1, len(EpisodeTable._fields)).T
     typed = (new.astype(like.dtype) for new, like in zip(found, Indexed().index.table, strict=True))
-    return EpisodeTable(*typed), StretchTable(*arrays, end)  # type: ignore[call-arg]
+    return EpisodeTable(*typed), StretchTable._make([*arrays, end])
 
 
 def _concatenated(one: EpisodeTable, other: EpisodeTable) -> EpisodeTable:
@@ -179,5 +178,5 @@ def _merged(
             target[at[replaced]] = source[replaced]
     lost = int(np.count_nonzero(dropped))
     if lost and dropped[:lost].all():  # Pruning the oldest episodes copies nothing.
-        return EpisodeTable(*[array[lost:] for array in table])
+        return EpisodeTable._make([array[lost:] for array in table])
     return table.take(~dropped) if lost else table

@@ -5,6 +5,7 @@ from typing import Any
 
 import orjson
 
+from collector._types import JsonObject
 from collector.errors import ConversionError, CorruptShardError, NotFoundError
 from collector.storage.folder import Folder
 
@@ -18,7 +19,7 @@ def write_marker(folder: Folder, job: Mapping[str, Any]) -> None:
     folder.publish(MARKER, orjson.dumps(job, option=orjson.OPT_INDENT_2))
 
 
-def read_marker(folder: Folder) -> dict[str, Any] | None:
+def read_marker(folder: Folder) -> JsonObject | None:
     """None if there is no marker; an empty dict if it cannot be read."""
     try:
         job = orjson.loads(folder.read_all(MARKER))

@@ -25,7 +25,7 @@ class Runs(NamedTuple):
 
     episode: Integers
     start: Integers
-    count: int | None = None
+    count: int | None = None  # type: ignore[assignment]
     step: int = 1
     real: Flags | None = None
 
@@ -39,7 +39,7 @@ class Run(NamedTuple):
     step: int = 1
 
 
-class Means(NamedTuple):
+class ReadResources(NamedTuple):
     """What a read may use. None of it changes the result."""
 
     cache: BlockCache | None = None
@@ -50,17 +50,17 @@ class Means(NamedTuple):
 
 #: A shard, or None for zeros; the first row in it; the step; and the rows of the result to fill.
 _Span: TypeAlias = tuple[Shard | None, int, int, int, int]
-_PLAIN = Means()
+_PLAIN = ReadResources()
 
 
 def read(
     index: Index,
     runs: Run | Runs | Mapping[str, Runs],
     columns: Sequence[Column],
-    means: Means = _PLAIN,
+    resources: ReadResources = _PLAIN,
 ) -> Arrays:
     """Return a new array for each column. With a mapping, each column has its own runs."""
-    reading = _Reading(index, means)
+    reading = _Reading(index, resources)
     if isinstance(runs, Run):
         reading.add_spans(_spans_of_run(index, runs), (runs.count,), columns)
     elif isinstance(runs, Runs):
@@ -85,8 +85,8 @@ def row_ranges(
 class _Reading:
     """Gathers resident rows at once, and collects the others so that their requests overlap."""
 
-    def __init__(self, index: Index, means: Means) -> None:
-        self._index, self._means = index, means
+    def __init__(self, index: Index, resources: ReadResources) -> None:
+        self._index, self._resources = index, resources
         self._arrays: Arrays = {}
         self._reads: BlockReads | None = None
         #: Rows that a partly resident column lacks: its array, which rows, and their values.
@@ -101,8 +101,8 @@ class _Reading:
             episode, start = episode[..., None], start[..., None] + _steps(count, step)
             count = None
         shard, row = index.locate(episode, start if real is None else start * real)
-        if self._means.resident is not None:
-            columns = self._gather(self._means.resident, shard, row, count, step, real, columns)
+        if self._resources.resident is not None:
+            columns = self._gather(self._resources.resident, shard, row, count, step, real, columns)
         if not columns:
             return
         if count is None:
@@ -141,7 +141,9 @@ class _Reading:
     ) -> Sequence[Column]:
         """Take the columns that are resident, and return the others."""
         index = self._index
-        found = resident.addresses(index.stored, shard, row, columns, self._means.pool or SERIAL)
+        found = resident.addresses(
+            index.stored, shard, row, columns, self._resources.pool or SERIAL
+        )
         if found is None:
             return columns
         arrays, addresses, limit = found
@@ -170,10 +172,10 @@ class _Reading:
 
     def _request(self, spans: Sequence[_Span], column: Column) -> Array:
         """Return the array that `finish` fills with these rows."""
-        reads = self._reads = self._reads or BlockReads(self._means.cache, self._means.pool)
-        name, memory = column.name, self._means.memory
+        reads = self._reads = self._reads or BlockReads(self._resources.cache, self._resources.pool)
+        name, memory = column.name, self._resources.memory
         # This checks each block table before memory is taken.
-        readers = [span[0] and span[0].reader(name) for span in spans]
+        readers = [None if span[0] is None else span[0].reader(name) for span in spans]
         rows = spans[-1][4] if spans else 0
         out = empty_rows(column, rows) if memory is None else memory.rows(column, rows)
         for reader, (shard, row, step, low, high) in zip(readers, spans, strict=True):

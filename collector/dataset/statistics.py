@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from collector._types import Array
 from collector.dataset.index_view import IndexView
 from collector.schema.columns import HAS_OBSERVATION, Column, is_action, is_observation
 
@@ -19,10 +20,10 @@ class ColumnStatistics:
     """
 
     count: int
-    mean: np.ndarray
-    std: np.ndarray
-    min: np.ndarray
-    max: np.ndarray
+    mean: Array
+    std: Array
+    min: Array
+    max: Array
 
 
 def statistics_of(view: IndexView, columns: Sequence[Column]) -> dict[str, ColumnStatistics]:
@@ -67,7 +68,7 @@ class Accumulator:
         self._mean, self._squares = np.zeros(kept), np.zeros(kept)
         self._min, self._max = np.full(kept, np.inf), np.full(kept, -np.inf)
 
-    def add(self, rows: np.ndarray) -> None:
+    def add(self, rows: Array) -> None:
         if not rows.size:
             return
         axes, shape = self._axes, self._mean.shape

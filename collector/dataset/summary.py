@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import orjson
 
-from collector._types import JsonObject
+from collector._types import Array, JsonObject
 from collector.dataset.index import Index
 from collector.schema.records import Part
 from collector.schema.values import spell
@@ -67,7 +67,7 @@ def summarize(index: Index) -> JsonObject:
     }
 
 
-def _spread(values: np.ndarray) -> JsonObject | None:
+def _spread(values: Array) -> JsonObject | None:
     if not len(values):
         return None
     measures = {"mean": np.mean, "std": np.std, "min": np.min, "median": np.median, "max": np.max}

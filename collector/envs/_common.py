@@ -1,4 +1,4 @@
-"""Argument checks and small helpers that the wrappers share."""
+"""Helpers that the wrappers share."""
 
 from __future__ import annotations
 
@@ -8,39 +8,15 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-import numpy as np
 from gymnasium import spaces
 from gymnasium.utils import RecordConstructorArgs
-from gymnasium.vector import AutoresetMode, VectorEnv
 
-from collector.envs.ray_cluster import was_connected
 from collector.errors import UsageError
+from collector.workers.ray_cluster import was_connected
 
 Size = int | Sequence[int]
 Step = tuple[Any, Any, Any, Any, dict[str, Any]]
 Reset = tuple[Any, dict[str, Any]]
-
-
-def whole(name: str, value: Any, minimum: int = 1) -> int:
-    """Return `value` as an int, or say that `name` must be a whole number of `minimum` or more."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < minimum:
-        raise UsageError(f"{name} must be a whole number of at least {minimum}, got {value!r}.")
-    return int(value)
-
-
-def flag(name: str, value: Any) -> bool:
-    """Return `value` as a bool. The text "false" is refused rather than taken as true."""
-    if not isinstance(value, bool | np.bool_):
-        raise UsageError(f"{name} must be True or False, got {value!r}.")
-    return bool(value)
-
-
-def height_width(size: Any) -> tuple[int, int]:
-    """Return the height and width that one number, or a pair of them, stands for."""
-    pair = size if isinstance(size, list | tuple) else (size, size)
-    if len(pair) != 2:
-        raise UsageError(f"size must be one number or (height, width), got {size!r}.")
-    return whole("size", pair[0]), whole("size", pair[1])
 
 
 def suggest(name: str, known: Iterable[str], otherwise: str) -> str:
@@ -52,7 +28,7 @@ def suggest(name: str, known: Iterable[str], otherwise: str) -> str:
 
 
 def map_leaves(
-    func: Callable[[str, Any, Any], Any], space: spaces.Space, value: Any, path: str = ""
+    func: Callable[[str, Any, Any], Any], space: spaces.Space[Any], value: Any, path: str = ""
 ) -> Any:
     """Rebuild `value` from `func(path, leaf_space, leaf)`. Paths are joined with "/"."""
     prefix = f"{path}/" if path else ""
@@ -63,12 +39,14 @@ def map_leaves(
     return func(path, space, value)
 
 
-def map_space(func: Callable[[str, Any], spaces.Space], space: spaces.Space) -> spaces.Space:
+def map_space(
+    func: Callable[[str, Any], spaces.Space[Any]], space: spaces.Space[Any]
+) -> spaces.Space[Any]:
     """Rebuild a nested space from `func(path, leaf_space)`."""
     return join_spaces(map_leaves(lambda path, leaf, _: func(path, leaf), space, space))
 
 
-def join_spaces(tree: Any) -> spaces.Space:
+def join_spaces(tree: Any) -> spaces.Space[Any]:
     """Turn nested dicts and tuples of spaces into one space, keeping the order of keys."""
     if isinstance(tree, spaces.Space):
         return tree
@@ -77,34 +55,11 @@ def join_spaces(tree: Any) -> spaces.Space:
     return spaces.Tuple([join_spaces(value) for value in tree])
 
 
-def leaves(space: spaces.Space) -> dict[str, Any]:
+def leaves(space: spaces.Space[Any]) -> dict[str, Any]:
     """Return the leaves of a nested space by path. A space that is not nested has the path ""."""
     found: dict[str, Any] = {}
     map_leaves(lambda path, leaf, _: found.setdefault(path, leaf), space, space)
     return found
-
-
-def autoreset_mode(envs: VectorEnv) -> AutoresetMode:
-    """Return the mode of a vector environment.
-
-    The attribute is asked first, because some releases share `metadata` between instances.
-    """
-    mode = (
-        getattr(envs, "autoreset_mode", None)
-        or getattr(envs.unwrapped, "autoreset_mode", None)
-        or envs.metadata.get("autoreset_mode")
-    )
-    if mode is None:
-        raise UsageError(
-            f"{envs} does not say when it resets. Set its `autoreset_mode` attribute to a "
-            "gymnasium.vector.AutoresetMode."
-        )
-    return AutoresetMode(mode)
-
-
-def reset_mask(options: dict[str, Any] | None, count: int) -> np.ndarray:
-    """Return which environments a vector `reset` restarts. Call it first: `reset` eats the mask."""
-    return np.array((options or {}).get("reset_mask", np.ones(count)), dtype=bool)
 
 
 def process_context(method: str | None) -> Any:

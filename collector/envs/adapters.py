@@ -6,7 +6,7 @@ import inspect
 import string
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -24,7 +24,7 @@ def _forward(adapter: Any, name: str) -> Any:
     return getattr(adapter.env, name)
 
 
-def _from_gym_space(space: Any) -> spaces.Space:
+def _from_gym_space(space: Any) -> spaces.Space[Any]:
     if isinstance(space, spaces.Space):
         return space
     kinds = {base.__name__ for base in type(space).__mro__}
@@ -101,7 +101,7 @@ class OldGymWrapper(gymnasium.Env):
                     stacklevel=2,
                 )
         if "return_info" in self._reset_takes:
-            return self.env.reset(return_info=True, **kwargs)
+            return cast(Reset, self.env.reset(return_info=True, **kwargs))
         result = self.env.reset(**kwargs)
         return result if self._has_info(result) else (result, {})
 
@@ -136,7 +136,7 @@ class OldGymWrapper(gymnasium.Env):
             self.env.close()
 
 
-def _from_spec(spec: Any) -> spaces.Space:
+def _from_spec(spec: Any) -> spaces.Space[Any]:
     if isinstance(spec, Mapping):
         return join_spaces({key: _from_spec(part) for key, part in spec.items()})
     if isinstance(spec, list | tuple):
@@ -164,7 +164,7 @@ def _from_spec(spec: Any) -> spaces.Space:
     return spaces.Box(low, high, spec.shape, dtype.type)
 
 
-def _observation_leaf(path: str, space: spaces.Space, value: Any) -> Any:
+def _observation_leaf(path: str, space: spaces.Space[Any], value: Any) -> Any:
     if isinstance(space, spaces.Discrete):
         return np.int64(value)
     if isinstance(space, spaces.Text):

@@ -6,13 +6,13 @@ import functools
 import inspect
 import multiprocessing.util
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 
 from collector.envs._common import process_context
-from collector.envs.workers import ProcessWorker, ThreadWorker, Worker, snapshot
 from collector.errors import UsageError
+from collector.workers.hosts import ProcessWorker, ThreadWorker, Worker, snapshot
 
 _FIXED = ("observation_space", "action_space", "metadata", "render_mode", "spec")
 
@@ -116,7 +116,7 @@ class Async(gymnasium.Env):
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         """Set an attribute of the environment in the worker."""
-        return self._worker.submit(_set, name, value, force).result()
+        return cast(bool, self._worker.submit(_set, name, value, force).result())
 
     @property
     def _np_random(self) -> Any:  # type: ignore[override]
@@ -133,7 +133,7 @@ class Async(gymnasium.Env):
 
     @property
     def np_random_seed(self) -> int:
-        return self.__getattr__("np_random_seed")
+        return cast(int, self.__getattr__("np_random_seed"))
 
     def call(self, name: str, /, *args: Any, blocking: bool = True, **kwargs: Any) -> Any:
         """Call the method `name` of the environment, or of the first wrapper in it that has one."""

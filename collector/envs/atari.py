@@ -10,19 +10,11 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.wrappers import AtariPreprocessing, ClipReward, FrameStackObservation
 
+from collector import _args
+from collector._autoreset import find_mode, reset_mask
 from collector._optional import require
-from collector.envs._common import (
-    Reset,
-    Size,
-    Step,
-    autoreset_mode,
-    flag,
-    height_width,
-    map_leaves,
-    reset_mask,
-    suggest,
-    whole,
-)
+from collector._types import Array
+from collector.envs._common import Reset, Size, Step, map_leaves, suggest
 from collector.envs.observations import ObservationDict
 from collector.errors import UsageError
 
@@ -46,7 +38,7 @@ class AtariFrames(AtariPreprocessing):
             read = self.ale.getScreenGrayscale if self.grayscale_obs else self.ale.getScreenRGB
             for buffer in self.obs_buffer:
                 read(buffer)
-            observation = self._get_obs()
+            observation = self._get_obs()  # type: ignore[no-untyped-call]
         return observation, reward, terminated, truncated, info
 
 
@@ -77,8 +69,8 @@ def make_atari(
     if not isinstance(preset, str | None) or preset not in _PRESETS:
         raise UsageError(f"preset must be 'diamond' or 'deepmind', got {preset!r}.")
     settings = _PRESETS[preset]
-    height, width = height_width(settings["size"] if size is None else size)
-    noops, training = whole("noops", noops, 0), flag("training", training)
+    height, width = _args.height_width("size", settings["size"] if size is None else size)
+    noops, training = _args.whole_number("noops", noops, 0), _args.flag("training", training)
     for name in kwargs.keys() & {"frameskip", "obs_type", "continuous", "sound_obs"}:
         raise UsageError(
             f"atari: descriptors do not take {name}. Use action_repeat and preset, or make the "
@@ -124,13 +116,13 @@ class DoneOnLifeLoss(VectorWrapper):
                 f"make_vector('atari:Breakout', 1), got {type(env).__name__}."
             )
         super().__init__(env)
-        self.autoreset_mode = autoreset_mode(env)
+        self.autoreset_mode = find_mode(env)
         self._lives = np.zeros(self.num_envs, np.int64)
         self._lost = np.zeros(self.num_envs, bool)
         self._owed = np.zeros(self.num_envs)
         self._latest: Reset = (None, {})
 
-    def _count_lives(self, info: dict[str, Any]) -> np.ndarray:
+    def _count_lives(self, info: dict[str, Any]) -> Array:
         if "lives" not in info:
             raise UsageError(
                 f"DoneOnLifeLoss needs info['lives'], as ale-py gives it, got {sorted(info)}."
@@ -174,7 +166,7 @@ class DoneOnLifeLoss(VectorWrapper):
         info = {**info, "life_lost": lost.copy(), "_life_lost": np.ones_like(lost)}
         return observation, reward, terminated | lost, truncated, info
 
-    def _with_finals(self, batch: Any, info: dict[str, Any], lost: np.ndarray) -> dict[str, Any]:
+    def _with_finals(self, batch: Any, info: dict[str, Any], lost: Array) -> dict[str, Any]:
         info = copy.deepcopy(info)
         if "env_id" in info:  # ale-py's own vector environment, whose `final_obs` is a dense batch.
             info.setdefault("final_obs", np.zeros_like(batch))[lost] = batch[lost]
@@ -186,7 +178,7 @@ class DoneOnLifeLoss(VectorWrapper):
         return info
 
 
-def _row(space: gymnasium.Space, batch: Any, index: int) -> Any:
+def _row(space: gymnasium.Space[Any], batch: Any, index: int) -> Any:
     return map_leaves(lambda path, leaf, values: copy.copy(values[index]), space, batch)
 
 

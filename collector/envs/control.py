@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -12,7 +12,9 @@ from gymnasium import spaces as gym_spaces
 from gymnasium.utils import RecordConstructorArgs
 from gymnasium.wrappers import TimeLimit, TransformAction
 
-from collector.envs._common import Reset, Step, whole
+from collector import _args
+from collector._types import Array
+from collector.envs._common import Reset, Step
 from collector.errors import UsageError
 
 
@@ -23,7 +25,7 @@ class ActionRepeat(gymnasium.Wrapper, RecordConstructorArgs):
     """
 
     def __init__(self, env: gymnasium.Env, amount: int) -> None:
-        self.amount = whole("amount", amount)
+        self.amount = _args.whole_number("amount", amount)
         RecordConstructorArgs.__init__(self, amount=self.amount)
         gymnasium.Wrapper.__init__(self, env)
         if env.metadata.get("render_fps"):
@@ -62,14 +64,14 @@ class NormalizeActions(TransformAction):
         )
         TransformAction.__init__(self, env, self._scale, space)
 
-    def _scale(self, action: Any) -> np.ndarray:
+    def _scale(self, action: Any) -> Array:
         inner = self._inner
         action = _shaped(action, inner)
         scaled = np.clip(self._centre + self._radius * action, inner.low, inner.high)
-        return np.where(self._bounded, scaled, action).astype(inner.dtype)
+        return cast(Array, np.where(self._bounded, scaled, action).astype(inner.dtype))
 
 
-def _shaped(action: Any, space: gymnasium.Space) -> np.ndarray:
+def _shaped(action: Any, space: gymnasium.Space[Any]) -> Array:
     array = np.asarray(action)
     if array.shape != space.shape:
         raise UsageError(f"Expected an action of shape {space.shape}, got {array.shape}.")
@@ -85,7 +87,7 @@ class PadActions(TransformAction):
     becomes its first action, which is the no-op in Atari.
     """
 
-    def __init__(self, env: gymnasium.Env, spaces: Sequence[gymnasium.Space]) -> None:
+    def __init__(self, env: gymnasium.Env, spaces: Sequence[gymnasium.Space[Any]]) -> None:
         RecordConstructorArgs.__init__(self, spaces=list(spaces))
         every: list[Any] = [env.action_space, *spaces]
         self._inner = every[0]
@@ -111,7 +113,7 @@ class PadActions(TransformAction):
             raise UsageError(f"Expected an action in {space}, got {action!r}.")
         return action if start <= action < start + self._inner.n else start
 
-    def _cut(self, action: Any) -> np.ndarray:
+    def _cut(self, action: Any) -> Array:
         inner = self._inner
         own = _shaped(action, self.action_space)[tuple(map(slice, inner.shape))]
         return np.clip(own, inner.low, inner.high).astype(inner.dtype)
@@ -133,12 +135,12 @@ class MaximumDuration(TimeLimit):
     """Truncate episodes after `duration` steps of the environment that it wraps."""
 
     def __init__(self, env: gymnasium.Env, duration: int) -> None:
-        duration = whole("duration", duration)
+        duration = _args.whole_number("duration", duration)
         RecordConstructorArgs.__init__(self, duration=duration)
         TimeLimit.__init__(self, env, duration)
 
     # TimeLimit writes its limit into the spec, which puts it below any action repeat on rebuilding.
-    spec = gymnasium.Wrapper.spec  # type: ignore[assignment]
+    spec = gymnasium.Wrapper.spec
 
 
 class MinimumDuration(gymnasium.Wrapper, RecordConstructorArgs):
@@ -150,7 +152,7 @@ class MinimumDuration(gymnasium.Wrapper, RecordConstructorArgs):
     """
 
     def __init__(self, env: gymnasium.Env, duration: int, hold: bool = False) -> None:
-        self._duration = whole("duration", duration)
+        self._duration = _args.whole_number("duration", duration)
         RecordConstructorArgs.__init__(self, duration=self._duration, hold=hold)
         gymnasium.Wrapper.__init__(self, env)
         self._hold = hold

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from collector import _args
 from collector._optional import require
 from collector.envs import headless
-from collector.envs._common import Size, height_width, suggest
+from collector.envs._common import Size, suggest
 from collector.envs.adapters import DmEnvWrapper
 from collector.errors import MissingDependencyError, UsageError
 
@@ -53,7 +54,7 @@ def _load(name: str, task_kwargs: dict[str, Any]) -> Any:
     visualize = task_kwargs.pop("visualize_reward", False)
     logging.getLogger("absl").addFilter(_is_for_the_user)
     try:
-        # lqr draws its model while loading. A fixed draw leaves the seed of `reset` in full charge.
+        # lqr draws its model while loading. With a fixed draw, only the seed of `reset` matters.
         env = suite.load(*tasks[name], {"random": 0, **task_kwargs}, visualize_reward=visualize)
     except TypeError as error:
         if "unexpected keyword" not in str(error):
@@ -83,7 +84,7 @@ class DeepMindWrapper(DmEnvWrapper):
         render_mode: str | None = "rgb_array",
         **task_kwargs: Any,
     ) -> None:
-        self._size = height_width(size)
+        self._size = _args.height_width("size", size)
         if render_mode not in ("rgb_array", None):
             raise UsageError(f"render_mode must be 'rgb_array' or None, got {render_mode!r}.")
         if isinstance(env, str):

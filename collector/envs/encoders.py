@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from collector._optional import require
+from collector._types import Array
 
 
 def require_av() -> Any:
@@ -30,7 +31,7 @@ class Mp4Encoder:
         if codec == "libx264":
             context.options = {"crf": "18", "preset": "veryfast"}
 
-    def add(self, frame: np.ndarray) -> None:
+    def add(self, frame: Array) -> None:
         even = np.ascontiguousarray(np.pad(frame, self._padding, mode="edge"))
         self._container.mux(self._stream.encode(self._av.VideoFrame.from_ndarray(even, "rgb24")))
 
@@ -48,7 +49,7 @@ class GifEncoder:
         self._milliseconds = max(2, round(100 / fps)) * 10
         self._frames: list[Image.Image] = []
 
-    def add(self, frame: np.ndarray) -> None:
+    def add(self, frame: Array) -> None:
         self._frames.append(Image.fromarray(frame).quantize())
 
     def close(self) -> None:

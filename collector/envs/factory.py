@@ -7,13 +7,14 @@ import importlib
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
+from collector import _args
 from collector.envs import headless, plugins
-from collector.envs._common import Size, flag, height_width, suggest, whole
+from collector.envs._common import Size, suggest
 from collector.envs.adapters import DmEnvWrapper, OldGymWrapper
 from collector.envs.atari import make_atari
 from collector.envs.control import ActionRepeat, MaximumDuration
@@ -57,15 +58,17 @@ def make(
     if not isinstance(descriptor, str) or not descriptor:
         raise UsageError(f"The descriptor must be {_FORMS}, got {descriptor!r}.")
     options = {
-        "pixels": None if pixels is None else flag("pixels", pixels),
-        "size": list(height_width(size)) if isinstance(size, list | tuple) else size,
-        "action_repeat": None if action_repeat is None else whole("action_repeat", action_repeat),
-        "max_steps": None if max_steps is None else whole("max_steps", max_steps),
+        "pixels": None if pixels is None else _args.flag("pixels", pixels),
+        "size": list(_args.height_width("size", size)) if isinstance(size, list | tuple) else size,
+        "action_repeat": None
+        if action_repeat is None
+        else _args.whole_number("action_repeat", action_repeat),
+        "max_steps": None if max_steps is None else _args.whole_number("max_steps", max_steps),
         "camera": camera,
         "preset": preset,
     }
     if size is not None and not isinstance(size, list | tuple):
-        options["size"] = whole("size", size)
+        options["size"] = _args.whole_number("size", size)
     options = {name: value for name, value in options.items() if value is not None}
     try:
         env = _build(descriptor, dict(options), dict(kwargs))
@@ -154,7 +157,7 @@ def _from_id(
         if is_mujoco:
             headless.choose_opengl()
     if pixels and str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
-        height, width = height_width(view.get("size", 64))
+        height, width = _args.height_width("size", view.get("size", 64))
         kwargs = {"height": height, "width": width, **kwargs}
     env = gymnasium.make(spec.id, **kwargs)
     if offscreen and hasattr(env.unwrapped, "mujoco_renderer"):
@@ -190,7 +193,7 @@ def find_callable(descriptor: str) -> Callable[..., Any] | None:
         raise UsageError(f"The module {module_name!r} has no {name!r}. {advice}") from error
     if not callable(found):
         raise UsageError(f"{descriptor} must be a function or a class, got {found!r}.")
-    return found
+    return cast(Callable[..., Any] | None, found)
 
 
 def _parameters(constructor: Callable[..., Any]) -> set[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -12,7 +12,9 @@ from gymnasium import spaces
 from gymnasium.utils import RecordConstructorArgs
 from PIL import Image, ImageDraw, ImageFont
 
-from collector.envs._common import Reset, Size, Step, height_width, join_spaces, leaves, map_leaves
+from collector import _args
+from collector._types import Array
+from collector.envs._common import Reset, Size, Step, join_spaces, leaves, map_leaves
 from collector.errors import MissingDependencyError, UsageError
 
 
@@ -24,7 +26,7 @@ def image_dtype(dtype: Any) -> np.dtype:
         found = np.dtype(object)
     if found != np.uint8 and found.kind != "f":
         raise UsageError(f"dtype must be uint8 or a float type, got {dtype!r}.")
-    return found
+    return cast(np.dtype, found)
 
 
 def image_box(shape: tuple[int, ...], dtype: np.dtype) -> spaces.Box:
@@ -44,11 +46,11 @@ def channels_last(shape: tuple[int, ...]) -> bool:
     return len(shape) >= 3 and shape[-1] <= 4
 
 
-def as_dtype(image: Any, dtype: np.dtype) -> np.ndarray:
+def as_dtype(image: Any, dtype: np.dtype) -> Array:
     """Convert between images of integers in 0..255 and images of floats in [0, 1]."""
     image = np.asarray(image)
     if image.dtype == dtype:
-        return image
+        return cast(Array, image)
     top = 1 if image.dtype.kind == "f" else 255
     if image.dtype != np.uint8 and not (image.min() >= 0 and image.max() <= top):
         raise UsageError(
@@ -56,11 +58,13 @@ def as_dtype(image: Any, dtype: np.dtype) -> np.ndarray:
             f"{image.max()}. Scale it first."
         )
     if dtype == np.uint8:
-        return (np.rint(image * np.float32(255)) if top == 1 else image).astype(np.uint8)
-    return image.astype(dtype) / dtype.type(top)
+        return cast(
+            Array, (np.rint(image * np.float32(255)) if top == 1 else image).astype(np.uint8)
+        )
+    return cast(Array, image.astype(dtype) / dtype.type(top))
 
 
-def as_rgb(frame: Any) -> np.ndarray:
+def as_rgb(frame: Any) -> Array:
     """Return a grey, RGB or RGBA frame as height x width x 3 of uint8."""
     shape = np.shape(frame)
     if len(shape) != 2 and not (len(shape) == 3 and shape[2] in (1, 3, 4)):
@@ -73,7 +77,7 @@ def as_rgb(frame: Any) -> np.ndarray:
     return np.repeat(image, 3, axis=2) if image.shape[2] == 1 else image[..., :3]
 
 
-def rendered(env: Any) -> np.ndarray:
+def rendered(env: Any) -> Array:
     """Return the current frame of an environment as height x width x 3 of uint8."""
     try:
         return as_rgb(env.render())
@@ -93,7 +97,11 @@ class PixelObservations(gymnasium.ObservationWrapper, RecordConstructorArgs):
     def __init__(
         self, env: gymnasium.Env, size: Size = 64, dtype: Any = "uint8", key: str = "image"
     ) -> None:
-        self._size, self._dtype, self._key = height_width(size), image_dtype(dtype), key
+        self._size, self._dtype, self._key = (
+            _args.height_width("size", size),
+            image_dtype(dtype),
+            key,
+        )
         RecordConstructorArgs.__init__(self, size=list(self._size), dtype=self._dtype.name, key=key)
         gymnasium.ObservationWrapper.__init__(self, env)
         if env.render_mode != "rgb_array":
@@ -155,17 +163,17 @@ class ObservationToRender(_Renders, RecordConstructorArgs):
                 f"ObservationToRender needs an image with its channels last, as the observation or "
                 f"under {key!r}, but the observation is {space}."
             )
-        self._image: np.ndarray | None = None
+        self._image: Array | None = None
 
     def _keep(self, result: Any) -> Any:
         self._image = np.array(result[0] if self._key is None else result[0][self._key])
         return result
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Reset:
-        return self._keep(self.env.reset(seed=seed, options=options))
+        return cast(Reset, self._keep(self.env.reset(seed=seed, options=options)))
 
     def step(self, action: Any) -> Step:
-        return self._keep(self.env.step(action))
+        return cast(Step, self._keep(self.env.step(action)))
 
     def render(self) -> Any:
         if self._image is None:
@@ -176,7 +184,7 @@ class ObservationToRender(_Renders, RecordConstructorArgs):
 class OverwriteRender(_Renders, RecordConstructorArgs):
     """Make `render()` return `render(env)`, where `env` is the wrapped environment."""
 
-    def __init__(self, env: gymnasium.Env, render: Callable[[Any], np.ndarray]) -> None:
+    def __init__(self, env: gymnasium.Env, render: Callable[[Any], Array]) -> None:
         if not callable(render):
             raise UsageError(f"render must be a function of the environment, got {render!r}.")
         RecordConstructorArgs.__init__(self, render=render, _disable_deepcopy=True)
@@ -192,7 +200,7 @@ def _font(size: int) -> Any:
     return ImageFont.load_default(size)
 
 
-def _stamped(image: Any, number: int) -> np.ndarray:
+def _stamped(image: Any, number: int) -> Array:
     """Return a copy of the image with the number, white on black, in its top left corner."""
     result = np.array(image)
     planes = np.moveaxis(result[..., :3], -1, 0) if channels_last(result.shape) else result

@@ -33,7 +33,7 @@ def _has_screen() -> bool:
 
 
 def quiet_pygame() -> None:
-    """Keep pygame from greeting, from swallowing SIGTERM, and from looking for absent devices."""
+    """Keep pygame from printing its banner, catching SIGTERM and probing absent devices."""
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")
     if not _has_screen():

@@ -7,13 +7,16 @@ import logging
 import os
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from collector.envs._common import ByKind, Reset, Step, autoreset_mode, reset_mask, whole
+from collector import _args
+from collector._autoreset import find_mode, reset_mask
+from collector._types import Array, PathOrUrl
+from collector.envs._common import ByKind, Reset, Step
 from collector.errors import StorageError, UsageError
 
 _log = logging.getLogger("collector.envs")
@@ -34,16 +37,16 @@ class Monitor(ByKind):
     def __init__(
         self,
         env: gymnasium.Env | VectorEnv,
-        path: str | os.PathLike[str] | None = None,
+        path: PathOrUrl | None = None,
         *,
         keep: int = 10_000,
     ) -> None:
         super().__init__(env, path=None if path is None else os.fspath(path), keep=keep)
         self.episodes: collections.deque[dict[str, Any]] = collections.deque(
-            maxlen=whole("keep", keep)
+            maxlen=_args.whole_number("keep", keep)
         )
         count = env.num_envs if isinstance(env, VectorEnv) else 1
-        self._skips = isinstance(env, VectorEnv) and autoreset_mode(env) == AutoresetMode.NEXT_STEP
+        self._skips = isinstance(env, VectorEnv) and find_mode(env) == AutoresetMode.NEXT_STEP
         self._returns = np.zeros(count)
         self._lengths = np.zeros(count, np.int64)
         self._counts = np.zeros(count, np.int64)
@@ -66,7 +69,7 @@ class Monitor(ByKind):
         except OSError as error:
             raise StorageError(f"{self._path}: cannot write the log ({error}).") from error
 
-    def _restart(self, which: np.ndarray) -> None:
+    def _restart(self, which: Array) -> None:
         self._returns[which], self._lengths[which] = 0, 0
         self._starts[which] = time.perf_counter()
 
@@ -75,7 +78,7 @@ class Monitor(ByKind):
         result = self.env.reset(seed=seed, options=options)
         self._restart(mask)
         self._acting |= mask
-        return result
+        return cast(Reset, result)
 
     def step(self, action: Any) -> Step:
         result = self.env.step(action)
@@ -89,9 +92,9 @@ class Monitor(ByKind):
         self._acting = ~done if self._skips else self._acting
         if ended.any():
             self._finish(ended, np.atleast_1d(terminated), np.atleast_1d(truncated))
-        return result
+        return cast(Step, result)
 
-    def _finish(self, ended: np.ndarray, terminated: np.ndarray, truncated: np.ndarray) -> None:
+    def _finish(self, ended: Array, terminated: Array, truncated: Array) -> None:
         lines = ""
         for index in np.flatnonzero(ended):
             episode = {

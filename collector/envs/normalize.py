@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import uuid
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -15,16 +14,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers.utils import RunningMeanStd
 
-from collector.envs._common import (
-    ByKind,
-    Reset,
-    Step,
-    autoreset_mode,
-    leaves,
-    map_leaves,
-    map_space,
-    reset_mask,
-)
+from collector._autoreset import find_mode, reset_mask
+from collector._types import Array, PathOrUrl
+from collector.envs._common import ByKind, Reset, Step, leaves, map_leaves, map_space
 from collector.errors import NotFoundError, SchemaError, StorageError, UsageError
 
 _EPSILON = 1e-8
@@ -71,7 +63,7 @@ class Normalize(ByKind):
         self._return_moments = RunningMeanStd(shape=())
         space = map_space(self._leaf_space, self._source)
         if isinstance(env, VectorEnv):
-            self._mode = autoreset_mode(env)
+            self._mode = find_mode(env)
             self._returns = np.zeros(env.num_envs)
             self._ended = np.zeros(env.num_envs, bool)
             self.single_observation_space = space
@@ -80,12 +72,12 @@ class Normalize(ByKind):
             self._returns = np.zeros(1)
             self.observation_space = space
 
-    def _leaf_space(self, path: str, space: Any) -> gymnasium.Space:
+    def _leaf_space(self, path: str, space: Any) -> gymnasium.Space[Any]:
         if path not in self._moments:
-            return space
+            return cast(gymnasium.Space[Any], space)
         return spaces.Box(-self._clip, self._clip, space.shape, np.float32)
 
-    def _learn(self, moments: RunningMeanStd, rows: np.ndarray, name: str) -> None:
+    def _learn(self, moments: RunningMeanStd, rows: Array, name: str) -> None:
         if self.frozen or not len(rows):
             return
         if not np.isfinite(rows).all():
@@ -125,7 +117,7 @@ class Normalize(ByKind):
         named = {f"observation/{path}".rstrip("/"): each for path, each in self._moments.items()}
         return {**named, "return": self._return_moments}
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: PathOrUrl) -> None:
         """Write the statistics and settings to an npz file, replacing it in one step."""
         arrays: dict[str, Any] = {
             "rewards": self._rewards,
@@ -150,7 +142,7 @@ class Normalize(ByKind):
     @staticmethod
     def load(
         env: gymnasium.Env | VectorEnv,
-        path: str | os.PathLike[str],
+        path: PathOrUrl,
         *,
         frozen: bool = True,
         rewards: bool | None = None,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -13,6 +13,7 @@ from gymnasium import spaces
 from gymnasium.utils import RecordConstructorArgs
 from gymnasium.wrappers import TransformObservation
 
+from collector._types import Array
 from collector.envs._common import Reset, Step, join_spaces, leaves, map_leaves, map_space
 from collector.envs.frames import as_dtype, image_box, image_dtype
 from collector.errors import SchemaError, UsageError
@@ -31,7 +32,7 @@ def _chosen(env: gymnasium.Env, keys: Sequence[str] | None, wrapper: str) -> spa
     return spaces.Dict([(key, space[key]) for key in keys])
 
 
-def _vector_space(chosen: spaces.Dict, wrapper: str) -> spaces.Space:
+def _vector_space(chosen: spaces.Dict, wrapper: str) -> spaces.Space[Any]:
     for path, leaf in leaves(chosen).items():
         if isinstance(leaf, spaces.Text) or not leaf.is_np_flattenable:
             raise UsageError(f"{wrapper} cannot put {path!r}, a {leaf}, in a vector. Leave it out.")
@@ -123,7 +124,7 @@ class ProcessObservation(TransformObservation):
         self,
         env: gymnasium.Env,
         func: Callable[[Any], Any],
-        space: gymnasium.Space | Callable[[Any], gymnasium.Space] | None = None,
+        space: gymnasium.Space[Any] | Callable[[Any], gymnasium.Space[Any]] | None = None,
     ) -> None:
         RecordConstructorArgs.__init__(self, func=func, space=space, _disable_deepcopy=True)
         if space is None:
@@ -145,7 +146,7 @@ def _bound(upper: bool, path: str, space: Any, _: Any) -> Any:
     raise UsageError(f"it has no bounds for {space}")
 
 
-def _mapped_space(func: Callable[[Any], Any], old: gymnasium.Space) -> gymnasium.Space:
+def _mapped_space(func: Callable[[Any], Any], old: gymnasium.Space[Any]) -> gymnasium.Space[Any]:
     source = copy.deepcopy(old)
     source.seed(0)
     try:
@@ -159,7 +160,7 @@ def _mapped_space(func: Callable[[Any], Any], old: gymnasium.Space) -> gymnasium
         ) from error
 
 
-def _space_around(values: list[Any]) -> gymnasium.Space:
+def _space_around(values: list[Any]) -> gymnasium.Space[Any]:
     """Return the space between the first two values, unbounded if the others do not lie in it."""
     if isinstance(values[0], Mapping):
         return join_spaces({key: _space_around([v[key] for v in values]) for key in values[0]})
@@ -183,11 +184,11 @@ def _dtype32(dtype: np.dtype) -> np.dtype:
     return dtype
 
 
-def _space32(path: str, space: Any) -> gymnasium.Space:
+def _space32(path: str, space: Any) -> gymnasium.Space[Any]:
     if isinstance(space, spaces.MultiDiscrete):
         return spaces.MultiDiscrete(space.nvec, _dtype32(space.nvec.dtype).type, start=space.start)
     if not isinstance(space, spaces.Box):
-        return space
+        return cast(gymnasium.Space[Any], space)
     dtype = _dtype32(space.low.dtype)
     low, high = space.low, space.high
     if dtype.kind in "iu":
@@ -196,7 +197,7 @@ def _space32(path: str, space: Any) -> gymnasium.Space:
         return spaces.Box(np.array(low, dtype), np.array(high, dtype), space.shape, dtype.type)
 
 
-def _narrowed(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
+def _narrowed(name: str, value: Any, dtype: np.dtype) -> Array:
     array = np.asarray(value)
     with np.errstate(over="ignore", invalid="ignore"):
         narrow = array.astype(dtype)

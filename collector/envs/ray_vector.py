@@ -3,38 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import cloudpickle
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
-from collector.envs.ray_cluster import actor_class, cause_of_death, connected
+from collector._autoreset import reset_mask
+from collector._types import Array
 from collector.errors import CollectorError, UsageError, WorkerError
+from collector.workers.protocol import State, Warnings, environment_failure, pack_call, unpack_reply
+from collector.workers.ray_actors import CollectorWorker
+from collector.workers.ray_cluster import actor_class, cause_of_death, connected
 
 _START_SECONDS, _CLOSE_SECONDS = 600.0, 30.0
 
 
-class EnvActor:
-    """Calls and answers travel as plain pickles, so that arrays arrive writable."""
+def _call(state: State, method: str, *args: Any) -> Any:
+    """Runs in the actor."""
+    try:
+        return getattr(state.setdefault("member", _RemoteMember()), method)(*args)
+    except CollectorError:
+        raise
+    except Exception as error:
+        raise WorkerError(environment_failure(error)) from None
 
+
+class _RemoteMember:
     env: gymnasium.Env
-
-    def serve(self, request: bytes) -> bytes:
-        try:
-            method, args = pickle.loads(request)
-            return cloudpickle.dumps((getattr(self, method)(*args), None))
-        except CollectorError as error:
-            return cloudpickle.dumps((None, error))
-        except Exception as error:
-            trace = "".join(traceback.format_exception(error)).rstrip()
-            message = f"The environment raised {type(error).__name__}: {error}"
-            return pickle.dumps((None, WorkerError(f"{message}\n\nIn its worker:\n{trace}")))
 
     def build(self, builder: Callable[[], gymnasium.Env]) -> tuple[Any, ...]:
         self.env = env = builder()
@@ -84,13 +82,14 @@ class RayVectorEnv(VectorEnv):
         self.num_envs, self.autoreset_mode = len(builders), autoreset_mode
         self._cleanup = contextlib.ExitStack()
         self._actors: list[Any] = []
+        self._warned: Warnings = set()
         self._observations: list[Any] = [None] * self.num_envs
         self._ended = np.zeros(self.num_envs, bool)
         #: False until the first `reset`, and after a call that only some members completed.
         self._in_step = False
         try:
             self._ray = self._cleanup.enter_context(connected(address))
-            kind = actor_class(EnvActor, {"num_cpus": 0, **(options or {})})
+            kind = actor_class(CollectorWorker, {"num_cpus": 0, **(options or {})})
             self._actors += [kind.remote() for _ in builders]
             calls = {index: ("build", builder) for index, builder in enumerate(builders)}
             self._describe(self._ask(calls, _START_SECONDS))
@@ -118,13 +117,13 @@ class RayVectorEnv(VectorEnv):
         if not self._actors or not self._ray.is_initialized():
             raise UsageError("This vector environment, or its Ray connection, is closed.")
         pending = {
-            index: self._actors[index].serve.remote(_packed((call[0], call[1:])))
+            index: self._actors[index].serve.remote(pack_call(_call, call))
             for index, call in calls.items()
         }
         values = []
         for index, call in pending.items():
             try:
-                value, error = pickle.loads(self._ray.get(call, timeout=timeout))
+                value, error = unpack_reply(self._ray.get(call, timeout=timeout), self._warned)
             except self._ray.exceptions.GetTimeoutError:
                 raise WorkerError(
                     f"Environment {index} did not answer in {timeout:g} s. See `ray status` for "
@@ -155,12 +154,10 @@ class RayVectorEnv(VectorEnv):
         seeds = [None] * count if seed is None else seed
         if len(seeds) != count:
             raise UsageError(f"Expected one seed or a list of {count}, got {len(seeds)}.")
-        mask = np.ones(count, bool)
-        if options is not None and "reset_mask" in options:
-            options = dict(options)
-            mask = np.asarray(options.pop("reset_mask"))
-            if mask.dtype != bool or mask.shape != (count,) or not mask.any():
-                raise UsageError(f"reset_mask must be {count} bools, one or more true, got {mask}.")
+        mask = reset_mask(options, count)
+        if not mask.any():
+            raise UsageError("reset_mask must be true for at least one environment.")
+        options = options and {key: value for key, value in options.items() if key != "reset_mask"}
         if not self._in_step and not mask.all():
             raise UsageError("Reset all environments before resetting some of them.")
         calls = {i: ("reset", seeds[i], options) for i in range(count) if mask[i]}
@@ -172,7 +169,7 @@ class RayVectorEnv(VectorEnv):
         self._in_step = True
         return self._batch(), infos
 
-    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+    def step(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
         each, mode = list(iterate(self.action_space, actions)), self.autoreset_mode
         if len(each) != self.num_envs:
             raise UsageError(f"Expected {self.num_envs} actions, got {len(each)}.")
@@ -231,13 +228,13 @@ class RayVectorEnv(VectorEnv):
         """Close every member that lives, and raise the first error that one of them raised."""
         try:
             if self._actors and self._ray.is_initialized():
-                calls = [actor.serve.remote(_packed(("close", ()))) for actor in self._actors]
+                request = pack_call(_call, ("close",))
+                calls = [actor.serve.remote(request) for actor in self._actors]
+                done, _ = self._ray.wait(calls, num_returns=len(calls), timeout=_CLOSE_SECONDS)
                 errors = []
-                for call in self._ray.wait(calls, num_returns=len(calls), timeout=_CLOSE_SECONDS)[
-                    0
-                ]:
+                for call in done:
                     with contextlib.suppress(self._ray.exceptions.RayError):
-                        errors.append(pickle.loads(self._ray.get(call))[1])
+                        errors.append(unpack_reply(self._ray.get(call), self._warned)[1])
                 if error := next(filter(None, errors), None):
                     raise error
         finally:
@@ -249,12 +246,3 @@ class RayVectorEnv(VectorEnv):
             if actors and self._ray.is_initialized():
                 for actor in actors:
                     self._ray.kill(actor)
-
-
-def _packed(request: Any) -> bytes:
-    try:
-        return cloudpickle.dumps(request)
-    except Exception as error:
-        raise UsageError(
-            f"An argument cannot be sent to an actor ({error}). Leave out what cannot be pickled."
-        ) from error

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -23,13 +23,13 @@ def _image_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (1, *shape) if len(shape) == 2 else shape
 
 
-def _tensor_space(path: str, space: Any) -> gymnasium.Space:
+def _tensor_space(path: str, space: Any) -> gymnasium.Space[Any]:
     if is_image(space):
         return spaces.Box(-1, 1, _image_shape(space.shape), np.float32)
     if isinstance(space, spaces.Box) and space.dtype == np.float64:
         with np.errstate(over="ignore"):
             return spaces.Box(space.low.astype(np.float32), space.high.astype(np.float32))
-    return space
+    return cast(gymnasium.Space[Any], space)
 
 
 class TorchEnv(ByKind):
@@ -151,7 +151,7 @@ class _VectorTorchEnv(TorchEnv, VectorWrapper):
         return {**info, "final_obs": batch, "_final_obs": self._tensor(mask, bool)}
 
 
-def _at(observation: Any, space: gymnasium.Space, path: str) -> Any:
+def _at(observation: Any, space: gymnasium.Space[Any], path: str) -> Any:
     found: dict[str, Any] = {}
     map_leaves(lambda name, _, value: found.setdefault(name, value), space, observation)
     return found[path]

@@ -12,7 +12,9 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from collector.envs._common import Reset, Step, flag, leaves, process_context, whole
+from collector import _args
+from collector._autoreset import as_mode
+from collector.envs._common import Reset, Step, leaves, process_context
 from collector.envs.factory import make
 from collector.errors import UsageError
 
@@ -81,15 +83,6 @@ def make_member(
     return Member(env, seed)
 
 
-def _mode(mode: AutoresetMode | str) -> AutoresetMode:
-    for known in AutoresetMode:
-        if mode in (known, known.value, known.name.lower()):
-            return known
-    raise UsageError(
-        f"autoreset_mode must be 'next_step', 'same_step' or 'disabled', got {mode!r}."
-    )
-
-
 def make_vector(
     descriptor: str,
     n: int,
@@ -113,8 +106,8 @@ def make_vector(
     With `ray`, the address of a cluster or "local" to start one, each lives on a Ray actor.
     `ray_options`, such as `num_gpus`, go to these actors.
     """
-    n, mode = whole("n", n), _mode(autoreset_mode)
-    seed = None if seed is None else whole("seed", seed, 0)
+    n, mode = _args.whole_number("n", n), as_mode(autoreset_mode)
+    seed = None if seed is None else _args.whole_number("seed", seed, 0)
     seeds = [None if seed is None else seed * n + index for index in range(n)]
     builders: list[Callable[[], gymnasium.Env]] = [
         functools.partial(make_member, descriptor, options, each, wrap) for each in seeds
@@ -122,14 +115,14 @@ def make_vector(
     envs: VectorEnv
     first: Any
     if ray is not None:
-        if flag("processes", processes) or start_method is not None:
+        if _args.flag("processes", processes) or start_method is not None:
             raise UsageError("With ray, environments live on actors. Leave out processes.")
         from collector.envs.ray_vector import RayVectorEnv
 
         first = envs = RayVectorEnv(builders, ray, mode, ray_options)
     elif ray_options:
         raise UsageError("Options for Ray's actors need a cluster. Name one with ray.")
-    elif flag("processes", processes):
+    elif _args.flag("processes", processes):
         # A first copy shows mistakes here, and loads what decides whether forking is safe.
         with make_member(descriptor, options, None, wrap) as first:
             kinds = leaves(first.observation_space).values()

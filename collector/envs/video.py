@@ -15,7 +15,9 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from collector.envs._common import ByKind, flag, whole
+from collector import _args
+from collector._types import Array, PathOrUrl
+from collector.envs._common import ByKind
 from collector.envs.encoders import GifEncoder, Mp4Encoder, require_av
 from collector.envs.frames import rendered
 from collector.errors import StorageError, UsageError
@@ -39,9 +41,9 @@ class RecordEpisodeVideo(ByKind):
     def __init__(
         self,
         env: Any,
-        folder: str | os.PathLike[str] = "videos",
+        folder: PathOrUrl = "videos",
         *,
-        log_dir: str | os.PathLike[str] = ".",
+        log_dir: PathOrUrl = ".",
         format: str = "mp4",
         training: bool = True,
         fps: float | None = None,
@@ -67,15 +69,19 @@ class RecordEpisodeVideo(ByKind):
             fps = (getattr(env, "metadata", None) or {}).get("render_fps") or 30
         if not 0 < fps < np.inf:
             raise UsageError(f"fps must be a positive number, got {fps!r}.")
-        self.training = flag("training", training)
+        self.training = _args.flag("training", training)
         self.videos: list[Path] = []
         self._folder = (Path(log_dir).expanduser() / Path(folder).expanduser()).absolute()
-        self._format, self._fps, self._every = format, float(fps), whole("every", every)
+        self._format, self._fps, self._every = (
+            format,
+            float(fps),
+            _args.whole_number("every", every),
+        )
         self._episodes = 0
         self._stepped = False
         self._numbers: dict[str, int] = {}
         self._label = ""
-        self._first: np.ndarray | None = None
+        self._first: Array | None = None
         self._encoder: Mp4Encoder | GifEncoder | None = None
         self._temporary = self._folder
         with self._writing():
@@ -124,7 +130,7 @@ class RecordEpisodeVideo(ByKind):
             return not self.env.agents
         return bool(terminated) and all(done or truncated.get(k) for k, done in terminated.items())
 
-    def _add(self, frame: np.ndarray, first: np.ndarray) -> None:
+    def _add(self, frame: Array, first: Array) -> None:
         if frame.shape != first.shape:
             raise UsageError(
                 f"The frames of one video must have one size, got {first.shape} and {frame.shape}."

@@ -4,8 +4,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from collector._types import Array
 from collector.errors import ConversionError
-from collector.exchange.rows import Columns, Lazy, Rows, join, length, mapped, squeezed, view, zeros
+from collector.formats.containers.lazy import (
+    Columns,
+    Lazy,
+    LazyColumn,
+    join,
+    length,
+    mapped,
+    squeezed,
+    view,
+    zeros,
+)
 from collector.schema.columns import HAS_OBSERVATION, RESERVED
 
 ALIGNMENTS = {
@@ -43,7 +54,7 @@ class Steps:
 
     observations: Columns
     actions: Columns
-    reward: Rows | None = None
+    reward: LazyColumn | None = None
     infos: Columns = field(default_factory=dict)
     outcomes: Columns = field(default_factory=dict)
     final: Columns | None = None
@@ -57,7 +68,7 @@ def align(steps: Steps, alignment: str, where: str, notes: list[str]) -> Columns
         return {"reward": np.zeros(1, np.float32)}
     columns = _observations(steps, alignment, rows, notes)
 
-    def moved(column: Rows, *, is_action: bool) -> Rows:
+    def moved(column: LazyColumn, *, is_action: bool) -> LazyColumn:
         skip = int(alignment == "into" or (alignment == "mixed" and not is_action))
         return join(zeros(column), view(column, skip, skip + total - 1))
 
@@ -78,7 +89,7 @@ def align(steps: Steps, alignment: str, where: str, notes: list[str]) -> Columns
     return columns
 
 
-def holds_value(row: np.ndarray) -> bool:
+def holds_value(row: Array) -> bool:
     """Whether a row that should be a filler is anything but zero, NaN or empty."""
     values = np.ma.compressed(row)
     if values.dtype.kind == "U":
@@ -136,10 +147,10 @@ def _real_rows(
     rows: int,
     has_final: bool,
     notes: list[str],
-) -> Rows | None:
+) -> LazyColumn | None:
     """The column `has_observation`, if needed. One that an export left is taken from its group."""
 
-    def take(columns: Columns, name: str) -> Rows | None:
+    def take(columns: Columns, name: str) -> LazyColumn | None:
         if name not in columns or columns[name].shape[1:] or columns[name].dtype.kind == "U":
             return None
         return mapped(columns.pop(name), lambda values: values != 0, bool)
@@ -163,7 +174,7 @@ def _real_rows(
     return given and join(given, np.ones(1, bool))
 
 
-def _as_reward(column: Rows, where: str) -> Rows:
+def _as_reward(column: LazyColumn, where: str) -> LazyColumn:
     """Rewards as floats that hold every value of the source."""
     if column.dtype.kind not in "biuf":
         raise ConversionError(f"{where}: the rewards are text, but must be numbers.")

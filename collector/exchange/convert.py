@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 from collector import _args
-from collector._types import Progress, StorageOptions
+from collector._types import PathOrUrl, Progress, StorageOptions
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.listing import find_sources
 from collector.dataset.write.admission import existing_format
@@ -18,15 +18,15 @@ from collector.errors import ConversionError, NotFoundError, UsageError
 from collector.exchange import export
 from collector.exchange.align import ALIGNMENTS
 from collector.exchange.destination import Destination, identity, refuse_overlap
-from collector.exchange.detect import open_sources
-from collector.exchange.files import Location
 from collector.exchange.importers.d4rl import TERMINALS
 from collector.exchange.importers.native import Native
-from collector.exchange.job import Job
+from collector.exchange.job import Conversion
+from collector.exchange.opening import open_sources
 from collector.exchange.report import ConversionReport, SourceReport, Tally
 from collector.exchange.selection import Selection
 from collector.exchange.source import Options, Source
 from collector.exchange.tasks import Output
+from collector.formats.containers.path import SourcePath
 from collector.formats.registry import FORMATS
 from collector.schema.values import chosen_dtypes
 from collector.storage.folder import Folder
@@ -44,7 +44,7 @@ _SHARD_BYTES = 32 << 20
 #: npz keeps an episode in one file where it can. The others join parts inside a shard.
 _PART_BYTES = {"npz": DEFAULT_PART_BYTES, "hdf5": 8 << 20, "parquet": 8 << 20}
 
-_Path = str | os.PathLike[str]
+_Path = PathOrUrl
 
 
 def convert(
@@ -128,7 +128,7 @@ def convert(
     _check_options(options)
     workers = None if workers is None else _args.whole_number("workers", workers)
     into = storage_options if target_storage_options is None else target_storage_options
-    where = Location.of(target, into)
+    where = SourcePath.of(target, into)
     folder = where.folder
     extras = {key: value for key, value in export_options.items() if value is not None}
     format = _checked_format(format, folder, where, compression, extras, append)
@@ -167,7 +167,7 @@ def convert(
                 stack.callback(opened.close)
                 sources.append(opened)
         _refuse_unused(options, sources)
-        job = Job(sources, selection, progress, stack)
+        job = Conversion(sources, selection, progress, stack)
         if destination is not None and format in FORMATS:
             part_bytes = _PART_BYTES[format] if part_bytes is None else part_bytes
             shards = {
@@ -187,7 +187,7 @@ def convert(
 
 
 def _store(
-    job: Job,
+    job: Conversion,
     sources: Sequence[Source],
     destination: Destination,
     output: Output,
@@ -208,11 +208,11 @@ def _store(
     except BaseException:
         destination.abandon()
         raise
-    # The ids of imported episodes follow their content, so strangers mean that it has changed.
+    # The ids of imported episodes follow their content, so unknown_ids mean that it has changed.
     imports = not all(isinstance(source, Native) for source in sources)
-    if imports and not append and (strangers := present.keys() - job.met.keys()):
+    if imports and not append and (unknown_ids := present.keys() - job.met.keys()):
         raise ConversionError(
-            f"{destination.folder.path} holds {_args.counted(len(strangers), 'episode')} that "
+            f"{destination.folder.path} holds {_args.counted(len(unknown_ids), 'episode')} that "
             "the source no longer has: it changed after the conversion began. Delete the target "
             "and convert again."
         )
@@ -221,7 +221,7 @@ def _store(
 
 
 def _export(
-    job: Job,
+    job: Conversion,
     sources: Sequence[Source],
     selection: Selection,
     destination: Destination | None,
@@ -234,7 +234,7 @@ def _export(
         selection.space(sources[0].observation_space),
         selection.space(sources[0].action_space, "action"),
     )
-    layout = export.Layout(job.columns() or None, *spaces, sources[0].env_spec)
+    layout = export.ExportSchema(job.columns() or None, *spaces, sources[0].env_spec)
     exporter = export.open_exporter(format, folder, layout, dry_run=dry_run, **options)
     destination = None if dry_run else destination
     if destination is not None:
@@ -322,7 +322,7 @@ def _refuse_unused(options: Options, sources: Sequence[Source]) -> None:
 def _checked_format(
     format: str | None,
     folder: Folder,
-    where: Location,
+    where: SourcePath,
     compression: str | None,
     export_options: Mapping[str, Any],
     append: bool,

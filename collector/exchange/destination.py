@@ -12,7 +12,7 @@ from collector.dataset.catalog import Catalog, CatalogOptions
 from collector.dataset.index import Index
 from collector.dataset.listing import FolderSource, ShardSource, shard_names
 from collector.errors import ConversionError, NotFoundError
-from collector.exchange.files import Location
+from collector.formats.containers.path import SourcePath
 from collector.schema.columns import FLAGS, Column
 from collector.schema.records import Part
 from collector.storage.folder import Folder
@@ -26,7 +26,7 @@ def identity(folder: Folder) -> str:
     return os.path.realpath(folder.path) if isinstance(folder, LocalFolder) else folder.path
 
 
-def refuse_overlap(target: Location, sources: Sequence[ShardSource]) -> None:
+def refuse_overlap(target: SourcePath, sources: Sequence[ShardSource]) -> None:
     if identity(target.folder) in (identity(source.folder) for source in sources):
         raise ConversionError(
             f"The target {target} is or holds the source, and a conversion never changes its "

@@ -12,10 +12,10 @@ from collector._types import Progress
 from collector.errors import ConversionError
 from collector.exchange.importers.native import Native
 from collector.exchange.report import Tally
-from collector.exchange.rows import row_bytes
 from collector.exchange.selection import Selection, describe
 from collector.exchange.source import Episode, Source
 from collector.exchange.tasks import Output, Result, Share, run_share, selected, store
+from collector.formats.containers.lazy import row_bytes
 from collector.schema.columns import FLAG_COLUMNS, Column, check_columns, merge_columns
 from collector.schema.records import Part
 from collector.workers.pool import WorkerPool
@@ -27,8 +27,8 @@ _THREADED_EPISODE_BYTES = 64 << 10
 _ADVICE = "Convert them separately, or make the columns agree (--columns, --rename, --dtype)."
 
 
-class Job:
-    """Looks at the first episode of each source when it is made, so that a misfit fails early."""
+class Conversion:
+    """Looks at the first episode of each source when it is made, so that a mismatch fails early."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Job:
         self._total = None if None in counts else sum(filter(None, counts))
         names: dict[str, None] = {}
         for index in range(len(sources)):
-            names |= dict.fromkeys(self._peek(index, stack))
+            names |= dict.fromkeys(self._check_first_episode(index, stack))
         if self._members:
             selection.check(names, {c.name: c for _, own in self._members for c in own})
         natives = [source for source in sources if isinstance(source, Native)]
@@ -57,7 +57,7 @@ class Job:
         if absent and len(natives) == len(sources):
             raise ConversionError(f"No source has an episode with the id {min(absent)!r}.")
 
-    def _peek(self, index: int, stack: ExitStack) -> list[str]:
+    def _check_first_episode(self, index: int, stack: ExitStack) -> list[str]:
         source = self._sources[index]
         stream = source.episodes()
         stack.callback(stream.close)
@@ -83,7 +83,7 @@ class Job:
         """The columns of the result. Raises if the sources and the target disagree."""
         return merge_columns([*[(where, held)] * bool(held), *self._members], advice=_ADVICE)
 
-    def _tick(self, count: int = 1) -> None:
+    def _count_progress(self, count: int = 1) -> None:
         if self._progress is not None:
             with self._lock:
                 self._done += count
@@ -98,14 +98,14 @@ class Job:
             self.met |= result.records
             first += 0 if isinstance(source, Native) else result.positions
 
-    def _walk(
+    def _selected_episodes(
         self, index: int, share: Share, result: Result, identify: bool = True
     ) -> Generator[tuple[Episode, Part, Part | None], None, None]:
         with ExitStack() as stack:
             stream = self._streams.get(index) or stack.enter_context(
                 closing(share.source.episodes())
             )
-            yield from selected(share, stream, result, self._tick, identify=identify)
+            yield from selected(share, stream, result, self._count_progress, identify=identify)
 
     def episodes(
         self, first: int, present: dict[str, Part], *, identify: bool
@@ -113,7 +113,7 @@ class Job:
         """The selected episodes that the target lacks, in order, in this thread."""
         identify = identify or bool(present) or len(self._sources) > 1 or bool(self._selection.ids)
         for index, share, result in self._shares(first, present):
-            for episode, _, known in self._walk(index, share, result, identify):
+            for episode, _, known in self._selected_episodes(index, share, result, identify):
                 if known is None:
                     yield episode
 
@@ -128,7 +128,7 @@ class Job:
             for index, share, result in self._shares(first, present):
                 count = self._split(index, output, pool)
                 if not count:
-                    with closing(self._walk(index, share, result)) as found:
+                    with closing(self._selected_episodes(index, share, result)) as found:
                         for episode, head, known in found:
                             store(publisher, episode, head, known, output.part_bytes)
                     continue
@@ -157,12 +157,16 @@ class Job:
         if pool is not None:
             for result in pool.map(run_share, shares):
                 passed = result.tally.passed
-                self._tick(result.tally.endings.total() + passed.total() - passed["present"])
+                self._count_progress(
+                    result.tally.endings.total() + passed.total() - passed["present"]
+                )
                 yield result
             return
         cancel = threading.Event()
         with ThreadPoolExecutor(len(shares), "collector-convert") as threads:
-            futures = [threads.submit(run_share, share, self._tick, cancel) for share in shares]
+            futures = [
+                threads.submit(run_share, share, self._count_progress, cancel) for share in shares
+            ]
             try:
                 for future in as_completed(futures):
                     future.result()

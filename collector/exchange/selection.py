@@ -9,9 +9,11 @@ import gymnasium
 import numpy as np
 import orjson
 
+from collector._types import Array
 from collector.errors import SchemaError, UsageError
-from collector.exchange.rows import Columns, mapped
-from collector.exchange.source import Episode, Options, left_out, matches
+from collector.exchange.source import Episode, Options, matches
+from collector.formats.containers.arrays import left_out
+from collector.formats.containers.lazy import Columns, mapped
 from collector.schema import spaces
 from collector.schema.columns import (
     FLAGS,
@@ -164,7 +166,7 @@ def _as_space(node: Any) -> Any:
     return gymnasium.spaces.Dict([(key, _as_space(item)) for key, item in node.items()])
 
 
-def _cast(name: str, dtype: np.dtype, values: np.ndarray) -> np.ndarray:
+def _cast(name: str, dtype: np.dtype, values: Array) -> Array:
     return fit(name, values, dtype, rounding=True)
 
 

@@ -13,14 +13,15 @@ from typing import Any, ClassVar
 import numpy as np
 from isal.isal_zlib import crc32
 
-from collector.exchange.rows import Columns, join, length, row_bytes, view, whole
+from collector._types import Array, JsonObject
+from collector.formats.containers.arrays import left_out
+from collector.formats.containers.lazy import Columns, join, length, row_bytes, view, whole
 from collector.schema.columns import HAS_OBSERVATION, is_action
-from collector.schema.records import Part
+from collector.schema.records import Ending, Part
 
 CHUNK_BYTES = 16 << 20
 _HASHED_BYTES = 8 << 20  # part of every imported id: changing it changes them
 
-Ending = tuple[bool | None, bool | None]
 TERMINATED: Ending = (True, False)
 TRUNCATED: Ending = (False, True)
 CUT_SHORT: Ending = (False, False)
@@ -65,7 +66,7 @@ class Episode:
     label: str
     ending: Ending = UNKNOWN
     notes: list[str] = field(default_factory=list)
-    metadata: dict[str, Any] = field(default_factory=dict)
+    metadata: JsonObject = field(default_factory=dict)
     seed: int | None = None
     group: str | None = None
     created: datetime | None = None
@@ -106,7 +107,7 @@ class Episode:
                 digest.update(data if len(data) < 1 << 16 else crc32(data).to_bytes(4, "big"))
         return digest.hexdigest()
 
-    def chunks(self, columns: Columns | None = None) -> Iterator[dict[str, np.ndarray]]:
+    def chunks(self, columns: Columns | None = None) -> Iterator[dict[str, Array]]:
         """Yield consecutive rows of the episode's columns, or of those given, in bounded chunks."""
         columns = self.columns if columns is None else columns
         rows = self.steps + 1
@@ -135,7 +136,7 @@ class Source(ABC):
         self.unselected: list[str] = []
         self.observation_space: Any = None
         self.action_space: Any = None
-        self.env_spec: dict[str, Any] | None = None
+        self.env_spec: JsonObject | None = None
 
     @abstractmethod
     def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:
@@ -146,14 +147,6 @@ class Source(ABC):
 
     def _positions(self, start: int, stop: int | None) -> range:
         return range(self.count or 0)[start:stop]
-
-
-def left_out(names: Sequence[str], why: str) -> list[str]:
-    """The note for columns or attributes that are not carried; none if there are none."""
-    if not names:
-        return []
-    more = f" and {len(names) - 12} more" if len(names) > 12 else ""
-    return [f"Not carried ({why}): {', '.join(names[:12])}{more}."]
 
 
 def plain(value: Any) -> Any:
@@ -173,7 +166,7 @@ def plain(value: Any) -> Any:
     raise TypeError(type(value).__name__)
 
 
-def metadata_of(attributes: Mapping[str, Any], notes: list[str]) -> dict[str, Any]:
+def metadata_of(attributes: Mapping[str, Any], notes: list[str]) -> JsonObject:
     """The attributes that suit an episode's record. The others are named in `notes`."""
     kept, dropped = {}, []
     for name, value in attributes.items():

@@ -1,19 +1,18 @@
 """split: copies a dataset into a training and a test folder."""
 
-import os
 from collections import Counter
 from typing import NamedTuple
 
 from collector._args import counted
-from collector._types import Progress, StorageOptions
+from collector._types import PathOrUrl, Progress, StorageOptions
 from collector.dataset import marker
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.listing import Sources
 from collector.errors import ConversionError
 from collector.exchange.convert import convert
 from collector.exchange.destination import held_names, identity, refuse_overlap, stored_index
-from collector.exchange.files import Location
 from collector.exchange.report import ConversionReport
+from collector.formats.containers.path import SourcePath
 from collector.storage.folder import Folder
 
 
@@ -31,8 +30,8 @@ class SplitReport(NamedTuple):
 
 def split(
     source: Sources | Dataset,
-    train: str | os.PathLike[str],
-    test: str | os.PathLike[str],
+    train: PathOrUrl,
+    test: PathOrUrl,
     fraction: float,
     *,
     seed: int = 0,
@@ -52,7 +51,7 @@ def split(
         source if isinstance(source, Dataset) else Dataset(source, storage_options=storage_options)
     )
     sides = data.split(fraction, seed)
-    places = [Location.of(target, storage_options) for target in (train, test)]
+    places = [SourcePath.of(target, storage_options) for target in (train, test)]
     if identity(places[0].folder) == identity(places[1].folder):
         raise ConversionError(f"Both sides would go to {places[0]}. Give each its own folder.")
     for place in places:

@@ -11,14 +11,15 @@ import numpy as np
 import orjson
 
 from collector.dataset.write.draft import Chunk
+from collector.dataset.write.parts import Stored
 from collector.dataset.write.publisher import Publisher
 from collector.errors import CollectorError, ConversionError, SchemaError
 from collector.exchange.report import Tally
-from collector.exchange.rows import row_bytes
 from collector.exchange.selection import Selection, describe
 from collector.exchange.source import Episode, Source
+from collector.formats.containers.lazy import row_bytes
 from collector.schema.environment import Environment, describe_environment, environment_from_json
-from collector.schema.records import Part, sum_rewards, to_datetime, to_microseconds
+from collector.schema.records import Part, to_datetime, to_microseconds
 from collector.schema.values import as_metadata
 from collector.storage.folder import Folder
 
@@ -148,20 +149,20 @@ def store(
         columns = publisher.admit(describe(episode))
     except SchemaError as error:
         raise SchemaError(str(error).replace("The new episode", episode.label)) from None
-    start, total = 0, 0.0
+    stored = Stored(
+        head.id, head.created, head.seed, head.group, head.environment, 0, head.revision
+    )
     if known is not None and known.revision == head.revision and known.stop < head.stop:
-        start, total = known.stop, known.total_reward
+        stored = stored._replace(rows=known.stop, total_reward=known.total_reward)
     step = max(1, part_bytes // sum(map(row_bytes, episode.columns.values())))
     is_cast = any(note.startswith("reward was cast") for note in episode.notes)
-    for low in range(start, head.stop, step):
+    for low in range(stored.rows, head.stop, step):
         high = min(low + step, head.stop)
         arrays = {name: np.ascontiguousarray(c[low:high]) for name, c in episode.columns.items()}
-        total += sum_rewards(arrays["reward"])
-        part = head._replace(start=low, rows=high - low)
-        if high < head.stop:
-            part = part._replace(last=False, total_reward=total, terminated=False, truncated=False)
-        elif episode.stored is None or is_cast:
-            part = part._replace(total_reward=total)
+        ending = (head.terminated, head.truncated) if head.last and high == head.stop else None
+        part, stored = stored.add(arrays["reward"], head.metadata, ending)
+        if high == head.stop and episode.stored is not None and not is_cast:
+            part = part._replace(total_reward=head.total_reward)  # A sum in parts rounds otherwise.
         publisher.check()
         publisher.submit(Chunk(columns, arrays, [part]))
         del arrays

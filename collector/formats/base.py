@@ -1,14 +1,15 @@
 """What a format provides: a builder of shards, and its stock reader."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import BinaryIO, NamedTuple
 
-import numpy as np
-
 from collector._types import Arrays
+from collector.formats.containers.arrays import NamedArrays
+from collector.formats.containers.path import SourcePath
 from collector.schema.columns import HEAVY_ROW_BYTES, Column
-from collector.schema.manifest import Layout
+from collector.schema.manifest import BlockTable
 from collector.schema.records import Part
 from collector.storage.blocks import MAX_BLOCK_BYTES
 from collector.storage.pool import Pool
@@ -16,12 +17,10 @@ from collector.storage.pool import Pool
 HEAVY_BLOCK_BYTES = 400 * 1024
 LIGHT_BLOCK_BYTES = 64 * 1024
 LIGHT_BLOCK_ROWS = 4096
-#: The size of the pieces in which stock readers hand out a column.
-STOCK_BYTES = 2**24
 
-EncodeManifest = Callable[[Sequence[Layout]], bytes]
+EncodeManifest = Callable[[Sequence[BlockTable]], bytes]
 #: Every column's rows, which never change, and the parts that they make up.
-Run = tuple[Arrays, Sequence[Part]]
+ShardRows = tuple[Arrays, Sequence[Part]]
 
 
 class BuildOptions(NamedTuple):
@@ -51,7 +50,7 @@ class Builder(ABC):
         self.size = 0
 
     @abstractmethod
-    def add(self, *runs: Run) -> None:
+    def add(self, *runs: ShardRows) -> None:
         """Append these rows: all of them, or on an error none."""
 
     @abstractmethod
@@ -59,26 +58,14 @@ class Builder(ABC):
         """Return the file, with its manifest and its locator."""
 
 
-class StockReader(ABC):
-    """Reads a file through its container's own library, without trusting the block tables."""
+class Container(NamedTuple):
+    """The module of each format has one, named `FORMAT`."""
 
-    @abstractmethod
-    def __init__(self, file: BinaryIO) -> None: ...
-
-    @abstractmethod
-    def manifest(self) -> bytes | None:
-        """The manifest as the container's library finds it, if there is one."""
-
-    @abstractmethod
-    def names(self) -> list[str]:
-        """The columns that the file holds, without those that only its format needs."""
-
-    @abstractmethod
-    def chunks(self, name: str, column: Column | None = None) -> Iterator[np.ndarray]:
-        """Yield a column in consecutive pieces. Parquet needs `column` to give frames a shape."""
-
-    def close(self) -> None:  # noqa: B027
-        """Release what the library holds. The file stays open."""
+    builder: type[Builder]
+    #: The stock reader: the container's own library, which does not use the block tables.
+    open_arrays: Callable[[SourcePath], AbstractContextManager[NamedArrays]]
+    #: The manifest as that library finds it, if there is one.
+    stored_manifest: Callable[[BinaryIO], bytes | None]
 
 
 def row_slices(rows: int, step: int) -> list[slice]:

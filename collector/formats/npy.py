@@ -10,6 +10,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.lib import format as npy_format
 
+from collector._types import Array
+
 MAX_HEADER = 10_000 + 12
 
 #: numpy parses headers with `ast`, which in Python 3.11 fails when two threads are in it.
@@ -37,7 +39,7 @@ class Header(NamedTuple):
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
 
-def write_header(array: np.ndarray) -> bytes:
+def write_header(array: Array) -> bytes:
     file = io.BytesIO()
     described = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
     npy_format.write_array_header_1_0(file, described)

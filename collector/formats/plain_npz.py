@@ -38,7 +38,7 @@ _ZIP_ERRORS = (
 _shared = functools.lru_cache(maxsize=256)(lambda columns: columns)
 
 
-class _Member(NamedTuple):
+class _ZipMember(NamedTuple):
     column: Column
     header: npy.Header
     offset: int
@@ -73,7 +73,7 @@ class PlainShard(Shard):
             raise refusal from error
         super().__init__(folder, name, FORMATS["npz"], size, _shared(columns), [part])
 
-    def _list_members(self, size: int) -> dict[str, _Member]:
+    def _list_members(self, size: int) -> dict[str, _ZipMember]:
         with self.folder.open(self.name) as file:
             try:
                 archive = zipfile.ZipFile(file)
@@ -104,7 +104,7 @@ def _declared_members(file: Any, size: int, comment: bytes) -> int:
     return int.from_bytes(file.read(2), "little")
 
 
-def _member(file: Any, info: zipfile.ZipInfo, file_size: int) -> _Member:
+def _member(file: Any, info: zipfile.ZipInfo, file_size: int) -> _ZipMember:
     name, deflated = info.filename.removesuffix(".npy"), info.compress_type == zipfile.ZIP_DEFLATED
     if not deflated and info.compress_type != zipfile.ZIP_STORED:
         raise ValueError(f"{name!r} has the zip method {info.compress_type}")
@@ -128,7 +128,9 @@ def _member(file: Any, info: zipfile.ZipInfo, file_size: int) -> _Member:
         raise ValueError(f"{name!r} has another size than its header says")
     dtype = storable_dtype(name, header.dtype)
     column = Column(name, dtype, header.shape[1:], always_optional(name))
-    return _Member(column, header, offset, info.compress_size, info.file_size, info.CRC, deflated)
+    return _ZipMember(
+        column, header, offset, info.compress_size, info.file_size, info.CRC, deflated
+    )
 
 
 class _Inflating:
@@ -158,7 +160,7 @@ class _MemberReader(ColumnReader):
     stretch, so that memory stays bounded and any stretch can then be decoded alone.
     """
 
-    def __init__(self, folder: Folder, name: str, member: _Member) -> None:
+    def __init__(self, folder: Folder, name: str, member: _ZipMember) -> None:
         self._folder, self._name, self._member = folder, name, member
         rows, header = member.header.shape[0], member.header
         self._large = member.size > WHOLE_BYTES and not header.fortran

@@ -4,7 +4,7 @@ import importlib
 from typing import NamedTuple
 
 from collector.errors import UsageError
-from collector.formats.base import Builder, StockReader
+from collector.formats.base import Container
 
 
 class Format(NamedTuple):
@@ -16,12 +16,10 @@ class Format(NamedTuple):
     many_episodes: bool
 
     @property
-    def builder(self) -> type[Builder]:
-        return importlib.import_module(f"collector.formats.{self.name}").ShardBuilder
-
-    @property
-    def stock_reader(self) -> type[StockReader]:
-        return importlib.import_module(f"collector.formats.{self.name}").Stock
+    def container(self) -> Container:
+        module = "parquet.builder" if self.name == "parquet" else self.name
+        container: Container = importlib.import_module(f"collector.formats.{module}").FORMAT
+        return container
 
     def codec(self, compression: str | None) -> str:
         if compression is None:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collector._types import Batch
+from collector._types import Array, Batch
 from collector.dataset.batch_memory import BatchMemory
 from collector.dataset.catalog import unknown_column
-from collector.dataset.read import Means, Runs, read
+from collector.dataset.read import ReadResources, Runs, read
 from collector.errors import SchemaError, UsageError
 from collector.load.offer import Offer
 from collector.load.windows import Draw, Windows
@@ -84,11 +84,11 @@ def check_batch_size(windows: int, length: int, columns: Sequence[Column]) -> No
         )
 
 
-class Reader(NamedTuple):
-    """Reads the batches of one state of the datasets. `means` has an item for each."""
+class BatchReader(NamedTuple):
+    """Reads the batches of one state of the datasets. `resources` has an item for each."""
 
     offers: Sequence[Offer]
-    means: Sequence[Means]
+    resources: Sequence[ReadResources]
     columns: Sequence[Column]
     indices: bool
     pool: Pool
@@ -136,7 +136,7 @@ class Reader(NamedTuple):
         if windows.pad:
             real = (row >= windows.first.take(episode)) & (row < windows.rows.take(episode))
             runs = Runs(episode, row, real=real)
-        batch = read(index, runs, self.columns, self.means[number])
+        batch = read(index, runs, self.columns, self.resources[number])
         if real is not None:
             batch["mask"] = real
         if self.indices:
@@ -147,7 +147,7 @@ class Reader(NamedTuple):
             _add(batch, extras)
         return batch
 
-    def _join(self, name: str, arrays: list[np.ndarray]) -> np.ndarray:
+    def _join(self, name: str, arrays: list[Array]) -> Array:
         first = arrays[0]
         if first.dtype.kind not in "biuf":
             return np.concatenate(arrays)
@@ -155,11 +155,11 @@ class Reader(NamedTuple):
         return np.concatenate(arrays, out=out)
 
 
-def _text_ids(windows: Windows) -> np.ndarray:
+def _text_ids(windows: Windows) -> Array:
     return windows.ids.astype(str)
 
 
-def _add(batch: Batch, extras: Mapping[str, np.ndarray]) -> None:
+def _add(batch: Batch, extras: Mapping[str, Array]) -> None:
     for name, values in extras.items():
         if name in batch and name != "is_first":
             raise SchemaError(
@@ -170,7 +170,7 @@ def _add(batch: Batch, extras: Mapping[str, np.ndarray]) -> None:
 
 
 def make_batch(
-    reader: Reader, draws: Draws, transforms: Transforms | None, seed: Sequence[int]
+    reader: BatchReader, draws: Draws, transforms: Transforms | None, seed: Sequence[int]
 ) -> Any:
     batch = reader.read(draws)
     return transforms(batch, seed) if transforms else batch

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from collector._types import JsonObject
 from collector.errors import UsageError, VersionError
 from collector.load.drawing import NAMED
 from collector.load.offer import WindowRules
@@ -15,7 +16,7 @@ _KEYS = {"arguments", "seed", "cursor", "skip", "ended", "episodes", "priorities
 
 def arguments(
     batch_size: int, sampler: Sampler, rules: WindowRules, weights: Sequence[float]
-) -> dict[str, Any]:
+) -> JsonObject:
     """The arguments that decide which rows are drawn, as plain data."""
     ours = type(sampler) in NAMED.values() and dataclasses.is_dataclass(sampler)
     return {

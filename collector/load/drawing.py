@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -36,7 +36,7 @@ class Cursor(NamedTuple):
 
 def as_sampler(sampler: str | Sampler) -> Sampler:
     if isinstance(sampler, str) and sampler in NAMED:
-        return NAMED[sampler]()
+        return cast(Sampler, NAMED[sampler]())
     if isinstance(sampler, str | type) or not callable(getattr(sampler, "sample", None)):
         raise UsageError(
             f"sampler must be one of {', '.join(map(repr, NAMED))}, or an object with a sample "
@@ -131,7 +131,7 @@ class Drawer:
     def _counts(self, offset: float) -> list[int]:
         """Each share rounded up or down; on average over offsets from 0 to 1, exactly the share."""
         ends = np.minimum(self._ends + offset, self._batch_size).astype(np.int64)
-        return np.diff(ends, prepend=0).tolist()
+        return cast(list[int], np.diff(ends, prepend=0).tolist())
 
     def _mix(self, offers: Sequence[Offer], states: Sequence[Any]) -> Draws | None:
         draws = []

@@ -8,13 +8,19 @@ import cloudpickle
 import numpy as np
 
 from collector import _args
-from collector._types import Arrays, Flags, StorageOptions
+from collector._types import Array, Arrays, Flags, StorageOptions
 from collector.dataset.batch_memory import BatchMemory
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index import Index
 from collector.dataset.listing import Sources
 from collector.errors import CollectorError, NotFoundError, OutOfRangeError, UsageError
-from collector.load.batches import Reader, Transform, Transforms, check_batch_size, choose_columns
+from collector.load.batches import (
+    BatchReader,
+    Transform,
+    Transforms,
+    check_batch_size,
+    choose_columns,
+)
 from collector.load.offer import Offer, WindowRules
 from collector.load.samplers.epoch import strided_counts
 from collector.load.sources import LoaderDatasets, mixture
@@ -98,7 +104,7 @@ class IndexedWindows:
         except TypeError:
             raise UsageError(f"A window's index must be an integer, got {index!r}.") from None
 
-    def _read(self, numbers: np.ndarray) -> Arrays:
+    def _read(self, numbers: Array) -> Arrays:
         episode, offset = self._numbering.locate(numbers)
         draw = Draw(episode, self._windows.starts.take(episode) + offset * self._stride)
         while True:
@@ -108,8 +114,10 @@ class IndexedWindows:
                     f"Episode {self._windows.ids[episode[gone.take(episode)][0]]} is no longer in "
                     f"{self._member.where}. Make a new dataset of the windows that are left."
                 )
-            means = self._member.means(SERIAL, self._memory)
-            reader = Reader([offer], [means], self._columns, self._indices, SERIAL, self._memory)
+            resources = self._member.resources(SERIAL, self._memory)
+            reader = BatchReader(
+                [offer], [resources], self._columns, self._indices, SERIAL, self._memory
+            )
             try:
                 return reader.read([draw])
             except CollectorError as error:

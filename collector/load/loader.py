@@ -17,7 +17,13 @@ from collector.dataset.dataset import Dataset
 from collector.dataset.listing import Sources
 from collector.errors import CollectorError, CollectorWarning, UsageError
 from collector.load import checkpoint
-from collector.load.batches import Reader, Transform, Transforms, check_batch_size, choose_columns
+from collector.load.batches import (
+    BatchReader,
+    Transform,
+    Transforms,
+    check_batch_size,
+    choose_columns,
+)
 from collector.load.drawing import Cursor, Drawer, as_sampler
 from collector.load.offer import WindowRules
 from collector.load.prefetch import Prefetcher, default_depth
@@ -115,7 +121,7 @@ class SequenceLoader:
         remote = self._datasets.concurrency if self._datasets.concurrency > 1 else 0
         self._pool = Pool(self._threads or remote or computing_threads())
         self._memory, self._ahead, self._lock = BatchMemory(), Prefetcher(), threading.RLock()
-        self._reader: Reader | None = None
+        self._reader: BatchReader | None = None
         self._depth = 0
         _fork.watch(self)
 
@@ -360,7 +366,7 @@ class SequenceLoader:
         self._reader, self._duplicate = None, False
         return self._datasets.pin(state["episodes"])
 
-    def _look(self) -> Reader:
+    def _look(self) -> BatchReader:
         """Take in the episodes that are visible now. Prefetched batches are dropped."""
         self._reader = None
         self._ahead.clear()
@@ -376,11 +382,15 @@ class SequenceLoader:
         if self._prefetch is None:
             sizes = (self._batch_size, self.length, self._datasets.concurrency)
             self._depth = default_depth(columns, *sizes, bool(self._transforms))
-        means = [member.means(self._pool, self._memory) for member in self._datasets.members]
-        self._reader = Reader(offers, means, columns, self._indices, self._pool, self._memory)
+        resources = [
+            member.resources(self._pool, self._memory) for member in self._datasets.members
+        ]
+        self._reader = BatchReader(
+            offers, resources, columns, self._indices, self._pool, self._memory
+        )
         return self._reader
 
-    def _recover(self, error: CollectorError, reader: Reader) -> bool:
+    def _recover(self, error: CollectorError, reader: BatchReader) -> bool:
         pairs = zip(self._datasets.members, reader.offers, strict=True)
         return any(m.recover(error, o) for m, o in pairs)
 

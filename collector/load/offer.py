@@ -1,10 +1,10 @@
 """Which windows the episodes of an index offer."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from collector._types import Flags, Integers
+from collector._types import Array, Flags, Integers
 from collector.dataset.index import Index
 from collector.load.windows import Pad, Windows
 
@@ -23,7 +23,7 @@ class WindowRules(NamedTuple):
 class Offer(NamedTuple):
     """`index` has the episodes of `windows`, in the same order."""
 
-    index: Index
+    index: Index  # type: ignore[assignment]
     windows: Windows
     #: The episodes that are shorter than a window.
     skipped: Index
@@ -51,12 +51,15 @@ def make_offer(index: Index, rules: WindowRules) -> Offer:
         used = counts > 0
         skipped = index.take(~used & (usable > 0) & (counts + first < 1))
         index, first, starts, counts = index.take(used), first[used], starts[used], counts[used]
-    arrays = [array.view() for array in (first, index.rows, index.table.finished, starts, counts)]
+    arrays: list[Array] = [
+        array.view() for array in (first, index.rows, index.table.finished, starts, counts)
+    ]
     for array in arrays:
         array.flags.writeable = False
     first, rows, finished, starts, counts = arrays
+    ids = cast(Array, index)  # `Windows.ids` makes them of the index when first asked.
     windows = Windows(
-        length, index, first, rows, finished, starts, counts, pad, rules.rank, rules.world_size
+        length, ids, first, rows, finished, starts, counts, pad, rules.rank, rules.world_size
     )
     return Offer(index, windows, skipped, longest)
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from collector.load.batches import Draws, Reader, Transforms, make_batch
+from collector.load.batches import BatchReader, Draws, Transforms, make_batch
 from collector.load.drawing import Cursor, Drawer, same_draws, same_windows
 from collector.schema.columns import Column
 from collector.storage.pool import Job
@@ -57,7 +57,7 @@ class Prefetcher:
     def take(
         self,
         drawer: Drawer,
-        reader: Reader,
+        reader: BatchReader,
         transforms: Transforms | None,
         cursor: Cursor,
         depth: int,

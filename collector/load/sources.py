@@ -17,7 +17,7 @@ from collector.dataset.batch_memory import BatchMemory
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index import Index
 from collector.dataset.listing import Sources, find_sources
-from collector.dataset.read import Means
+from collector.dataset.read import ReadResources
 from collector.errors import (
     CollectorError,
     CollectorWarning,
@@ -111,9 +111,9 @@ class LoaderDataset:
         self.open(missing_ok=False)
         return cast(Dataset, self.dataset)
 
-    def means(self, pool: Pool, memory: BatchMemory) -> Means:
+    def resources(self, pool: Pool, memory: BatchMemory) -> ReadResources:
         catalog = view_of(self.opened()).catalog
-        return Means(catalog.cache, pool, memory, catalog.resident)
+        return ReadResources(catalog.cache, pool, memory, catalog.resident)
 
     def refresh(self) -> int:
         if self.dataset is not None:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class _Ids:
 
     def __get__(self, windows: "Windows | None", owner: type) -> Array:
         if windows is None:
-            raise AttributeError("ids")  # This tells `dataclass` that the field has no default.
+            raise AttributeError("ids")
         ids: Array | Index = vars(windows)["ids"]
         return ids.ids if isinstance(ids, Index) else ids
 
@@ -43,14 +43,14 @@ class Windows:
     """
 
     length: int
-    ids: _Ids = _Ids()
+    ids: Array
     #: The first row that may be used: 0, unless `capacity` cuts the episode.
-    first: np.ndarray
-    rows: np.ndarray
+    first: Array
+    rows: Array
     #: False while more rows may come.
-    finished: np.ndarray
-    starts: np.ndarray
-    counts: np.ndarray
+    finished: Array
+    starts: Array
+    counts: Array
     pad: Pad = False
     rank: int = 0
     world_size: int = 1
@@ -71,9 +71,12 @@ class Windows:
     def cached(self, key: Hashable, make: Callable[["Windows"], Value]) -> Value:
         """Return `make(windows)`, called with this object, and only once for each `key`."""
         try:
-            return self._derived[key]
+            return cast(Value, self._derived[key])
         except KeyError:
-            return self._derived.setdefault(key, make(self))
+            return cast(Value, self._derived.setdefault(key, make(self)))
+
+
+Windows.ids = _Ids()  # type: ignore[assignment]
 
 
 class Draw(NamedTuple):
@@ -85,9 +88,9 @@ class Draw(NamedTuple):
     in the next call.
     """
 
-    episode: np.ndarray
-    row: np.ndarray
-    extras: Mapping[str, np.ndarray] | None = None
+    episode: Array
+    row: Array
+    extras: Mapping[str, Array] | None = None
     state: Any = None
 
 
@@ -129,24 +132,26 @@ class Hooks(NamedTuple):
 
     @classmethod
     def of(cls, sampler: Sampler) -> "Hooks":
-        return cls(*(getattr(sampler, name, value) for name, value in cls._field_defaults.items()))
+        return cls._make(
+            getattr(sampler, name, value) for name, value in cls._field_defaults.items()
+        )
 
 
 class Numbering:
     """Numbers the items of consecutive groups, and finds the group and the offset of a number."""
 
-    def __init__(self, sizes: np.ndarray) -> None:
+    def __init__(self, sizes: Array) -> None:
         self.ends = sizes.cumsum()
         self.begins = self.ends - sizes
         self.total = int(self.ends[-1]) if len(sizes) else 0
         # Episodes of one length are common, and dividing is several times faster than searching.
         self._size = int(sizes[0]) if self.total and (sizes == sizes[0]).all() else 0
 
-    def locate(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def locate(self, numbers: Array) -> tuple[Array, Array]:
         group = numbers // self._size if self._size else self.ends.searchsorted(numbers, "right")
         return group, numbers - self.begins.take(group)
 
 
-def below(rng: np.random.Generator, limit: int | np.ndarray, count: int) -> np.ndarray:
+def below(rng: np.random.Generator, limit: int | np.ndarray, count: int) -> Array:
     """Like `rng.integers(limit, size=count)`, at a third of its cost for a batch."""
     return (rng.random(count) * limit).astype(np.int64)

@@ -15,7 +15,7 @@ _PAGE_ROWS = 64
 #: How many pages a refresh checks on average. A loader over a writer refreshes on every step.
 _PAGES_A_LOOK = 256
 #: The values of those of `_PAGE_ROWS` rows that have been written, and which rows these are.
-Page = tuple[np.ndarray, np.ndarray]
+Page = tuple[Array, Array]
 Place = tuple[str, int]
 
 
@@ -134,7 +134,7 @@ def _with_rows(page: Page | None, within: slice, rows: Array) -> Page:
     return np.concatenate([values[:first], rows, values[first + count :]]), known
 
 
-def _runs(ids: np.ndarray, steps: np.ndarray) -> Iterator[tuple[Place, slice, slice]]:
+def _runs(ids: Array, steps: Array) -> Iterator[tuple[Place, slice, slice]]:
     """Yield each run of real rows in one page: the page, its rows there and its rows here."""
     ids, steps = ids.ravel(), steps.ravel()
     if not len(steps):
@@ -149,7 +149,7 @@ def _runs(ids: np.ndarray, steps: np.ndarray) -> Iterator[tuple[Place, slice, sl
 
 
 def _fitting(
-    name: str, array: np.ndarray, shape: tuple[int, ...], known: Mapping[str, Column]
+    name: str, array: Array, shape: tuple[int, ...], known: Mapping[str, Column]
 ) -> Column:
     if not isinstance(name, str) or name in (*NEVER_STORED, *FLAGS) or name.startswith("written/"):
         raise SchemaError(f"{name!r} cannot be written back: the loader sets it. Use another name.")

@@ -2,7 +2,6 @@
 
 import contextlib
 import operator
-import os
 import struct
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,24 +11,23 @@ from numpy import float64, int64, ndarray  # Looking these up in `np` on every s
 
 from collector import _args, _fork
 from collector.dataset.write.draft import Chunk
+from collector.dataset.write.parts import Stored
 from collector.dataset.write.publisher import DEFAULT_PART_BYTES, Publisher
 from collector.errors import SchemaError, UsageError
-from collector.record.callback import OnEpisode, call_back, wants_record
-from collector.record.exiting import finish_at_exit
+from collector.record.episode_end import OnEpisode, call_back, finish_at_exit, wants_record
 from collector.record.layout import FIRST_ROW, RowLayout
 from collector.record.tracks import Track
 from collector.record.trackset import TrackSet
 from collector.schema import records
 from collector.schema.columns import DTYPES, HAS_OBSERVATION, Column
 from collector.schema.environment import Environment
-from collector.schema.records import Part
+from collector.schema.records import Ending
 from collector.schema.values import as_metadata, flatten
 
 #: For the running episodes of all environments or agents together.
 DEFAULT_BUFFER_BYTES = 2**28
 #: Stands for the observation of a last step that brought none.
 UNOBSERVED = object()
-Ending = tuple[bool, bool]
 CUT_SHORT: Ending = (False, False)
 _INT64 = DTYPES["int64"]
 _pack_int64, _pack_float32 = struct.Struct("<q").pack, struct.Struct("<f").pack
@@ -64,9 +62,9 @@ class EpisodeBuffer:
         self._part_rows = 2
         #: Whether a row is just one array, one action and a float32 reward.
         self._plain = False
-        #: Below this many rows, `take` has nothing else to think of.
+        #: Below this row count, the fast path applies.
         self._plain_rows = 0
-        self._short_way: tuple[Any, ...] = ()
+        self._fast_path: tuple[Any, ...] = ()
         self._spare_ids: list[str] = []
         #: Whether `step` may be called, and whether the episode may be annotated and tagged.
         self.running = self.current = False
@@ -82,15 +80,14 @@ class EpisodeBuffer:
         finish_at_exit(self)
 
     def _forget(self) -> None:
-        # The tracks hold `_rows` rows from `_start` on; the first `_counted` are in `_total`.
+        # The tracks hold the `_rows` rows after those of `_stored`, which is None before any part.
         # These go before the ending, or Ctrl-C could leave a finished episode looking cut short.
-        self._start = self._rows = self._counted = self._revision = 0
+        self._rows = 0
+        self._stored: Stored | None = None
         self.running = self.current = self._annotated = self._called_back = False
         self._ending: Ending | None = None
-        self._total = 0.0
-        self._id, self._created = "", 0
         self._sent: Chunk | None = None
-        self._before_sent = (0.0, 0)
+        self._before_sent: Stored | None = None
         self._for_callback: list[Chunk] = []
         self._next_row: dict[Track, Any] = {}
         self._inherited_rows = -1
@@ -100,7 +97,7 @@ class EpisodeBuffer:
 
     def _after_fork(self) -> None:
         """The original stores what it has. A copy stores the episode only if it goes on with it."""
-        if self._id or not self.running:
+        if self._stored or not self.running:
             self._forget()
         self._inherited_rows, self._spare_ids = self._rows, []
 
@@ -154,7 +151,7 @@ class EpisodeBuffer:
             copy, result = self.encode_action(action), env.step(action)
             self.step(copy, *_five(result))
             return result
-        dtype, shape, integer, frames, actions, rewards = self._short_way
+        dtype, shape, integer, frames, actions, rewards = self._fast_path
         encoded = _pack_int64(action) if type(action) is integer else actions.encode(action)
         observation, reward, terminated, truncated, info = result = env.step(action)
         if not (
@@ -228,13 +225,13 @@ class EpisodeBuffer:
         if terminated or truncated:
             self._end(terminated, truncated)
         elif full:
-            self._settle()
+            self._wait_for_room()
 
     def _end(self, terminated: bool, truncated: bool) -> None:
         self._ending, self.running = (terminated, truncated), False
         self._send(True)
         if self._publisher is not None:
-            self._publisher.settle()
+            self._publisher.wait_for_room()
         if self._for_callback and not self._annotated:
             self._call_back()
 
@@ -272,7 +269,7 @@ class EpisodeBuffer:
         """End the current episode: one that is still running is cut short."""
         try:
             # Parts that are already stored cannot be dropped, so their episode is closed.
-            keep = self._keep_partial or (self._id and self._publisher)
+            keep = self._keep_partial or (self._stored and self._publisher)
             if self._ending is None and keep and self._has_own_step():
                 self._reopen()
                 self._ending = CUT_SHORT
@@ -289,7 +286,8 @@ class EpisodeBuffer:
         self.tracks.warn_of_unseen_keys()
 
     def _has_own_step(self) -> bool:
-        return self._start + self._rows > 1 and self._start + self._rows != self._inherited_rows
+        rows = self._rows + (self._stored.rows if self._stored else 0)
+        return rows > 1 and rows != self._inherited_rows
 
     def _require_episode(self, method: str) -> None:
         if not self.current:
@@ -340,12 +338,12 @@ class EpisodeBuffer:
         if self._plain:
             frames, actions = self._observation[0], self._action[0]
             integer = int64 if actions.dtype is _INT64 and not actions.shape else None
-            self._short_way = (frames.dtype, frames.shape, integer, frames, actions, reward)
+            self._fast_path = (frames.dtype, frames.shape, integer, frames, actions, reward)
         return columns
 
-    def _settle(self) -> None:
+    def _wait_for_room(self) -> None:
         if self._publisher:
-            self._publisher.settle()
+            self._publisher.wait_for_room()
 
     def _send(self, hold: bool = False) -> None:
         """Hand over the buffered rows. Until they are queued, nothing is changed or lost."""
@@ -353,33 +351,16 @@ class EpisodeBuffer:
         arrays = {}
         for track in self._tracks:
             arrays[track.name] = track.rows(rows)
-        if not self._id:
-            self._spare_ids = self._spare_ids or new_ids(64)
-            self._id, self._created = self._spare_ids.pop(), records.now()
-        rewards, before = arrays["reward"], (self._total, self._counted)
-        total = self._total + records.sum_rewards(rewards[1:] if self._counted else rewards)
-        terminated, truncated = self._ending or CUT_SHORT
-        part = Part(
-            self._id,
-            self._created,
-            self._start,
-            rows,
-            self._ending is not None,
-            self._revision,
-            total,
-            terminated,
-            truncated,
-            self._seed,
-            self._group,
-            self._metadata,
-            self._environment,
-        )
-        chunk, stop = Chunk(columns, arrays, [part]), self._start + rows
+        if (before := self._stored) is None:
+            self._spare_ids = self._spare_ids or records.new_ids(64)
+            origin = self._spare_ids.pop(), records.now(), self._seed, self._group
+            before = self._stored = Stored(*origin, self._environment)
+        part, after = before.add(arrays["reward"], self._metadata, self._ending)
+        chunk = Chunk(columns, arrays, [part])
         if self._publisher is not None:
             self._publisher.enqueue(chunk, hold=hold)
-        self._before_sent = before
         # One statement, so that Ctrl-C comes before it or after.
-        self._sent, self._start, self._rows, self._total, self._counted = chunk, stop, 0, total, 0
+        self._sent, self._before_sent, self._stored, self._rows = chunk, before, after, 0
         for track in self._tracks:
             track.clear()
         if self._on_episode is not None and not self._called_back:
@@ -392,22 +373,21 @@ class EpisodeBuffer:
         yield
         if self._ending is not None:
             self._send(hold=True)
-            self._settle()
+            self._wait_for_room()
 
     def _reopen(self) -> None:
         chunk = self._sent
-        if self._rows or chunk is None:
+        if self._rows or chunk is None or self._stored is None:
             return
         try:
             if self._publisher is None or self._publisher.retract(chunk):
-                rows, sums = chunk.parts[0].rows, self._before_sent
+                rows, before = chunk.parts[0].rows, self._before_sent
             else:
-                rows, sums, self._revision = 1, (self._total, 1), self._revision + 1
+                rows, before = 1, self._stored.without_last_row()
             for track in self._tracks:
                 stored = chunk.arrays.get(track.name)
                 track.restore(None if stored is None else stored[-rows:])
-            at = self._start - rows
-            self._sent, self._start, self._rows, (self._total, self._counted) = None, at, rows, sums
+            self._sent, self._stored, self._rows = None, before, rows
         except BaseException:  # Ctrl-C must not cost the chunk. If it is stored twice, one counts.
             if self._publisher:
                 self._publisher.enqueue(Chunk(chunk.columns, chunk.arrays, chunk.parts))
@@ -419,11 +399,6 @@ class EpisodeBuffer:
         chunks, self._for_callback, self._called_back = self._for_callback, [], True
         if self._on_episode is not None:
             call_back(self._on_episode, self._wants_record, chunks)
-
-
-def new_ids(count: int) -> list[str]:
-    """As `records.new_id`, with one system call for all."""
-    return os.urandom(16 * count).hex(" ", 16).split()
 
 
 def _five(result: Any) -> Any:

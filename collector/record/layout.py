@@ -20,7 +20,7 @@ FIRST_ROW = {"reward": 0, "is_first": 1, "is_last": 0, "is_terminal": 0}
 class Tree:
     """The leaves of a space, and the way to them in a value. It works on batched values too."""
 
-    def __init__(self, space: gymnasium.Space, name: str, exclude: Collection[str]) -> None:
+    def __init__(self, space: gymnasium.Space[Any], name: str, exclude: Collection[str]) -> None:
         self.name, self._exclude = name, exclude
         self.columns = list(spaces.leaf_columns(space, name, exclude))
         members = spaces.children(space) if name not in exclude else []
@@ -78,8 +78,8 @@ class RowLayout:
 
     def __init__(
         self,
-        observation_space: gymnasium.Space,
-        action_space: gymnasium.Space,
+        observation_space: gymnasium.Space[Any],
+        action_space: gymnasium.Space[Any],
         *,
         info_keys: Iterable[str] = (),
         dtypes: Mapping[str, Any] | None = None,

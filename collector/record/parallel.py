@@ -6,7 +6,7 @@ import numbers
 import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -25,7 +25,7 @@ from collector.record.buffer import (
     UNOBSERVED,
     EpisodeBuffer,
 )
-from collector.record.callback import OnEpisode, wants_record
+from collector.record.episode_end import OnEpisode, wants_record
 from collector.record.layout import RowLayout
 from collector.record.parallel_api import ALL, agent_spaces, folder_name, split_reset, split_step
 from collector.schema import records
@@ -116,7 +116,7 @@ class CollectParallelDataset:
         self._agents: dict[Hashable, _Agent] = {}
         self._folder_names: dict[str, Hashable] = {}
         #: The agents that have an episode in this game.
-        self._cast: dict[Hashable, _Agent] = {}
+        self._in_game: dict[Hashable, _Agent] = {}
         self._group: str | None = None
         self._seed: int | None = None
         self._tags: dict[str, Any] = {}
@@ -132,7 +132,7 @@ class CollectParallelDataset:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Libraries that take these environments ask `isinstance`, and neither is imported here."""
-        return self.env.__class__
+        return cast(type, self.env.__class__)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object.__new__, (type(self),), vars(self)
@@ -148,11 +148,11 @@ class CollectParallelDataset:
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         """Start a game. The episodes of the one before that are still running are cut short."""
-        self._catch_up()
+        self._prepare()
         self._end_game()
         for own in self._agents.values():
             if own.publisher:
-                own.publisher.settle()
+                own.publisher.wait_for_room()
         given = {"seed": seed, "options": options}
         result = self.env.reset(**{key: value for key, value in given.items() if value is not None})
         observations, infos = split_reset(result)
@@ -166,7 +166,7 @@ class CollectParallelDataset:
 
     def step(self, actions: Mapping[Any, Any]) -> Any:
         """Take and record a step. Actions that cannot be stored are refused before it is taken."""
-        self._catch_up()
+        self._prepare()
         if not isinstance(actions, Mapping):
             raise UsageError(f"step takes a dict of actions by agent, got {actions!r}.")
         if not self._running:
@@ -178,7 +178,7 @@ class CollectParallelDataset:
             return self.env.step(actions)
         sent = []
         for agent, action in actions.items():
-            own = self._cast.get(agent)
+            own = self._in_game.get(agent)
             if own is not None and own.buffer.running and own.action is None:
                 with _naming(agent):
                     sent.append((own, own.buffer.encode_action(action)))
@@ -193,13 +193,13 @@ class CollectParallelDataset:
         """Store values, each a dict by agent, beside those agents' latest observations."""
         for agent, own in self._by_agent("annotate", values).items():
             with _naming(agent):
-                self._cast[agent].buffer.annotate(own)
+                self._in_game[agent].buffer.annotate(own)
 
     def annotate_action(self, **values: Mapping[Any, Any]) -> None:
         """Store values, each a dict by agent, beside the actions that are about to be sent."""
         for agent, own in self._by_agent("annotate_action", values).items():
             with _naming(agent):
-                self._cast[agent].buffer.annotate_action(own)
+                self._in_game[agent].buffer.annotate_action(own)
 
     def tag(self, which: Any = None, /, **metadata: Any) -> None:
         """Add JSON metadata to all episodes of this game, or to those of one agent or a list."""
@@ -209,9 +209,9 @@ class CollectParallelDataset:
         self._require("tag", named)
         if which is None:
             self._tags = as_metadata(self._tags | metadata)
-        for agent in self._cast if which is None else named:
-            if self._cast[agent].buffer.current:
-                self._cast[agent].buffer.tag(metadata)
+        for agent in self._in_game if which is None else named:
+            if self._in_game[agent].buffer.current:
+                self._in_game[agent].buffer.tag(metadata)
 
     def flush(self, partial: bool = False) -> None:
         """Publish every finished episode; with `partial`, the running ones' rows so far too."""
@@ -238,31 +238,31 @@ class CollectParallelDataset:
             everyone[0].unused = set.intersection(*(tracks.unused for tracks in everyone))
             everyone[0].warn_of_unseen_keys()
 
-    def _catch_up(self) -> None:
+    def _prepare(self) -> None:
         if self._stepping:
             self._end_game()
-        for own in self._cast.values():
+        for own in self._in_game.values():
             if own.publisher is not None and own.publisher.alert:
                 own.publisher.check()
 
     def _end_game(self) -> None:
         self._running = False
         with _Failures() as failures:
-            for own in self._cast.values():
+            for own in self._in_game.values():
                 with failures:
                     own.playing = False
                     own.buffer.finish()
-            self._cast, self._stepping = {}, False
+            self._in_game, self._stepping = {}, False
 
     def _require(self, method: str, agents: Iterable[Any]) -> None:
-        self._catch_up()
-        if not self._cast:
+        self._prepare()
+        if not self._in_game:
             raise UsageError(f"{method}() needs a game. Call it after reset().")
         for agent in agents:
-            if agent not in self._cast:
+            if agent not in self._in_game:
                 raise UsageError(
                     f"{method}() got the agent {agent!r}, which has no episode in this game. "
-                    f"These have: {', '.join(map(repr, self._cast))}."
+                    f"These have: {', '.join(map(repr, self._in_game))}."
                 )
 
     def _by_agent(self, method: str, values: Mapping[str, Any]) -> dict[Any, dict[str, Any]]:
@@ -289,9 +289,9 @@ class CollectParallelDataset:
         listed = None if ALL in terminated else getattr(self.env, "agents", None)
         present = None if listed is None else set(listed)
         with _Failures() as failures:
-            playing = [agent for agent, own in self._cast.items() if own.playing]
+            playing = [agent for agent, own in self._in_game.items() if own.playing]
             for agent in dict.fromkeys([*playing, *observations]):
-                own, info = self._cast.get(agent), infos.get(agent, {})
+                own, info = self._in_game.get(agent), infos.get(agent, {})
                 ending = bool(terminated.get(agent)), bool(truncated.get(agent))
                 ending = ending if any(ending) else game
                 stays = not any(ending) and (present is None or agent in present)
@@ -308,7 +308,7 @@ class CollectParallelDataset:
     def _advance(
         self, agent: Any, observation: Any, reward: Any, ending: tuple[bool, bool], info: Any
     ) -> None:
-        own = self._cast[agent]
+        own = self._in_game[agent]
         if not own.buffer.running:
             return
         if reward is not None and own.reward is not None:
@@ -332,7 +332,7 @@ class CollectParallelDataset:
             own.buffer.finish()
 
     def _join(self, agent: Any, observation: Any, info: Any, reward: Any) -> None:
-        own = self._cast[agent] = self._agents.get(agent) or self._add_agent(agent)
+        own = self._in_game[agent] = self._agents.get(agent) or self._add_agent(agent)
         own.playing, own.action, own.reward = True, None, None
         name = agent if isinstance(agent, str | numbers.Integral) else str(agent)
         metadata = {"agent": name, **self._tags}
@@ -344,7 +344,7 @@ class CollectParallelDataset:
         own.buffer.begin(observation, info, self._seed, self._group, as_metadata(metadata))
 
     def _add_agent(self, agent: Any) -> _Agent:
-        spaces: tuple[gymnasium.Space, gymnasium.Space] = agent_spaces(self.env, agent)
+        spaces: tuple[gymnasium.Space[Any], gymnasium.Space[Any]] = agent_spaces(self.env, agent)
         layout, publisher = self._layout(*spaces), None
         if self._folder is not None:
             name = folder_name(agent)
@@ -365,10 +365,10 @@ class CollectParallelDataset:
 
     def _share_memory(self, newcomer: _Agent) -> None:
         """Halve everyone's share whenever the number of agents in the game has doubled."""
-        count = len(self._cast)
+        count = len(self._in_game)
         ways = 1 << (count - 1).bit_length()
         share = max(1, self._buffer_bytes // ways)
-        for own in self._cast.values() if count == ways // 2 + 1 else [newcomer]:
+        for own in self._in_game.values() if count == ways // 2 + 1 else [newcomer]:
             own.buffer.limit(min(self._part_bytes, share))
             if own.publisher:
                 own.publisher.shard_bytes = min(self._shard_bytes, share)

@@ -13,12 +13,12 @@ ALL = "__all__"
 ByAgent = Mapping[Any, Any]
 
 
-def agent_spaces(env: Any, agent: Any) -> tuple[gymnasium.Space, gymnasium.Space]:
+def agent_spaces(env: Any, agent: Any) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]]:
     """An agent's observation space and action space."""
     return _space(env, "observation_space", agent), _space(env, "action_space", agent)
 
 
-def _space(env: Any, name: str, agent: Any) -> gymnasium.Space:
+def _space(env: Any, name: str, agent: Any) -> gymnasium.Space[Any]:
     found = getattr(env, name, None)
     if callable(found):
         found = found(agent)

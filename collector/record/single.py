@@ -12,7 +12,7 @@ from collector._types import PathOrUrl, StorageOptions
 from collector.dataset.write.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
 from collector.errors import CollectorWarning, UsageError
 from collector.record.buffer import EpisodeBuffer
-from collector.record.callback import OnEpisode
+from collector.record.episode_end import OnEpisode
 from collector.record.layout import RowLayout
 from collector.schema.environment import describe_environment
 from collector.storage.folder import Folder
@@ -99,11 +99,11 @@ class CollectDataset(gymnasium.Wrapper):
         """Start an episode. `blocking=False` passes to an `Async` environment, as in `step`."""
         buffer, publisher = self._buffer, self._publisher
         if self._promise is not None or (publisher is not None and publisher.alert):
-            self._catch_up()
+            self._prepare()
         was_running = buffer.running
         buffer.finish()
         if was_running and publisher is not None:
-            publisher.settle()
+            publisher.wait_for_room()
         env: Any = self.env
         if not blocking:
             promise = env.reset(seed=seed, options=options, blocking=False)
@@ -116,7 +116,7 @@ class CollectDataset(gymnasium.Wrapper):
         """Take and record a step. An action that cannot be stored is refused before it is taken."""
         buffer, publisher = self._buffer, self._publisher
         if self._promise is not None or (publisher is not None and publisher.alert):
-            self._catch_up()
+            self._prepare()
         if not buffer.running:
             return self._step_unrecorded(action, {} if blocking else {"blocking": False})
         try:
@@ -131,17 +131,17 @@ class CollectDataset(gymnasium.Wrapper):
 
     def annotate(self, **values: Any) -> None:
         """Store values beside the observation just returned, the first and last included."""
-        self._catch_up()
+        self._prepare()
         self._buffer.annotate(values)
 
     def annotate_action(self, **values: Any) -> None:
         """Store values beside the action that is about to be sent."""
-        self._catch_up()
+        self._prepare()
         self._buffer.annotate_action(values)
 
     def tag(self, **metadata: Any) -> None:
         """Add JSON metadata to the episode that the last `reset` began, even if it has ended."""
-        self._catch_up()
+        self._prepare()
         self._buffer.tag(metadata)
 
     def flush(self, partial: bool = False) -> None:
@@ -199,7 +199,7 @@ class CollectDataset(gymnasium.Wrapper):
         if self._promise is not None:
             self._promise()
 
-    def _catch_up(self) -> None:
+    def _prepare(self) -> None:
         self._resolve()
         if self._publisher:
             self._publisher.check()

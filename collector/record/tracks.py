@@ -1,10 +1,11 @@
 """Tracks: the values of one column of a running episode, copied as they arrive."""
 
 import struct
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from collector._types import Array
 from collector.errors import SchemaError
 from collector.schema.columns import DTYPES, HAS_OBSERVATION, TEXT, Column
 from collector.schema.values import as_array, fit, lossless
@@ -77,7 +78,7 @@ class Track:
                 pass
         return self._convert(as_array(self.name, value), stepping)
 
-    def _convert(self, array: np.ndarray, stepping: bool) -> Any:
+    def _convert(self, array: Array, stepping: bool) -> Any:
         if self.shape is not None and array.shape != self.shape:
             raise SchemaError(
                 f"Column {self.name!r} holds values of shape {self.shape}, but got one of shape "
@@ -90,7 +91,7 @@ class Track:
         array = fit(self.name, array, np.dtype(self.dtype), rounding=self._rounding)
         return [array.copy()] if array.dtype.kind == "U" else array.tobytes()
 
-    def _adopt(self, array: np.ndarray, stepping: bool) -> None:
+    def _adopt(self, array: Array, stepping: bool) -> None:
         dtype = TEXT if array.dtype.kind == "U" else array.dtype
         if self.dtype is not None and self.data:
             if "U" in (dtype.kind, self.dtype.kind):
@@ -98,11 +99,11 @@ class Track:
                 self.settled = stepping
                 return
             earlier = np.frombuffer(bytes(self.data), self.dtype)
-            cast = lossless(earlier, dtype)
-            if cast is None:
+            converted = lossless(earlier, dtype)
+            if converted is None:
                 fit(self.name, array, self.dtype)
-                dtype, cast = self.dtype, earlier
-            self.data = bytearray(cast.tobytes())
+                dtype, converted = self.dtype, earlier
+            self.data = bytearray(converted.tobytes())
         else:
             self.data = bytearray()
         self.settled = stepping
@@ -136,7 +137,7 @@ class Track:
         """A row of zeros, as `encode` would give it."""
         return self.encode(np.zeros(self.shape or (), self.dtype))
 
-    def rows(self, count: int) -> np.ndarray:
+    def rows(self, count: int) -> Array:
         """The first `count` rows. They share the track's memory, so `clear` must follow."""
         if len(self.data) != count * self.stride:
             self.resize(count)
@@ -147,7 +148,7 @@ class Track:
     def clear(self) -> None:
         self.data = [] if type(self.data) is list else bytearray()
 
-    def restore(self, rows: np.ndarray | None) -> None:
+    def restore(self, rows: Array | None) -> None:
         """Start again from a copy of rows that `rows` gave."""
         self.clear()
         if rows is not None:
@@ -157,16 +158,16 @@ class Track:
 class BatchTrack(Track):
     """A track that checks and copies many rows at once, and leaves keeping them to the caller."""
 
-    def encode(self, value: Any, stepping: bool = True) -> np.ndarray:
+    def encode(self, value: Any, stepping: bool = True) -> Array:
         """Return a copy of the rows in the array `value`, or raise SchemaError."""
         dtype = self._array_dtype
         if dtype is not None and value.shape[1:] == self.shape:
             if value.dtype is dtype:
-                return value.copy()
+                return cast(Array, value.copy())
             if self._rounding and dtype.kind == value.dtype.kind == "f":
                 try:
                     with np.errstate(all="ignore", over="raise"):
-                        return value.astype(dtype)
+                        return cast(Array, value.astype(dtype))
                 except FloatingPointError:
                     pass
         array = as_array(self.name, value.tolist() if value.dtype == object else value)
@@ -180,7 +181,7 @@ class BatchTrack(Track):
         return rows.copy() if rows is array else rows
 
 
-def as_batch(name: str, value: Any, count: int) -> np.ndarray:
+def as_batch(name: str, value: Any, count: int) -> Array:
     """Return `value` as an array with an entry for each of `count` environments."""
     array = value if type(value) is np.ndarray else as_array(name, value)
     if array.shape[:1] != (count,):

@@ -18,7 +18,7 @@ from collector.dataset.write.publisher import (
 from collector.errors import UsageError
 from collector.formats.registry import format_named
 from collector.run.collection import Collection
-from collector.run.loop import Job
+from collector.run.loop import CollectionSettings
 from collector.run.policy import Policy, policy_name
 from collector.schema.columns import is_action
 from collector.schema.values import as_metadata, chosen_dtypes
@@ -99,7 +99,7 @@ def collect(
     if format is not None:
         format_named(format).codec(compression)
     policy_name(policy)
-    job = Job(
+    job = CollectionSettings(
         env=env,
         env_options=dict(env_options or {}),
         envs=_args.whole_number("envs", envs),

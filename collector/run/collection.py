@@ -12,12 +12,12 @@ from typing import Any
 
 from collector._types import Progress
 from collector.errors import UsageError
-from collector.run.dispatch import Dispatcher, PackedPolicy
-from collector.run.loop import Job, Loop, Totals
+from collector.run.dispatcher import Dispatcher, PackedPolicy
+from collector.run.loop import CollectionSettings, Loop, Totals
 from collector.run.policy import Policy, policy_name
 from collector.run.seeds import episode_seeds, open_new_shards
-from collector.workers.crew import pack
-from collector.workers.pool import check_shared, open_crew
+from collector.workers.pool import check_shared, open_workers
+from collector.workers.protocol import pack
 
 
 class Collection:
@@ -26,7 +26,7 @@ class Collection:
     As a context manager it stops at the end of the block.
     """
 
-    def __init__(self, job: Job, seed: int, progress: Progress | None) -> None:
+    def __init__(self, job: CollectionSettings, seed: int, progress: Progress | None) -> None:
         #: The seed that the episodes' seeds follow from, also if it was drawn at random.
         self.seed = seed
         self._job, self._progress = job, progress
@@ -150,15 +150,20 @@ class Collection:
         old_shards: set[str] = set()
         seeds = self._unused_seeds(old_shards)
         with contextlib.ExitStack() as cleanup:
-            crew = cleanup.enter_context(contextlib.closing(open_crew(workers, ray, ray_options)))
+            group = cleanup.enter_context(
+                contextlib.closing(open_workers(workers, ray, ray_options))
+            )
             if ray is not None:
                 job.folder.create()  # A node that cannot see it then refuses to collect.
-            self._source = source = Dispatcher(job, packed, seeds, old_shards, crew, bool(ray))
+            self._source = source = Dispatcher(job, packed, seeds, old_shards, group, bool(ray))
             if background:
                 self._cleanup = cleanup.pop_all()
                 atexit.register(self._stop_at_exit, os.getpid())
                 threading.Thread(
-                    target=self._drive_unattended, args=(source,), name="collector-run", daemon=True
+                    target=self._run_in_background,
+                    args=(source,),
+                    name="collector-run",
+                    daemon=True,
                 ).start()
                 return
             with _interrupts_deferred(self._ask_to_stop):
@@ -176,7 +181,7 @@ class Collection:
                     pass
             raise
 
-    def _drive_unattended(self, source: Dispatcher) -> None:
+    def _run_in_background(self, source: Dispatcher) -> None:
         try:
             self._drive(source)
         except BaseException as error:

@@ -16,17 +16,17 @@ from collector.envs.factory import make
 from collector.errors import UsageError
 from collector.record.buffer import EpisodeBuffer
 from collector.record.layout import RowLayout
-from collector.run.policy import Actor, Episode, Policy
+from collector.run.policy import Actor, Policy, PolicyEpisode
 from collector.schema.environment import describe_environment
 from collector.schema.records import Part
 from collector.storage.folder import Folder
 
-#: The loop comes up for air this often: to report, and to hear of a new policy or of a stop.
+#: `advance` returns this often, so that the caller can report, change the policy or stop.
 SLICE_SECONDS = 0.25
 
 
 @dataclass(frozen=True, repr=False)
-class Job:
+class CollectionSettings:
     """Everything about a collection that all of its workers share."""
 
     env: str | Callable[..., gymnasium.Env]
@@ -61,14 +61,14 @@ def totals_of(part: Part) -> Totals:
     return Totals(int(finished), part.stop - 1, part.total_reward if finished else 0.0)
 
 
-class _Outbox(Publisher):
+class _ReportingPublisher(Publisher):
     """Tells which episodes have reached the folder.
 
     With `isolate`, the early parts of a long episode share no shard with other episodes, so that
     they can be removed if their worker dies.
     """
 
-    def __init__(self, job: Job, isolate: bool) -> None:
+    def __init__(self, job: CollectionSettings, isolate: bool) -> None:
         super().__init__(job.folder, threads=1, **job.publishing)
         self._isolate, self._seal = isolate, False
         self._ends: deque[tuple[int, Part]] = deque()
@@ -82,11 +82,11 @@ class _Outbox(Publisher):
         if part.last:
             self._ends.append((chunk.number, part))
 
-    def settle(self) -> None:
+    def wait_for_room(self) -> None:
         if self._seal:
             self.flush()
             self._seal = False
-        super().settle()
+        super().wait_for_room()
 
     def take_saved(self) -> list[Part]:
         """The last parts that were published since the call before."""
@@ -96,7 +96,7 @@ class _Outbox(Publisher):
         return saved
 
 
-class _Slot(Episode):
+class _Slot(PolicyEpisode):
     """One environment, and the episode that it is in."""
 
     def __init__(self, env: gymnasium.Env, buffer: EpisodeBuffer) -> None:
@@ -107,7 +107,9 @@ class _Slot(Episode):
 class Loop:
     """Steps `job.envs` environments in turn. They share one policy and one stream of shards."""
 
-    def __init__(self, job: Job, policy: Policy, version: int = 0, isolate: bool = False) -> None:
+    def __init__(
+        self, job: CollectionSettings, policy: Policy, version: int = 0, isolate: bool = False
+    ) -> None:
         self._job = job
         self._idle: list[_Slot] = []
         self._running: list[_Slot] = []
@@ -123,7 +125,7 @@ class Loop:
             self._spaces = envs[0].observation_space, envs[0].action_space
             layout = RowLayout(*self._spaces, **job.layout)
             self.set_policy(policy, version)
-            self._outbox = _Outbox(job, isolate)
+            self._outbox = _ReportingPublisher(job, isolate)
             cleanup.callback(self._outbox.close)
             for env in envs:
                 buffer = EpisodeBuffer(
@@ -201,7 +203,7 @@ class Loop:
         self._first_buffer.warn_of_unseen_keys()
 
 
-def _build(job: Job) -> gymnasium.Env:
+def _build(job: CollectionSettings) -> gymnasium.Env:
     if isinstance(job.env, str):
         return make(job.env, **job.env_options)
     env = job.env(**job.env_options)

@@ -6,12 +6,13 @@ import importlib
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from collector._types import Array
 from collector.errors import UsageError
 
 Policy = str | Callable[..., Any] | None
@@ -50,16 +51,16 @@ def _load(policy: str) -> Callable[..., Any]:
         found = None
     if not callable(found):
         raise UsageError(f"policy {policy!r}: {module_name!r} has no function or class {name!r}.")
-    return found
+    return cast(Callable[..., Any], found)
 
 
-class Episode:
+class PolicyEpisode:
     """What choosing actions needs to know of one running episode.
 
     Its random numbers follow from the episode's seed alone, and are not the environment's.
     """
 
-    def __init__(self, action_space: Space, annotate: Callable[[Mapping[str, Any]], None]) -> None:
+    def __init__(self, action_space: Space[Any], annotate: Callable[[Mapping[str, Any]], None]) -> None:
         self.space, self._annotate = copy.deepcopy(action_space), annotate
 
     def begin(self, seed: int, observation: Any) -> None:
@@ -87,8 +88,8 @@ class Actor:
     def __init__(
         self,
         policy: Policy,
-        observation_space: Space,
-        action_space: Space,
+        observation_space: Space[Any],
+        action_space: Space[Any],
         batched: bool,
         noise: float,
     ) -> None:
@@ -110,7 +111,7 @@ class Actor:
         policy = kind()
         if not callable(policy):
             raise UsageError(f"The policy {self.name} is a class that lacks __call__(observation).")
-        return policy
+        return cast(Callable[..., Any], policy)
 
     def _wanted_extras(self) -> list[str]:
         if self._function is None:
@@ -132,7 +133,7 @@ class Actor:
         except TypeError as error:
             raise UsageError(f"The policy {self.name} {how}, but: {error}.") from None
 
-    def act(self, episodes: Sequence[Episode]) -> list[Any]:
+    def act(self, episodes: Sequence[PolicyEpisode]) -> list[Any]:
         """One action for each episode, in exactly the dtype that will be stored."""
         if self._function is None:
             actions = [episode.space.sample() for episode in episodes]
@@ -146,7 +147,7 @@ class Actor:
             ]
         return actions
 
-    def _call_each(self, function: Callable[..., Any], episodes: Sequence[Episode]) -> Any:
+    def _call_each(self, function: Callable[..., Any], episodes: Sequence[PolicyEpisode]) -> Any:
         for episode in episodes:
             extras = {
                 name: getattr(episode, "space" if name == "action_space" else name)
@@ -154,7 +155,7 @@ class Actor:
             }
             yield function(episode.observation, **extras)
 
-    def _call_once(self, function: Callable[..., Any], episodes: Sequence[Episode]) -> Any:
+    def _call_once(self, function: Callable[..., Any], episodes: Sequence[PolicyEpisode]) -> Any:
         def annotate(**values: Any) -> None:
             for episode, own in zip(episodes, _unstack(values, count, "annotations"), strict=True):
                 episode.annotate(**own)
@@ -171,11 +172,11 @@ class Actor:
         return _unstack(function(batch, **extras), count, "actions", self._action_space)
 
 
-def _as_array(value: Any) -> np.ndarray:
+def _as_array(value: Any) -> Array:
     return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
 
 
-def _unstack(batch: Any, count: int, what: str, space: Space | None = None) -> list[Any]:
+def _unstack(batch: Any, count: int, what: str, space: Space[Any] | None = None) -> list[Any]:
     if isinstance(batch, Mapping):
         inner = space.spaces if isinstance(space, spaces.Dict) else {}
         columns = {key: _unstack(v, count, what, inner.get(key)) for key, v in batch.items()}
@@ -192,7 +193,7 @@ def _unstack(batch: Any, count: int, what: str, space: Space | None = None) -> l
     return list(rows)
 
 
-def _conform(space: Space, action: Any, name: str = "action") -> Any:
+def _conform(space: Space[Any], action: Any, name: str = "action") -> Any:
     """Round an action before it is sent, so that the stored one is the one that was taken."""
     if isinstance(space, spaces.Discrete) and isinstance(action, int | np.integer):
         if 0 <= int(action) - int(space.start) < space.n:
@@ -214,7 +215,7 @@ def _conform(space: Space, action: Any, name: str = "action") -> Any:
     )
 
 
-def _conform_numbers(space: Space, action: Any) -> Any:
+def _conform_numbers(space: Space[Any], action: Any) -> Any:
     try:
         given = _as_array(action)
     except ValueError:
@@ -240,14 +241,14 @@ def _describe(value: Any) -> str:
     return text if len(text) <= 120 else f"{text[:120]}..."
 
 
-def _is_continuous(space: Space) -> bool:
+def _is_continuous(space: Space[Any]) -> bool:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         inner = space.values() if isinstance(space, spaces.Dict) else space.spaces
         return all(map(_is_continuous, inner))
     return isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating)
 
 
-def _perturb(space: Space, action: Any, noise: float, rng: np.random.Generator) -> Any:
+def _perturb(space: Space[Any], action: Any, noise: float, rng: np.random.Generator) -> Any:
     if isinstance(space, spaces.Dict):
         return {key: _perturb(inner, action[key], noise, rng) for key, inner in space.items()}
     if isinstance(space, spaces.Tuple):

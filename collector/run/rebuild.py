@@ -8,11 +8,12 @@ import re
 import reprlib
 import shlex
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
 
+from collector._types import JsonObject
 from collector.envs import headless, plugins
 from collector.envs.factory import find_callable, make
 from collector.errors import CollectorError, SchemaError, UsageError
@@ -47,7 +48,7 @@ _STATEFUL = {"NormalizeObservation", "NormalizeReward", "_SingleNormalize", "_Ve
 _OWN_FUNCTION = "Write a function that builds it, and give it as --env MODULE:FUNCTION."
 
 
-class Builder:
+class EnvBuilder:
     """Builds environments as they were stored, or as the user describes them.
 
     Without `descriptor`, what cannot be trusted or rebuilt is a `UsageError`. If `descriptor` is
@@ -95,7 +96,7 @@ class Builder:
             return False
         return find_callable(str(self._descriptor)) is None
 
-    def _from_spec(self, name: str, spec: dict[str, Any]) -> gymnasium.Env:
+    def _from_spec(self, name: str, spec: JsonObject) -> gymnasium.Env:
         if ":" in name:
             stored = {
                 key: value for key, value in (spec.get("kwargs") or {}).items() if key != "env"
@@ -126,9 +127,7 @@ class Builder:
                 headless.choose_opengl()
         return gymnasium.make(known.id, **arguments)
 
-    def _arguments(
-        self, name: str, stored: dict[str, Any], defaults: Mapping[str, Any]
-    ) -> dict[str, Any]:
+    def _arguments(self, name: str, stored: JsonObject, defaults: Mapping[str, Any]) -> JsonObject:
         """Return the stored arguments that can name neither code nor a file."""
         settled = self._options.keys() | _VECTOR_ARGUMENTS
         for key in stored.get("omitted", []):
@@ -154,7 +153,7 @@ class Builder:
                 )
         return kept
 
-    def _wrap(self, env: gymnasium.Env, stored: dict[str, Any]) -> gymnasium.Env:
+    def _wrap(self, env: gymnasium.Env, stored: JsonObject) -> gymnasium.Env:
         name, arguments = stored["name"], stored.get("kwargs")
         own = str(stored.get("entry_point")).startswith("gymnasium.wrappers.")
         if name in _BYSTANDERS:
@@ -176,7 +175,7 @@ class Builder:
                     key: np.array(value, space.dtype) if isinstance(value, tuple) else value
                     for key, value in arguments.items()
                 }
-            return getattr(gymnasium.wrappers, name)(env, **arguments)
+            return cast(gymnasium.Env, getattr(gymnasium.wrappers, name)(env, **arguments))
         self._object(f"The environment had the wrapper {_shown(name)}, which {problem}.", advice)
         return env
 
@@ -186,7 +185,7 @@ class Builder:
         self.notes[f"{problem} The replay went on without it."] = None
 
 
-def _later_wrappers(recipe: dict[str, Any], spec: dict[str, Any]) -> list[dict[str, Any]]:
+def _later_wrappers(recipe: JsonObject, spec: JsonObject) -> list[JsonObject]:
     """The wrappers put on after `make`, innermost first. The spec ends with their arguments."""
     described = list(spec.get("wrappers", []))
     wrappers = []

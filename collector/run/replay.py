@@ -12,12 +12,12 @@ import gymnasium
 import numpy as np
 
 from collector._args import counted
-from collector._types import Arrays, Progress, StorageOptions
+from collector._types import Array, Arrays, Progress, StorageOptions
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index_view import StoredEpisode
 from collector.dataset.listing import Sources
 from collector.errors import CollectorError, UsageError
-from collector.run.rebuild import Builder, describe_failure
+from collector.run.rebuild import EnvBuilder, describe_failure
 from collector.schema import spaces
 from collector.schema.columns import HAS_OBSERVATION, Column, is_action, is_observation
 from collector.schema.environment import Environment
@@ -39,7 +39,7 @@ class Difference:
 
     def __str__(self) -> str:
         place = f"row {self.row}, column {self.column!r}"
-        return f"Episode {self.index} ({self.id}) differs first in {place}: {self.detail}"
+        return f"PolicyEpisode {self.index} ({self.id}) differs first in {place}: {self.detail}"
 
 
 @dataclass
@@ -138,7 +138,7 @@ def replay(
             groups.setdefault(episode.part.environment, {})[index] = episode
     total = sum(episode.rows - 1 for group in groups.values() for episode in group.values())
     player = _Player(data, _compared(data, columns), report, total, progress)
-    builder = Builder(None if callable(env) else env, env_options or {})
+    builder = EnvBuilder(None if callable(env) else env, env_options or {})
     failures = []
     for stored, group in groups.items():
         try:
@@ -199,7 +199,7 @@ class _Player:
         self._compared, self._report = compared, report
         self._done, self._total, self._progress = 0, total, progress
         present = view_of(data).index.columns.values()
-        self._read = [*compared, *(c for c in present if _steers(c.name))]
+        self._read = [*compared, *(c for c in present if _has_effect_on_env(c.name))]
         self._with_info = any(column.name.startswith("info/") for column in compared)
 
     def play(self, env: gymnasium.Env, index: int, episode: StoredEpisode) -> None:
@@ -265,11 +265,11 @@ class _Failure(Exception):
     """An episode cannot be replayed, through no fault of the environment."""
 
 
-def _steers(name: str) -> bool:
+def _has_effect_on_env(name: str) -> bool:
     return is_action(name) or name == HAS_OBSERVATION
 
 
-def _leaves(space: gymnasium.Space, name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _leaves(space: gymnasium.Space[Any], name: str, value: Any) -> Iterator[tuple[str, Any]]:
     members = spaces.children(space)
     if members is None:
         yield name, value
@@ -277,7 +277,7 @@ def _leaves(space: gymnasium.Space, name: str, value: Any) -> Iterator[tuple[str
         yield from _leaves(member, spaces.child_name(name, key), value[key])
 
 
-def _action(space: gymnasium.Space, name: str, stored: Arrays) -> Any:
+def _action(space: gymnasium.Space[Any], name: str, stored: Arrays) -> Any:
     if (members := spaces.children(space)) is not None:
         parts = {key: _action(one, spaces.child_name(name, key), stored) for key, one in members}
         return parts if isinstance(space, gymnasium.spaces.Dict) else tuple(parts.values())
@@ -288,7 +288,7 @@ def _action(space: gymnasium.Space, name: str, stored: Arrays) -> Any:
     return stored[name][()] if isinstance(space, gymnasium.spaces.Discrete) else stored[name].copy()
 
 
-def _compare(name: str, stored: np.ndarray, value: Any, tolerance: float) -> str | None:
+def _compare(name: str, stored: Array, value: Any, tolerance: float) -> str | None:
     """Say how a value differs from the stored one. NaN equals NaN."""
     try:
         found = as_array(name, value)

@@ -81,7 +81,7 @@ def always_optional(name: str) -> bool:
     return name.startswith("info/") or name == HAS_OBSERVATION
 
 
-def filler(column: Column, rows: int) -> np.ndarray:
+def filler(column: Column, rows: int) -> Array:
     """What an optional column reads as where it is absent: zeros, but `has_observation` is true."""
     make = np.ones if column.name == HAS_OBSERVATION else np.zeros
     return make((rows, *column.shape), column.dtype)
@@ -120,7 +120,7 @@ def storable_dtype(name: str, dtype: Any) -> np.dtype:
     return DTYPES[found.name]
 
 
-def column_of(name: str, array: np.ndarray, optional: bool = False) -> Column:
+def column_of(name: str, array: Array, optional: bool = False) -> Column:
     """Describe an array whose first axis is time."""
     dtype = storable_dtype(name, array.dtype)
     return Column(name, dtype, array.shape[1:], optional or always_optional(name))

@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium
 import orjson
 
+from collector._types import JsonObject
 from collector.errors import SchemaError
 from collector.schema import spaces
 from collector.schema.values import as_json
@@ -23,26 +24,26 @@ class Environment:
     json: bytes
 
     @property
-    def observation_space(self) -> gymnasium.Space | None:
+    def observation_space(self) -> gymnasium.Space[Any] | None:
         return self._space("observation_space")
 
     @property
-    def action_space(self) -> gymnasium.Space | None:
+    def action_space(self) -> gymnasium.Space[Any] | None:
         return self._space("action_space")
 
     @property
-    def spec(self) -> dict[str, Any] | None:
+    def spec(self) -> JsonObject | None:
         return self._object("spec")
 
     @property
-    def recipe(self) -> dict[str, Any] | None:
+    def recipe(self) -> JsonObject | None:
         return self._object("recipe")
 
-    def _object(self, key: str) -> dict[str, Any] | None:
+    def _object(self, key: str) -> JsonObject | None:
         value = orjson.loads(self.json).get(key)
         return value if isinstance(value, dict) else None
 
-    def _space(self, key: str) -> gymnasium.Space | None:
+    def _space(self, key: str) -> gymnasium.Space[Any] | None:
         described = self._object(key)
         try:
             return None if described is None else spaces.rebuild(described)
@@ -58,13 +59,13 @@ def environment_from_json(described: Mapping[str, Any]) -> Environment:
 
 
 def describe_environment(
-    observation_space: gymnasium.Space | None,
-    action_space: gymnasium.Space | None,
+    observation_space: gymnasium.Space[Any] | None,
+    action_space: gymnasium.Space[Any] | None,
     env: Any = None,
     exclude: Collection[str] = (),
 ) -> Environment | None:
     """Describe the spaces and, as far as it is JSON, how `env` was made."""
-    described: dict[str, Any] = {}
+    described: JsonObject = {}
     if (
         observation_space is not None
         and (root := spaces.root_name(observation_space)) not in exclude
@@ -79,7 +80,7 @@ def describe_environment(
     return environment_from_json(as_json("The environment", described)) if described else None
 
 
-def _describe_spec(spec: Any) -> dict[str, Any]:
+def _describe_spec(spec: Any) -> JsonObject:
     wrappers = [
         {"name": wrapper.name, "entry_point": wrapper.entry_point, **_arguments(wrapper.kwargs)}
         for wrapper in spec.additional_wrappers
@@ -93,7 +94,7 @@ def _describe_spec(spec: Any) -> dict[str, Any]:
     }
 
 
-def _describe_recipe(env: Any) -> dict[str, Any] | None:
+def _describe_recipe(env: Any) -> JsonObject | None:
     wrappers: list[str] = []
     while env is not None:
         own = getattr(env, "__dict__", {})
@@ -106,7 +107,7 @@ def _describe_recipe(env: Any) -> dict[str, Any] | None:
     return None
 
 
-def _arguments(kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+def _arguments(kwargs: Mapping[str, Any] | None) -> JsonObject:
     """Keep the arguments that are JSON, and list the names of the others."""
     if kwargs is None:
         return {"kwargs": None, "omitted": []}

@@ -27,7 +27,7 @@ BLOCK_FIELDS = ("offset", "size", "crc32", "rows", "decoded", "skip")
 _INVALID = (LookupError, TypeError, ValueError, OverflowError, AttributeError)
 
 
-class Layout(NamedTuple):
+class BlockTable(NamedTuple):
     """Where one column's blocks lie in the file, and how they are coded.
 
     `blocks` holds the six `BLOCK_FIELDS` of each block in turn. `width` is that of padded text.
@@ -39,14 +39,14 @@ class Layout(NamedTuple):
     width: int = 0
 
 
-class _StoredLayouts(Sequence[Layout]):
+class _StoredBlockTables(Sequence[BlockTable]):
     """Keeps them as JSON until one is needed, so that opening a shard is quick and takes little."""
 
     __slots__ = ("_count", "_items", "_where")
 
     def __init__(self, items: list[Json], where: str) -> None:
         # orjson's result keeps spare capacity until it is copied.
-        self._items: bytearray | list[Layout] = bytearray(orjson.dumps(items))
+        self._items: bytearray | list[BlockTable] = bytearray(orjson.dumps(items))
         self._count, self._where = len(items), where
 
     def __len__(self) -> int:
@@ -56,7 +56,9 @@ class _StoredLayouts(Sequence[Layout]):
         if isinstance(items := self._items, bytearray):
             try:
                 items = self._items = [
-                    Layout(own["codec"], own["encoding"], array("q", own["blocks"]), own["width"])
+                    BlockTable(
+                        own["codec"], own["encoding"], array("q", own["blocks"]), own["width"]
+                    )
                     for own in orjson.loads(items)
                 ]
             except _INVALID as error:
@@ -68,7 +70,7 @@ class Manifest(NamedTuple):
     """`layouts` runs parallel to `columns`; the shard's rows are those of `parts`, in order."""
 
     columns: tuple[Column, ...]
-    layouts: Sequence[Layout]
+    layouts: Sequence[BlockTable]
     parts: Sequence[Part]
     replaces: Sequence[str] = ()
 
@@ -130,7 +132,7 @@ def _invalid(where: str, cause: Exception) -> CorruptShardError:
 
 def _decode_version_1(document: JsonObject, where: str) -> Manifest:
     columns = _decode_columns(orjson.dumps(document["columns"]))
-    layouts = _StoredLayouts(document["layouts"], where)
+    layouts = _StoredBlockTables(document["layouts"], where)
     if len(layouts) != len(columns):
         raise ValueError(f"it has {len(columns)} columns and {len(layouts)} layouts")
     replaces = document["replaces"]

@@ -7,11 +7,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from collector._types import Arrays
+from collector._types import Array, Arrays, JsonObject
 from collector.schema.environment import Environment
 
 EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
@@ -20,6 +20,9 @@ MICROSECOND = timedelta(microseconds=1)
 MAX_CREATED = 2**53 - 1
 MAX_ID_LENGTH = 64
 ID_PATTERN = re.compile(rf"[A-Za-z0-9_-]{{1,{MAX_ID_LENGTH}}}")
+
+#: `(terminated, truncated)`; None where the source does not say.
+Ending = tuple[bool | None, bool | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +41,7 @@ class EpisodeRecord:
     seed: int | None
     created: datetime
     group: str | None
-    metadata: dict[str, Any]
+    metadata: JsonObject
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -61,7 +64,7 @@ class Part(NamedTuple):
     truncated: bool | None
     seed: int | None
     group: str | None
-    metadata: dict[str, Any]
+    metadata: JsonObject
     environment: Environment | None
 
     @property
@@ -96,6 +99,11 @@ def new_id() -> str:
     return os.urandom(16).hex()
 
 
+def new_ids(count: int) -> list[str]:
+    """As `new_id`, with one system call for all."""
+    return os.urandom(16 * count).hex(" ", 16).split()
+
+
 _latest = 0
 
 
@@ -107,7 +115,7 @@ def now(count: int = 1) -> int:
     return first
 
 
-def sum_rewards(rewards: np.ndarray) -> float:
+def sum_rewards(rewards: Array) -> float:
     """Sum in float64, over every component of a vector reward."""
     if rewards.size <= 128:
         return sum(rewards.ravel().tolist(), 0.0)

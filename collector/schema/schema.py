@@ -6,6 +6,7 @@ from typing import Any
 
 import gymnasium
 
+from collector._types import JsonObject
 from collector.schema.columns import Column
 from collector.schema.environment import Environment
 
@@ -25,15 +26,15 @@ class Schema(Mapping[str, Column]):
         return MappingProxyType(self._columns)
 
     @property
-    def observation_space(self) -> gymnasium.Space | None:
+    def observation_space(self) -> gymnasium.Space[Any] | None:
         return self._environment.observation_space
 
     @property
-    def action_space(self) -> gymnasium.Space | None:
+    def action_space(self) -> gymnasium.Space[Any] | None:
         return self._environment.action_space
 
     @property
-    def env_spec(self) -> dict[str, Any] | None:
+    def env_spec(self) -> JsonObject | None:
         """The environment's Gymnasium spec, as far as it is JSON."""
         return self._environment.spec
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from collector._types import Array
 from collector.errors import SchemaError
 from collector.schema.columns import DTYPES, TEXT, Column, storable_dtype
 from collector.schema.values import spell
@@ -13,7 +14,7 @@ from collector.schema.values import spell
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text)
 
 
-def children(space: spaces.Space) -> list[tuple[Any, spaces.Space]] | None:
+def children(space: spaces.Space[Any]) -> list[tuple[Any, spaces.Space[Any]]] | None:
     """The members of a Dict or Tuple space by key; None for any other space."""
     if isinstance(space, spaces.Dict):
         return list(space.spaces.items())
@@ -22,7 +23,7 @@ def children(space: spaces.Space) -> list[tuple[Any, spaces.Space]] | None:
     return None
 
 
-def root_name(observation_space: spaces.Space) -> str:
+def root_name(observation_space: spaces.Space[Any]) -> str:
     """The column prefix of an observation: none for a dict, whose keys name its columns."""
     return "" if isinstance(observation_space, spaces.Dict) else "observ"
 
@@ -31,7 +32,9 @@ def child_name(parent: str, key: Any) -> str:
     return f"{parent}/{key}" if parent else str(key)
 
 
-def leaf_columns(space: spaces.Space, name: str, exclude: Collection[str] = ()) -> Iterator[Column]:
+def leaf_columns(
+    space: spaces.Space[Any], name: str, exclude: Collection[str] = ()
+) -> Iterator[Column]:
     """Yield a column for each leaf of `space`. A leaf of varying shape is refused by name."""
     if name in exclude:
         return
@@ -49,7 +52,7 @@ def leaf_columns(space: spaces.Space, name: str, exclude: Collection[str] = ()) 
         )
 
 
-def describe(space: spaces.Space, name: str = "", exclude: Collection[str] = ()) -> Any:
+def describe(space: spaces.Space[Any], name: str = "", exclude: Collection[str] = ()) -> Any:
     """Return `space` as JSON, less the members named in `exclude`."""
     if (members := children(space)) is not None:
         kept = [
@@ -80,7 +83,7 @@ def describe(space: spaces.Space, name: str = "", exclude: Collection[str] = ())
     return {"type": "MultiBinary", **common}
 
 
-def rebuild(described: Any) -> spaces.Space:
+def rebuild(described: Any) -> spaces.Space[Any]:
     """The inverse of `describe`."""
     kind = described["type"]
     if kind == "Dict":
@@ -120,7 +123,7 @@ def _pack(values: Any) -> Any:
     return [spell(value) for value in flat.tolist()]
 
 
-def _unpack(packed: Any, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+def _unpack(packed: Any, dtype: np.dtype, shape: tuple[int, ...]) -> Array:
     parse = float if dtype.kind == "f" else int
     if isinstance(packed, list):
         return np.array([parse(value) for value in packed], dtype).reshape(shape)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import orjson
 
+from collector._types import Array, JsonObject
 from collector.errors import SchemaError, UsageError
 from collector.schema.columns import storable_dtype
 
@@ -15,7 +16,7 @@ MAX_METADATA_BYTES = 2**20
 MAX_JSON_DEPTH = 32
 
 
-def as_array(name: str, value: Any) -> np.ndarray:
+def as_array(name: str, value: Any) -> Array:
     """Return `value` as an array of a storable dtype. It may share the value's memory."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
@@ -34,7 +35,7 @@ def as_array(name: str, value: Any) -> np.ndarray:
     return array.astype(dtype, copy=False)
 
 
-def _check_integers_survived(name: str, value: Any, array: np.ndarray) -> None:
+def _check_integers_survived(name: str, value: Any, array: Array) -> None:
     """numpy turns a list of large integers and floats into floats without a word."""
     large = np.abs(array.astype(np.float64)) >= 2.0**53
     if large.any():
@@ -46,7 +47,7 @@ def _check_integers_survived(name: str, value: Any, array: np.ndarray) -> None:
                 )
 
 
-def _as_text(name: str, value: Any, array: np.ndarray) -> np.ndarray:
+def _as_text(name: str, value: Any, array: Array) -> Array:
     items = np.asarray(value, object).ravel().tolist()
     for item in items:
         if not isinstance(item, str):
@@ -70,28 +71,28 @@ def _encodable(text: str) -> bool:
     return True
 
 
-def lossless(array: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
+def lossless(array: Array, dtype: np.dtype) -> Array | None:
     """Return `array` as `dtype` if every value survives, else None."""
     if array.dtype == dtype or array.dtype.kind == dtype.kind == "U":
         return array
     if "U" in (array.dtype.kind, dtype.kind):
         return None
     with np.errstate(all="ignore"):
-        cast = array.astype(dtype)
+        converted = array.astype(dtype)
         # The way back catches rounding; the direct comparison catches wrapping around.
-        same = (cast.astype(array.dtype) == array) & (cast == array)
-        return cast if (same | ((cast != cast) & (array != array))).all() else None
+        same = (converted.astype(array.dtype) == array) & (converted == array)
+        return converted if (same | ((converted != converted) & (array != array))).all() else None
 
 
-def fit(name: str, array: np.ndarray, dtype: np.dtype, *, rounding: bool = False) -> np.ndarray:
+def fit(name: str, array: Array, dtype: np.dtype, *, rounding: bool = False) -> Array:
     """Return `array` as `dtype`. `rounding` lets a float dtype round, but never overflow."""
     if rounding and dtype.kind == "f" and array.dtype.kind != "U" and array.dtype != dtype:
         with np.errstate(all="ignore"):
             rounded = array.astype(dtype)
-        cast = rounded if (np.isinf(rounded) == np.isinf(array)).all() else None
+        converted = rounded if (np.isinf(rounded) == np.isinf(array)).all() else None
     else:
-        cast = lossless(array, dtype)
-    if cast is None:
+        converted = lossless(array, dtype)
+    if converted is None:
         wanted = "text" if dtype.kind == "U" else dtype.name
         found = "text" if array.dtype.kind == "U" else array.dtype.name
         advice = f"Give it as {wanted}"
@@ -102,7 +103,7 @@ def fit(name: str, array: np.ndarray, dtype: np.dtype, *, rounding: bool = False
             f"Column {name!r} holds {wanted}, and the {found} value {shown} does not fit in it "
             f"without loss. {advice}."
         )
-    return cast
+    return converted
 
 
 def chosen_dtypes(dtypes: Mapping[str, Any] | None) -> dict[str, np.dtype]:
@@ -147,11 +148,11 @@ def as_json(where: str, value: Any, depth: int = 0) -> Any:
     )
 
 
-def as_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+def as_metadata(metadata: Mapping[str, Any] | None) -> JsonObject:
     """Return a checked copy of an episode's metadata."""
     if not isinstance(metadata, Mapping | None):
         raise SchemaError(f"metadata must be a dict, got {reprlib.repr(metadata)}.")
-    copy: dict[str, Any] = as_json("metadata", metadata) if metadata else {}
+    copy: JsonObject = as_json("metadata", metadata) if metadata else {}
     if copy and len(orjson.dumps(copy)) > MAX_METADATA_BYTES:
         raise SchemaError("An episode's metadata may take 1 MiB. Store larger data as a column.")
     return copy

@@ -7,6 +7,7 @@ from datetime import datetime
 
 import numpy as np
 
+from collector._types import Array
 from collector.errors import SchemaError
 from collector.schema.columns import FLAG_COLUMNS, FLAGS, Column, check_columns, is_action
 from collector.schema.records import MAX_CREATED, Part, sum_rewards, to_microseconds
@@ -15,7 +16,7 @@ _UUID = re.compile(r"(?<![0-9a-f])[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}(
 _TIME = re.compile(r"\d{8}T\d{6}")
 _NUMBER = re.compile(r"\d+")
 
-ReadColumn = Callable[[str], np.ndarray]
+ReadColumn = Callable[[str], Array]
 
 
 def upgrade(

@@ -8,7 +8,7 @@ import numpy as np
 from collector._types import Array
 from collector.errors import CorruptShardError
 from collector.schema.columns import Column
-from collector.schema.manifest import BLOCK_FIELDS, Layout
+from collector.schema.manifest import BLOCK_FIELDS, BlockTable
 from collector.storage import codecs, encodings
 from collector.storage.cache import BlockCache
 from collector.storage.column_reader import ColumnReader, Wanted, copy_wanted, wanted_range
@@ -33,7 +33,7 @@ class BlockReader(ColumnReader):
     """Building it checks the column's block table, and reads nothing."""
 
     def __init__(
-        self, folder: Folder, name: str, size: int, rows: int, column: Column, layout: Layout
+        self, folder: Folder, name: str, size: int, rows: int, column: Column, layout: BlockTable
     ) -> None:
         self.file, self.layout, self._where = (folder, name), layout, folder.where(name)
         super().__init__(column, [0, *accumulate(layout.blocks[_ROWS::_FIELDS])])

@@ -34,12 +34,12 @@ class _Contexts(threading.local):
 _zstd = _Contexts()
 
 
-def as_bytes(array: np.ndarray) -> np.ndarray:
+def as_bytes(array: Array) -> Array:
     """A flat uint8 view of an array, or of a contiguous copy of it."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def compress(codec: str, data: np.ndarray) -> Buffer:
+def compress(codec: str, data: Array) -> Buffer:
     """Compress to a finished "zlib" or "zstd" stream."""
     if codec == "zstd":
         # The result keeps the capacity of the worst case until it is copied.
@@ -47,7 +47,7 @@ def compress(codec: str, data: np.ndarray) -> Buffer:
     return deflate.zlib_compress(data.data, DEFLATE_LEVEL)
 
 
-def decode(codec: str, data: Buffer, size: int) -> np.ndarray:
+def decode(codec: str, data: Buffer, size: int) -> Array:
     """Return the `size` bytes that a block holds."""
     if codec == "zlib":
         decoded = deflate.zlib_decompress(data, size)
@@ -61,7 +61,7 @@ def decode(codec: str, data: Buffer, size: int) -> np.ndarray:
     return np.frombuffer(decoded, np.uint8)
 
 
-def decode_into(codec: str, data: Buffer, size: int, skip: int, out: np.ndarray) -> None:
+def decode_into(codec: str, data: Buffer, size: int, skip: int, out: Array) -> None:
     """Fill the uint8 array `out` from a block of `size` bytes, after its first `skip`."""
     if codec == "zstd":
         reader = _zstd.decompressor.stream_reader(data)

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from collector._types import Array
 from collector.schema.columns import Column
 
 _TEXT = {"utf8", "utf32", "strings"}
@@ -26,7 +27,7 @@ def least_bytes(encoding: str, column: Column, width: int, rows: int) -> int:
     return count * sizes.get(encoding, 4)
 
 
-def to_rows(encoding: str, column: Column, width: int, rows: int, data: np.ndarray) -> np.ndarray:
+def to_rows(encoding: str, column: Column, width: int, rows: int, data: Array) -> Array:
     """Read `rows` rows from the start of a uint8 array. Raises ValueError if it holds none."""
     count = rows * math.prod(column.shape)
     fixed = data[: least_bytes(encoding, column, width, rows)]
@@ -46,7 +47,7 @@ def to_rows(encoding: str, column: Column, width: int, rows: int, data: np.ndarr
     return values.reshape(rows, *column.shape)
 
 
-def _strings(data: bytes, count: int) -> np.ndarray:
+def _strings(data: bytes, count: int) -> Array:
     """A `U` array, or objects where a few long strings would make that far larger than the data."""
     values = np.empty(count, object)
     stop = 0

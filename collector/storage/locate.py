@@ -1,10 +1,9 @@
 """From what the user typed to a Folder."""
 
-import atexit
 import os
 import re
-from collections.abc import Callable
 
+from collector._redaction import split_url
 from collector._types import PathOrUrl, StorageOptions
 from collector.errors import UsageError
 from collector.storage.folder import Folder
@@ -13,15 +12,6 @@ from collector.storage.local import LocalFolder
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::.*://)")
 #: What pathlib makes of a URL. Taking it for a local folder would put episodes in the wrong place.
 _FLATTENED_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|https?|hf|memory):[/\\](?![/\\])")
-
-#: Closes connections. Registered before any writer's flush at exit, so that it runs after them.
-at_exit: list[Callable[[], None]] = []
-
-
-@atexit.register
-def _close_connections() -> None:
-    for close in at_exit:
-        close()
 
 
 def locate(location: PathOrUrl | Folder, storage_options: StorageOptions = None) -> Folder:
@@ -33,7 +23,7 @@ def locate(location: PathOrUrl | Folder, storage_options: StorageOptions = None)
         return LocalFolder(path)
     if path.startswith("file://"):
         return LocalFolder(path.removeprefix("file://"))
-    from collector.storage.remote import RemoteFolder
+    from collector.storage.remote import RemoteFolder  # Importing fsspec is slow.
 
     return RemoteFolder(path, storage_options)
 
@@ -44,8 +34,6 @@ def locate_file(location: PathOrUrl, storage_options: StorageOptions = None) -> 
     if not _URL.match(path):
         parent, name = os.path.split(os.path.abspath(os.path.expanduser(path)))
         return LocalFolder(parent), name
-    from collector.storage.redaction import split_url
-
     shown, _, query = split_url(path)
     # In a chain such as zip://a/b.npz::s3://c/d.zip, the first link with a path names the file.
     found = re.match(r"(.*?://)(.*?)(::\w+(::|://).*)?$", path.removesuffix(query), re.DOTALL)

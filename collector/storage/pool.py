@@ -4,7 +4,6 @@
 uses only plain locks and a `SimpleQueue`, whose operations an interrupt cannot split.
 """
 
-import atexit
 import contextlib
 import queue
 import threading
@@ -14,7 +13,7 @@ from concurrent.futures import CancelledError
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
-from collector import _args, _fork
+from collector import _args, _exit, _fork
 from collector._threads import start_thread
 
 Item = TypeVar("Item")
@@ -94,13 +93,15 @@ _running: "weakref.WeakSet[_Threads]" = weakref.WeakSet()
 _exiting = False
 
 
-@atexit.register
 def _stop_all() -> None:
     """A thread that is still inside a library when the interpreter ends can crash the process."""
     global _exiting
     _exiting = True
     for threads in list(_running):
         threads.stop(wait=True)
+
+
+_exit.register(_exit.Stage.RELEASE, _stop_all)
 
 
 class Pool:

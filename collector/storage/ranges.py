@@ -1,16 +1,14 @@
-"""Range requests for signed URLs, over plain connections that stay open.
+"""Range requests for signed URLs, over `http.client` connections that stay open.
 
 An S3 client spends several times the CPU on a request that decoding its window takes, all of it on
 one thread. So the client only signs, once for many reads of a shard, and this module fetches.
 """
 
 import functools
-import http.client
-import re
-import socket
 import ssl
 import weakref
 from collections.abc import Mapping
+from http.client import HTTPConnection, HTTPSConnection, IncompleteRead
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -18,13 +16,6 @@ from collector.storage.remote_file import Piece
 from collector.storage.retries import TransientError
 
 _MOST_IDLE = 256
-_MOST_HEAD_BYTES = 2**16
-_STATUS = re.compile(rb"HTTP/1\.[01] (\d{3})")
-_HEADER = re.compile(
-    r"\n(content-length|content-range|etag|connection|transfer-encoding):[ \t]*([^\r]*)"
-)
-#: The status given to a reply that does not state its length. Such a server is left to s3fs.
-_UNREAD = 0
 
 
 class Target(NamedTuple):
@@ -70,44 +61,6 @@ def to_piece(reply: Reply, offset: int | None, size: int) -> Piece:
     return Piece(data, start, total, tag and f"{total}:{tag.lower()}")
 
 
-class _Link:
-    """One connection. http.client would spend more on a reply's headers than on its body."""
-
-    def __init__(self, connected: socket.socket) -> None:
-        self._socket, self._incoming = connected, connected.makefile("rb")
-        self.reusable = False
-
-    def exchange(self, request: bytes) -> Reply:
-        self.reusable = False
-        self._socket.sendall(request)
-        head = self._read_head()
-        if not (found := _STATUS.match(head)):
-            raise TransientError("the reply was not HTTP")
-        status, headers = int(found[1]), dict(_HEADER.findall(head.decode("latin-1").lower()))
-        length = headers.get("content-length", "").strip()
-        if "transfer-encoding" in headers or not length.isdecimal() or status < 200:
-            return Reply(status if status >= 400 else _UNREAD, headers, b"")
-        body = self._incoming.read(int(length))
-        if len(body) < int(length):
-            raise TransientError("the connection was cut in mid-reply", answered=True)
-        self.reusable = head.startswith(b"HTTP/1.1") and headers.get("connection") != "close"
-        return Reply(status, headers, body)
-
-    def _read_head(self) -> bytes:
-        head = b""
-        while not head.endswith(b"\r\n\r\n"):
-            more = self._incoming.peek()
-            if not more or len(head) > _MOST_HEAD_BYTES:
-                raise ConnectionError("the connection was closed without a reply")
-            end = (head + more).find(b"\r\n\r\n")
-            head += self._incoming.read(len(more) if end < 0 else end + 4 - len(head))
-        return head
-
-    def close(self) -> None:
-        self._incoming.close()
-        self._socket.close()
-
-
 class Connections:
     """Lends each request an idle connection or a new one, so any number can be in flight."""
 
@@ -116,7 +69,7 @@ class Connections:
     ) -> None:
         self._certificates = certificates
         self._connect_timeout, self._read_timeout = connect_timeout, read_timeout
-        self._idle: dict[tuple[str, str], list[_Link]] = {}
+        self._idle: dict[tuple[str, str], list[HTTPConnection]] = {}
         weakref.finalize(self, _close_all, self._idle).atexit = False
 
     def close(self) -> None:
@@ -124,26 +77,23 @@ class Connections:
 
     def get(self, target: Target, byte_range: str) -> Reply:
         idle = self._idle.setdefault(target[:2], [])
-        request = (
-            f"GET {target.path} HTTP/1.1\r\nHost: {target.host}\r\nRange: {byte_range}\r\n\r\n"
-        )
         try:
             used = idle.pop()
         except IndexError:
             pass
         else:
             try:
-                return self._exchange(used, request.encode(), idle)
+                return _exchange(used, target.path, byte_range, idle)
             except (ConnectionError, ssl.SSLEOFError):
-                pass  # Servers close connections that lie idle.
-        return self._exchange(self._connect(target), request.encode(), idle)
+                pass  # Servers close idle connections.
+        return _exchange(self._connect(target), target.path, byte_range, idle)
 
-    def _connect(self, target: Target) -> _Link:
+    def _connect(self, target: Target) -> HTTPConnection:
         host, timeout = target.host, self._connect_timeout
         connection = (
-            http.client.HTTPSConnection(host, timeout=timeout, context=_tls(self._certificates))
+            HTTPSConnection(host, timeout=timeout, context=_tls(self._certificates))
             if target.scheme == "https"
-            else http.client.HTTPConnection(host, timeout=timeout)
+            else HTTPConnection(host, timeout=timeout)
         )
         try:
             connection.connect()
@@ -151,16 +101,28 @@ class Connections:
             connection.close()
             raise
         connection.sock.settimeout(self._read_timeout)
-        return _Link(connection.sock)
+        return connection
 
-    def _exchange(self, link: _Link, request: bytes, idle: list[_Link]) -> Reply:
-        try:
-            return link.exchange(request)
-        finally:
-            if link.reusable and len(idle) < _MOST_IDLE:
-                idle.append(link)
-            else:
-                link.close()
+
+def _exchange(
+    connection: HTTPConnection, path: str, byte_range: str, idle: list[HTTPConnection]
+) -> Reply:
+    """Send one request, and add the connection to `idle` if it can take another."""
+    reusable = False
+    try:
+        connection.request("GET", path, headers={"Range": byte_range})
+        with connection.getresponse() as response:
+            headers = {name.lower(): value for name, value in response.getheaders()}
+            reply = Reply(response.status, headers, response.read())
+        reusable = not response.will_close
+        return reply
+    except IncompleteRead:
+        raise TransientError("the connection was cut in mid-reply", answered=True) from None
+    finally:
+        if reusable and len(idle) < _MOST_IDLE:
+            idle.append(connection)
+        else:
+            connection.close()
 
 
 @functools.cache
@@ -168,7 +130,7 @@ def _tls(certificates: str | None) -> ssl.SSLContext:
     return ssl.create_default_context(cafile=certificates)
 
 
-def _close_all(idle: dict[tuple[str, str], list[_Link]]) -> None:
-    for links in idle.values():
-        while links:
-            links.pop().close()
+def _close_all(idle: dict[tuple[str, str], list[HTTPConnection]]) -> None:
+    for connections in idle.values():
+        while connections:
+            connections.pop().close()

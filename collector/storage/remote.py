@@ -14,6 +14,7 @@ from urllib.parse import parse_qsl, unquote
 import fsspec
 
 from collector import _args, _fork
+from collector import _redaction as redaction
 from collector._optional import require
 from collector._types import StorageOptions
 from collector.errors import (
@@ -23,7 +24,6 @@ from collector.errors import (
     StorageError,
     UsageError,
 )
-from collector.storage import redaction
 from collector.storage.disk_cache import PAGE_BYTES, SET_BYTES, DiskCache
 from collector.storage.folder import Buffer, Folder
 from collector.storage.remote_file import Piece, Pieces, RemoteFile, garbage_guard, opening

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from collector import _fork
+from collector._redaction import describe
 from collector.errors import CollectorWarning
-from collector.storage.redaction import describe
 
 Result = TypeVar("Result")
 
@@ -20,7 +20,7 @@ LONGEST_PAUSE = 5.0
 REPORT_AFTER = 2.0
 REPORT_EVERY = 30.0
 _LEAST_ATTEMPTS = 3
-_jitter = random.SystemRandom().uniform  # Forked workers must not knock in step.
+_jitter = random.SystemRandom().uniform  # Forked workers must not retry at the same moment.
 
 
 class TransientError(Exception):

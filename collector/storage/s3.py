@@ -11,14 +11,15 @@ import time
 import urllib.request
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import fsspec
 import fsspec.asyn
 
+from collector import _exit
+from collector import _redaction as redaction
 from collector._optional import require
 from collector.errors import StorageError
-from collector.storage import locate, redaction
 from collector.storage.folder import Buffer
 from collector.storage.ranges import Connections, Reply, Target, range_header, to_piece
 from collector.storage.remote_file import Piece
@@ -82,7 +83,7 @@ class _Client:
         self.signed: dict[str, tuple[Target, float]] = {}
         #: From when on signed URLs are used.
         self.direct_from = 0.0 if _is_plain(options) else math.inf
-        locate.at_exit.append(self._close)
+        _exit.register(_exit.Stage.RELEASE, self._close)
         self._pid = os.getpid()
 
     def _close(self) -> None:
@@ -159,7 +160,7 @@ class S3Store(Store):
     def _get(self, path: str, byte_range: str, size: int) -> Reply:
         client, now = self._client, time.time()
         if now < client.direct_from:
-            return self._wait(self._get_through_s3fs(path, byte_range), size)
+            return cast(Reply, self._wait(self._get_through_s3fs(path, byte_range), size))
         target, until = client.signed.get(path) or (None, 0.0)
         if target is None or now > until:
             if len(client.signed) >= _MOST_SIGNED:
@@ -184,7 +185,7 @@ class S3Store(Store):
         reply = self._wait(self._get_through_s3fs(path, byte_range), size)
         if now > until:  # Even a fresh signature was refused.
             client.direct_from = now + _SIGNED_SECONDS
-        return reply
+        return cast(Reply, reply)
 
     async def _sign(self, path: str) -> Any:
         bucket, key, _ = self._fs.split_path(path)

@@ -10,9 +10,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from collector._redaction import describe
 from collector.storage.folder import Buffer
 from collector.storage.local import TEMPORARY_SUFFIX
-from collector.storage.redaction import describe
 from collector.storage.remote_file import Piece
 from collector.storage.retries import TransientError
 

@@ -1,11 +1,11 @@
 """What every transform needs to know about a batch: its columns, padding and episode borders."""
 
 from collections.abc import Iterable, Mapping
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from collector._types import Array
 from collector.errors import SchemaError, UsageError
 
 Batch = Mapping[str, Any]
@@ -23,19 +23,12 @@ def as_names(columns: Columns, argument: str) -> tuple[str, ...]:
     return tuple(map(str, names))
 
 
-def as_count(value: Any, argument: str) -> int:
-    """Return `value` if it is a whole number of at least 1."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise UsageError(f"{argument} must be a whole number of at least 1, got {value!r}.")
-    return int(value)
-
-
 def is_under(key: str, name: str) -> bool:
     """Say whether `key` is the column `name` or is nested in it."""
     return key == name or key.startswith(name + "/")
 
 
-def select(owner: object, batch: Batch, names: Iterable[str]) -> dict[str, np.ndarray]:
+def select(owner: object, batch: Batch, names: Iterable[str]) -> dict[str, Array]:
     """Return the named columns and those nested under them. Every name must match."""
     found = {}
     for name in names:
@@ -49,7 +42,7 @@ def select(owner: object, batch: Batch, names: Iterable[str]) -> dict[str, np.nd
     return found
 
 
-def select_present(owner: object, batch: Batch, names: Iterable[str]) -> dict[str, np.ndarray]:
+def select_present(owner: object, batch: Batch, names: Iterable[str]) -> dict[str, Array]:
     """Like `select`, but one match is enough: a model may predict only some of the columns."""
     present = [name for name in names if any(is_under(key, name) for key in batch)]
     return select(owner, batch, present or names)
@@ -64,7 +57,7 @@ def require_windows(owner: object, batch: Batch) -> None:
         )
 
 
-def flag(owner: object, batch: Batch, name: str) -> np.ndarray:
+def flag(owner: object, batch: Batch, name: str) -> Array:
     """Return a [batch, length] flag that the transform cannot do without."""
     require_windows(owner, batch)
     values = select(owner, batch, [name])[name]
@@ -76,12 +69,12 @@ def flag(owner: object, batch: Batch, name: str) -> np.ndarray:
     return values.astype(bool, copy=False)
 
 
-def optional_flag(batch: Batch, name: str, shape: tuple[int, ...]) -> np.ndarray:
+def optional_flag(batch: Batch, name: str, shape: tuple[int, ...]) -> Array:
     """Return `mask` or `has_observation`, which are all true where a batch lacks them."""
     return np.asarray(batch[name], bool) if name in batch else np.ones(shape, bool)
 
 
-def links(owner: object, batch: Batch) -> np.ndarray:
+def links(owner: object, batch: Batch) -> Array:
     """Return [batch, length] flags: true where the next row is the same episode's next row."""
     is_first = flag(owner, batch, "is_first")
     real = optional_flag(batch, "mask", is_first.shape)
@@ -97,7 +90,7 @@ def is_per_row(value: Any, shape: tuple[int, ...]) -> bool:
 
 def select_rows(
     owner: object, batch: Batch, names: Iterable[str], shape: tuple[int, ...]
-) -> dict[str, np.ndarray]:
+) -> dict[str, Array]:
     """Like `select`, for columns that must start with the batch's [batch, length]."""
     found = select(owner, batch, names)
     for name, values in found.items():
@@ -116,19 +109,19 @@ def cut(batch: Batch, shape: tuple[int, ...], rows: slice) -> dict[str, Any]:
     }
 
 
-def clear(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def clear(values: Array, rows: Array) -> Array:
     """Zero the flagged rows in place (text becomes empty), and return `values`."""
     if rows.any():
         values[rows] = np.zeros((), values.dtype)
     return values
 
 
-def clear_padding(values: np.ndarray, batch: Batch) -> np.ndarray:
+def clear_padding(values: Array, batch: Batch) -> Array:
     """Zero the rows that the batch's `mask`, if it has one, marks as padding."""
     return clear(values, ~np.asarray(batch["mask"], bool)) if "mask" in batch else values
 
 
-def resets(batch: Batch) -> np.ndarray:
+def resets(batch: Batch) -> Array:
     """Return the rows that are an episode's row 0.
 
     A stream also sets `is_first` where it begins in mid-episode. Only `step` tells the two apart.
@@ -137,7 +130,7 @@ def resets(batch: Batch) -> np.ndarray:
     return is_first & (np.asarray(batch["step"]) == 0) if "step" in batch else is_first
 
 
-def filler_rows(batch: Batch, name: str) -> np.ndarray | None:
+def filler_rows(batch: Batch, name: str) -> Array | None:
     """Return the rows in which an action or reward column holds filler; None for other columns."""
     if is_under(name, "action") and "has_action" in batch:
         return ~np.asarray(batch["has_action"], bool)

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from collector import _args
+from collector._types import Array
 from collector.errors import SchemaError, UsageError
 from collector.transforms import _batch
 from collector.transforms._batch import Batch, Columns
@@ -21,7 +23,7 @@ class PreprocessImages:
 
     def __init__(self, columns: Columns = "image", *, bits: int = 5, noise: bool = True) -> None:
         self.columns = _batch.as_names(columns, "columns")
-        self.bits = _batch.as_count(bits, "bits")
+        self.bits = _args.whole_number("bits", bits)
         self.noise = noise
         if self.bits > 8:
             raise UsageError(f"bits must be between 1 and 8, got {bits}.")
@@ -59,7 +61,7 @@ class PreprocessImages:
             result[name] = _batch.clear_padding(pixels, batch)
         return result
 
-    def _dequantize(self, pixels: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+    def _dequantize(self, pixels: Array, rng: np.random.Generator | None) -> Array:
         # Each value is built as a 16-bit fraction: the pixel's top bits, then random ones. That
         # is exact in float32, so no rounding carries a value into the next bin, and one draw of
         # 64 bits serves four values.

@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from collector import _args
+from collector._types import Array
 from collector.errors import SchemaError, UsageError
 from collector.transforms import _batch
 from collector.transforms._batch import Batch, Columns
@@ -58,7 +60,7 @@ class FrameStack:
         if fill not in ("first", "zeros"):
             raise UsageError(f"fill must be 'first' or 'zeros', got {fill!r}.")
         self.columns = _batch.as_names(columns, "columns")
-        self.frames = _batch.as_count(frames, "frames")
+        self.frames = _args.whole_number("frames", frames)
         self.fill = fill
         self.trim = trim
 
@@ -119,7 +121,7 @@ class Transitions:
             raise UsageError(f"discount must be between 0 and 1, got {discount!r}.")
         self.observations = _batch.as_names(observations, "observations")
         self.actions = _batch.as_names(actions, "actions")
-        self.n = _batch.as_count(n, "n")
+        self.n = _args.whole_number("n", n)
         self.discount = float(discount)
         self.flatten = flatten
         self._single = isinstance(observations, str)
@@ -168,7 +170,7 @@ class Transitions:
             made["mask"] = ~left_out
         return {**made, **extras}
 
-    def _steps(self, batch: Batch, is_terminal: np.ndarray) -> np.ndarray:
+    def _steps(self, batch: Batch, is_terminal: Array) -> Array:
         """Return how many steps the transition from each row spans; 0 where there is none."""
         observed = _batch.optional_flag(batch, "has_observation", is_terminal.shape)
         linked = _batch.links(self, batch) & observed & np.roll(observed | is_terminal, -1, axis=1)
@@ -180,9 +182,7 @@ class Transitions:
         goes_on = (end == length - 1) & ~_batch.flag(self, batch, "is_last")[:, -1:]
         return np.where(goes_on & (steps < self.n), 0, steps)
 
-    def _returns(
-        self, rewards: np.ndarray, window: np.ndarray, row: np.ndarray, steps: np.ndarray
-    ) -> np.ndarray:
+    def _returns(self, rewards: Array, window: Array, row: Array, steps: Array) -> Array:
         total = np.zeros(steps.shape + rewards.shape[2:], np.float64)
         for step in range(self.n):
             within = step < steps

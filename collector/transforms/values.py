@@ -6,6 +6,8 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium import spaces
 
+from collector import _args
+from collector._types import Array
 from collector.errors import SchemaError, UsageError
 from collector.transforms import _batch
 from collector.transforms._batch import Batch, Columns
@@ -20,9 +22,11 @@ class OneHotActions:
     parts are encoded and the others left alone.
     """
 
-    def __init__(self, space: int | spaces.Space, *, column: str = "action") -> None:
+    def __init__(self, space: int | spaces.Space[Any], *, column: str = "action") -> None:
         if not isinstance(space, spaces.Space):
-            space = spaces.Discrete(_batch.as_count(space, "space, if it is no Gymnasium space,"))
+            space = spaces.Discrete(
+                _args.whole_number("space, if it is no Gymnasium space,", space)
+            )
         self._ranges = _discrete_ranges(space, column)
         if not self._ranges:
             raise UsageError(
@@ -65,12 +69,12 @@ class OneHotActions:
         return result
 
 
-def _discrete_ranges(space: spaces.Space, name: str) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def _discrete_ranges(space: spaces.Space[Any], name: str) -> dict[str, tuple[Array, Array]]:
     """Return the first value and the number of values of each discrete column in `space`."""
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         count = space.n if isinstance(space, spaces.Discrete) else space.nvec
         return {name: (np.asarray(space.start, np.int64), np.asarray(count, np.int64))}
-    parts: dict[Any, spaces.Space] = {}
+    parts: dict[Any, spaces.Space[Any]] = {}
     if isinstance(space, spaces.Dict):
         parts = dict(space.spaces)
     elif isinstance(space, spaces.Tuple):
@@ -131,7 +135,7 @@ class Normalize:
         """Return to the original units, as floats. Columns that the batch lacks are skipped."""
         return self._apply(batch, _batch.select_present(self, batch, self._affine), inverse=True)
 
-    def _apply(self, batch: Batch, found: dict[str, np.ndarray], inverse: bool) -> dict[str, Any]:
+    def _apply(self, batch: Batch, found: dict[str, Array], inverse: bool) -> dict[str, Any]:
         result = dict(batch)
         for name, values in found.items():
             discrete = _batch.is_under(name, "action") and values.dtype.kind != "f"
@@ -161,7 +165,7 @@ class Normalize:
         return result
 
 
-def _centre_and_scale(name: str, statistics: Any, mode: str) -> tuple[np.ndarray, np.ndarray]:
+def _centre_and_scale(name: str, statistics: Any, mode: str) -> tuple[Array, Array]:
     if mode == "standard":
         centre, scale = np.asarray(statistics.mean), np.asarray(statistics.std)
     else:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import orjson
 from PIL import Image
 
+from collector._types import JsonObject
 from collector.dataset import summary
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index_view import StoredEpisode
@@ -17,7 +18,7 @@ from collector.schema.columns import FLAGS, Column, is_action, is_observation
 from collector.schema.values import spell
 from collector.view import series
 from collector.view.pictures import MAX_PLANES, Levels, Picture, picture_of
-from collector.view.table import Table
+from collector.view.table import EpisodeList
 
 Query = Mapping[str, str]
 _VALUE_ROWS = 256
@@ -25,14 +26,14 @@ _STRIP_PIXELS = 2**19
 _STRIP_ROWS = 32
 
 
-class Reply(NamedTuple):
+class Response(NamedTuple):
     body: bytes
     type: str
 
 
-def as_json(value: Any) -> Reply:
+def as_json(value: Any) -> Response:
     """NaN becomes null."""
-    return Reply(orjson.dumps(value), "application/json")
+    return Response(orjson.dumps(value), "application/json")
 
 
 class Api:
@@ -40,10 +41,10 @@ class Api:
 
     def __init__(self, data: Dataset) -> None:
         self._view = view_of(data)
-        self._table = Table(data)
+        self._table = EpisodeList(data)
         # Remembered, so that a running episode keeps one brightness until it has doubled.
         self._levels = functools.lru_cache(256)(self._choose_levels)
-        self.routes: dict[str, Callable[[Query], Reply]] = {
+        self.routes: dict[str, Callable[[Query], Response]] = {
             "/api/episodes": self._episodes,
             "/api/columns": self._columns,
             "/api/episode": self._describe,
@@ -52,13 +53,13 @@ class Api:
             "/api/values": self._values,
         }
 
-    def _episodes(self, query: Query) -> Reply:
+    def _episodes(self, query: Query) -> Response:
         return as_json(self._table.since(query.get("version", "")[:32]))
 
-    def _columns(self, query: Query) -> Reply:
+    def _columns(self, query: Query) -> Response:
         return as_json(summary.as_tables(summary.summarize(self._view.index))[1])
 
-    def _describe(self, query: Query) -> Reply:
+    def _describe(self, query: Query) -> Response:
         episode = self._episode(query.get("id", ""))
         part = episode.part
         columns = [
@@ -84,7 +85,7 @@ class Api:
             }
         )
 
-    def _frames(self, query: Query) -> Reply:
+    def _frames(self, query: Query) -> Response:
         """Consecutive frames, one below the other in a PNG."""
         episode, column, start = self._locate(query)
         picture = picture_of(column)
@@ -95,16 +96,16 @@ class Api:
         frames = picture.frames(rows, levels)
         file = io.BytesIO()
         Image.fromarray(frames.reshape(-1, *frames.shape[2:])).save(file, "PNG", compress_level=1)
-        return Reply(file.getvalue(), "image/png")
+        return Response(file.getvalue(), "image/png")
 
-    def _series(self, query: Query) -> Reply:
+    def _series(self, query: Query) -> Response:
         episode, column, start = self._locate(query)
         if column.text:
             raise UsageError(f"Column {column.name!r} holds text, which cannot be plotted.")
         stop = _number(query, "stop", start + 1, episode.rows, default=episode.rows)
         return as_json(series.series(episode, column, start, stop, _first(query, column)))
 
-    def _values(self, query: Query) -> Reply:
+    def _values(self, query: Query) -> Response:
         episode, column, start = self._locate(query)
         stop = min(episode.rows, start + _VALUE_ROWS)
         return as_json(series.values(episode, column, start, stop, _first(query, column)))
@@ -147,7 +148,7 @@ def _strip_rows(picture: Picture) -> int:
     return max(1, min(_STRIP_ROWS, _STRIP_PIXELS // math.prod(picture.size)))
 
 
-def _described(column: Column) -> dict[str, Any]:
+def _described(column: Column) -> JsonObject:
     common = {"name": column.name, "dtype": column.dtype_name, "shape": column.shape}
     if picture := picture_of(column):
         height, width = picture.size

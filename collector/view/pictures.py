@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from collector._types import Array
 from collector.dataset.index_view import StoredEpisode
 from collector.schema.columns import Column, is_action
 
@@ -83,7 +84,7 @@ class Picture:
             return Levels(low, _end_of_scene(values), logarithmic=True, coloured=True)
         return Levels(low, high, coloured=True)
 
-    def frames(self, rows: np.ndarray, levels: Levels) -> np.ndarray:
+    def frames(self, rows: Array, levels: Levels) -> Array:
         """Return rows of the column as uint8 of shape `(len(rows), *size, 3)`."""
         planes = self._planes(rows)
         shades = planes if rows.dtype == np.uint8 and levels.high == 255 else _shade(planes, levels)
@@ -99,7 +100,7 @@ class Picture:
         tiles = rgb.reshape(len(rows), down, across, *rgb.shape[2:])
         return tiles.swapaxes(2, 3).reshape(len(rows), *self.size, 3)
 
-    def _planes(self, rows: np.ndarray) -> np.ndarray:
+    def _planes(self, rows: Array) -> Array:
         """Rearrange rows as (row, plane, height, width, channel)."""
         if self.channels_last:
             rows = np.moveaxis(rows, -1, -3)
@@ -107,7 +108,7 @@ class Picture:
         return np.moveaxis(planes, 2, -1)[:, :MAX_PLANES, :: self._stride, :: self._stride]
 
 
-def _end_of_scene(depths: np.ndarray) -> float:
+def _end_of_scene(depths: Array) -> float:
     """The greatest depth short of the far plane, which would leave the scene few shades."""
     distinct = np.unique(depths).astype(np.float64)
     gaps = np.diff(np.log(distinct))
@@ -116,7 +117,7 @@ def _end_of_scene(depths: np.ndarray) -> float:
     return float(min(1.1 * distinct[widest], distinct[-1]) if apart else distinct[-1])
 
 
-def _shade(values: np.ndarray, levels: Levels) -> np.ndarray:
+def _shade(values: Array, levels: Levels) -> Array:
     low, high = levels[:2]
     with np.errstate(all="ignore"):
         values = np.clip(values.astype(np.float64), low, high)

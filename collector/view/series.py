@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from collector._types import Array, JsonObject
 from collector.dataset.index_view import StoredEpisode
 from collector.schema.columns import Column
 from collector.schema.values import spell
@@ -14,9 +15,7 @@ MAX_POINTS = 1500
 _MAX_TEXT = 2000
 
 
-def series(
-    episode: StoredEpisode, column: Column, start: int, stop: int, first: int
-) -> dict[str, Any]:
+def series(episode: StoredEpisode, column: Column, start: int, stop: int, first: int) -> JsonObject:
     """Return the least and greatest finite value in each `stride` rows, by component.
 
     So no spike is lost. `broken` lists the points that cover a NaN or an infinity; one that covers
@@ -63,5 +62,5 @@ def shortened(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit - 1]}…"
 
 
-def _components(rows: np.ndarray, first: int) -> np.ndarray:
+def _components(rows: Array, first: int) -> Array:
     return rows.reshape(len(rows), -1)[:, first : first + LINES]

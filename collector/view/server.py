@@ -12,7 +12,7 @@ from urllib.parse import parse_qsl
 
 from collector.dataset.dataset import Dataset
 from collector.errors import CollectorError, NotFoundError, SchemaError, UsageError
-from collector.view.api import Api, Reply, as_json
+from collector.view.api import Api, Response, as_json
 
 DEFAULT_PORT = 8377
 # Any port is accepted, because an SSH tunnel may end on another. The name stops DNS rebinding.
@@ -67,15 +67,15 @@ class Viewer(socketserver.ThreadingTCPServer):
         return f"http://127.0.0.1:{self.server_address[1]}/"
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """A page hangs up on requests that it no longer needs, which is no error."""
+        """A page cancels requests that it no longer needs, which is no error."""
         if not isinstance(sys.exc_info()[1], ConnectionError):
             super().handle_error(request, client_address)
 
 
-def _static_files() -> dict[str, Reply]:
+def _static_files() -> dict[str, Response]:
     """Read the page once, so that no request leads to the file system."""
     files = {
-        f"/{file.name}": Reply(file.read_bytes(), _TYPES[kind])
+        f"/{file.name}": Response(file.read_bytes(), _TYPES[kind])
         for file in (resources.files("collector.view") / "static").iterdir()
         if (kind := file.name.rpartition(".")[2]) in _TYPES
     }
@@ -130,7 +130,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _refuse(self, status: HTTPStatus, message: str) -> None:
         self._send(status, as_json({"error": message.encode(errors="replace").decode()}))
 
-    def _send(self, status: HTTPStatus, reply: Reply) -> None:
+    def _send(self, status: HTTPStatus, reply: Response) -> None:
         self.send_response(status)
         self.send_header("Content-Type", reply.type)
         self.send_header("Content-Length", str(len(reply.body)))
@@ -147,4 +147,4 @@ class _Handler(BaseHTTPRequestHandler):
         return "collector"
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Keep the terminal quiet: the page asks for news every second."""
+        """Log nothing: the page polls every second."""

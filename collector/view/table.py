@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import orjson
 
+from collector._types import JsonObject
 from collector.dataset import summary
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index import Index
@@ -26,7 +27,7 @@ _MAX_CELL = 60
 _MAX_PROBLEMS = 20
 
 
-class Table:
+class EpisodeList:
     """A page passes the `version` that it was last given, and gets the rows changed since."""
 
     def __init__(self, data: Dataset) -> None:
@@ -42,12 +43,12 @@ class Table:
         #: For each row, the version in which it last changed.
         self._changed = np.zeros(0, np.int64)
         self._tags: list[str] = []
-        self._summary: dict[str, Any] = {}
+        self._summary: JsonObject = {}
 
-    def since(self, version: str) -> dict[str, Any]:
+    def since(self, version: str) -> JsonObject:
         with self._lock:
             self._refresh()
-            self._catch_up()
+            self._update_rows()
             run, _, number = version.partition("-")
             known = int(number) if run == self._run and number[:12].isdecimal() else -1
             positions = np.flatnonzero(self._changed > known).tolist()
@@ -75,7 +76,7 @@ class Table:
             self._failure = [f"New episodes cannot be shown: {error}"]
         self._due = began + max(REFRESH_SECONDS, 5 * (time.monotonic() - began))
 
-    def _catch_up(self) -> None:
+    def _update_rows(self) -> None:
         index = self._view.index
         if index is self._shown:
             return

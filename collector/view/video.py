@@ -5,12 +5,13 @@ import os
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from collector import _args
-from collector._types import Progress
+from collector._types import Array, PathOrUrl, Progress
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index_view import StoredEpisode
 from collector.envs.encoders import GifEncoder, Mp4Encoder
@@ -30,7 +31,7 @@ _BACKGROUND, _INK = (24, 26, 32), (220, 224, 232)
 def write_video(
     data: Dataset,
     index: int,
-    out: str | os.PathLike[str],
+    out: PathOrUrl,
     *,
     columns: Sequence[str] = (),
     start: int = 0,
@@ -95,7 +96,9 @@ def _rows(
             f"satisfy 0 <= start < stop <= {episode.rows}."
         )
     if every is None and kind == ".png" and stop - start > SHEET_FRAMES:
-        return np.linspace(start, stop - 1, SHEET_FRAMES).round().astype(int).tolist()
+        return cast(
+            Sequence[int], np.linspace(start, stop - 1, SHEET_FRAMES).round().astype(int).tolist()
+        )
     return range(start, stop, _args.whole_number("--every", 1 if every is None else every))
 
 
@@ -140,7 +143,7 @@ class _Screen:
                 f"pixels. Lower --scale, or choose pictures with --column."
             )
 
-    def frames(self, rows: Sequence[int], progress: Progress | None) -> Iterator[np.ndarray]:
+    def frames(self, rows: Sequence[int], progress: Progress | None) -> Iterator[Array]:
         levels = [picture.levels(self._episode) for picture in self._pictures]
         for done, values in enumerate(self._values(rows), 1):
             frame = np.full(self.shape, _BACKGROUND, np.uint8)
@@ -154,7 +157,7 @@ class _Screen:
             if progress:
                 progress(done, len(rows))
 
-    def _values(self, rows: Sequence[int]) -> Iterator[dict[str, np.ndarray]]:
+    def _values(self, rows: Sequence[int]) -> Iterator[dict[str, Array]]:
         """Yield each of `rows` alone. Rows that lie close together are read in one pass."""
         columns = [picture.column for picture in self._pictures]
         close = isinstance(rows, range) and rows.step <= 16
@@ -165,7 +168,7 @@ class _Screen:
                         yield {name: array[i : i + 1] for name, array in arrays.items()}
 
 
-def _sheet(frames: Iterator[np.ndarray], rows: Sequence[int], screen: _Screen) -> Image.Image:
+def _sheet(frames: Iterator[Array], rows: Sequence[int], screen: _Screen) -> Image.Image:
     height, width = screen.height + _CAPTION, screen.width + _GAP
     across = min(len(rows), math.ceil(math.sqrt(1.35 * len(rows) * height / width)))
     size = across * width + _GAP, math.ceil(len(rows) / across) * height + _GAP

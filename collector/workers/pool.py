@@ -1,15 +1,20 @@
 """An ordered `map` over local processes or a Ray cluster."""
 
+from __future__ import annotations
+
 import contextlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from collector import _args
 from collector.errors import UsageError, WorkerError
-from collector.storage.folder import Folder
-from collector.workers.crew import Answer, Crew, State
-from collector.workers.processes import ProcessCrew
+from collector.workers.group import Answer, WorkerGroup
+from collector.workers.processes import ProcessWorkers
+from collector.workers.protocol import State
+
+if TYPE_CHECKING:
+    from collector.storage.folder import Folder
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -18,17 +23,17 @@ _LOOKAHEAD = 16
 _POLL_SECONDS = 0.2
 
 
-def open_crew(
+def open_workers(
     workers: int | None, ray: str | None, ray_options: Mapping[str, Any] | None = None
-) -> Crew:
+) -> WorkerGroup:
     workers = None if workers is None else _args.whole_number("workers", workers)
     if ray is not None:
-        from collector.workers.actors import RayCrew
+        from collector.workers.ray_actors import RayWorkers
 
-        return RayCrew(ray, workers, ray_options or {})
+        return RayWorkers(ray, workers, ray_options or {})
     if ray_options:
         raise UsageError("Options for Ray's actors need a cluster. Name one with ray.")
-    return ProcessCrew(workers or 1)
+    return ProcessWorkers(workers or 1)
 
 
 def check_shared(folder: Folder) -> None:
@@ -43,12 +48,12 @@ def check_shared(folder: Folder) -> None:
 class WorkerPool:
     """Workers start when there are tasks for them, and are kept from one `map` to the next."""
 
-    def __init__(self, crew: Crew, retries: int) -> None:
-        self._crew, self._retries = crew, retries
+    def __init__(self, group: WorkerGroup, retries: int) -> None:
+        self._group, self._retries = group, retries
         self._idle: list[int] = []
         self._failed_starts = 0
         #: The number of workers.
-        self.size = crew.size
+        self.size = group.size
 
     def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
         """Yield `function(task)` for each task, in order. One `map` runs at a time.
@@ -56,7 +61,7 @@ class WorkerPool:
         A task whose worker dies is run again, so it must be safe to repeat. An error of the library
         is raised as it is, in its task's turn, and any other as a WorkerError.
         """
-        crew, numbered = self._crew, enumerate(tasks)
+        group, numbered = self._group, enumerate(tasks)
         waiting: deque[tuple[int, Task]] = deque()
         running: dict[int, tuple[int, Task]] = {}
         done: dict[int, Answer] = {}
@@ -70,13 +75,13 @@ class WorkerPool:
                     waiting.append(item)
                     taken += 1
                 while waiting and self._idle:
-                    crew.call(self._idle[-1], _apply, function, waiting[0][1])
+                    group.call(self._idle[-1], _apply, function, waiting[0][1])
                     running[self._idle.pop()] = waiting.popleft()
-                while waiting and len(crew.busy) < min(self.size, len(running) + len(waiting)):
-                    crew.hire()
+                while waiting and len(group.busy) < min(self.size, len(running) + len(waiting)):
+                    group.add_worker()
                 if given == taken:
                     return
-                for answer in crew.wait(0 if given in done else _POLL_SECONDS):
+                for answer in group.wait(0 if given in done else _POLL_SECONDS):
                     item = running.pop(answer.worker, None)
                     self._note(answer, starting=item is None)
                     if item is not None and answer.death is None:
@@ -92,8 +97,8 @@ class WorkerPool:
                         raise answer.error
                     yield answer.value
         finally:
-            for worker in running.keys() & crew.busy:
-                crew.dismiss(worker)
+            for worker in running.keys() & group.busy:
+                group.remove_worker(worker)
 
     def _note(self, answer: Answer, starting: bool) -> None:
         if answer.death is None:
@@ -130,5 +135,5 @@ def open_pool(
         return
     for folder in folders:
         check_shared(folder)
-    with contextlib.closing(open_crew(workers, ray)) as crew:
-        yield WorkerPool(crew, retries)
+    with contextlib.closing(open_workers(workers, ray)) as group:
+        yield WorkerPool(group, retries)

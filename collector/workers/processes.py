@@ -8,7 +8,6 @@ import contextlib
 import json
 import multiprocessing.connection
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -16,7 +15,8 @@ import time
 from multiprocessing.connection import Connection
 
 from collector import _args
-from collector.workers.crew import THREAD_VARIABLES, Crew, State, serve
+from collector.workers.group import THREAD_VARIABLES, WorkerGroup
+from collector.workers.protocol import State, describe_exit, kill_group, serve
 
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); "
@@ -27,7 +27,7 @@ _EXIT_SECONDS = 5.0
 _ORPHAN_SECONDS = 30.0
 
 
-class ProcessCrew(Crew):
+class ProcessWorkers(WorkerGroup):
     def __init__(self, size: int) -> None:
         super().__init__(size)
         self._workers: dict[int, tuple[subprocess.Popen[bytes], Connection]] = {}
@@ -79,7 +79,7 @@ class ProcessCrew(Crew):
 
     def close(self) -> None:
         for worker in list(self._workers):
-            self.dismiss(worker)
+            self.remove_worker(worker)
         deadline = time.monotonic() + _EXIT_SECONDS
         with contextlib.ExitStack() as ending:
             while self._leaving:
@@ -93,21 +93,19 @@ def _end(process: "subprocess.Popen[bytes]", patience: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(max(0.0, patience))
     finally:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
+        kill_group(process.pid)
         process.wait()
 
 
 def _cause_of_death(process: "subprocess.Popen[bytes]") -> str:
     _end(process, _EXIT_SECONDS)
-    code = process.returncode
-    return f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
+    return describe_exit(process.returncode)
 
 
 def main(descriptor: int) -> None:
     """Answer calls until the parent says to stop, or has gone."""
     os.set_inheritable(descriptor, False)
-    threading.Thread(target=_outlive_briefly, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_exit_after_parent, args=(os.getppid(),), daemon=True).start()
     state: State = {}
     with Connection(descriptor) as pipe, contextlib.suppress(EOFError, OSError):
         while request := pipe.recv_bytes():
@@ -116,8 +114,8 @@ def main(descriptor: int) -> None:
         kept.close()
 
 
-def _outlive_briefly(parent: int) -> None:
+def _exit_after_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(1.0)
     time.sleep(_ORPHAN_SECONDS)
-    os.killpg(0, signal.SIGKILL)
+    kill_group(0)

@@ -12,7 +12,7 @@ import pytest
 
 import collector
 from collector import ConversionError
-from collector.exchange.containers import text
+from collector.exchange.importers.table import text
 
 CSV = """\
 episode,step,obs_0,obs_1,action,reward,terminated,truncated,task

@@ -20,7 +20,8 @@ from toys import FLAGS, assert_same, make_episode
 import collector
 from collector import Dataset, Writer
 from collector.dataset.dataset import view_of
-from collector.formats import parquet, zipwriter
+from collector.formats import zipwriter
+from collector.formats.parquet import builder as parquet
 from collector.schema.columns import DTYPES
 from collector.storage import deflate_stretch
 

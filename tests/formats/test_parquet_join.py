@@ -10,7 +10,7 @@ import pytest
 from toys import assert_same, make_episode
 
 import collector
-from collector.formats import parquet, thrift
+from collector.formats.parquet import builder as parquet, thrift
 
 
 def test_a_footer_is_encoded_as_it_was_read():

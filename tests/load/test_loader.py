@@ -203,7 +203,7 @@ def test_an_object_store_gets_many_requests_at_once(layouts, tmp_path, monkeypat
 
     def held_back(*arguments):
         waiting.append(None)
-        if len(waiting) >= 24:
+        if len(waiting) >= 12:  # More than one batch has windows.
             enough.set()
         assert enough.wait(30)
         return real(*arguments)

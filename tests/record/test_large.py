@@ -13,7 +13,7 @@ from toys import Counter
 
 import collector
 from collector import CollectDataset, Dataset
-from collector.formats import parquet
+from collector.formats.parquet import builder as parquet
 
 
 @pytest.fixture

@@ -16,9 +16,9 @@ from s3_server import BUCKET, KEY, SECRET
 from toys import Counter, assert_same, make_episode, marks, play
 
 import collector
+from collector._redaction import redact, split_url
 from collector.cli.main import main
 from collector.errors import CollectorError
-from collector.storage.redaction import redact, split_url
 from collector.view.server import Viewer
 
 pytest_plugins = ["s3_fixtures"]

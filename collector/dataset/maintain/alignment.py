@@ -10,11 +10,12 @@ blame trained policies, whose next action betrays that state.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 import numpy as np
 
 from collector._args import whole_number
+from collector._types import Array
 from collector.errors import SchemaError
 from collector.schema.columns import FLAGS, HAS_OBSERVATION, is_action, is_observation
 
@@ -85,7 +86,7 @@ def check_dataset_alignment(dataset: "Dataset", *, max_rows: int = MAX_ROWS) -> 
 
 
 def check_alignment(
-    episodes: Iterable[Mapping[str, np.ndarray]],
+    episodes: Iterable[Mapping[str, Array]],
     *,
     columns: Sequence[str] | None = None,
     max_rows: int = MAX_ROWS,
@@ -100,7 +101,7 @@ def check_alignment(
     max_rows = whole_number("max_rows", max_rows)
     states: list[str] = []
     actions: list[str] = []
-    pieces: list[dict[str, np.ndarray]] = []
+    pieces: list[dict[str, Array]] = []
     for episode in episodes:
         if not pieces:
             actions = [n for n in episode if is_action(n) and episode[n].dtype.kind in "biuf"]
@@ -156,11 +157,11 @@ def _unsure(reason: str) -> Alignment:
 
 
 def _take(
-    episode: Mapping[str, np.ndarray],
+    episode: Mapping[str, Array],
     names: list[str],
     limit: int,
-    first: dict[str, np.ndarray] | None,
-) -> dict[str, np.ndarray]:
+    first: dict[str, Array] | None,
+) -> dict[str, Array]:
     piece = {}
     for name in names:
         if name not in episode or episode[name].dtype.kind not in "biuf":
@@ -178,7 +179,7 @@ def _take(
     return piece
 
 
-def _encode(rows: dict[str, np.ndarray], names: list[str]) -> np.ndarray:
+def _encode(rows: dict[str, Array], names: list[str]) -> Array:
     """Return the columns side by side as floats, with small sets of integers made one-hot."""
     parts = []
     for name in names:
@@ -194,17 +195,17 @@ def _encode(rows: dict[str, np.ndarray], names: list[str]) -> np.ndarray:
     return np.where(np.abs(joined) < 1e100, joined, np.nan)
 
 
-def _standardize(values: np.ndarray, rows: np.ndarray | slice, *, jointly: bool) -> np.ndarray:
+def _standardize(values: Array, rows: Array | slice, *, jointly: bool) -> Array:
     """Give `rows` zero mean and unit variance, dropping what is constant in them."""
     values = values[:, np.ptp(values[rows], axis=0) > 0]
     values = (values - values[rows].mean(0)) / np.maximum(values[rows].std(0), 1e-100)
     if jointly and values.size:
         variances, axes = np.linalg.eigh(values[rows].T @ values[rows] / len(values[rows]))
         values = values @ (axes / np.sqrt(np.maximum(variances, 0) + 1e-3))[:, -_MAX_FEATURES:]
-    return values
+    return cast(Array, values)
 
 
-def _fit(before: np.ndarray, after: np.ndarray, targets: np.ndarray) -> list[np.ndarray]:
+def _fit(before: Array, after: Array, targets: Array) -> list[Array]:
     """Return the `_errors` of guessing actions from the state before, the one after, and both."""
     steps = len(before)
     if before.shape[1] > _MAX_FEATURES:
@@ -212,7 +213,7 @@ def _fit(before: np.ndarray, after: np.ndarray, targets: np.ndarray) -> list[np.
         before, after = (state @ axes for state in (before, after))
     waves = min(256, steps // 6)
 
-    def expand(values: np.ndarray) -> np.ndarray:
+    def expand(values: Array) -> Array:
         """Add random Fourier features, with which a linear fit follows smooth curves."""
         rng, width = np.random.default_rng(0), values.shape[1]
         weights = rng.normal(size=(width, waves)) * rng.uniform(0.3, 1.5, waves) / np.sqrt(width)
@@ -229,7 +230,7 @@ def _fit(before: np.ndarray, after: np.ndarray, targets: np.ndarray) -> list[np.
     return [_errors(features, targets) for features in (first, expand(after), pair)]
 
 
-def _errors(features: np.ndarray, targets: np.ndarray) -> np.ndarray:
+def _errors(features: Array, targets: Array) -> Array:
     """Return [2, fold, shift]: the held-out error of ridge regression, at its best penalty.
 
     The second of the two is also told the actions just before and after the one that it guesses.
@@ -260,10 +261,10 @@ def _errors(features: np.ndarray, targets: np.ndarray) -> np.ndarray:
             ):
                 errors[index, told, :, shift] = [p.mean() for p in np.array_split(rest**2, _FOLDS)]
     best = errors.mean(2, keepdims=True).argmin(0, keepdims=True)
-    return np.take_along_axis(errors, best, 0)[0]
+    return cast(Array, np.take_along_axis(errors, best, 0)[0])
 
 
-def _onset(before: np.ndarray, after: np.ndarray, pair: np.ndarray) -> int | None:
+def _onset(before: Array, after: Array, pair: Array) -> int | None:
     """Return the index of the shift at which an unforeseeable action first leaves a trace.
 
     Strong motors overwrite the velocities within a step, and then the pair of states tells no
@@ -280,7 +281,7 @@ def _onset(before: np.ndarray, after: np.ndarray, pair: np.ndarray) -> int | Non
     return None
 
 
-def _judge(errors: list[np.ndarray], steps: int, columns: tuple[str, ...]) -> Alignment:
+def _judge(errors: list[Array], steps: int, columns: tuple[str, ...]) -> Alignment:
     before, after, pair = errors
     alone = np.minimum(before, after)
     folds = ((alone - pair) / (alone + _NOISE_FLOOR)).min(0)

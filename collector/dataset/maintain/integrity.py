@@ -1,17 +1,23 @@
 """Checking one shard: its checksums, its records, and what its stock reader sees."""
 
-import contextlib
 import math
-from collections.abc import Iterable
 
 import numpy as np
 
 from collector.dataset.joining import stored_parts
 from collector.dataset.listing import try_open
-from collector.errors import CollectorError
+from collector.errors import (
+    CollectorError,
+    ConversionError,
+    CorruptShardError,
+    MissingDependencyError,
+    StorageError,
+)
 from collector.formats import locator
+from collector.formats.containers.lazy import LazyColumn, as_column, blocks
+from collector.formats.containers.path import SourcePath
 from collector.formats.shard import BlockShard, Shard
-from collector.schema.columns import FLAGS, Column
+from collector.schema.columns import FLAGS, NEVER_STORED, Column
 from collector.schema.records import flag_arrays, sum_rewards
 from collector.storage.blocks import damaged
 from collector.storage.cache import stream_cache
@@ -68,30 +74,33 @@ def compare_with_stock(shard: Shard) -> None:
     """Raise unless the stock reader finds the same columns and values as ours."""
     made_up = FLAGS if shard.version == 0 else ()
     columns = [column for column in shard.columns if column.name not in made_up]
-    with shard.folder.open(shard.name) as file:
-        try:
-            with contextlib.closing(shard.format.stock_reader(file)) as stock:
-                if set(stock.names()) - set(made_up) != {column.name for column in columns}:
-                    raise ValueError("it finds other columns")
-                for column in columns:
-                    _compare_column(shard, column, stock.chunks(column.name, column))
-        except CollectorError:
-            raise
-        except Exception as error:  # Each library has errors of its own.
-            raise damaged(shard.where, f"its stock reader disagrees ({error})") from error
+    try:
+        with shard.format.container.open_arrays(
+            SourcePath.within(shard.folder, shard.name)
+        ) as stock:
+            names = {*stock.columns, *stock.unreadable} - {*made_up, *NEVER_STORED}
+            if names != {column.name for column in columns}:
+                raise ValueError("it finds other columns")
+            for column in columns:
+                _compare_column(shard, column, as_column(stock.columns[column.name], column))
+    except (CorruptShardError, StorageError, MissingDependencyError):
+        raise
+    except Exception as error:  # Each library has errors of its own.
+        cause = error.__cause__ if isinstance(error, ConversionError) else None
+        raise damaged(shard.where, f"its stock reader disagrees ({cause or error})") from error
 
 
-def _compare_column(shard: Shard, column: Column, pieces: Iterable[np.ndarray]) -> None:
+def _compare_column(shard: Shard, column: Column, stock: LazyColumn) -> None:
     row = 0
     with stream_cache() as cache:
-        for theirs in pieces:
+        for _, theirs in blocks(stock):
             ours = shard.read(column, row, min(row + len(theirs), shard.rows), cache)
             if column.text or ours.shape != theirs.shape:
                 same = np.array_equal(ours, theirs)
             else:
                 native = theirs.astype(ours.dtype, casting="equiv", copy=False)
                 same = np.array_equal(as_bytes(ours), as_bytes(native))
-            if not same:
+            if not same or np.ma.is_masked(theirs):
                 raise ValueError(f"it reads other values in column {column.name!r}")
             row += len(theirs)
     if row != shard.rows:

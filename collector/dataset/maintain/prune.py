@@ -60,18 +60,18 @@ def prune(
                 f"{folder.path} has no episode {unknown[0]!r}, so nothing was deleted. Give ids "
                 f"in full, as Dataset.records has them."
             )
-        doomed = named if keep_steps is None else _older_than(heads, keep_steps)
+        deleting = named if keep_steps is None else _older_than(heads, keep_steps)
         if not dry_run:
-            spread = any(len(pieces[key]) > 1 for key in doomed)
+            spread = any(len(pieces[key]) > 1 for key in deleting)
             if spread:
-                marker.write_pruning(folder, doomed)
+                marker.write_pruning(folder, deleting)
             # Oldest first, so that what is left after a crash is still the newest.
             shards = sorted(found.shards.values(), key=lambda shard: shard.parts[0].created)
-            delete_episodes(shards, doomed)
+            delete_episodes(shards, deleting)
             if spread:
                 folder.remove(marker.PRUNING)
-    kept = [head.stop - 1 for head in heads if head.id not in doomed]
-    deleted = [head.record() for head in heads if head.id in doomed]
+    kept = [head.stop - 1 for head in heads if head.id not in deleting]
+    deleted = [head.record() for head in heads if head.id in deleting]
     return PruneReport(deleted, len(kept), sum(kept), dry_run)
 
 
@@ -80,9 +80,9 @@ def _head(pieces: list[StoredPart]) -> Part:
 
 
 def _older_than(heads: list[Part], keep_steps: int) -> frozenset[str]:
-    steps, doomed = 0, set()
+    steps, deleting = 0, set()
     for head in reversed(heads):
         if steps >= keep_steps and head.last:
-            doomed.add(head.id)
+            deleting.add(head.id)
         steps += head.stop - 1
-    return frozenset(doomed)
+    return frozenset(deleting)

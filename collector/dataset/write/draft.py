@@ -9,7 +9,7 @@ import numpy as np
 import orjson
 
 from collector._types import Arrays
-from collector.formats.base import BuildOptions, Run
+from collector.formats.base import BuildOptions, ShardRows
 from collector.formats.registry import Format
 from collector.schema.columns import FLAG_COLUMNS, Column, filler
 from collector.schema.manifest import Manifest, encode_manifest
@@ -49,7 +49,7 @@ class Draft:
 
     def __init__(self, format: Format, columns: tuple[Column, ...], options: BuildOptions) -> None:
         self._format, self._columns = format, columns
-        self._builder = format.builder((*columns, *FLAG_COLUMNS), options)
+        self._builder = format.container.builder((*columns, *FLAG_COLUMNS), options)
         self._blocks_per_row = sum(1 / options.rows_per_block(c.row_bytes) for c in columns)
         self._manifest_bytes = 0
         self.parts: list[Part] = []
@@ -77,7 +77,7 @@ class Draft:
             self._manifest_bytes += PART_OVERHEAD * len(parts) + int(_BLOCK_OVERHEAD * blocks)
             self._manifest_bytes += len(orjson.dumps([part.metadata for part in parts]))
 
-    def _join(self, chunks: Sequence[Chunk]) -> Run:
+    def _join(self, chunks: Sequence[Chunk]) -> ShardRows:
         parts = [part for chunk in chunks for part in chunk.parts]
         arrays = flag_arrays(parts)
         for column in self._columns:

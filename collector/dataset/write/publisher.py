@@ -1,6 +1,5 @@
 """The queue and the background thread that turn chunks into published shards."""
 
-import atexit
 import math
 import multiprocessing
 import multiprocessing.util
@@ -13,7 +12,7 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from collector import _args, _fork
+from collector import _args, _exit, _fork
 from collector._types import PathOrUrl, StorageOptions
 from collector.dataset.write import admission
 from collector.dataset.write.draft import Chunk, Draft
@@ -85,7 +84,7 @@ class Publisher:
         self._begin()
 
     def _begin(self) -> None:
-        self.format.builder  # noqa: B018  (imports the format's library now, not in mid-episode)
+        self.format.container.builder  # noqa: B018  (imports the format's library now, not in mid-episode)
         self._admission = admission.Admission(self.folder)
         self._hinted = self.format.many_episodes
         self._after_fork()
@@ -132,9 +131,9 @@ class Publisher:
         return self._admission.admit(columns)
 
     def submit(self, chunk: Chunk) -> None:
-        """Queue a chunk, and wait as `settle` does."""
+        """Queue a chunk, and wait as `wait_for_room` does."""
         self.enqueue(chunk)
-        self.settle()
+        self.wait_for_room()
 
     def enqueue(self, chunk: Chunk, *, hold: bool = False, since: float | None = None) -> None:
         """Queue a chunk; this never blocks or fails.
@@ -157,7 +156,7 @@ class Publisher:
             if was_empty or self._queued_bytes >= self._wake_bytes:
                 self._wake()
 
-    def settle(self) -> None:
+    def wait_for_room(self) -> None:
         """Wait for room in the queue, or with `flush_seconds=0` for the disk; raise any failure."""
         if self._delay == 0:
             self.flush()
@@ -323,7 +322,7 @@ class Publisher:
 
     def _next_groups(self, room: int) -> list[list[Chunk]]:
         """The first chunks of the queue, up to about `room` bytes, as `Draft.add` takes them."""
-        most = self.options.pool.threads if self.format.builder.side_by_side else 1
+        most = self.options.pool.threads if self.format.container.builder.side_by_side else 1
         first = self._queue[0]
         groups, size, total = [[first]], first.nbytes, first.nbytes
         for chunk in islice(self._queue, 1, _GROUP_CHUNKS if self.format.many_episodes else 1):
@@ -353,10 +352,12 @@ class Publisher:
 _busy: set[Publisher] = set()
 
 
-@atexit.register
 def flush_at_exit() -> None:
     for publisher in list(_busy):
         try:
             publisher.flush()
         except Exception as error:
             print(f"collector: episodes were not saved at exit: {error}", file=sys.stderr)
+
+
+_exit.register(_exit.Stage.PUBLISH, flush_at_exit)

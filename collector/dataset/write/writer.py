@@ -4,21 +4,22 @@ import operator
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
 
 from collector import _args
-from collector._types import Arrays, PathOrUrl, StorageOptions
+from collector._types import Arrays, JsonObject, PathOrUrl, StorageOptions
 from collector.dataset.read import row_ranges
 from collector.dataset.write.draft import Chunk
+from collector.dataset.write.parts import Stored
 from collector.dataset.write.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
 from collector.errors import CollectorWarning, SchemaError, UsageError
 from collector.schema import records, spaces
 from collector.schema.columns import DTYPES, FLAGS, Column, column_of, is_action
 from collector.schema.environment import describe_environment
-from collector.schema.records import EpisodeRecord, Part
+from collector.schema.records import Ending, EpisodeRecord, Part
 from collector.schema.values import as_array, as_metadata, chosen_dtypes, fit, flatten
 from collector.storage.folder import Folder
 
@@ -54,8 +55,8 @@ class Writer:
         part_bytes: int = DEFAULT_PART_BYTES,
         block_rows: int | None = None,
         threads: int | None = None,
-        observation_space: gymnasium.Space | None = None,
-        action_space: gymnasium.Space | None = None,
+        observation_space: gymnasium.Space[Any] | None = None,
+        action_space: gymnasium.Space[Any] | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
         self._part_bytes = _args.whole_number("part_bytes", part_bytes)
@@ -134,10 +135,9 @@ class Writer:
                 f"The writer of {self._publisher.folder.path} is closed. Open a new one."
             )
         self._publisher.check()
-        head = Part(
-            *(_checked_id(id), _checked_created(created), 0, 0, False, 0, 0.0, False, False),
-            *(_checked_seed(seed), _checked_group(group), as_metadata(metadata), self._environment),
-        )
+        origin = _checked_id(id), _checked_created(created), _checked_seed(seed)
+        stored = Stored(*origin, _checked_group(group), self._environment)
+        tags = as_metadata(metadata)
         flags = _Flags()
         pending: list[Arrays] = []
         columns: tuple[Column, ...] = ()
@@ -145,7 +145,7 @@ class Writer:
         for columns, run in self._runs(parts, _args.names("optional", optional), flags):
             nbytes = sum(array.nbytes for array in run.values())
             if pending and size + nbytes > self._part_bytes:
-                head = self._submit(head, columns, pending)
+                _, stored = self._submit(stored, columns, pending, tags, None)
                 size = 0
             pending.append({name: array.copy() for name, array in run.items()})
             size += nbytes
@@ -154,9 +154,8 @@ class Writer:
                 f"An episode needs at least 2 rows, the first observation and one step; got "
                 f"{flags.rows}."
             )
-        terminated, truncated = flags.ending(terminated, truncated)
-        head = head._replace(last=True, terminated=terminated, truncated=truncated)
-        return self._submit(head, columns, pending).record()
+        ending = flags.ending(terminated, truncated)
+        return self._submit(stored, columns, pending, tags, ending)[0].record()
 
     def flush(self) -> None:
         """Return once every episode is published."""
@@ -206,16 +205,22 @@ class Writer:
             for start, stop in row_ranges(0, rows, columns, self._part_bytes):
                 yield columns, {name: array[start:stop] for name, array in arrays.items()}
 
-    def _submit(self, head: Part, columns: tuple[Column, ...], runs: list[Arrays]) -> Part:
-        """Queue the rows after those of `head` as the next part, and empty `runs`."""
+    def _submit(
+        self,
+        stored: Stored,
+        columns: tuple[Column, ...],
+        runs: list[Arrays],
+        metadata: JsonObject,
+        ending: Ending | None,
+    ) -> tuple[Part, Stored]:
+        """Queue the rows after those of `stored` as the next part, and empty `runs`."""
         arrays = runs[0]
         if len(runs) > 1:
             arrays = {c.name: np.concatenate([run.pop(c.name) for run in runs]) for c in columns}
         runs.clear()
-        total = head.total_reward + records.sum_rewards(arrays["reward"])
-        part = head._replace(start=head.stop, rows=len(arrays["reward"]), total_reward=total)
+        part, stored = stored.add(arrays["reward"], metadata, ending)
         self._publisher.submit(Chunk(columns, arrays, [part]))
-        return part
+        return part, stored
 
 
 def _as_arrays(episode: Mapping[str, Any]) -> tuple[Arrays, int]:
@@ -330,4 +335,4 @@ def _checked_seed(seed: int | None) -> int | None:
 def _checked_group(group: str | None) -> str | None:
     if not isinstance(group, str | None):
         raise UsageError(f"group must be text or None, got {group!r}.")
-    return as_metadata({"group": group})["group"]
+    return cast(str | None, as_metadata({"group": group})["group"])

@@ -4,10 +4,10 @@ import importlib
 from typing import Any
 
 from collector.errors import UsageError
-from collector.exchange.export.base import Exporter, Layout
+from collector.exchange.export.base import Exporter, ExportSchema
 from collector.storage.folder import Folder
 
-__all__ = ["APPENDABLE", "FORMATS", "Exporter", "Layout", "open_exporter"]
+__all__ = ["APPENDABLE", "FORMATS", "Exporter", "ExportSchema", "open_exporter"]
 
 _CLASSES = {
     "planet": ("dreamer", "PlanetExporter"),
@@ -25,7 +25,7 @@ APPENDABLE = ("planet", "dreamer")
 def open_exporter(
     format: str,
     folder: Folder,
-    layout: Layout | None = None,
+    layout: ExportSchema | None = None,
     *,
     dry_run: bool = False,
     **options: Any,
@@ -41,4 +41,4 @@ def open_exporter(
             f"The {format} format has no option {key!r}; it takes "
             f"{', '.join(kind.takes) or 'none'}. Leave the option out."
         )
-    return kind(format, folder, layout or Layout(), dry_run, options)
+    return kind(format, folder, layout or ExportSchema(), dry_run, options)

@@ -11,10 +11,12 @@ from typing import Any, ClassVar
 import gymnasium
 import numpy as np
 
+from collector._types import Array, JsonObject
 from collector.errors import CollectorError, ConversionError, SchemaError, StorageError
 from collector.exchange.export.workspace import ADVICE, Pipeline, Workspace
-from collector.exchange.rows import Columns, Lazy, Rows, mapped, row_bytes
-from collector.exchange.source import CUT_SHORT, Episode, left_out
+from collector.exchange.source import CUT_SHORT, Episode
+from collector.formats.containers.arrays import left_out
+from collector.formats.containers.lazy import Columns, Lazy, LazyColumn, mapped, row_bytes
 from collector.schema.columns import (
     FLAGS,
     HAS_OBSERVATION,
@@ -32,12 +34,12 @@ _EPISODE_BYTES = 16 << 10  # what an episode counts for beside its rows
 
 
 @dataclass(frozen=True)
-class Layout:
+class ExportSchema:
     """What is known of all episodes before the first. `columns` defaults to the first one's."""
 
     columns: Mapping[str, Column] | None = None
-    observation_space: gymnasium.Space | None = None
-    action_space: gymnasium.Space | None = None
+    observation_space: gymnasium.Space[Any] | None = None
+    action_space: gymnasium.Space[Any] | None = None
     env_spec: Mapping[str, Any] | None = None
 
 
@@ -55,7 +57,7 @@ class Exporter(ABC):
     keeps_empty: ClassVar[bool] = True
 
     def __init__(
-        self, format: str, folder: Folder, layout: Layout, dry_run: bool, options: dict[str, Any]
+        self, format: str, folder: Folder, layout: ExportSchema, dry_run: bool, options: JsonObject
     ) -> None:
         self.format, self.episodes, self.steps = format, 0, 0
         self._folder, self._layout, self._dry_run = folder, layout, dry_run
@@ -67,7 +69,7 @@ class Exporter(ABC):
         self._cleanup = contextlib.ExitStack()
         self._done, self._done_digest, self._unsaved, self._finished = 0, "", 0, False
         #: JSON that a subclass finds again, as of the last `_seal`, when the export is resumed.
-        self._state: dict[str, Any] = {}
+        self._state: JsonObject = {}
         self._check_options()
 
     @property
@@ -258,18 +260,18 @@ def has_final_observation(episode: Episode) -> bool:
     return seen is None or bool(seen[episode.steps : episode.steps + 1][0])
 
 
-def last_only(rows: int, value: object, dtype: Any = bool) -> np.ndarray:
+def last_only(rows: int, value: object, dtype: Any = bool) -> Array:
     """A column that is zero but for its last row."""
     column = np.zeros(rows, dtype)
     column[-1] = bool(value)
     return column
 
 
-def _filled(column: Column, rows: int) -> Rows:
+def _filled(column: Column, rows: int) -> LazyColumn:
     return Lazy((rows, *column.shape), column.dtype, lambda a, b: filler(column, b - a))
 
 
-def _native(values: np.ndarray) -> np.ndarray:
+def _native(values: Array) -> Array:
     return values.astype(values.dtype.newbyteorder("="))
 
 

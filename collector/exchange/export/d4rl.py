@@ -3,6 +3,7 @@
 import h5py
 import numpy as np
 
+from collector._types import Array
 from collector.errors import ConversionError, UsageError
 from collector.exchange.export import states
 from collector.exchange.export.base import has_final_observation, last_only
@@ -14,8 +15,8 @@ from collector.exchange.export.hdf5 import (
     stored_dtype,
     write_chunk,
 )
-from collector.exchange.rows import BLOCK_BYTES, Columns, Rows, blocks, length, view
 from collector.exchange.source import Episode
+from collector.formats.containers.lazy import BLOCK_BYTES, Columns, LazyColumn, blocks, length, view
 from collector.schema.columns import HAS_OBSERVATION
 
 
@@ -67,7 +68,7 @@ class D4rlExporter(Hdf5Exporter):
             self._remarks.append(
                 "There are no next_observations, because the first episode lacks its final one."
             )
-        self._buffers: dict[str, list[np.ndarray]] = {}
+        self._buffers: dict[str, list[Array]] = {}
         self._buffered = 0
 
     def _review(self, episode: Episode) -> None:
@@ -102,7 +103,7 @@ class D4rlExporter(Hdf5Exporter):
         if self._with_next and HAS_OBSERVATION in columns:
             self._append(columns[HAS_OBSERVATION], steps, {"infos/has_next_observation": 1})
 
-    def _append(self, column: Rows, steps: int, firsts: dict[str, int]) -> None:
+    def _append(self, column: LazyColumn, steps: int, firsts: dict[str, int]) -> None:
         """Add `steps` rows to each array, from its own first row, reading `column` only once."""
         lowest = min(firsts.values())
         column = view(column, lowest, max(firsts.values()) + steps)
@@ -167,7 +168,7 @@ def _follows_action(key: str) -> bool:
     return key.startswith("infos/action")
 
 
-def _extend(file: h5py.File, key: str, like: Rows, rows: int) -> h5py.Dataset:
+def _extend(file: h5py.File, key: str, like: LazyColumn, rows: int) -> h5py.Dataset:
     """Return the array `key`, made if need be, with `rows` more rows."""
     if key not in file:
         shape = like.shape[1:]

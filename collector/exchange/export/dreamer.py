@@ -3,16 +3,18 @@
 import hashlib
 import re
 from datetime import timedelta
+from typing import cast
 
 import numpy as np
 from gymnasium import spaces
 
 from collector._args import whole_number
+from collector._types import Array
 from collector.errors import ConversionError, UsageError
 from collector.exchange.export.base import last_only
 from collector.exchange.export.npz import NpzExporter, created
-from collector.exchange.rows import Columns, Lazy, Rows, length
 from collector.exchange.source import Episode
+from collector.formats.containers.lazy import Columns, Lazy, LazyColumn, length
 from collector.schema.records import EPOCH
 
 _HEX = re.compile(r"[0-9a-f]{32}")
@@ -115,8 +117,8 @@ class DreamerExporter(PlanetExporter):
         return f"{stem}-{rows}.npz", columns
 
 
-def _one_hot(actions: Rows, choices: range, label: str) -> Rows:
-    def read(start: int, stop: int) -> np.ndarray:
+def _one_hot(actions: LazyColumn, choices: range, label: str) -> LazyColumn:
+    def read(start: int, stop: int) -> Array:
         values = actions[start:stop]
         hot = values[:, None] == np.array(choices)
         known = hot.any(1)
@@ -127,6 +129,6 @@ def _one_hot(actions: Rows, choices: range, label: str) -> Rows:
                 f"{label}: action {values[~known][0]} is not between {choices[0]} and "
                 f"{choices[-1]}. Give the right number of actions as one_hot, or one_hot=False."
             )
-        return hot.astype(np.float32)
+        return cast(Array, hot.astype(np.float32))
 
     return Lazy((length(actions), len(choices)), np.float32, read)

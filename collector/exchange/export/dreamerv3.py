@@ -9,8 +9,8 @@ import numpy as np
 from collector._types import Arrays
 from collector.exchange.export.base import last_only
 from collector.exchange.export.npz import HELD_BYTES, NpzExporter, created
-from collector.exchange.rows import Columns, join, view, zeros
 from collector.exchange.source import CUT_SHORT, Episode
+from collector.formats.containers.lazy import Columns, join, view, zeros
 
 CHUNK_ROWS = 1024
 _DIGITS = string.digits + string.ascii_letters

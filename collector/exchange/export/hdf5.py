@@ -13,9 +13,10 @@ import deflate
 import h5py
 import numpy as np
 
+from collector._types import Array
 from collector.errors import ConversionError
 from collector.exchange.export.base import Exporter
-from collector.exchange.rows import Rows, length, row_bytes
+from collector.formats.containers.lazy import LazyColumn, length, row_bytes
 
 _CHUNK_BYTES = 256 << 10
 _COMPRESSED_ROW_BYTES = 4096  # Smaller rows are mostly floats, which hardly shrink.
@@ -71,7 +72,7 @@ class Hdf5Exporter(Exporter):
     @abstractmethod
     def _append_part(self, file: h5py.File, part: h5py.File) -> None: ...
 
-    def _compress(self, dataset: h5py.Dataset, at: int, column: Rows) -> None:
+    def _compress(self, dataset: h5py.Dataset, at: int, column: LazyColumn) -> None:
         """Have the column stored in a gzip dataset from row `at`, where a chunk must begin."""
         step = dataset.chunks[0]
 
@@ -85,19 +86,19 @@ class Hdf5Exporter(Exporter):
             self._pipeline.submit(job, block.nbytes, functools.partial(store, start))
 
 
-def chunk_rows(column: Rows) -> int:
+def chunk_rows(column: LazyColumn) -> int:
     return max(1, min(4096, _CHUNK_BYTES // row_bytes(column)))
 
 
-def is_compressed(column: Rows) -> bool:
+def is_compressed(column: LazyColumn) -> bool:
     return column.dtype.kind != "U" and row_bytes(column) >= _COMPRESSED_ROW_BYTES
 
 
-def stored_dtype(column: Rows) -> np.dtype:
+def stored_dtype(column: LazyColumn) -> np.dtype:
     return h5py.string_dtype() if column.dtype.kind == "U" else column.dtype
 
 
-def storable(name: str, values: np.ndarray) -> np.ndarray:
+def storable(name: str, values: Array) -> Array:
     """The values as h5py takes them."""
     if values.dtype.kind != "U":
         return values
@@ -114,7 +115,7 @@ def write_chunk(dataset: h5py.Dataset, row: int, chunk: bytes) -> None:
     dataset.id.write_direct_chunk((row,) + (0,) * (dataset.ndim - 1), chunk)
 
 
-def _gzip_chunks(block: np.ndarray, step: int) -> list[bytes]:
+def _gzip_chunks(block: Array, step: int) -> list[bytes]:
     size = step * block[0].nbytes
     pieces = (block[start : start + step].tobytes() for start in range(0, len(block), step))
     return [bytes(deflate.zlib_compress(piece.ljust(size, b"\0"), 6)) for piece in pieces]

@@ -11,13 +11,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from collector._types import Arrays
+from collector._types import Arrays, JsonObject
 from collector.errors import ConversionError, UsageError
 from collector.exchange.export import lerobot_tables as tables
 from collector.exchange.export import states
 from collector.exchange.export.base import Exporter, has_final_observation, last_only
-from collector.exchange.rows import BLOCK_BYTES, Columns, row_bytes, view
-from collector.exchange.source import Episode, left_out
+from collector.exchange.source import Episode
+from collector.formats.containers.arrays import left_out
+from collector.formats.containers.lazy import BLOCK_BYTES, Columns, row_bytes, view
 from collector.schema.columns import DTYPES, Column
 
 DEFAULT_FPS = 30
@@ -64,7 +65,7 @@ class LeRobotExporter(Exporter):
         self._writer: pq.ParquetWriter | None = None
         self._tables: list[pa.Table] = []
         self._buffered = 0
-        self._index: list[dict[str, Any]] = []
+        self._index: list[JsonObject] = []
 
     def _name_features(self) -> None:
         """Fill `_features`, and `_keys`, which maps columns to them."""
@@ -261,7 +262,7 @@ def _only_task(episode: Episode) -> Any:
     return tasks[0] if isinstance(tasks, list) and len(tasks) == 1 else None
 
 
-def _with_statistics(row: dict[str, Any]) -> dict[str, Any]:
+def _with_statistics(row: JsonObject) -> JsonObject:
     statistics = {
         f"stats/{key}/{kind}": value
         for key, found in row["moments"].items()

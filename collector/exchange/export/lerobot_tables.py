@@ -11,12 +11,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
+from collector._types import Array, JsonObject
 from collector.schema.columns import Column
 
 MAX_AXES = 5
 _PER_VALUE_STATISTICS = 1024  # A larger row gets one figure for all of its values.
 
-Moments = dict[str, Any]
+Moments = JsonObject
 
 
 def is_picture(column: Column) -> bool:
@@ -28,7 +29,7 @@ def stored_shape(column: Column) -> tuple[int, ...]:
     return column.shape if 0 < len(column.shape) <= MAX_AXES else (math.prod(column.shape),)
 
 
-def feature(column: Column) -> dict[str, Any]:
+def feature(column: Column) -> JsonObject:
     """The column's entry in `info.json`."""
     if is_picture(column):
         return {"dtype": "image", "shape": column.shape, "names": ["height", "width", "channels"]}
@@ -36,11 +37,11 @@ def feature(column: Column) -> dict[str, Any]:
     return {"dtype": dtype, "shape": stored_shape(column), "names": None}
 
 
-def to_table(features: Mapping[str, Column], rows: Mapping[str, np.ndarray]) -> pa.Table:
+def to_table(features: Mapping[str, Column], rows: Mapping[str, Array]) -> pa.Table:
     return pa.table({key: _array(column, rows[key]) for key, column in features.items()})
 
 
-def _array(column: Column, values: np.ndarray) -> pa.Array:
+def _array(column: Column, values: Array) -> pa.Array:
     if is_picture(column):
         frames = pa.array(map(_png, values), pa.binary())
         paths = pa.nulls(len(frames), pa.string())
@@ -55,7 +56,7 @@ def _array(column: Column, values: np.ndarray) -> pa.Array:
     return array
 
 
-def _png(frame: np.ndarray) -> bytes:
+def _png(frame: Array) -> bytes:
     Image.fromarray(frame).save(buffer := io.BytesIO(), "PNG", compress_level=3)
     return buffer.getvalue()
 
@@ -82,7 +83,7 @@ def tasks_table(tasks: Sequence[str]) -> pa.Table:
     return table.replace_schema_metadata({"pandas": json.dumps(described)})
 
 
-def moments(column: Column, values: np.ndarray) -> Moments:
+def moments(column: Column, values: Array) -> Moments:
     """The count, range, mean and variance of some rows. Pictures count from 0 to 1, by channel."""
     rows = len(values)
     if is_picture(column):

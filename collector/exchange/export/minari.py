@@ -9,6 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from collector._types import JsonObject
 from collector.errors import ConversionError, UsageError
 from collector.exchange.export import minari_spaces
 from collector.exchange.export.base import has_final_observation, last_only
@@ -19,8 +20,16 @@ from collector.exchange.export.hdf5 import (
     storable,
     stored_dtype,
 )
-from collector.exchange.rows import Columns, Rows, block_rows, blocks, length, view, whole
 from collector.exchange.source import Episode
+from collector.formats.containers.lazy import (
+    Columns,
+    LazyColumn,
+    block_rows,
+    blocks,
+    length,
+    view,
+    whole,
+)
 from collector.schema.columns import HAS_OBSERVATION
 
 #: Minari refuses a version that it does not know, and older ones may take frames for JPEG.
@@ -113,7 +122,7 @@ class MinariExporter(Hdf5Exporter):
         for key, flag in zip(("terminations", "truncations"), episode.ending, strict=True):
             self._store(group, key, last_only(steps, flag))
 
-    def _store(self, group: h5py.Group, path: str, column: Rows) -> None:
+    def _store(self, group: h5py.Group, path: str, column: LazyColumn) -> None:
         if is_compressed(column):
             chunks = (min(length(column), chunk_rows(column)), *column.shape[1:])
             dataset = group.create_dataset(
@@ -157,9 +166,9 @@ def _id_of(path: str) -> str:
     return name if _DATASET_ID.fullmatch(name) else f"{name}-v0"
 
 
-def _attributes(metadata: Mapping[str, Any], prefix: str = "") -> tuple[dict[str, Any], list[str]]:
+def _attributes(metadata: Mapping[str, Any], prefix: str = "") -> tuple[JsonObject, list[str]]:
     """Return the metadata as HDF5 attributes, nested with slashes, and the keys that do not fit."""
-    kept: dict[str, Any] = {}
+    kept: JsonObject = {}
     lost: list[str] = []
     for key, value in metadata.items():
         name = prefix + key

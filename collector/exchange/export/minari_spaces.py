@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from collector._types import JsonObject
 from collector.schema.columns import Column
 from collector.schema.spaces import child_name, children
 
@@ -14,8 +15,8 @@ Paths = dict[str, str]
 
 
 def fitting_space(
-    declared: spaces.Space | None, columns: Mapping[str, Column], root: str
-) -> tuple[spaces.Space, Paths, list[str]]:
+    declared: spaces.Space[Any] | None, columns: Mapping[str, Column], root: str
+) -> tuple[spaces.Space[Any], Paths, list[str]]:
     """Return a space that holds these columns, and the path of each below its HDF5 group.
 
     The declared space is kept as far as it describes them. Third come the columns it does not.
@@ -36,19 +37,21 @@ def fitting_space(
     return nested, {name: "/" + name.removeprefix(strip) for name in columns}, made_up
 
 
-def _leaves(space: spaces.Space, name: str, path: str) -> dict[str, tuple[spaces.Space, str]]:
+def _leaves(
+    space: spaces.Space[Any], name: str, path: str
+) -> dict[str, tuple[spaces.Space[Any], str]]:
     members = children(space)
     # Minari cannot read an empty container or a key with a slash back, so these fit no column.
     if not members or any("/" in str(key) for key, _ in members):
         return {name: (space, path)}
-    found: dict[str, tuple[spaces.Space, str]] = {}
+    found: dict[str, tuple[spaces.Space[Any], str]] = {}
     for key, member in members:
         step = f"_index_{key}" if isinstance(space, spaces.Tuple) else key
         found |= _leaves(member, child_name(name, key), f"{path}/{step}")
     return found
 
 
-def _fits(space: spaces.Space, column: Column) -> bool:
+def _fits(space: spaces.Space[Any], column: Column) -> bool:
     if isinstance(space, spaces.Text):
         return column.text and not column.shape
     if isinstance(space, spaces.Box):
@@ -57,7 +60,7 @@ def _fits(space: spaces.Space, column: Column) -> bool:
     return discrete and space.shape == column.shape and column.dtype.kind in "biu"
 
 
-def _widest(column: Column) -> spaces.Space:
+def _widest(column: Column) -> spaces.Space[Any]:
     dtype: Any = column.dtype
     if column.text:
         return spaces.Text(1 << 20, min_length=0, charset="".join(map(chr, range(32, 127))))
@@ -67,7 +70,7 @@ def _widest(column: Column) -> spaces.Space:
     return spaces.Box(low, high, column.shape, dtype)
 
 
-def _nest(leaves: dict[str, spaces.Space]) -> spaces.Space:
+def _nest(leaves: dict[str, spaces.Space[Any]]) -> spaces.Space[Any]:
     members = {}
     for top in dict.fromkeys(name.partition("/")[0] for name in leaves):
         below = {n.partition("/")[2]: s for n, s in leaves.items() if n.startswith(top + "/")}
@@ -75,7 +78,7 @@ def _nest(leaves: dict[str, spaces.Space]) -> spaces.Space:
     return spaces.Dict(list(members.items()))
 
 
-def describe(space: Any) -> dict[str, Any]:
+def describe(space: Any) -> JsonObject:
     if isinstance(space, spaces.Dict):
         members = {str(key): describe(member) for key, member in space.spaces.items()}
         return {"type": "Dict", "subspaces": members}

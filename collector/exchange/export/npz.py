@@ -8,9 +8,10 @@ from typing import IO
 
 import numpy as np
 
+from collector._types import Array
 from collector.exchange.export.base import Exporter, has_final_observation
-from collector.exchange.rows import Columns, Rows, blocks, length, row_bytes, whole
 from collector.exchange.source import Episode
+from collector.formats.containers.lazy import Columns, LazyColumn, blocks, length, row_bytes, whole
 from collector.schema.records import EPOCH
 
 #: A larger file is written straight from its source, in the caller's thread.
@@ -85,7 +86,7 @@ def write_npz(file: IO[bytes], columns: Columns) -> None:
                     member.write(np.ascontiguousarray(piece, dtype).reshape(-1).view(np.uint8).data)
 
 
-def _pieces(column: Rows) -> tuple[np.dtype, Iterator[np.ndarray]]:
+def _pieces(column: LazyColumn) -> tuple[np.dtype, Iterator[Array]]:
     dtype = column.dtype
     if dtype.kind == "U":
         dtype = np.dtype(f"U{max(1, *(block.itemsize // 4 for _, block in blocks(column)))}")

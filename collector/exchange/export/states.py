@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from collector.errors import UsageError
-from collector.exchange.rows import Columns, Lazy, Rows, length
+from collector.formats.containers.lazy import Columns, Lazy, LazyColumn, length
 from collector.schema.columns import Column
 
 
@@ -38,7 +38,7 @@ def plan_state(target: str, observations: Sequence[Column]) -> tuple[list[str], 
     return [c.name for c in states], f"Joined as {dtype} into {target}: {', '.join(places)}."
 
 
-def joined(columns: Columns, names: Sequence[str]) -> Rows:
+def joined(columns: Columns, names: Sequence[str]) -> LazyColumn:
     parts = [(columns[name], math.prod(columns[name].shape[1:])) for name in names]
     dtype = np.result_type(*(part.dtype for part, _ in parts))
     return Lazy(

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from collector._types import JsonObject
 from collector.errors import ConversionError, NotFoundError
 from collector.storage.folder import Folder
 from collector.storage.local import TEMPORARY_SUFFIX, LocalFolder
@@ -26,7 +27,7 @@ class Pipeline:
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(computing_threads(), "collector-export")
-        self._queue: deque[tuple[Future, int, Callable[[Any], object] | None]] = deque()
+        self._queue: deque[tuple[Future[Any], int, Callable[[Any], object] | None]] = deque()
         self._bytes = 0
 
     def submit(
@@ -76,7 +77,7 @@ class Workspace:
         except NotFoundError:  # An object store has no empty folders.
             return []
 
-    def load(self) -> dict[str, Any] | None:
+    def load(self) -> JsonObject | None:
         try:
             progress = json.loads(self.folder.read_all(self._progress))
         except NotFoundError:
@@ -90,7 +91,7 @@ class Workspace:
             )
         return progress
 
-    def save(self, progress: dict[str, Any]) -> None:
+    def save(self, progress: JsonObject) -> None:
         self.publish_bytes(json.dumps(progress).encode(), self._progress)
 
     def temporary(self) -> str:

@@ -3,22 +3,23 @@
 import numpy as np
 
 from collector.exchange.align import SHIFTS, Steps, align
-from collector.exchange.containers import hdf5
-from collector.exchange.containers.arrays import Arrays
-from collector.exchange.files import Location
+from collector.exchange.importer import Importer, Probe
 from collector.exchange.importers.flat import ENDS_TERMINATED, ENDS_TRUNCATED, FlatSource
-from collector.exchange.rows import length
 from collector.exchange.source import TERMINATED, TRUNCATED, Episode, Episodes, Options, Source
+from collector.formats.containers import hdf5
+from collector.formats.containers.arrays import NamedArrays
+from collector.formats.containers.lazy import length
+from collector.formats.containers.path import SourcePath
 
 
-def open_d3rlpy(file: Location, options: Options) -> Source:
+def open_d3rlpy(file: SourcePath, options: Options) -> Source:
     with hdf5.open_file(file) as root:
         per_episode = "num_episodes" in root
     return Version2(file) if per_episode else Version1(file, "d3rlpy")
 
 
 class Version1(FlatSource):
-    def _steps(self, arrays: Arrays) -> Steps:
+    def _steps(self, arrays: NamedArrays) -> Steps:
         arrays.columns.pop("terminals", None)
         arrays.columns.pop("episode_terminals", None)
         observations = arrays.take_observations("observations", self.file)
@@ -27,8 +28,8 @@ class Version1(FlatSource):
         rows = length(next(iter(observations.values())))
         return self._with_infos(self._checked(steps, rows), arrays, rows)
 
-    def _scan(self, arrays: Arrays) -> None:
-        flags = Arrays(dict(arrays.columns))
+    def _scan(self, arrays: NamedArrays) -> None:
+        flags = NamedArrays(dict(arrays.columns))
         rows = length(next(iter(self._steps(arrays).observations.values())))
         ends = self._flags(flags, "episode_terminals", rows)
         # `terminals` may be set in the last two rows; only the last one counts.
@@ -37,7 +38,7 @@ class Version1(FlatSource):
 
 
 class Version2(Source):
-    def __init__(self, file: Location) -> None:
+    def __init__(self, file: SourcePath) -> None:
         super().__init__(file, "d3rlpy", SHIFTS["from"])
         self.file = file
         with hdf5.open_file(file) as root, file.reading():
@@ -47,7 +48,7 @@ class Version2(Source):
     def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:
         with hdf5.open_file(self.file) as root:
             for position in self._positions(start, stop):
-                arrays, label = Arrays(), f"{self.file}, episode {position}"
+                arrays, label = NamedArrays(), f"{self.file}, episode {position}"
                 with self.file.reading(f"episode {position}"):
                     for name in self._names:
                         if (key := f"{name}_{position}") in root:
@@ -66,3 +67,11 @@ class Version2(Source):
                 )
                 notes = arrays.notes()
                 yield Episode(align(steps, "from", label, notes), position, label, ending, notes)
+
+
+def _detect(probe: Probe) -> bool:
+    flat = {"observations", "actions", "terminals", "episode_terminals"} <= probe.names
+    return flat or (probe.container == "hdf5" and {"columns", "num_episodes"} <= probe.names)
+
+
+IMPORTERS = (Importer("d3rlpy", _detect, open_d3rlpy, one_file=True, table_like=True),)

@@ -2,18 +2,20 @@
 
 import numpy as np
 
+from collector._types import Array
 from collector.errors import ConversionError
 from collector.exchange.align import Steps
-from collector.exchange.containers.arrays import Arrays
-from collector.exchange.files import Location
+from collector.exchange.importer import Importer, Probe
 from collector.exchange.importers.flat import (
     ENDS_TERMINATED,
     ENDS_TRUNCATED,
     ENDS_UNKNOWN,
     FlatSource,
 )
-from collector.exchange.rows import Columns, block_rows, length, squeezed
 from collector.exchange.source import Options
+from collector.formats.containers.arrays import NamedArrays
+from collector.formats.containers.lazy import Columns, block_rows, length, squeezed
+from collector.formats.containers.path import SourcePath
 
 TERMINALS = {
     "terminated": "the environment terminated there",
@@ -23,7 +25,7 @@ TERMINALS = {
 }
 
 
-def jumps(observations: Columns, following: Columns) -> np.ndarray:
+def jumps(observations: Columns, following: Columns) -> Array:
     """The rows whose next observation is not the observation of the next row."""
     found = [np.zeros(0, np.int64)]
     for name, column in observations.items():
@@ -52,12 +54,12 @@ def check_following(observations: Columns, following: Columns, where: object) ->
 class D4RL(FlatSource):
     uses = ("terminals", "boundaries")
 
-    def __init__(self, file: Location, options: Options, format: str = "d4rl") -> None:
+    def __init__(self, file: SourcePath, options: Options, format: str = "d4rl") -> None:
         self._meaning, self._boundaries = options.terminals, options.boundaries
         self._trust_next = True
         super().__init__(file, format)
 
-    def _steps(self, arrays: Arrays) -> Steps:
+    def _steps(self, arrays: NamedArrays) -> Steps:
         terminals = arrays.columns.pop("terminals", None)
         arrays.columns.pop("timeouts", None)
         observations = arrays.take_observations("observations", self.file)
@@ -73,8 +75,8 @@ class D4RL(FlatSource):
         rows = length(next(iter(observations.values())))
         return self._with_infos(self._checked(steps, rows), arrays, rows)
 
-    def _scan(self, arrays: Arrays) -> None:
-        flags = Arrays(dict(arrays.columns), pickled=arrays.pickled)
+    def _scan(self, arrays: NamedArrays) -> None:
+        flags = NamedArrays(dict(arrays.columns), pickled=arrays.pickled)
         steps = self._steps(arrays)
         rows = length(next(iter(steps.observations.values())))
         terminals = self._flags(flags, "terminals", rows)
@@ -98,9 +100,9 @@ class D4RL(FlatSource):
 
     def _infer(
         self,
-        terminals: np.ndarray,
-        timeouts: np.ndarray | None,
-        breaks: np.ndarray | None,
+        terminals: Array,
+        timeouts: Array | None,
+        breaks: Array | None,
         rows: int,
     ) -> str:
         """What `terminals` means, where the file itself shows it."""
@@ -136,7 +138,7 @@ class D4RL(FlatSource):
             )
         return "end"
 
-    def _unflagged(self, breaks: np.ndarray, ends: np.ndarray, rows: int) -> np.ndarray:
+    def _unflagged(self, breaks: Array, ends: Array, rows: int) -> Array:
         """The resets that only `next_observations` shows."""
         inner = ends[ends < rows - 1]
         if len(inner) and not np.isin(inner, breaks).any() and len(breaks) == 0:
@@ -169,5 +171,19 @@ class D4RL(FlatSource):
 
 
 class OGBench(D4RL):
-    def __init__(self, file: Location, options: Options) -> None:
+    def __init__(self, file: SourcePath, options: Options) -> None:
         super().__init__(file, options, "ogbench")
+
+
+def _is_ogbench(probe: Probe) -> bool:
+    return {"observations", "actions", "terminals"} <= probe.names
+
+
+def _is_d4rl(probe: Probe) -> bool:
+    return _is_ogbench(probe) and "rewards" in probe.names
+
+
+IMPORTERS = (
+    Importer("d4rl", _is_d4rl, D4RL, one_file=True, table_like=True),
+    Importer("ogbench", _is_ogbench, OGBench, one_file=True, table_like=True),
+)

@@ -8,22 +8,22 @@ from typing import NamedTuple
 
 from collector.errors import ConversionError
 from collector.exchange.align import SHIFTS, Steps, align
-from collector.exchange.containers.arrays import OpenFiles
-from collector.exchange.containers.npz import open_npz
-from collector.exchange.files import Location
-from collector.exchange.rows import join, length, true_rows, view
+from collector.exchange.importer import Importer, Probe
 from collector.exchange.source import (
     CUT_SHORT,
     TERMINATED,
     TRUNCATED,
     UNKNOWN,
-    Ending,
     Episode,
     Episodes,
     Options,
     Source,
-    left_out,
 )
+from collector.formats.containers.arrays import OpenFiles, left_out
+from collector.formats.containers.lazy import join, length, true_rows, view
+from collector.formats.containers.npz import open_npz
+from collector.formats.containers.path import SourcePath
+from collector.schema.records import Ending
 
 _NAME = re.compile(r"(\d{8}T\d{6})(?:F(\d{1,6}))?-([0-9A-Za-z]+)-([0-9A-Za-z]+)-(\d+)\.npz", re.I)
 _FLAGS = ("is_first", "is_last", "is_terminal")
@@ -31,8 +31,8 @@ _REPLAY_STATE = re.compile(r"stepid|id|reset|consec|deter|stoch|(dyn|enc|dec)/.*
 _MICROSECOND = timedelta(microseconds=1)
 
 
-class _Chunk(NamedTuple):
-    file: Location
+class _ReplayChunk(NamedTuple):
+    file: SourcePath
     time: datetime
     id: str
     successor: str
@@ -49,7 +49,7 @@ class _Span(NamedTuple):
 class DreamerV3(Source):
     uses = ("mapping",)
 
-    def __init__(self, location: Location, options: Options) -> None:
+    def __init__(self, location: SourcePath, options: Options) -> None:
         super().__init__(location, "dreamer_v3", SHIFTS["mixed"])
         files = location.files() if location.is_folder() else [location]
         self._chunks = _chunks([file for file in files if file.suffix == ".npz"])
@@ -141,7 +141,7 @@ class DreamerV3(Source):
         if running:
             yield _Span(running, CUT_SHORT)
 
-    def _flags(self, chunk: _Chunk) -> tuple[set[int], set[int], set[int] | None]:
+    def _flags(self, chunk: _ReplayChunk) -> tuple[set[int], set[int], set[int] | None]:
         with open_npz(chunk.file) as arrays:
             for name in (*self._actions, *self._observations, "is_first", "is_last"):
                 if name not in arrays.columns or length(arrays.columns[name]) < chunk.rows:
@@ -179,21 +179,23 @@ class DreamerV3(Source):
                 )
 
 
-def _chunks(files: list[Location]) -> list[_Chunk]:
+def _chunks(files: list[SourcePath]) -> list[_ReplayChunk]:
     """The chunks in the order of their names. Of one saved twice, the longer counts."""
-    found: dict[str, _Chunk] = {}
+    found: dict[str, _ReplayChunk] = {}
     for file in sorted(files, key=lambda file: file.name):
         if match := _NAME.fullmatch(file.name):
             stamp, microseconds, own, successor, rows = match.groups()
             with file.reading():
                 time = datetime.strptime(stamp, "%Y%m%dT%H%M%S").replace(tzinfo=timezone.utc)
-            chunk = _Chunk(
+            chunk = _ReplayChunk(
                 file, time + int(microseconds or 0) * _MICROSECOND, own, successor, int(rows)
             )
         elif len(files) == 1:
             with open_npz(file) as arrays:
                 count = length(arrays.take("is_first", file))
-            chunk = _Chunk(file, datetime.fromtimestamp(0, timezone.utc), "own", "none", count)
+            chunk = _ReplayChunk(
+                file, datetime.fromtimestamp(0, timezone.utc), "own", "none", count
+            )
         else:
             raise ConversionError(
                 f"{file} is not named TIME-ID-NEXT-N.npz, so its place among the DreamerV3 chunks "
@@ -202,3 +204,11 @@ def _chunks(files: list[Location]) -> list[_Chunk]:
         if chunk.id not in found or found[chunk.id].rows <= chunk.rows:
             found[chunk.id] = chunk
     return list(found.values())
+
+
+def _detect(probe: Probe) -> bool:
+    names = probe.names
+    return probe.container == "npz" and ("stepid" in names or {"id", "is_first"} <= names)
+
+
+IMPORTERS = (Importer("dreamer_v3", _detect, DreamerV3),)

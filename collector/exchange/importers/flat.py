@@ -5,30 +5,30 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
+from collector._types import Array
 from collector.errors import ConversionError
 from collector.exchange.align import SHIFTS, Steps, align
-from collector.exchange.containers.arrays import Arrays
-from collector.exchange.containers.hdf5 import open_hdf5
-from collector.exchange.containers.npz import open_npz
-from collector.exchange.files import Location
-from collector.exchange.rows import Rows, length, true_rows, view, views
 from collector.exchange.source import (
     CUT_SHORT,
     TERMINATED,
     TRUNCATED,
     UNKNOWN,
-    Ending,
     Episode,
     Episodes,
     Source,
-    left_out,
 )
+from collector.formats.containers.arrays import NamedArrays, left_out
+from collector.formats.containers.hdf5 import open_hdf5
+from collector.formats.containers.lazy import LazyColumn, length, true_rows, view, views
+from collector.formats.containers.npz import open_npz
+from collector.formats.containers.path import SourcePath
+from collector.schema.records import Ending
 
 ENDINGS: tuple[Ending, ...] = (CUT_SHORT, TERMINATED, TRUNCATED, (True, True), UNKNOWN)
 ENDS_CUT_SHORT, ENDS_TERMINATED, ENDS_TRUNCATED, ENDS_BOTH, ENDS_UNKNOWN = range(5)
 
 
-def open_flat(file: Location) -> AbstractContextManager[Arrays]:
+def open_flat(file: SourcePath) -> AbstractContextManager[NamedArrays]:
     return open_npz(file) if file.head(2) == b"PK" else open_hdf5(file)
 
 
@@ -50,7 +50,7 @@ class FlatSource(Source):
     alignment = "from"
     starts = stops = endings = np.zeros(0, np.int64)
 
-    def __init__(self, file: Location, format: str) -> None:
+    def __init__(self, file: SourcePath, format: str) -> None:
         super().__init__(file, format, SHIFTS[self.alignment])
         self.file = file
         with open_flat(file) as arrays:
@@ -59,11 +59,11 @@ class FlatSource(Source):
         self.count = len(self.stops)
 
     @abstractmethod
-    def _scan(self, arrays: Arrays) -> None:
+    def _scan(self, arrays: NamedArrays) -> None:
         """Find the episodes. Scalars that are left in `arrays` are reported as not carried."""
 
     @abstractmethod
-    def _steps(self, arrays: Arrays) -> Steps:
+    def _steps(self, arrays: NamedArrays) -> Steps:
         """Sort the columns of the whole file."""
 
     def _cut(self, steps: Steps, position: int) -> Steps:
@@ -78,7 +78,7 @@ class FlatSource(Source):
                 columns = align(self._cut(steps, position), self.alignment, label, notes)
                 yield Episode(columns, position, label, ENDINGS[self.endings[position]], notes)
 
-    def _split(self, last_rows: np.ndarray, endings: np.ndarray | int, rows: int) -> None:
+    def _split(self, last_rows: Array, endings: Array | int, rows: int) -> None:
         """End an episode at each of `last_rows`. What follows the last is cut short."""
         self.stops, self.endings = last_rows + 1, np.broadcast_to(endings, last_rows.shape)
         if rows > (self.stops[-1] if len(self.stops) else 0):
@@ -86,7 +86,7 @@ class FlatSource(Source):
             self.endings = np.append(self.endings, ENDS_CUT_SHORT)
         self.starts = np.concatenate([[0], self.stops[:-1]]).astype(np.int64)
 
-    def _flags(self, arrays: Arrays, name: str, rows: int) -> np.ndarray:
+    def _flags(self, arrays: NamedArrays, name: str, rows: int) -> Array:
         """Take a column of flags, and return the rows in which it is set."""
         column = self._per_row(arrays.take(name, self.file), name, rows)
         if column.shape[1:] not in ((), (1,)) or column.dtype.kind == "U":
@@ -95,7 +95,7 @@ class FlatSource(Source):
             )
         return true_rows(column)
 
-    def _per_row(self, column: Rows, name: str, rows: int) -> Rows:
+    def _per_row(self, column: LazyColumn, name: str, rows: int) -> LazyColumn:
         if length(column) != rows:
             raise ConversionError(
                 f"{self.file}: {name!r} has {length(column)} rows, but the {self.format} format "
@@ -112,7 +112,7 @@ class FlatSource(Source):
             self._per_row(column, name, rows)
         return steps
 
-    def _with_infos(self, steps: Steps, arrays: Arrays, rows: int) -> Steps:
+    def _with_infos(self, steps: Steps, arrays: NamedArrays, rows: int) -> Steps:
         """Add what is left in `arrays` as infos, if it has a value for each row."""
         for name, column in list(arrays.columns.items()):
             if length(column) != rows or name.startswith("metadata/"):

@@ -7,35 +7,32 @@ import numpy as np
 
 from collector.errors import ConversionError
 from collector.exchange.align import SHIFTS, Steps, align
-from collector.exchange.containers.arrays import Arrays
-from collector.exchange.containers.arrow import open_ipc, to_numpy
-from collector.exchange.files import Location
+from collector.exchange.importer import Importer, Probe
 from collector.exchange.importers.flat import ENDS_CUT_SHORT, ENDS_UNKNOWN, FlatSource, cut
-from collector.exchange.rows import length, views, whole
-from collector.exchange.source import (
-    CUT_SHORT,
-    UNKNOWN,
-    Episode,
-    Episodes,
-    Options,
-    Source,
-    left_out,
-)
+from collector.exchange.source import CUT_SHORT, UNKNOWN, Episode, Episodes, Options, Source
+from collector.formats.containers.arrays import NamedArrays, left_out
+from collector.formats.containers.arrow import open_ipc, to_numpy
+from collector.formats.containers.lazy import length, views, whole
+from collector.formats.containers.path import SourcePath
 
 
-def open_imitation(location: Location, options: Options) -> Source:
-    return Folder(location) if location.is_folder() else Npz(location, "imitation")
+def open_imitation(location: SourcePath, options: Options) -> Source:
+    return (
+        ArrowTrajectories(location)
+        if location.is_folder()
+        else NpzTrajectories(location, "imitation")
+    )
 
 
-class Npz(FlatSource):
+class NpzTrajectories(FlatSource):
     alignment = "from-final"
 
-    def _steps(self, arrays: Arrays) -> Steps:
+    def _steps(self, arrays: NamedArrays) -> Steps:
         observations = arrays.take_observations("obs", self.file)
         actions = arrays.take_actions("acts", self.file)
         return Steps(observations, actions, arrays.columns.pop("rews", None))
 
-    def _scan(self, arrays: Arrays) -> None:
+    def _scan(self, arrays: NamedArrays) -> None:
         steps = self._steps(arrays)
         rows = length(next(iter(steps.actions.values())))
         self.stops = np.append(whole(arrays.take("indices", self.file)), rows).astype(np.int64)
@@ -57,10 +54,10 @@ class Npz(FlatSource):
         return episode
 
 
-class Folder(Source):
+class ArrowTrajectories(Source):
     """Each row of its Arrow files is a trajectory."""
 
-    def __init__(self, folder: Location) -> None:
+    def __init__(self, folder: SourcePath) -> None:
         super().__init__(folder, "imitation", SHIFTS["from-final"])
         with (state := folder / "state.json").reading():
             self._files = [folder / entry["filename"] for entry in state.json()["_data_files"]]
@@ -77,9 +74,25 @@ class Folder(Source):
             steps = Steps({"observ": observation}, {"action": action}, reward)
             yield Episode(align(steps, "from-final", label, notes), position, label, ending, notes)
 
-    def _rows(self) -> Iterator[tuple[Location, dict[str, Any]]]:
+    def _rows(self) -> Iterator[tuple[SourcePath, dict[str, Any]]]:
         for file in self._files:
             with open_ipc(file) as reader, file.reading():
                 for batch in reader:
                     for row in range(batch.num_rows):
                         yield file, {name: batch[name][row] for name in batch.schema.names}
+
+
+def _detect(probe: Probe) -> bool:
+    if not is_datasets_folder(probe):
+        return {"obs", "acts", "indices", "terminal"} <= probe.names
+    with (described := probe.path / "dataset_info.json").reading():
+        return "acts" in described.json().get("features", ())
+
+
+def is_datasets_folder(probe: Probe) -> bool:
+    """Whether Hugging Face's `datasets` saved the source."""
+    names = ("dataset_info.json", "state.json")
+    return probe.is_folder and all((probe.path / name).is_file() for name in names)
+
+
+IMPORTERS = (Importer("imitation", _detect, open_imitation, one_file=True, table_like=True),)

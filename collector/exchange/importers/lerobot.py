@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from collector._types import Array
 from collector.errors import ConversionError
 from collector.exchange.align import SHIFTS, Steps, align
-from collector.exchange.containers import images
-from collector.exchange.containers.arrays import OpenFiles
-from collector.exchange.containers.arrow import open_arrow
-from collector.exchange.files import Location
-from collector.exchange.rows import (
+from collector.exchange.importer import Importer, Probe
+from collector.exchange.source import CUT_SHORT, UNKNOWN, Episode, Episodes, Options, Source
+from collector.formats.containers import images
+from collector.formats.containers.arrays import OpenFiles, left_out
+from collector.formats.containers.arrow import open_arrow
+from collector.formats.containers.lazy import (
     Columns,
     blocks,
     length,
@@ -24,16 +26,8 @@ from collector.exchange.rows import (
     views,
     whole,
 )
-from collector.exchange.source import (
-    CUT_SHORT,
-    UNKNOWN,
-    Ending,
-    Episode,
-    Episodes,
-    Options,
-    Source,
-    left_out,
-)
+from collector.formats.containers.path import SourcePath
+from collector.schema.records import Ending
 
 _COUNTERS = ("frame_index", "episode_index", "index")
 _FIELD = re.compile(r"\{(\w+)(:0?\d{0,2}d)?\}")
@@ -46,14 +40,14 @@ class _Listed(NamedTuple):
     number: int
     rows: int
     tasks: list[str]
-    file: Location
-    videos: dict[str, tuple[Location, float]]
+    file: SourcePath
+    videos: dict[str, tuple[SourcePath, float]]
 
 
 class LeRobot(Source):
     uses = ("videos",)
 
-    def __init__(self, folder: Location, options: Options) -> None:
+    def __init__(self, folder: SourcePath, options: Options) -> None:
         self._folder, described = folder, folder / "meta/info.json"
         self._info = described.json()
         with described.reading():
@@ -79,7 +73,7 @@ class LeRobot(Source):
             self.notes += left_out(videos, "videos, as asked")
         self.notes += left_out(_COUNTERS[::2], "counters")
 
-    def _path(self, template: str, **fields: Any) -> Location:
+    def _path(self, template: str, **fields: Any) -> SourcePath:
         def fill(match: re.Match[str]) -> str:
             return format(fields[match[1]], (match[2] or ":")[1:])
 
@@ -114,7 +108,9 @@ class LeRobot(Source):
                 rows = reader.read(names, use_threads=False).to_pylist()
             for row in rows:
 
-                def located(template: str, prefix: str, key: str = "", row: Any = row) -> Location:
+                def located(
+                    template: str, prefix: str, key: str = "", row: Any = row
+                ) -> SourcePath:
                     fields = {n: int(row[f"{prefix}/{n}"]) for n in ("chunk_index", "file_index")}
                     return self._path(template, video_key=key, **fields)
 
@@ -199,7 +195,7 @@ class LeRobot(Source):
     def _shaped(self, name: str, column: Any) -> Any:
         """Shape [1] is stored as a scalar; an action or observation gets its axis back."""
 
-        def filled(values: np.ndarray) -> np.ndarray:
+        def filled(values: Array) -> Array:
             if np.ma.is_masked(values) and name.startswith(("observation", "action", "next.")):
                 raise ConversionError(f"{self.name}: {name!r} holds nulls. Fill them in.")
             return np.ma.getdata(values)
@@ -240,3 +236,10 @@ def _ending(found: Columns) -> Ending:
     if truncated:
         return False, True
     return UNKNOWN if done is None else (True, False) if done else CUT_SHORT
+
+
+def _detect(probe: Probe) -> bool:
+    return probe.is_folder and (probe.path / "meta/info.json").is_file()
+
+
+IMPORTERS = (Importer("lerobot", _detect, LeRobot, ("lerobot_v2", "lerobot_v3")),)

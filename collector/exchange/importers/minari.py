@@ -11,13 +11,22 @@ from gymnasium import spaces
 
 from collector.errors import ConversionError
 from collector.exchange.align import SHIFTS, Steps, align
-from collector.exchange.containers import hdf5
-from collector.exchange.containers.arrays import Arrays
-from collector.exchange.containers.arrow import open_arrow
-from collector.exchange.containers.images import decoded
-from collector.exchange.files import Location
-from collector.exchange.rows import Columns, Rows, join, length, mapped, reshaped, squeezed
-from collector.exchange.source import Episode, Episodes, Options, Source, left_out, metadata_of
+from collector.exchange.importer import Importer, Probe
+from collector.exchange.source import Episode, Episodes, Options, Source, metadata_of
+from collector.formats.containers import hdf5
+from collector.formats.containers.arrays import NamedArrays, left_out
+from collector.formats.containers.arrow import open_arrow
+from collector.formats.containers.images import decoded
+from collector.formats.containers.lazy import (
+    Columns,
+    LazyColumn,
+    join,
+    length,
+    mapped,
+    reshaped,
+    squeezed,
+)
+from collector.formats.containers.path import SourcePath
 
 _DERIVED = re.compile(r"id|seed|total_steps|rewards_(max|min|mean|std|sum)")
 _USED = {"observation_space", "action_space", "env_spec", "data_format", "jpeg_encoding"}
@@ -25,7 +34,7 @@ _USED |= {"total_episodes", "total_steps", "dataset_size", "dataset_id"}
 _JPEG = "The frames are stored as JPEG, which is lossy: they are decoded as they are."
 
 
-def data_folder(location: Location) -> Location | None:
+def data_folder(location: SourcePath) -> SourcePath | None:
     """The folder with the data, given it, the dataset's folder or a file in it."""
     if location.name in ("metadata.json", "main_data.hdf5"):
         location = location.parent
@@ -39,7 +48,7 @@ def data_folder(location: Location) -> Location | None:
     return None
 
 
-def parse_space(described: Any) -> spaces.Space | None:
+def parse_space(described: Any) -> spaces.Space[Any] | None:
     """Build the space that Minari describes; None for one of varying shape."""
     described = json.loads(described) if isinstance(described, str) else described
     kind = (described or {}).get("type")
@@ -76,7 +85,7 @@ def _leaves(space: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 class Minari(Source):
-    def __init__(self, location: Location, options: Options) -> None:
+    def __init__(self, location: SourcePath, options: Options) -> None:
         super().__init__(location, "minari", SHIFTS["from-final"])
         self._folder = data_folder(location) or (location / "data")
         self._file = location if location.is_file() else self._folder / "main_data.hdf5"
@@ -137,7 +146,7 @@ class Minari(Source):
         return self._episode(position, files[0], arrays, attributes)
 
     def _episode(
-        self, position: int, file: Location, arrays: Arrays, attributes: dict[str, Any]
+        self, position: int, file: SourcePath, arrays: NamedArrays, attributes: dict[str, Any]
     ) -> Episode:
         label, notes = f"{self.name}, episode {self._names[position]}", arrays.notes()
         leaves = dict(_leaves(self.observation_space, "observations"))
@@ -179,7 +188,9 @@ class Minari(Source):
         notes += left_out(uneven, "not one value a step")
 
 
-def _restored(file: Location, name: str, column: Rows, space: Any, notes: list[str]) -> Rows:
+def _restored(
+    file: SourcePath, name: str, column: LazyColumn, space: Any, notes: list[str]
+) -> LazyColumn:
     """The column as its space describes it. What is stored tells whether it is JPEG."""
     shape = getattr(space, "shape", None)
     if not length(column):
@@ -202,3 +213,16 @@ def _restored(file: Location, name: str, column: Rows, space: Any, notes: list[s
     ):
         column = reshaped(column, shape)
     return mapped(column, np.ma.getdata)  # a null is the filler of the last row, or a missing info
+
+
+def _detect(probe: Probe) -> bool:
+    path = probe.path
+    if (probe.is_folder or path.name in ("metadata.json", "main_data.hdf5")) and data_folder(path):
+        return True
+    if probe.file is None or probe.container != "hdf5" or "episode_0" not in probe.names:
+        return False
+    with hdf5.open_file(probe.file) as root, probe.file.reading():
+        return "terminations" in root["episode_0"]
+
+
+IMPORTERS = (Importer("minari", _detect, Minari),)

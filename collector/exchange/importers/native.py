@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 from collector._types import Array
@@ -11,12 +12,16 @@ from collector.dataset.index_view import IndexView, StoredEpisode
 from collector.dataset.listing import FolderSource, Scan
 from collector.errors import NotFoundError, UsageError
 from collector.exchange.align import SHIFTS
-from collector.exchange.containers.arrays import OpenFiles
-from collector.exchange.files import Location
+from collector.exchange.importer import Importer, Probe
 from collector.exchange.importers import rewritten
-from collector.exchange.rows import Lazy, Rows, blocks
-from collector.exchange.source import Episode, Episodes, Options, Source, left_out
+from collector.exchange.importers.table.mapping import ROLES
+from collector.exchange.source import Episode, Episodes, Options, Source
+from collector.formats.containers.arrays import OpenFiles, left_out
+from collector.formats.containers.lazy import Lazy, LazyColumn, blocks
+from collector.formats.containers.npz import open_npz
+from collector.formats.containers.path import SourcePath
 from collector.formats.opening import RewrittenShardError
+from collector.formats.registry import format_of
 from collector.formats.shard import Shard
 from collector.schema.columns import FLAGS, Column, is_action
 from collector.schema.records import sum_rewards, to_datetime
@@ -24,6 +29,8 @@ from collector.storage.cache import BlockCache, stream_cache
 from collector.storage.folder import Folder
 
 FAMILY = ("planet", "dreamer_v1", "dreamer_v2", "dreamerv3_torch", "drqv2", "crafter")
+_OF_TABLES = {*ROLES["episode"], *ROLES["done"], *ROLES["terminated"], *ROLES["truncated"]}
+_OF_TABLES -= {"is_last", "is_terminal"}
 
 
 def writer_of(names: Collection[str], reward_axes: int) -> str:
@@ -85,7 +92,7 @@ class Native(Source):
     def open(
         cls,
         shards: FolderSource,
-        folder: Location,
+        folder: SourcePath,
         options: Options,
         format: str | None,
         *,
@@ -152,7 +159,7 @@ class Native(Source):
                     cache.clear()
 
 
-def _rows(episode: StoredEpisode, column: Column, cache: BlockCache) -> Rows:
+def _rows(episode: StoredEpisode, column: Column, cache: BlockCache) -> LazyColumn:
     plain = not episode.index.shard(episode.position).version
 
     def read(start: int, stop: int) -> Array:
@@ -160,3 +167,54 @@ def _rows(episode: StoredEpisode, column: Column, cache: BlockCache) -> Rows:
         return episode.read([column], start, stop, None if whole else cache)[column.name]
 
     return Lazy((episode.rows, *column.shape), column.dtype, read)
+
+
+def _open(name: str, path: SourcePath, options: Options) -> Source:
+    folder, file = (path.parent, path.name) if path.is_file() else (path, None)
+    shards, format = FolderSource(folder.folder, file), name if name in FAMILY else None
+    return Native.open(shards, folder, options, format, force=name == "rewritten")
+
+
+def _is_ours(probe: Probe) -> bool:
+    """True for an empty folder, for our shards, and for those that another tool rewrote."""
+    file, container = probe.file, probe.container
+    if file is None:
+        return not probe.path.files() and not probe.path.folders()
+    if container == "shard" or (
+        container == "npz" and isinstance(probe.shard, RewrittenShardError)
+    ):
+        return True
+    if container not in ("hdf5", "parquet") or not format_of(file.name):
+        return False
+    with rewritten.open_stock(file) as arrays:
+        indexed = container == "hdf5" or {"episode_id", "step"} <= arrays.names()
+        return indexed and rewritten.looks_ours(arrays)
+
+
+def _is_written_by(writer: str, probe: Probe) -> bool:
+    file, names = probe.file, probe.names
+    if file is None or probe.container != "npz" or not format_of(file.name):
+        return False
+    with open_npz(file) as arrays:
+        reward = arrays.columns.get("reward")
+    if reward is None or "action" not in names or writer_of(names, len(reward.shape)) != writer:
+        return False
+    # A first action and reward of zero may be chance, so a table's columns weigh more.
+    tabular = names & _OF_TABLES or any(name.startswith("next_") for name in names)
+    return not (tabular and writer == "planet")
+
+
+IMPORTERS = (
+    Importer("collector", _is_ours, partial(_open, "collector"), ("npz", "hdf5", "parquet")),
+    Importer("rewritten", lambda probe: False, partial(_open, "rewritten")),
+    *(
+        Importer(
+            name,
+            partial(_is_written_by, name),
+            partial(_open, name),
+            ("dreamer",) * (name == "dreamer_v2"),
+            table_like=True,
+        )
+        for name in FAMILY
+    ),
+)

@@ -1,23 +1,25 @@
-"""Shards that another tool rewrote: their blocks are stale, so the stock reader has the say."""
+"""Shards that another tool rewrote: their blocks are stale, so the stock reader is used."""
 
 import hashlib
-import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, suppress
+from contextlib import AbstractContextManager, suppress
 from datetime import datetime
 
 import numpy as np
 
 from collector.dataset.maintain.integrity import check_bytes, compare_with_stock
 from collector.errors import ConversionError, CorruptShardError, NotFoundError
-from collector.exchange.containers.arrays import Arrays, OpenFiles
-from collector.exchange.containers.arrow import open_arrow
-from collector.exchange.containers.hdf5 import open_hdf5
-from collector.exchange.containers.npz import open_npz
-from collector.exchange.files import Location
-from collector.exchange.rows import Columns, Lazy, Rows, blocks, length, reshaped, true_rows
-from collector.exchange.source import left_out
-from collector.formats.registry import Format, format_of
+from collector.formats.containers.arrays import NamedArrays, OpenFiles, left_out
+from collector.formats.containers.lazy import (
+    Columns,
+    LazyColumn,
+    as_column,
+    blocks,
+    length,
+    true_rows,
+)
+from collector.formats.containers.path import SourcePath
+from collector.formats.registry import FORMATS, Format, format_of
 from collector.formats.shard import BlockShard, Shard
 from collector.schema.columns import (
     FLAG_COLUMNS,
@@ -34,11 +36,11 @@ from collector.storage.column_reader import ColumnReader, Wanted
 from collector.storage.folder import Folder
 
 
-def open_stock(file: Location) -> AbstractContextManager[Arrays]:
-    return {".npz": open_npz, ".parquet": open_arrow}.get(file.suffix, open_hdf5)(file)
+def open_stock(file: SourcePath) -> AbstractContextManager[NamedArrays]:
+    return (format_of(file.name) or FORMATS["hdf5"]).container.open_arrays(file)
 
 
-def looks_ours(arrays: Arrays) -> bool:
+def looks_ours(arrays: NamedArrays) -> bool:
     """Whether a file without a valid manifest has the columns of a shard."""
     names = arrays.names()
     if MANIFEST_NAME in names:
@@ -97,7 +99,7 @@ class StockShard(Shard):
     def __init__(
         self,
         folder: Folder,
-        file: Location,
+        file: SourcePath,
         files: OpenFiles,
         like: Mapping[str, Column],
         notes: list[str],
@@ -206,11 +208,11 @@ class StockShard(Shard):
         return 0
 
     def _open_column(self, index: int) -> ColumnReader:
-        return _Reader(self.columns[index], self._values[self.columns[index].name])
+        return _StockColumnReader(self.columns[index], self._values[self.columns[index].name])
 
 
-class _Reader(ColumnReader):
-    def __init__(self, column: Column, values: Rows) -> None:
+class _StockColumnReader(ColumnReader):
+    def __init__(self, column: Column, values: LazyColumn) -> None:
         super().__init__(column, [0, length(values)])
         self._values = values
 
@@ -224,33 +226,23 @@ class _Reader(ColumnReader):
             out[...] = values
 
 
-def _manifest(file: Location, format: Format) -> Manifest | None:
-    with file.open() as handle, file.reading(), closing(format.stock_reader(handle)) as stock:
-        data = stock.manifest()
+def _manifest(file: SourcePath, format: Format) -> Manifest | None:
+    with file.open() as handle, file.reading():
+        data = format.container.stored_manifest(handle)
     return None if data is None else decode_manifest(data, str(file))
 
 
-def _created(file: Location) -> int:
+def _created(file: SourcePath) -> int:
     """The time in a shard's name, in microseconds."""
     with suppress(ValueError):
         return max(0, to_microseconds(datetime.strptime(file.name[:15], "%Y%m%dT%H%M%S")))
     return 0
 
 
-def _typed(values: Rows, like: Column | None, notes: list[str], name: str) -> Rows:
-    """Parquet holds a heavy row as bytes, and flattens nothing else."""
+def _typed(values: LazyColumn, like: Column | None, notes: list[str], name: str) -> LazyColumn:
     is_bytes = values.dtype == np.uint8 and len(values.shape) == 2
     if like is None:
         if is_bytes and values.shape[1] >= 1024:
             notes.append(f"The shape of {name!r} went with the manifest: its rows are flat bytes.")
         return values
-    shape, dtype = like.shape, like.dtype
-    if is_bytes and values.shape[1] == like.row_bytes:
-        return Lazy(
-            (length(values), *shape),
-            dtype,
-            lambda a, b: values[a:b].view(dtype).reshape(-1, *shape),
-        )
-    if values.shape[1:] != shape and math.prod(values.shape[1:]) == math.prod(shape):
-        return reshaped(values, shape)
-    return values
+    return as_column(values, like)

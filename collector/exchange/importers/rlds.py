@@ -7,23 +7,26 @@ from typing import Any
 
 import numpy as np
 
+from collector._types import Array
 from collector.errors import ConversionError
 from collector.exchange.align import SHIFTS, Steps, align, holds_value
-from collector.exchange.containers.arrays import Arrays
-from collector.exchange.containers.spool import Spool
-from collector.exchange.rows import BLOCK_BYTES, Rows, join, length
+from collector.exchange.importer import TFRECORDS, Importer
 from collector.exchange.source import (
     CUT_SHORT,
     TERMINATED,
     TRUNCATED,
     UNKNOWN,
-    Ending,
     Episode,
     Episodes,
     Options,
     Source,
     metadata_of,
 )
+from collector.formats.containers.arrays import NamedArrays
+from collector.formats.containers.lazy import BLOCK_BYTES, LazyColumn, join, length
+from collector.formats.containers.path import SourcePath
+from collector.formats.containers.spool import Spool
+from collector.schema.records import Ending
 
 _STATED = {2: "from-final", 3: "into", 4: "mixed"}  # RLDS calls them SAR, ARS and RSA
 
@@ -54,7 +57,7 @@ class RLDS(Source):
             with closing(Spool()) as spool:
                 yield self._episode(position, _gather(episode["steps"], spool, label), fields)
 
-    def _episode(self, position: int, arrays: Arrays, fields: dict[str, Any]) -> Episode:
+    def _episode(self, position: int, arrays: NamedArrays, fields: dict[str, Any]) -> Episode:
         label, notes = f"RLDS episode {position}", arrays.notes()
         if not arrays.names():
             return Episode({"reward": np.zeros(1, np.float32)}, position, label)
@@ -87,7 +90,7 @@ class RLDS(Source):
         )
 
 
-def _ending(arrays: Arrays, label: str) -> Ending:
+def _ending(arrays: NamedArrays, label: str) -> Ending:
     last = {}
     for name in ("is_first", "is_last", "is_terminal"):
         if (column := arrays.columns.pop(name, None)) is not None:
@@ -112,7 +115,7 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
         yield name, value.numpy() if hasattr(value, "numpy") else value
 
 
-def _as_array(value: Any) -> np.ndarray | None:
+def _as_array(value: Any) -> Array | None:
     """A copy, as numbers or text; None if it is neither."""
     try:
         array = np.array(value)
@@ -124,9 +127,9 @@ def _as_array(value: Any) -> np.ndarray | None:
     return array if array.dtype.kind in "biufU" else None
 
 
-def _gather(steps: Any, spool: Spool, label: str) -> Arrays:
+def _gather(steps: Any, spool: Spool, label: str) -> NamedArrays:
     """Turn steps into columns, through the spool so that an episode may have any length."""
-    arrays = Arrays()
+    arrays = NamedArrays()
     if isinstance(steps, Mapping):
         for name, value in _leaves(steps, ""):
             if (array := _as_array(value)) is None or not array.ndim:
@@ -134,10 +137,10 @@ def _gather(steps: Any, spool: Spool, label: str) -> Arrays:
             elif len(array):
                 arrays.columns[name] = array
         return arrays
-    kept: dict[str, list[Rows]] = {}
-    waiting: dict[str, list[np.ndarray]] = {}
+    kept: dict[str, list[LazyColumn]] = {}
+    waiting: dict[str, list[Array]] = {}
     shapes: dict[str, tuple[int, ...] | None] = {}
-    previous: dict[str, np.ndarray | None] = {}
+    previous: dict[str, Array | None] = {}
     size = 0
     for row, step in enumerate(itertools.chain(steps, [None])):
         if step is None or size > BLOCK_BYTES:
@@ -168,3 +171,10 @@ def _gather(steps: Any, spool: Spool, label: str) -> Arrays:
     arrays.unreadable = [name for name, shape in shapes.items() if shape is None]
     arrays.columns = {name: join(*pieces) for name, pieces in kept.items()}
     return arrays
+
+
+def _open(path: SourcePath, options: Options) -> Source:
+    raise ConversionError(f"{path}: RLDS is {TFRECORDS}.")
+
+
+IMPORTERS = (Importer("rlds", lambda probe: False, _open),)

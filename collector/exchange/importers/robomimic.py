@@ -2,23 +2,17 @@
 
 import json
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from collector.errors import ConversionError
 from collector.exchange.align import SHIFTS, Steps, align
-from collector.exchange.containers import hdf5
-from collector.exchange.containers.arrays import Arrays
-from collector.exchange.files import Location, natural_key
-from collector.exchange.rows import Columns, join, length, view
-from collector.exchange.source import (
-    Episode,
-    Episodes,
-    Options,
-    Source,
-    left_out,
-    metadata_of,
-    plain,
-)
+from collector.exchange.importer import Importer, Probe
+from collector.exchange.source import Episode, Episodes, Options, Source, metadata_of, plain
+from collector.formats.containers import hdf5
+from collector.formats.containers.arrays import NamedArrays, left_out
+from collector.formats.containers.lazy import Columns, join, length, view
+from collector.formats.containers.path import SourcePath, natural_key
 
 
 def variant(root: Any) -> str:
@@ -31,7 +25,7 @@ def variant(root: Any) -> str:
 
 
 class Demonstrations(Source):
-    def __init__(self, file: Location, options: Options) -> None:
+    def __init__(self, file: SourcePath, options: Options) -> None:
         self.file = file
         with hdf5.open_file(file) as root, file.reading():
             super().__init__(file, variant(root), SHIFTS["from"])
@@ -66,7 +60,7 @@ class Demonstrations(Source):
                 columns = self._columns(arrays, label, notes)
                 yield Episode(columns, position, label, notes=notes, metadata=metadata, seed=seed)
 
-    def _columns(self, arrays: Arrays, label: str, notes: list[str]) -> Columns:
+    def _columns(self, arrays: NamedArrays, label: str, notes: list[str]) -> Columns:
         steps = Steps(arrays.take_tree("obs", "observ"), arrays.take_actions("actions", label))
         steps.reward = arrays.columns.pop("rewards", None)
         rows = length(next(iter(steps.actions.values())))
@@ -106,3 +100,22 @@ class Demonstrations(Source):
         alone = [name.replace("states", "initial_state", 1) for name in initial.keys() - states]
         notes += left_out(sorted(alone), "no states follow it")
         return {name: join(initial[name], column) for name, column in states.items()}
+
+
+def _detect(name: str, probe: Probe) -> bool:
+    if probe.file is None or probe.container != "hdf5" or "data" not in probe.names:
+        return False
+    with hdf5.open_file(probe.file) as root, probe.file.reading():
+        data = root["data"]
+        if not hasattr(data, "keys"):
+            return False
+        described = {"env_args", "env_info"} & set(data.attrs)
+        return (bool(described) or any(n.startswith("demo") for n in data)) and variant(
+            root
+        ) == name
+
+
+IMPORTERS = tuple(
+    Importer(name, partial(_detect, name), Demonstrations, one_file=True, table_like=True)
+    for name in ("robomimic", "robosuite", "isaac_lab")
+)

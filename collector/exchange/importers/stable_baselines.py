@@ -4,19 +4,20 @@ import numpy as np
 
 from collector.errors import ConversionError
 from collector.exchange.align import Steps
-from collector.exchange.containers.arrays import Arrays
-from collector.exchange.containers.images import decoded
-from collector.exchange.files import Location
+from collector.exchange.importer import Importer, Probe
 from collector.exchange.importers.flat import ENDS_UNKNOWN, FlatSource
-from collector.exchange.rows import Rows, length, mapped, squeezed
 from collector.exchange.source import Options
+from collector.formats.containers.arrays import NamedArrays
+from collector.formats.containers.images import decoded
+from collector.formats.containers.lazy import LazyColumn, length, mapped, squeezed
+from collector.formats.containers.path import SourcePath
 
 
 class StableBaselines(FlatSource):
-    def __init__(self, file: Location, options: Options) -> None:
+    def __init__(self, file: SourcePath, options: Options) -> None:
         super().__init__(file, "stable_baselines")
 
-    def _steps(self, arrays: Arrays) -> Steps:
+    def _steps(self, arrays: NamedArrays) -> Steps:
         for derived in ("episode_starts", "episode_returns"):
             arrays.columns.pop(derived, None)
         observation, action = arrays.take("obs", self.file), arrays.take("actions", self.file)
@@ -29,14 +30,14 @@ class StableBaselines(FlatSource):
         steps.reward = arrays.columns.pop("rewards", None)
         return self._with_infos(self._checked(steps, rows), arrays, rows)
 
-    def _scan(self, arrays: Arrays) -> None:
-        flags = Arrays(dict(arrays.columns))
+    def _scan(self, arrays: NamedArrays) -> None:
+        flags = NamedArrays(dict(arrays.columns))
         rows = length(self._steps(arrays).actions["action"])
         starts = self._flags(flags, "episode_starts", rows)
         ends = np.append(starts[starts > 0] - 1, rows - 1)[: rows or 0]
         self._split(ends, ENDS_UNKNOWN, rows)
 
-    def _images(self, paths: Rows) -> Rows:
+    def _images(self, paths: LazyColumn) -> LazyColumn:
         """Image tasks keep the paths of files, which lie in a folder beside the npz file."""
 
         def content(path: str) -> bytes:
@@ -50,3 +51,12 @@ class StableBaselines(FlatSource):
 
         files = mapped(paths, lambda names: np.array([content(n) for n in names], object), object)
         return decoded(self.file, "obs", files)
+
+
+def _detect(probe: Probe) -> bool:
+    return {"obs", "actions", "episode_starts"} <= probe.names
+
+
+IMPORTERS = (
+    Importer("stable_baselines", _detect, StableBaselines, one_file=True, table_like=True),
+)

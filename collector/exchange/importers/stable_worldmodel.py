@@ -2,13 +2,15 @@
 
 import numpy as np
 
+from collector._types import Array
 from collector.errors import ConversionError
 from collector.exchange.align import Steps
-from collector.exchange.containers.arrays import Arrays
-from collector.exchange.files import Location
+from collector.exchange.importer import Importer, Probe
 from collector.exchange.importers.flat import ENDS_TRUNCATED, ENDS_UNKNOWN, FlatSource
-from collector.exchange.rows import blocks, length, squeezed, whole
-from collector.exchange.source import Options, left_out
+from collector.exchange.source import Options
+from collector.formats.containers.arrays import NamedArrays, left_out
+from collector.formats.containers.lazy import blocks, length, squeezed, whole
+from collector.formats.containers.path import SourcePath
 
 _COUNTERS = ("step_idx", "ep_idx", "episode_idx", "id")
 
@@ -16,10 +18,10 @@ _COUNTERS = ("step_idx", "ep_idx", "episode_idx", "id")
 class StableWorldModel(FlatSource):
     alignment = "mixed"
 
-    def __init__(self, file: Location, options: Options) -> None:
+    def __init__(self, file: SourcePath, options: Options) -> None:
         super().__init__(file, "stable_worldmodel")
 
-    def _steps(self, arrays: Arrays) -> Steps:
+    def _steps(self, arrays: NamedArrays) -> Steps:
         for name in ("ep_len", "ep_offset", "terminated", "truncated", *_COUNTERS):
             arrays.columns.pop(name, None)
         actions = arrays.take_actions("action", self.file)
@@ -32,8 +34,8 @@ class StableWorldModel(FlatSource):
                 (steps.infos if name.startswith("info/") else steps.observations)[name] = column
         return self._checked(steps, rows)
 
-    def _scan(self, arrays: Arrays) -> None:
-        index = Arrays(dict(arrays.columns))
+    def _scan(self, arrays: NamedArrays) -> None:
+        index = NamedArrays(dict(arrays.columns))
         rows = length(next(iter(self._steps(arrays).actions.values())))
         self.starts = whole(index.take("ep_offset", self.file)).astype(np.int64)
         lengths = self._per_row(index.take("ep_len", self.file), "ep_len", len(self.starts))
@@ -59,10 +61,19 @@ class StableWorldModel(FlatSource):
                 )
         self.notes += left_out([n for n in _COUNTERS if n in index.columns], "counters")
 
-    def _set_rows(self, index: Arrays, name: str, rows: int) -> np.ndarray:
+    def _set_rows(self, index: NamedArrays, name: str, rows: int) -> Array:
         """The rows with a value above zero: the NaN of a reset row is none."""
         found = [np.zeros(0, np.int64)]
         if name in index.columns:
             column = squeezed(self._per_row(index.columns[name], name, rows))
             found += [start + np.flatnonzero(block > 0) for start, block in blocks(column)]
         return np.concatenate(found)
+
+
+def _detect(probe: Probe) -> bool:
+    return {"ep_len", "ep_offset"} <= probe.names
+
+
+IMPORTERS = (
+    Importer("stable_worldmodel", _detect, StableWorldModel, one_file=True, table_like=True),
+)

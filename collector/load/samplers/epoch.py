@@ -2,11 +2,12 @@
 
 import functools
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from collector import _args
+from collector._types import Array
 from collector.errors import UsageError
 from collector.load.windows import Draw, Numbering, Windows
 
@@ -14,13 +15,13 @@ _CHUNK = 4096
 _ROUNDS = 6
 
 
-def strided_counts(windows: Windows, stride: int) -> np.ndarray:
+def strided_counts(windows: Windows, stride: int) -> Array:
     """How many windows each episode has at a stride. `pad=True` adds one for rows left over."""
     counts = (windows.counts - 1) // stride + 1
     if windows.pad is True:
         last = windows.starts + (counts - 1) * stride
         counts += last + max(windows.length, stride) < windows.rows
-    return counts
+    return cast(Array, counts)
 
 
 @dataclass(frozen=True)
@@ -96,14 +97,12 @@ class Epoch:
         }
 
 
-def _locate_plan(
-    plan: dict[str, Any], windows: Windows
-) -> tuple[Any, Numbering, np.ndarray, np.ndarray]:
+def _locate_plan(plan: dict[str, Any], windows: Windows) -> tuple[Any, Numbering, Array, Array]:
     index = np.array([windows.positions.get(key, -1) for key in plan["ids"]])
     return plan, Numbering(np.array(plan["counts"])), np.array(plan["starts"]), index
 
 
-def _shuffled(key: int, size: int, start: int, stop: int) -> np.ndarray:
+def _shuffled(key: int, size: int, start: int, stop: int) -> Array:
     """Part of a permutation of `range(size)` that is never held whole."""
     first, last = start // _CHUNK, (stop - 1) // _CHUNK
     chunks = [_chunk(key, size, index) for index in range(first, last + 1)]
@@ -112,7 +111,7 @@ def _shuffled(key: int, size: int, start: int, stop: int) -> np.ndarray:
 
 
 @functools.lru_cache(16)
-def _chunk(key: int, size: int, index: int) -> np.ndarray:
+def _chunk(key: int, size: int, index: int) -> Array:
     rng = np.random.default_rng(key)
     if size <= _CHUNK:
         return rng.permutation(size)

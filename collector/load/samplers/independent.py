@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from collector import _args
+from collector._types import Array
 from collector.load.windows import Draw, Numbering, Windows, below
 
 
@@ -29,7 +30,7 @@ class Independent:
         more = self.end_weight - 1
         return Numbering(windows.counts + more * windows.finished if more else windows.counts)
 
-    def _draw(self, windows: Windows, episode: np.ndarray, ticket: np.ndarray) -> Draw:
+    def _draw(self, windows: Windows, episode: Array, ticket: Array) -> Draw:
         if self.end_weight > 1:
             ticket = np.minimum(ticket, windows.counts.take(episode) - 1)
         return Draw(episode, ticket + windows.starts.take(episode))
@@ -82,7 +83,7 @@ class Recent(Independent):
         numbers = begins.take(group) + below(rng, sizes.take(group), count)
         return self._draw(windows, *self._tickets(windows).locate(numbers))
 
-    def _groups(self, windows: Windows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _groups(self, windows: Windows) -> tuple[Array, Array, Array]:
         tickets = self._tickets(windows)
         shares = np.array(self.shares[-len(windows) :])
         begins = tickets.begins[np.arange(len(shares)) * (len(windows) // len(shares))]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -134,8 +134,10 @@ def _with_new_windows(spans: _Spans, windows: Windows) -> _Spans:
     return _Spans(spans.tree, table, ids, slots, keys, episode, windows)
 
 
-def _ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    return np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+def _ranges(starts: Array, counts: Array) -> Array:
+    return cast(
+        Array, np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+    )
 
 
 @dataclass(kw_only=True)
@@ -185,11 +187,11 @@ class Prioritized:
     def load_priorities(self, state: JsonObject) -> None:
         self._priorities = Priorities(state)
 
-    def set_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
+    def set_priorities(self, keys: Array, priorities: Array) -> None:
         self._priorities.update(keys, (priorities + self.epsilon) ** self.alpha)
 
 
-def checked_update(batch: Any, priorities: Any) -> tuple[np.ndarray, np.ndarray]:
+def checked_update(batch: Any, priorities: Any) -> tuple[Array, Array]:
     """Return the keys and priorities that `update_priorities` was given, as flat arrays."""
     if hasattr(batch, "keys"):
         if KEY not in batch:

@@ -1,6 +1,10 @@
 """A tree of sums, to draw leaves by weight in logarithmic time."""
 
+from typing import cast
+
 import numpy as np
+
+from collector._types import Array
 
 #: A leaf with this value has whatever weight a draw names for it.
 UNSET = -1.0
@@ -15,20 +19,20 @@ class SumTree:
     changes hardly any of the draws that the same generator gives, so prefetched batches stay valid.
     """
 
-    def __init__(self, leaves: np.ndarray) -> None:
+    def __init__(self, leaves: Array) -> None:
         self._build(leaves, len(leaves))
 
-    def _build(self, leaves: np.ndarray, room: int) -> None:
+    def _build(self, leaves: Array, room: int) -> None:
         padding = np.zeros(_whole_nodes(room) * _FANOUT - len(leaves))
         self.leaves = np.concatenate([leaves, padding])
-        self._levels: list[np.ndarray] = []
+        self._levels: list[Array] = []
         nodes = len(self.leaves) // _FANOUT
         while nodes > 1:
             nodes = _whole_nodes(nodes)
             self._levels.append(np.zeros((2, nodes * _FANOUT)))
         self._sum(np.arange(len(self.leaves) // _FANOUT))
 
-    def set(self, slots: np.ndarray, values: np.ndarray | float) -> None:
+    def set(self, slots: Array, values: Array | float) -> None:
         """Set leaves, growing as needed."""
         if len(slots):
             if (needed := int(slots.max()) + 1) > len(self.leaves):
@@ -36,7 +40,7 @@ class SumTree:
             self.leaves[slots] = values
             self._sum(slots // _FANOUT)
 
-    def draw(self, count: int, rng: np.random.Generator, unset: float, used: int) -> np.ndarray:
+    def draw(self, count: int, rng: np.random.Generator, unset: float, used: int) -> Array:
         """Return the slots of `count` of the first `used` leaves, after which all must be 0."""
         depth = 0
         while _FANOUT ** (depth + 1) < used:
@@ -49,9 +53,9 @@ class SumTree:
             nodes = nodes * _FANOUT + ((sums + counts * unset) / delay).argmax(1)
         weights = self.leaves.reshape(-1, _FANOUT).take(nodes, 0)
         np.putmask(weights, weights == UNSET, unset)
-        return nodes * _FANOUT + (weights / delays[-1]).argmax(1)
+        return cast(Array, nodes * _FANOUT + (weights / delays[-1]).argmax(1))
 
-    def _sum(self, nodes: np.ndarray) -> None:
+    def _sum(self, nodes: Array) -> None:
         """Bring these parents of leaves, and everything above them, up to date."""
         nodes = _without_many_repeats(nodes)
         leaves = self.leaves.reshape(-1, _FANOUT).take(nodes, 0)
@@ -64,7 +68,7 @@ class SumTree:
             sums = level.reshape(2, -1, _FANOUT).take(nodes, 1).sum(2)
 
 
-def _without_many_repeats(nodes: np.ndarray) -> np.ndarray:
+def _without_many_repeats(nodes: Array) -> Array:
     """Summing a few nodes twice is cheaper than finding out which they are."""
     return nodes if len(nodes) <= 64 else nodes[np.diff(nodes, prepend=-1) != 0]
 

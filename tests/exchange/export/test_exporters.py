@@ -12,18 +12,18 @@ import pytest
 from gymnasium import spaces
 
 from collector.errors import ConversionError, SchemaError, StorageError, UsageError
-from collector.exchange.detect import open_sources
 from collector.exchange.export import (
     FORMATS,
-    Layout,
+    ExportSchema,
     base,
     dreamerv3,
     npz,
     open_exporter,
     workspace,
 )
-from collector.exchange.rows import Lazy, whole
+from collector.exchange.opening import open_sources
 from collector.exchange.source import CUT_SHORT, TERMINATED, TRUNCATED, UNKNOWN, Episode
+from collector.formats.containers.lazy import Lazy, whole
 from collector.schema.columns import FLAGS
 from collector.storage.local import LocalFolder
 from collector.storage.locate import locate
@@ -320,7 +320,7 @@ def test_dreamer_names_sort_in_order_and_count_rows(tmp_path):
 
 
 def test_dreamer_gets_one_hot_actions_flags_and_discount(tmp_path):
-    layout = Layout(action_space=spaces.Discrete(3, start=1))
+    layout = ExportSchema(action_space=spaces.Discrete(3, start=1))
     assert "one-hot" in export("dreamer", tmp_path / "a", [counter()], layout)
     with np.load(next((tmp_path / "a").iterdir())) as file:
         assert set(file) == {"observ", "action", "reward", "discount", *FLAGS}

@@ -1,0 +1,39 @@
+"""Cutting an episode into parts. Every writer makes the record of each part here."""
+
+from typing import NamedTuple
+
+from collector._types import Array, JsonObject
+from collector.schema.environment import Environment
+from collector.schema.records import Ending, Part, sum_rewards
+
+
+class Stored(NamedTuple):
+    """What has been handed over of one episode: its first `rows` rows."""
+
+    id: str
+    created: int
+    seed: int | None
+    group: str | None
+    environment: Environment | None
+    rows: int = 0
+    revision: int = 0
+    total_reward: float = 0.0
+    #: 1 if the reward of the next row is in `total_reward` already.
+    counted: int = 0
+
+    def add(
+        self, rewards: Array, metadata: JsonObject, ending: Ending | None
+    ) -> tuple[Part, "Stored"]:
+        """Return the part of the next rows, which have these rewards, and the state after it."""
+        key, created, seed, group, environment, start, revision, total, counted = self
+        total += sum_rewards(rewards[1:] if counted else rewards)
+        rows, (terminated, truncated) = len(rewards), ending or (False, False)
+        part = Part(
+            *(key, created, start, rows, ending is not None, revision, total),
+            *(terminated, truncated, seed, group, metadata, environment),
+        )
+        return part, Stored(key, created, seed, group, environment, start + rows, revision, total)
+
+    def without_last_row(self) -> "Stored":
+        """For a late annotation: the next part repeats the last row, as a newer revision."""
+        return self._replace(rows=self.rows - 1, revision=self.revision + 1, counted=1)

@@ -1,0 +1,1 @@
+"""Tables of steps: their text, their columns and the ends of their episodes."""

@@ -1,0 +1,120 @@
+"""Opening a source with the importer that recognises it."""
+
+import itertools
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from collector._types import StorageOptions
+from collector.dataset import marker
+from collector.dataset.dataset import Dataset
+from collector.errors import (
+    ConversionError,
+    CorruptShardError,
+    NotFoundError,
+    SchemaError,
+    UsageError,
+)
+from collector.exchange.align import ALIGNMENTS
+from collector.exchange.importer import ARRAY_SUFFIXES, Importer, Probe, why_unreadable
+from collector.exchange.importers.native import FAMILY, Native
+from collector.exchange.importers.rlds import RLDS
+from collector.exchange.importers.table.source import Table
+from collector.exchange.registry import importer_named, importers
+from collector.exchange.source import Options, Source
+from collector.formats.containers.arrays import PICKLE_ADVICE
+from collector.formats.containers.path import SourcePath
+from collector.formats.registry import format_of
+
+
+def open_sources(
+    source: Any,
+    source_format: str | None = None,
+    options: Options | None = None,
+    storage_options: StorageOptions = None,
+) -> list[Source]:
+    """Open a path, a URL, a Dataset or an iterable of RLDS episodes.
+
+    A folder of files that are each a dataset, such as D4RL's, gives one source for each.
+    """
+    options = options or Options()
+    stated = None if source_format is None else importer_named(source_format)
+    if isinstance(source, Dataset):
+        return [Native(source)]
+    if not isinstance(source, str | os.PathLike):
+        if not isinstance(source, Iterable) or isinstance(source, bytes | dict):
+            raise UsageError(
+                "A source is a path, a URL, a Dataset or an iterable of RLDS episodes, not "
+                f"{type(source).__name__}."
+            )
+        return [RLDS(source, options)]
+    return _open(SourcePath.of(source, storage_options), stated, options)
+
+
+def _open(path: SourcePath, stated: Importer | None, options: Options) -> list[Source]:
+    probe = Probe(path)
+    if probe.is_folder and not path.is_folder():
+        raise NotFoundError(f"{path} does not exist.")
+    job = marker.read_marker(path.folder) if probe.is_folder else None
+    if job is not None and not job.get("append"):
+        raise marker.unfinished(path.folder)
+    importer = stated or detect(probe)
+    if stated is None and options.alignment and importer.table_like:
+        importer = importer_named("table")
+    if importer.one_file and probe.is_folder and not (path / "state.json").is_file():
+        files = [file for file in path.files() if file.suffix in ARRAY_SUFFIXES]
+        if not files:
+            raise ConversionError(f"{path} holds no npz or HDF5 file.")
+        return [opened for file in files for opened in _open(file, stated, options)]
+    try:
+        return [importer.open(path, options)]
+    except CorruptShardError as error:
+        if importer.name not in FAMILY or not isinstance(error.__cause__, SchemaError):
+            raise
+        if stated is None:
+            raise ConversionError(
+                f"{error.path} is not an episode of the {importer.name} format: {error.__cause__}. "
+                f"Say how its rows line up with --alignment ({', '.join(ALIGNMENTS)}), or move it "
+                "away."
+            ) from error
+    source = Table(path, replace(options, alignment="into", boundaries="files"))
+    source.format = importer.name
+    return [source]
+
+
+def detect(probe: Probe) -> Importer:
+    """Return the importer of a source, or raise an error that says what the source is."""
+    for importer in importers():
+        if importer.detect(probe):
+            return importer
+    path = probe.path
+    subfolders = path.folders() if probe.is_folder else []
+    for entry in (path, *(path.files() if probe.is_folder else ()), *subfolders):
+        if what := why_unreadable(entry):
+            raise ConversionError(f"{entry} is {what}.")
+    if (file := probe.file) is None:
+        below = [str(found) for found in itertools.islice(_datasets_below(subfolders), 4)]
+        hint = f" Subfolders are not searched; try {', '.join(below)}." if below else ""
+        raise ConversionError(f"{path} holds no dataset of a known format.{hint}")
+    head = file.head(128)
+    if head.startswith(b"\x80") or (head.startswith(b"\x93NUMPY") and b"|O" in head):
+        raise ConversionError(f"{file} is a pickle. {PICKLE_ADVICE}")
+    raise ConversionError(
+        f"{file} is not of a known format: expected npz, HDF5, Parquet, Arrow, CSV or JSON Lines."
+    )
+
+
+def _datasets_below(folders: list[SourcePath]) -> Iterable[SourcePath]:
+    waiting = list(folders)
+    for folder in itertools.islice(waiting, 200):
+        if (
+            (folder / "meta/info.json").is_file()
+            or (folder / "data/metadata.json").is_file()
+            or any(format_of(file.name) for file in folder.files())
+        ):
+            yield folder
+        else:
+            if any(file.suffix == ".pt" for file in folder.files()) and folder.name.isdigit():
+                raise ConversionError(f"{folder} holds PyTorch pickles. {PICKLE_ADVICE}")
+            waiting += folder.folders()

@@ -1,0 +1,130 @@
+"""Datasets of an HDF5 file, read in blocks that follow their chunks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from collector._optional import require
+from collector._types import Array
+from collector.formats.containers.arrays import NamedArrays
+from collector.formats.containers.lazy import Lazy, LazyColumn, block_rows, buffered, row_bytes
+from collector.formats.containers.path import SourcePath
+from collector.schema.columns import TEXT
+from collector.storage import codecs
+
+ZSTD_FILTER = 32015
+_BAND_BYTES = 48 << 20  # the most that is read at once so as to decode each chunk only once
+
+
+@contextmanager
+def open_file(file: SourcePath) -> Iterator[Any]:
+    """Open `file` with h5py, read-only."""
+    import h5py
+
+    with ExitStack() as stack:
+        with file.reading():
+            handle = file.path if file.is_local else stack.enter_context(file.open())
+            root = stack.enter_context(h5py.File(handle, "r", rdcc_nbytes=0))
+            # Unbounded, the cache of a file with many groups grows to hundreds of megabytes.
+            config = root.id.get_mdc_config()
+            config.set_initial_size, config.initial_size = True, 1 << 20
+            config.min_size = config.max_size = 1 << 20
+            root.id.set_mdc_config(config)
+        yield root
+
+
+@contextmanager
+def open_hdf5(file: SourcePath) -> Iterator[NamedArrays]:
+    with open_file(file) as root:
+        yield arrays_of(file, root)
+
+
+def arrays_of(file: SourcePath, group: Any, *, encoded: bool = False) -> NamedArrays:
+    """Everything under `group`. With `encoded`, variable-length bytes are columns of objects."""
+    import h5py
+
+    arrays = NamedArrays()
+
+    def walk(parent: Any, prefix: str, ancestors: tuple[Any, ...]) -> None:
+        for key in parent:
+            item = parent[key]
+            if isinstance(item, h5py.Group):
+                if item not in ancestors:
+                    walk(item, f"{prefix}{key}/", (*ancestors, item))
+            elif isinstance(item, h5py.Dataset):
+                add(file, arrays, prefix + key, item, encoded=encoded)
+
+    with file.reading(group.name.lstrip("/")):
+        walk(group, "", (group,))
+    return arrays
+
+
+def add(
+    file: SourcePath, arrays: NamedArrays, name: str, dataset: Any, *, encoded: bool = False
+) -> None:
+    """File one dataset under the columns, the scalars or what cannot be read."""
+    import h5py
+
+    dtype = dataset.dtype
+    text = h5py.check_string_dtype(dtype) is not None
+    is_bytes = encoded and h5py.check_vlen_dtype(dtype) == np.uint8
+    if dataset.shape is None or not (text or is_bytes or dtype.kind in "biuf"):
+        arrays.unreadable.append(name)
+    elif not dataset.shape:
+        arrays.scalars[name] = dataset[()]
+    else:
+        arrays.columns[name] = _column(file, dataset, TEXT if text else dtype.newbyteorder("="))
+
+
+def _column(file: SourcePath, dataset: Any, dtype: np.dtype) -> LazyColumn:
+    def fetch(start: int, stop: int, rows: Callable[..., Array] = _rows) -> Array:
+        values = rows(dataset, start, stop)
+        if dtype.kind == "U":
+            return np.array([item.decode() for item in values.flat], str).reshape(values.shape)
+        return values if dtype.kind == "O" else values.astype(dtype, copy=False)
+
+    def read(start: int, stop: int) -> Array:
+        with file.reading(dataset.name.lstrip("/")):
+            with suppress(OSError):
+                return fetch(start, stop)
+            if _has_only_zstd(dataset):
+                return fetch(start, stop, _zstd_rows)
+            _load_filters(file, dataset)
+            return fetch(start, stop)
+
+    column = Lazy(dataset.shape, dtype, read)
+    step = 64 if dtype.kind == "O" else block_rows(column)
+    if dataset.chunks:
+        band = dataset.chunks[0]
+        step = min(max(band, step - step % band), max(1, _BAND_BYTES // row_bytes(column)))
+    return buffered(column, step)
+
+
+def _rows(dataset: Any, start: int, stop: int) -> Array:
+    return np.asarray(dataset[start:stop])
+
+
+def _has_only_zstd(dataset: Any) -> bool:
+    whole_rows = dataset.chunks and dataset.chunks[1:] == dataset.shape[1:]
+    return whole_rows and list(dataset._filters) == [str(ZSTD_FILTER)] and dataset.dtype != object
+
+
+def _zstd_rows(dataset: Any, start: int, stop: int) -> Array:
+    """Without hdf5plugin, HDF5 still finds the chunks, and only their decoding is ours."""
+    step, chunks = dataset.chunks[0], []
+    size = int(np.prod(dataset.chunks)) * dataset.dtype.itemsize
+    for row in range(start - start % step, stop, step):
+        unfiltered, data = dataset.id.read_direct_chunk((row, *[0] * (dataset.ndim - 1)))
+        plain = np.frombuffer(data, np.uint8) if unfiltered else codecs.decode("zstd", data, size)
+        chunks.append(plain.view(dataset.dtype).reshape(dataset.chunks))
+    return np.concatenate(chunks)[start % step :][: stop - start]
+
+
+def _load_filters(file: SourcePath, dataset: Any) -> None:
+    import h5py
+
+    plist = dataset.id.get_create_plist()
+    if not all(h5py.h5z.filter_avail(plist.get_filter(i)[0]) for i in range(plist.get_nfilters())):
+        require("hdf5plugin", purpose=f"The compression of {file}")

@@ -1,0 +1,77 @@
+"""Frames out of encoded images and videos."""
+
+import io
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from collector._optional import require
+from collector._types import Array
+from collector.errors import ConversionError
+from collector.formats.containers.lazy import Lazy, LazyColumn, length, streamed
+from collector.formats.containers.path import SourcePath
+
+
+def is_image(data: bytes) -> bool:
+    return (
+        data.startswith((b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*")) or data[8:12] == b"WEBP"
+    )
+
+
+def decode_images(items: Iterable[bytes | np.ndarray]) -> Array:
+    from PIL import Image
+
+    frames = []
+    for item in items:
+        with Image.open(io.BytesIO(bytes(item)), formats=("JPEG", "PNG", "TIFF", "WEBP")) as image:
+            frames.append(np.asarray(image.convert("RGB") if image.mode == "P" else image))
+    return np.stack(frames)
+
+
+def decoded(file: SourcePath, name: str, encoded: LazyColumn) -> LazyColumn:
+    """A column of encoded images as frames, in the shape of the first."""
+
+    def read(start: int, stop: int) -> Array:
+        with file.reading(f"the images {name!r}"):
+            frames = decode_images(encoded[start:stop])
+            if start and frames.shape[1:] != first.shape[1:]:
+                raise ValueError(
+                    f"their shape changes from {first.shape[1:]} to {frames.shape[1:]}"
+                )
+            return frames
+
+    first = read(0, 1)
+    return Lazy((length(encoded), *first.shape[1:]), first.dtype, read)
+
+
+def video_layout(file: SourcePath) -> tuple[tuple[int, ...], np.dtype]:
+    """The shape and dtype of a video's frames."""
+    frame = next(_frames(file, np.zeros(1), np.inf))
+    return frame.shape[1:], frame.dtype
+
+
+def video(
+    file: SourcePath, times: Array, fps: float, layout: tuple[tuple[int, ...], np.dtype]
+) -> LazyColumn:
+    """The frames shown at `times`, in seconds. One that the video lacks is an error."""
+    return streamed((len(times), *layout[0]), layout[1], lambda: _frames(file, times, 0.5 / fps))
+
+
+def _frames(file: SourcePath, times: Array, tolerance: float) -> Iterator[Array]:
+    av = require("av", purpose=f"Decoding {file} (--no-videos leaves videos out)")
+    with file.open() as handle, file.reading(), av.open(handle, format="mp4") as container:
+        stream = container.streams.video[0]
+        if times[0] > 0:
+            container.seek(int(times[0] / stream.time_base), stream=stream)
+        frames = container.decode(stream)
+        frame = next(frames, None)
+        for time in times:
+            while frame is not None and frame.time < time - tolerance:
+                frame = next(frames, None)
+            if frame is None or frame.time > time + tolerance:
+                raise ConversionError(
+                    f"{file} has no frame at {time:.3f} s, where the episode has a row. Download "
+                    "it again, or leave the videos out with --no-videos (videos=False)."
+                )
+            depth = frame.format.name.startswith("gray1")  # more than 8 bits: RGB would round
+            yield (frame.to_ndarray() if depth else frame.to_ndarray(format="rgb24"))[None]

@@ -1,0 +1,146 @@
+"""What differs among vector environments: seeds, infos and final observations."""
+
+import dataclasses
+import operator
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+
+from collector._types import Array
+from collector.errors import SchemaError
+from collector.record.layout import Tree
+from collector.record.tracks import as_batch
+from collector.schema.columns import Column
+from collector.schema.values import as_array, fit
+
+_BOOL, _OBJECT = np.dtype(bool), np.dtype(object)
+_OF_MAKE_VEC = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers")
+
+
+def made_from(envs: VectorEnv) -> Any:
+    """Something with the `spec` and the recipe that say how one of the environments is made."""
+    inner = envs.unwrapped
+    if "recipe" in vars(inner):
+        return envs
+    spec = inner.envs[0].spec if isinstance(inner, SyncVectorEnv) else inner.spec
+    if isinstance(spec, EnvSpec):
+        kwargs = {key: value for key, value in spec.kwargs.items() if key not in _OF_MAKE_VEC}
+        spec = dataclasses.replace(spec, kwargs=kwargs)
+    return types.SimpleNamespace(spec=spec)
+
+
+def is_atari(envs: VectorEnv) -> bool:
+    return any(base.__name__ == "AtariVectorEnv" for base in type(envs.unwrapped).__mro__)
+
+
+def forgets_resets(envs: VectorEnv) -> bool:
+    """Whether an ended environment resets itself in the next step although `reset` came between."""
+    inner = envs.unwrapped
+    release = tuple(int(number) for number in gymnasium.__version__.split(".")[:2])
+    return isinstance(inner, AsyncVectorEnv) and not inner.shared_memory and release <= (1, 4)
+
+
+def first_seeds(envs: VectorEnv) -> list[int | None]:
+    """The seeds that the environments of `make_vector` take if their next reset has none."""
+    inner = envs.unwrapped
+    if (
+        isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
+        and "seeds" in vars(inner)
+        and all(inner.call("has_wrapper_attr", "_first_seed"))
+    ):
+        return list(inner.get_attr("_first_seed"))
+    return [None] * envs.num_envs
+
+
+def reset_seeds(envs: VectorEnv, seed: Any, mask: Array) -> list[int | None]:
+    """The seed that `reset(seed=seed)` gives each environment, where it has one of its own."""
+    count = len(mask)
+    seeds: list[Any] = [None] * count
+    whole = isinstance(seed, int | np.integer)
+    if seed is None:
+        pass
+    elif is_atari(envs):  # It numbers only those that restart, and -1 means no seed.
+        given = range(seed, seed + count) if whole else seed
+        for env, own in zip(np.flatnonzero(mask), given, strict=False):
+            seeds[env] = own if own >= 0 else None
+    elif not whole:
+        seeds = list(seed) if len(seed) == count else seeds
+    elif count == 1 or isinstance(envs.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+        seeds = list(range(seed, seed + count))
+    return [None if own is None else operator.index(own) for own in seeds]
+
+
+def as_flags(name: str, value: Any, count: int) -> Array:
+    """Return a copy of a step's `terminated` or `truncated`, or of an info's mask."""
+    if type(value) is np.ndarray and value.dtype is _BOOL and value.shape == (count,):
+        return value.copy()
+    array = as_array(name, value)
+    if array.size != count or array.dtype.kind == "U":
+        raise SchemaError(f"{name!r} must hold a bool for each of {count} environments: {value!r}.")
+    return array.reshape(count).astype(bool)
+
+
+def info_leaves(
+    info: Mapping[str, Any], key: str, wanted: Array, prefix: str = "info/"
+) -> Iterator[tuple[str, Array, Array]]:
+    """Yield the column, the mask and the values of each leaf under `key` that a wanted row has."""
+    name, value = f"{prefix}{key}", info[key]
+    if f"_{key}" in info:
+        wanted = wanted & as_flags(f"{prefix}_{key}", info[f"_{key}"], len(wanted))
+    if isinstance(value, Mapping):
+        for inner in value:
+            if not (str(inner).startswith("_") and str(inner)[1:] in map(str, value)):
+                yield from info_leaves(value, inner, wanted, f"{name}/")
+    elif wanted.any():
+        if isinstance(value, list | tuple) and len(value) == len(wanted):
+            yield name, wanted, as_array(name, [value[row] for row in np.flatnonzero(wanted)])
+        else:
+            yield name, wanted, as_batch(name, value, len(wanted))[wanted]
+
+
+def final_leaves(
+    tree: Tree, info: Mapping[str, Any], rows: Array, batch: list[Array]
+) -> list[Array]:
+    """The leaves of the final observations in `rows`, in the dtypes of those in `batch`."""
+    finals = info.get("final_obs") if isinstance(info, Mapping) else None
+    if finals is None:
+        raise _no_final()
+    if not isinstance(finals, list) and getattr(finals, "dtype", None) is not _OBJECT:
+        dense = zip(tree.columns, tree.leaves(finals), batch, strict=True)
+        return [as_batch(column.name, leaf, len(like))[rows] for column, leaf, like in dense]
+    singles = [finals[row] for row in rows.tolist()]
+    if any(single is None for single in singles):
+        raise _no_final()
+    by_leaf = [singles] if tree.is_leaf else zip(*map(tree.leaves, singles), strict=True)
+    return list(map(_stacked, tree.columns, by_leaf, batch))
+
+
+def _stacked(column: Column, leaves: Sequence[Any], like: Array) -> Array:
+    """The vector environment casts every other observation to the dtype of its batch."""
+    dtype, shape = like.dtype, column.shape
+    if all(type(x) is np.ndarray and x.dtype == dtype and x.shape == shape for x in leaves):
+        return np.array(leaves)
+    return fit(column.name, as_array(column.name, leaves), dtype, rounding=True)
+
+
+def _no_final() -> SchemaError:
+    return SchemaError(
+        "An episode ended, but info['final_obs'] lacks its last observation, which same-step "
+        "autoreset puts there. Check autoreset_mode, and the wrappers that change the info."
+    )
+
+
+def overwrote_final(envs: VectorEnv, tree: Tree, info: Mapping[str, Any], env: int) -> bool:
+    """Whether the reset wrote into the arrays of `final_obs`. That shows only in this process."""
+    inner = envs.unwrapped
+    latest = getattr(inner, "_env_obs", None)
+    if inner is not envs or not isinstance(inner, SyncVectorEnv) or latest is None:
+        return False
+    pairs = zip(tree.leaves(info["final_obs"][env]), tree.leaves(latest[env]), strict=True)
+    shared = [np.may_share_memory(old, new) for old, new in pairs if isinstance(old, np.ndarray)]
+    return bool(shared) and all(shared)

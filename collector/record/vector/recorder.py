@@ -1,0 +1,377 @@
+"""CollectVectorDataset: records a Gymnasium vector environment."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+
+from collector._autoreset import find_mode, reset_mask
+from collector._types import Array, Arrays, PathOrUrl, StorageOptions
+from collector.dataset.write.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
+from collector.errors import CollectorWarning, SchemaError, UsageError
+from collector.record.buffer import DEFAULT_BUFFER_BYTES
+from collector.record.episode_end import OnEpisode
+from collector.record.layout import ECHOES, FIRST_ROW, RowLayout
+from collector.record.tracks import as_batch
+from collector.record.vector import api
+from collector.record.vector.cut import scatter
+from collector.record.vector.log import VectorLog
+from collector.schema.environment import describe_environment
+from collector.storage.folder import Folder
+
+
+class CollectVectorDataset(VectorWrapper):
+    """Stores every episode of every sub-environment, and changes nothing that `envs` returns.
+
+    In every autoreset mode an episode is stored as `CollectDataset` stores it: with its true final
+    observation, and without the step that only resets. Its record has `metadata["env_index"]`, and
+    a seed if a `reset` gave that sub-environment one of its own.
+
+    Args:
+        autoreset_mode: "next_step", "same_step" or "disabled", if `envs` does not say.
+        buffer_bytes: When the running episodes together outgrow this, the longest go in parts.
+        on_episode: As for `CollectDataset`. Once `annotate` was used, calls come one step later.
+        path, format, info_keys, exclude, dtypes, keep_partial, compression, shard_bytes,
+            flush_seconds, part_bytes, block_rows, storage_options: As for `CollectDataset`.
+    """
+
+    def __init__(
+        self,
+        envs: VectorEnv,
+        path: PathOrUrl | Folder | None,
+        format: str | None = None,
+        *,
+        autoreset_mode: AutoresetMode | str | None = None,
+        info_keys: Iterable[str] = (),
+        exclude: Iterable[str] = (),
+        dtypes: Mapping[str, Any] | None = None,
+        keep_partial: bool = True,
+        on_episode: OnEpisode | None = None,
+        compression: str | None = None,
+        shard_bytes: int = DEFAULT_SHARD_BYTES,
+        flush_seconds: float | None = None,
+        part_bytes: int = DEFAULT_PART_BYTES,
+        buffer_bytes: int = DEFAULT_BUFFER_BYTES,
+        block_rows: int | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        if not isinstance(envs, VectorEnv):
+            raise UsageError(
+                f"CollectVectorDataset wraps a gymnasium.vector.VectorEnv, got "
+                f"{type(envs).__name__}. For any other kind, such as Stable-Baselines3's VecEnv, "
+                f"wrap each environment in CollectDataset."
+            )
+        self.autoreset_mode = find_mode(envs, autoreset_mode)
+        self._same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
+        self._disabled = self.autoreset_mode is AutoresetMode.DISABLED
+        spaces = envs.single_observation_space, envs.single_action_space
+        self._layout = RowLayout(*spaces, info_keys=info_keys, dtypes=dtypes, exclude=exclude)
+        self._publisher = None
+        if path is not None:
+            self._publisher = Publisher(
+                path,
+                format,
+                compression=compression,
+                shard_bytes=shard_bytes,
+                flush_seconds=flush_seconds,
+                block_rows=block_rows,
+                storage_options=storage_options,
+            )
+        self._log = VectorLog(
+            envs.num_envs,
+            self._layout,
+            self._publisher,
+            describe_environment(*spaces, api.made_from(envs), self._layout.excluded),
+            on_episode=on_episode,
+            keep_partial=keep_partial,
+            part_bytes=part_bytes,
+            buffer_bytes=buffer_bytes,
+        )
+        #: Rows in a batch. If fewer than environments, `info["env_id"]` says whose they are.
+        self._count = envs.unwrapped.batch_size if api.is_atari(envs) else envs.num_envs  # type: ignore[attr-defined]
+        self._in_turns = self._count < envs.num_envs
+        #: The environments of the latest batch, and when they take turns, the actions of all.
+        self._batch = self._log.everyone
+        self._actions: Arrays = {}
+        self._annotations: Arrays = {}
+        #: The seeds of the episodes whose first rows have yet to come.
+        self._seeds: dict[int, int | None] = {}
+        self._never_reset = ~self._log.nobody
+        #: The environments that are about to reset themselves, although `reset` just did.
+        self._resetting: Array | None = None
+        self._checked_final = False
+        #: Still true if the last step was interrupted, so that the log may lack it.
+        self._stepping = False
+        # Last, or in Gymnasium 1.1 a wrapper that refuses its arguments would close `envs`.
+        super().__init__(envs)
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        """Start new episodes, in all environments or in those of `options["reset_mask"]`."""
+        self._prepare()
+        log, mask = self._log, reset_mask(options, self.num_envs)
+        seeds = api.reset_seeds(self.env, seed, mask)
+        if (self._never_reset & mask).any():
+            defaults = api.first_seeds(self.env)
+            seeds = [own if own is not None else defaults[env] for env, own in enumerate(seeds)]
+        self._never_reset = self._never_reset & ~mask
+        if api.forgets_resets(self.env) and log.starting.any():
+            earlier = self._resetting
+            self._resetting = log.starting if earlier is None else log.starting | earlier
+        log.abandon(mask)
+        observation, info = result = self.env.reset(seed=seed, options=options)
+        with log.lock:
+            batch = self._batch = self._whose(info)
+            self._seeds |= {env: seeds[env] for env in np.flatnonzero(mask).tolist()}
+            if len(rows := np.flatnonzero(mask[batch])):
+                self._begin(mask[batch], rows, self._leaves(observation), info)
+            if self._layout.may_echo and mask.all():
+                self._layout.check_echoes(observation, **FIRST_ROW)
+            late = mask.copy()
+            late[batch] = False
+            log.set_state(log.starting | late, None if log.idle is None else log.idle & ~mask)
+        for values in self._annotations.values():
+            values[mask[batch]] = np.zeros((), values.dtype)
+        log.after_change()
+        return result
+
+    def step(self, actions: Any) -> Any:
+        """Take and record a step. Actions that cannot be stored are refused before it is taken."""
+        log, publisher, count = self._log, self._publisher, self._count
+        if self._stepping or (publisher is not None and publisher.alert):
+            self._prepare()
+        values = {}
+        for track, leaf in zip(log.tracks.action, self._layout.action.leaves(actions), strict=True):
+            values[track.name] = track.encode(as_batch(track.name, leaf, count))
+        if self._annotations:
+            values |= self._annotations
+            self._annotations = {}
+        missed = log.idle is not None and log.idle[self._batch].any()
+        self._stepping = True
+        result = self.env.step(actions)
+        with log.lock:
+            self._record(values, *result)
+        self._stepping = False
+        log.after_change()
+        if missed:
+            warnings.warn(
+                "This step is not recorded for the environments that have no running episode. "
+                "Call reset(), or wait for their next episodes.",
+                CollectorWarning,
+                stacklevel=2,
+            )
+        return result
+
+    def annotate(self, **values: Any) -> None:
+        """Store values, one for each environment, beside the observations just returned."""
+        self._prepare()
+        self._log.annotate(values, self._batch)
+
+    def annotate_action(self, **values: Any) -> None:
+        """Store values, one for each environment, beside the actions that are about to be sent."""
+        self._prepare()
+        with self._log.lock:
+            self._annotations |= self._log.encode_annotations(values, self._count, of_action=True)
+
+    def tag(self, which: Any = None, /, **metadata: Any) -> None:
+        """Add JSON metadata to the episodes of the observations just returned.
+
+        `which` narrows that to some environments: an index, a list of them, or a mask.
+        """
+        self._prepare()
+        if "env_index" in metadata:
+            raise SchemaError("The recorder sets the tag 'env_index' itself. Choose another name.")
+        envs = self._log.everyone
+        try:
+            chosen = envs if which is None else np.ravel(envs[which])
+        except IndexError:
+            raise UsageError(
+                f"tag() takes an index, indices or a mask of {len(envs)} environments, got "
+                f"{which!r}. Give the metadata as keywords."
+            ) from None
+        self._log.tag(metadata, chosen)
+
+    def flush(self, partial: bool = False) -> None:
+        """Publish every finished episode; with `partial`, the running ones' rows so far too."""
+        self._log.flush(partial)
+        if self._publisher:
+            self._publisher.flush()
+
+    def close(self, **kwargs: Any) -> None:
+        """Publish everything and close the environments. If writing fails, `flush` tries again."""
+        try:
+            self._log.finish()
+        finally:
+            try:
+                if self._publisher:
+                    self._publisher.close()
+            finally:
+                super().close(**kwargs)
+        self._log.tracks.warn_of_unseen_keys()
+
+    def __enter__(self) -> "CollectVectorDataset":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _prepare(self) -> None:
+        if self._stepping:
+            self._log.abandon(~self._log.nobody)
+            self._stepping = False
+        if self._publisher:
+            self._publisher.check()
+
+    def _whose(self, info: Mapping[str, Any]) -> Array:
+        return self._log.everyone[info["env_id"]] if self._in_turns else self._log.everyone
+
+    def _leaves(self, observation: Any) -> list[Array]:
+        tree = self._layout.observation
+        if tree.is_leaf:
+            return [as_batch(tree.name, observation, self._count)]
+        return [
+            as_batch(column.name, leaf, self._count)
+            for column, leaf in zip(tree.columns, tree.leaves(observation), strict=True)
+        ]
+
+    def _record(
+        self,
+        values: Arrays,
+        observation: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Any,
+    ) -> None:
+        log, layout, count = self._log, self._layout, self._count
+        tracks, batch, first = log.tracks, self._batch, log.starting
+        if self._in_turns:
+            values, batch = self._take_turns(values, info), self._batch
+            first = first[batch]
+        terminated = api.as_flags("terminated", terminated, count)
+        truncated = api.as_flags("truncated", truncated, count)
+        ended = terminated | truncated
+        values["reward"] = tracks.reward.encode(as_batch("reward", reward, count))
+        if self._resetting is not None:
+            first, self._resetting = first | self._resetting, None
+        leaves = self._leaves(observation)
+        for track, leaf in zip(tracks.observation, leaves, strict=True):
+            values[track.name] = track.encode(leaf)
+        restarted = ended.nonzero()[0] if self._same_step and 1 in ended.tobytes() else None
+        if restarted is not None:
+            self._put_finals(values, leaves, info, ended, restarted)
+        elif layout.info_keys:
+            self._put_infos(values, info, np.ones(count, bool))
+        if layout.may_echo:
+            self._check_echoes(observation, values["reward"], first, terminated, ended)
+        if tracks.columns is None:
+            log.admit()
+        seeds = self._take_seeds(batch, first) if self._seeds else None
+        log.append(batch, first, terminated, truncated, values, seeds)
+        self._advance(batch, first, ended)
+        if restarted is not None:
+            self._begin(ended, restarted, leaves, info)
+
+    def _advance(self, batch: Array, first: Array, ended: Array) -> None:
+        """Note what the next step's row will mean for each environment in the batch."""
+        log = self._log
+        if log.idle is None and not self._in_turns and not self._disabled:
+            log.starting = log.nobody if self._same_step else ended
+            return
+        starting, idle = log.starting.copy(), (log.nobody if log.idle is None else log.idle).copy()
+        starting[batch] = ended & (not self._disabled and not self._same_step)
+        idle[batch] = np.where(ended, self._disabled, idle[batch] & ~first)
+        log.set_state(starting, idle)
+
+    def _begin(self, mask: Array, rows: Array, leaves: list[Array], info: Any) -> None:
+        """Log the batch's `rows`, which are those in `mask`, as the first of new episodes."""
+        log, envs = self._log, self._batch[rows]
+        values: Arrays = {}
+        if self._layout.info_keys:
+            self._put_infos(values, info, mask, stepping=False)
+            values = {name: array[rows] for name, array in values.items()}
+        for track, leaf in zip(log.tracks.observation, leaves, strict=True):
+            values[track.name] = track.encode(leaf.take(rows, 0), stepping=False)
+        first, never = mask[rows], log.nobody[: len(rows)]
+        seeds = self._take_seeds(envs, first) if self._seeds else None
+        log.append(envs, first, never, never, values, seeds)
+
+    def _take_seeds(self, envs: Array, first: Array) -> list[int | None]:
+        return [
+            self._seeds.pop(env, None) if begins else None
+            for env, begins in zip(envs.tolist(), first.tolist(), strict=True)
+        ]
+
+    def _take_turns(self, sent: Arrays, info: Mapping[str, Any]) -> Arrays:
+        """Remember the actions of the last batch's environments, and return this batch's."""
+        for name in self._actions.keys() - sent.keys():
+            self._actions[name][self._batch] = np.zeros((), self._actions[name].dtype)
+        for name, array in sent.items():
+            if name not in self._actions:
+                self._actions[name] = np.zeros((self.num_envs, *array.shape[1:]), array.dtype)
+            self._actions[name] = scatter(self._actions[name], self._batch, array)
+        self._batch = self._whose(info)
+        return {name: array[self._batch] for name, array in self._actions.items()}
+
+    def _put_finals(
+        self,
+        values: Arrays,
+        leaves: list[Array],
+        info: Any,
+        ended: Array,
+        rows: Array,
+    ) -> None:
+        """Under same-step autoreset, put the old episodes' ends in place of the new starts."""
+        tree = self._layout.observation
+        finals = api.final_leaves(tree, info, rows, leaves)
+        for track, final in zip(self._log.tracks.observation, finals, strict=True):
+            values[track.name] = scatter(values[track.name], rows, track.encode(final))
+        if self._layout.info_keys:
+            self._put_infos(values, info, ~ended)
+            self._put_infos(values, info.get("final_info", {}), ended)
+        if not self._checked_final:
+            self._checked_final = True
+            if api.overwrote_final(self.env, tree, info, int(rows[0])):
+                warnings.warn(
+                    "The environment reuses its observation's arrays, so the reset has overwritten "
+                    "info['final_obs'] and last rows are wrong. Wrap each sub-environment in "
+                    "CollectDataset instead, or use next-step autoreset or envs.make_vector.",
+                    CollectorWarning,
+                    stacklevel=4,
+                )
+
+    def _put_infos(self, values: Arrays, info: Any, mask: Array, stepping: bool = True) -> None:
+        if not isinstance(info, Mapping):
+            raise SchemaError(
+                f"info_keys needs the info as a dict of arrays, got {type(info).__name__}. Put "
+                f"CollectVectorDataset inside the wrapper that changes it."
+            )
+        tracks = self._log.tracks
+        for key in self._layout.info_keys:
+            if key not in info:
+                continue
+            tracks.unseen.discard(key)
+            for name, rows, leaf in api.info_leaves(info, key, mask):
+                _, array = tracks.encode_optional(name, leaf, stepping)
+                if len(array) < len(rows):
+                    if name not in values:
+                        values[name] = np.zeros((len(rows), *array.shape[1:]), array.dtype)
+                    array = scatter(values[name], rows, array)
+                values[name] = array
+
+    def _check_echoes(
+        self,
+        observation: Any,
+        reward: Array,
+        first: Array,
+        terminated: Array,
+        ended: Array,
+    ) -> None:
+        if ECHOES.isdisjoint(observation):
+            return
+        first = first | ended if self._same_step else first
+        reward = reward.copy()
+        reward[first] = 0
+        flags = {"is_first": first, "is_last": ended & ~first, "is_terminal": terminated & ~first}
+        self._layout.check_echoes(observation, reward=reward, **flags)
