@@ -30,7 +30,8 @@ from collector import CollectorWarning, Dataset, UsageError, WorkerError, collec
 from collector.cli.main import main
 from collector.dataset.dataset import view_of
 from collector.envs import make_vector
-from collector.workers import ray_actors as actors, ray_cluster
+from collector.workers import ray_actors as actors
+from collector.workers import ray_cluster
 from collector.workers.pool import open_pool
 
 ray = pytest.importorskip("ray")

@@ -60,7 +60,9 @@ class PolicyEpisode:
     Its random numbers follow from the episode's seed alone, and are not the environment's.
     """
 
-    def __init__(self, action_space: Space[Any], annotate: Callable[[Mapping[str, Any]], None]) -> None:
+    def __init__(
+        self, action_space: Space[Any], annotate: Callable[[Mapping[str, Any]], None]
+    ) -> None:
         self.space, self._annotate = copy.deepcopy(action_space), annotate
 
     def begin(self, seed: int, observation: Any) -> None:

@@ -31,7 +31,12 @@ def test_each_column_gets_its_own_runs(view, data):
         starts = [data.draw(st.integers(0, SIZES[e] - 1 - (count - 1) * step)) for e in chosen]
         runs[name] = Runs(np.array(chosen), np.array(starts), count, step)
     cached = ReadResources(view.catalog.cache, resident=view.catalog.resident)
-    found = read(view.index, runs, view.columns(runs), cached if data.draw(st.booleans()) else ReadResources())
+    found = read(
+        view.index,
+        runs,
+        view.columns(runs),
+        cached if data.draw(st.booleans()) else ReadResources(),
+    )
     for name, (chosen, starts, count, step, _) in runs.items():
         for values, e, start in zip(found[name], chosen, starts, strict=True):
             expected = episode(SIZES[e], e, pixels=True)[name][start::step][:count]

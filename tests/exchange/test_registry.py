@@ -18,7 +18,9 @@ def install(tmp_path, monkeypatch):
         (tmp_path / "my_package.py").write_text(source)
         (info := tmp_path / "my_package-1.0.dist-info").mkdir()
         (info / "METADATA").write_text("Metadata-Version: 2.1\nName: my-package\nVersion: 1.0\n")
-        (info / "entry_points.txt").write_text("[collector.importers]\ndrives = my_package:DRIVES\n")
+        (info / "entry_points.txt").write_text(
+            "[collector.importers]\ndrives = my_package:DRIVES\n"
+        )
         monkeypatch.syspath_prepend(tmp_path)
         monkeypatch.chdir(tmp_path)
         registry.importers.cache_clear()

@@ -10,7 +10,8 @@ import pytest
 from toys import assert_same, make_episode
 
 import collector
-from collector.formats.parquet import builder as parquet, thrift
+from collector.formats.parquet import builder as parquet
+from collector.formats.parquet import thrift
 
 
 def test_a_footer_is_encoded_as_it_was_read():

@@ -16,7 +16,8 @@ from toys import Counter, assert_same
 
 import collector
 from collector import CollectDataset, CollectVectorDataset, Dataset, SchemaError, UsageError
-from collector.record.vector import cut as vector_cut, log as vector_log
+from collector.record.vector import cut as vector_cut
+from collector.record.vector import log as vector_log
 
 NEXT, SAME, DISABLED = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
 
