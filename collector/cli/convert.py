@@ -59,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--boundaries", choices=CHOICES["boundaries"], help="what ends an episode, where in doubt")
     add("--decimal", choices=CHOICES["decimal"], metavar="SIGN", help="of a CSV file: . or ,")
     add("--no-videos", dest="videos", action="store_false", help="leave LeRobot's videos out")
+    add("--split", metavar="NAME", help="for RLDS in a TFDS folder: the split to read")
 
     add = parser.add_argument_group("selecting").add_argument
     add("--min-return", type=float, metavar="R")
@@ -91,7 +92,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    passed = ("append", "dry_run", "source_format", "videos", "ids", "columns", "compression")
+    passed: tuple[str, ...] = (
+        "append",
+        "dry_run",
+        "source_format",
+        "videos",
+        "ids",
+        "columns",
+        "compression",
+    )
+    passed += ("split",)
     bounds = ("min_return", "max_return", "min_steps", "max_steps")
     with options.progress_bar("episodes") as progress:
         report = convert(

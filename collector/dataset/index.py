@@ -143,7 +143,7 @@ class Index:
     def locate(self, episode: Integers, row: Integers) -> tuple[Array, Integers]:
         """The shard, and the row in it, of rows of episodes. The three shapes broadcast."""
         shard, first = self.table.shard.take(episode), self.table.row.take(episode)
-        if not self.any_joined(first):
+        if not self.any_joined(episode):
             return shard, first + row
         table, position, joined = self.stored.stretches, ~first + row, first < 0
         at = table.begin.searchsorted(position, "right") - 1
@@ -152,9 +152,11 @@ class Index:
             np.where(joined, table.shift.take(at) + position, first + row),
         )
 
-    def any_joined(self, first: Integers) -> bool:
-        """Whether any of these values of `table.row` belongs to an episode of several stretches."""
-        return len(self.stored.stretches.begin) > 0 and bool(first.min(initial=0) < 0)
+    def any_joined(self, episode: Integers) -> bool:
+        """Whether any of these episodes has several stretches."""
+        return len(self.stored.stretches.begin) > 0 and bool(
+            self.table.row.take(episode).min(initial=0) < 0
+        )
 
     def by_age(self) -> Integers | None:
         """The episodes in the order of `(created, id)`; None if they are in that order."""

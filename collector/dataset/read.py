@@ -1,5 +1,6 @@
 """The one read path: from runs of rows of an index's episodes to arrays."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -62,7 +63,7 @@ def read(
     """Return a new array for each column. With a mapping, each column has its own runs."""
     reading = _Reading(index, resources)
     if isinstance(runs, Run):
-        reading.add_spans(_spans_of_run(index, runs), (runs.count,), columns)
+        reading.add_run(runs, columns)
     elif isinstance(runs, Runs):
         reading.add_runs(runs, columns)
     else:
@@ -71,6 +72,8 @@ def read(
             groups.setdefault(id(runs[column.name]), []).append(column)
         for group in groups.values():
             reading.add_runs(runs[group[0].name], group)
+        arrays = reading.finish(columns)
+        return {column.name: arrays[column.name] for column in columns}
     return reading.finish(columns)
 
 
@@ -92,19 +95,25 @@ class _Reading:
         #: Rows that a partly resident column lacks: its array, which rows, and their values.
         self._patches: list[tuple[Array, Flags, Array]] = []
 
+    def add_run(self, run: Run, columns: Sequence[Column]) -> None:
+        spans = _spans_of_run(self._index, run)
+        if len(spans) != 1 or (shard := spans[0][0]) is None:
+            return self.add_spans(spans, (run.count,), columns)
+        reads = self._reads = BlockReads(self._resources.cache, self._resources.pool)
+        for column in columns:
+            self._arrays[column.name] = shard.requested(reads, column, spans[0][1], *run[2:])
+
     def add_runs(self, runs: Runs, columns: Sequence[Column]) -> None:
         index = self._index
         episode, start, count, step, real = runs
-        if count is not None and (
-            real is not None or index.any_joined(index.table.row.take(episode))
-        ):
+        if count is not None and (real is not None or index.any_joined(episode)):
             episode, start = episode[..., None], start[..., None] + _steps(count, step)
             count = None
         shard, row = index.locate(episode, start if real is None else start * real)
         if self._resources.resident is not None:
             columns = self._gather(self._resources.resident, shard, row, count, step, real, columns)
-        if not columns:
-            return
+            if not columns:
+                return
         if count is None:
             self.add_spans(_spans_of_rows(index, shard, row, real), row.shape, columns)
             return
@@ -123,7 +132,7 @@ class _Reading:
 
     def finish(self, columns: Sequence[Column]) -> Arrays:
         if self._reads is None:
-            return {column.name: self._arrays[column.name] for column in columns}
+            return self._arrays
         self._reads.run()
         for array, absent, values in self._patches:
             array[absent] = values
@@ -188,6 +197,7 @@ class _Reading:
         return out
 
 
+@functools.lru_cache(8)
 def _steps(count: int, step: int) -> Integers:
     return np.arange(0, count * step, step)
 

@@ -61,6 +61,7 @@ def convert(
     boundaries: str | None = None,
     decimal: str | None = None,
     videos: bool = True,
+    split: str | None = None,
     min_return: float | None = None,
     max_return: float | None = None,
     min_steps: int | None = None,
@@ -101,6 +102,7 @@ def convert(
         boundaries: Where signs of an episode's end disagree: "flags", "observations" or "files".
         decimal: The decimal sign of a CSV file, where its numbers do not show it.
         videos: False leaves LeRobot's videos out.
+        split: For RLDS in a TFDS folder: which split to read, such as "train".
         min_return, max_return, min_steps, max_steps, ids: Keep only these episodes (inclusive).
         columns: Keep only these names, groups or globs, beside the action and the reward.
         rename: New names by old name.
@@ -114,7 +116,7 @@ def convert(
         export_options: For exports: `fps`, `task`, `dataset_id`, `one_hot`, `flatten`.
     """
     names = None if columns is None else _args.names("columns", columns)
-    options = Options(alignment, mapping, terminals, boundaries, decimal, videos, names)
+    options = Options(alignment, mapping, terminals, boundaries, decimal, videos, names, split)
     selection = Selection(
         min_return=_bound("min_return", min_return),
         max_return=_bound("max_return", max_return),
@@ -310,7 +312,7 @@ def _check_options(options: Options) -> None:
 
 def _refuse_unused(options: Options, sources: Sequence[Source]) -> None:
     """An option that is passed over in silence would leave the user believing that it held."""
-    for name in (*CHOICES, "mapping"):
+    for name in (*CHOICES, "mapping", "split"):
         if getattr(options, name) and not any(name in source.uses for source in sources):
             flag = "map" if name == "mapping" else name
             raise UsageError(

@@ -39,6 +39,7 @@ class Options:
     decimal: str | None = None
     videos: bool = True
     columns: tuple[str, ...] | None = None
+    split: str | None = None
 
     def wants(self, name: str) -> bool:
         """Whether a column is selected. No episode can do without those that always are."""

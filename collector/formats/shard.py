@@ -57,10 +57,21 @@ class Shard(ABC):
         else:
             reads.add(reader, row, step, out)
 
+    def requested(
+        self, reads: BlockReads, column: Column, row: int, count: int, step: int = 1
+    ) -> Array:
+        """As `request`, into a new array."""
+        reader = self.reader(column.name)  # Checks the block table before memory is taken.
+        out = empty_rows(column, count)
+        if reader is None:
+            out[...] = filler(column, 1)
+        else:
+            reads.add(reader, row, step, out)
+        return out
+
     def read(self, column: Column, start: int, stop: int, cache: BlockCache | None = None) -> Array:
-        self.reader(column.name)  # Checks the block table before memory is taken.
-        reads, out = BlockReads(cache), empty_rows(column, stop - start)
-        self.request(reads, column, start, 1, out)
+        reads = BlockReads(cache)
+        out = self.requested(reads, column, start, stop - start)
         reads.run()
         return finished_rows(column, out)
 
