@@ -12,7 +12,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("sources", nargs="+", metavar="SRC", help="folders, shards or URLs")
     add("train", metavar="TRAIN", help="the folder for the training episodes")
     add("test", metavar="TEST", help="the folder for the test episodes")
-    add("--fraction", type=float, default=0.1, help="the share that goes to TEST (default: 0.1)")
+    size = parser.add_mutually_exclusive_group().add_argument
+    size("--fraction", type=float, default=0.1, help="the share that goes to TEST (default: 0.1)")
+    size("--count", type=int, help="the exact number of episodes that go to TEST")
+    add("--by", metavar="KEY", help="a metadata key; each of its values gets that count or share")
     add("--seed", type=int, default=0, help="chooses another split")
     add("--format", choices=list(FORMATS), help="default: that of the source")
     options.add_compression(parser)
@@ -26,7 +29,9 @@ def run(args: argparse.Namespace) -> int:
             args.sources,
             args.train,
             args.test,
-            args.fraction,
+            args.fraction if args.count is None else None,
+            count=args.count,
+            by=args.by,
             seed=args.seed,
             format=args.format,
             compression=args.compression,

@@ -1,8 +1,5 @@
 """Dataset: the episodes of a folder."""
 
-import functools
-import hashlib
-import numbers
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -10,7 +7,7 @@ import cloudpickle
 
 from collector import _args
 from collector._types import Arrays, StorageOptions
-from collector.dataset import summary
+from collector.dataset import splitting, summary
 from collector.dataset.catalog import Catalog, CatalogOptions
 from collector.dataset.index import Index
 from collector.dataset.index_view import IndexView, Predicate
@@ -121,25 +118,35 @@ class Dataset:
         subset._view = self._view.filtered(predicate)
         return subset
 
-    def split(self, fraction: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
-        """Return `(train, test)`, with about `fraction` of the episodes in `test`.
+    def split(
+        self,
+        fraction: float | None = None,
+        seed: int = 0,
+        *,
+        count: int | None = None,
+        by: str | None = None,
+    ) -> tuple["Dataset", "Dataset"]:
+        """Return `(train, test)`, with about `fraction` or exactly `count` episodes in `test`.
 
         A hash of each episode's group, or else its id, decides. So the agents of one game stay
-        together, and no episode changes sides as the dataset grows.
+        together. With a `fraction` alone, no episode changes sides as the dataset grows.
+
+        `by` names a key of `record.metadata`: each of its values then gets that count or share.
+        With `count` or `by`, episodes that a later refresh finds join `train`.
         """
-        if not isinstance(fraction, numbers.Real) or not 0 <= fraction <= 1:
-            raise UsageError(f"fraction must be between 0 and 1, got {fraction!r}.")
-        seed = _args.whole_number("seed", seed, 0)
-        train, test = (functools.partial(_on_side, side, fraction, seed) for side in (False, True))
+        train, test = splitting.sides(self._view.index, self._view.where, fraction, seed, count, by)
         return self.filter(train), self.filter(test)
 
-    def statistics(self, columns: Iterable[str] | None = None) -> dict[str, ColumnStatistics]:
+    def statistics(
+        self, columns: Iterable[str] | None = None, *, quantiles: Iterable[float] = ()
+    ) -> dict[str, ColumnStatistics]:
         """Return the mean, deviation and range of numeric columns, from one streaming pass.
 
+        `quantiles` are numbers from 0 to 1; each result is within 0.5% of its level in rank.
         The filler in row 0 of actions and rewards is left out, and so are repeated observations
-        where `has_observation` is false.
+        where `has_observation` is false. A result that is not finite comes with a warning.
         """
-        return statistics_of(self._view, self._view.columns(columns))
+        return statistics_of(self._view, self._view.columns(columns), quantiles)
 
     def to_arrow(self) -> "pyarrow.Table":
         """Return the records as a table, with `seed` as text if one exceeds 64 bits."""
@@ -174,9 +181,10 @@ def view_of(data: Dataset) -> IndexView:
 
 
 def _on_side(test: bool, fraction: float, seed: int, record: EpisodeRecord) -> bool:
-    key = record.id if record.group is None else record.group
-    digest = hashlib.sha256(f"{seed}:{key}".encode()).digest()
-    return (int.from_bytes(digest[:8], "big") < fraction * 2**64) == test
+    """Splits that the first release pickled refer to this name."""
+    return (
+        splitting.below(fraction, seed, record.id if record.group is None else record.group) == test
+    )
 
 
 class _Records(Sequence[EpisodeRecord]):

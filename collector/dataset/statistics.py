@@ -1,15 +1,21 @@
 """Per-column statistics, accumulated a piece at a time."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from collector import _args
 from collector._types import Array
 from collector.dataset.index_view import IndexView
+from collector.dataset.quantiles import Histogram, Sketch
+from collector.errors import CollectorWarning, UsageError
 from collector.schema.columns import HAS_OBSERVATION, Column, is_action, is_observation
 
 _PIECE_BYTES = 2**21
+MAX_QUANTILE_BYTES = 2**32
 
 
 @dataclass(frozen=True)
@@ -17,6 +23,7 @@ class ColumnStatistics:
     """float64 arrays that broadcast against the column, over `count` rows.
 
     They have a row's shape, except for images: one value a channel. `std` is the population's.
+    `quantiles` has such an array for each level that was asked for, as in `quantiles[0.99]`.
     """
 
     count: int
@@ -24,15 +31,31 @@ class ColumnStatistics:
     std: Array
     min: Array
     max: Array
+    quantiles: Mapping[float, Array] = field(default_factory=dict)
 
 
-def statistics_of(view: IndexView, columns: Sequence[Column]) -> dict[str, ColumnStatistics]:
+def statistics_of(
+    view: IndexView, columns: Sequence[Column], quantiles: Iterable[float] | None = ()
+) -> dict[str, ColumnStatistics]:
+    listed = quantiles if isinstance(quantiles, Iterable) else [quantiles] * (quantiles is not None)
+    levels = sorted({_args.number("each of quantiles", level, 1) for level in listed})
     chosen = [column for column in columns if not column.text]
-    totals = {column.name: Accumulator(column) for column in chosen}
+    totals = {column.name: Accumulator(column, levels) for column in chosen}
+    sizes = {name: total.peak_bytes(int(view.index.rows.sum())) for name, total in totals.items()}
+    if sum(sizes.values()) > MAX_QUANTILE_BYTES:
+        raise UsageError(
+            f"These quantiles would take {sum(sizes.values()) / 2**30:,.1f} GiB, most of it for "
+            f"{max(sizes, key=sizes.__getitem__)!r}, and the limit is {MAX_QUANTILE_BYTES >> 30} "
+            f"GiB. Name fewer columns with columns=."
+        )
+    position = -1
+    #: For each column that holds NaN or infinity, the first episode that does.
+    spoiled: dict[str, int] = {}
     needed = {column.name: column for column in chosen}
     if HAS_OBSERVATION in view.index.columns:
         needed[HAS_OBSERVATION] = view.index.columns[HAS_OBSERVATION]
     for start, arrays in view.stream(list(needed.values()), _PIECE_BYTES):
+        position += start == 0
         real = arrays.get(HAS_OBSERVATION, np.True_)
         for column in chosen:
             rows = arrays[column.name]
@@ -40,8 +63,23 @@ def statistics_of(view: IndexView, columns: Sequence[Column]) -> dict[str, Colum
                 rows = rows[int(start == 0) :]
             elif is_observation(column) and not real.all():
                 rows = rows[real]
-            totals[column.name].add(rows)
-    return {name: total.result() for name, total in totals.items()}
+            if not totals[column.name].add(rows):
+                spoiled.setdefault(column.name, position)
+    results = {name: total.result() for name, total in totals.items()}
+    for name, result in results.items():
+        if name in spoiled:
+            cause = f"it holds NaN or infinity, first in episode {spoiled[name]}"
+        elif not np.isfinite(result.std).all():
+            cause = "its values overflow float64" if result.count else "it has no real rows"
+        else:
+            continue
+        warnings.warn(
+            f"The statistics of {name!r} in {view.where} are not finite: {cause}. Leave such "
+            f"episodes out with filter(), or the column with columns=.",
+            CollectorWarning,
+            stacklevel=3,
+        )
+    return results
 
 
 def _pooled_axes(column: Column) -> tuple[int, ...]:
@@ -59,7 +97,7 @@ def _pooled_axes(column: Column) -> tuple[int, ...]:
 class Accumulator:
     """Merges the moments of pieces by Chan's formula, which stays exact far from zero."""
 
-    def __init__(self, column: Column) -> None:
+    def __init__(self, column: Column, levels: Sequence[float] = ()) -> None:
         self._axes = _pooled_axes(column)
         kept = [1 if axis in self._axes else n for axis, n in enumerate(column.shape, 1)]
         while kept and len(column.shape) - len(kept) + 1 in self._axes:
@@ -67,10 +105,21 @@ class Accumulator:
         self._rows = self._count = 0
         self._mean, self._squares = np.zeros(kept), np.zeros(kept)
         self._min, self._max = np.full(kept, np.inf), np.full(kept, -np.inf)
+        self._column, self._levels = column, levels
+        pixels = column.dtype == np.uint8 and len(self._axes) > 1
+        self._ranks = Histogram(self._mean.size) if pixels else Sketch()
 
-    def add(self, rows: Array) -> None:
+    def peak_bytes(self, rows: int) -> int:
+        """The most that the quantiles of this many rows take."""
+        if not self._levels or not self._mean.size or isinstance(self._ranks, Histogram):
+            return 0
+        values = rows * math.prod(self._column.shape) // self._mean.size
+        return Sketch.peak_bytes(values, self._mean.size, self._column.dtype.itemsize)
+
+    def add(self, rows: Array) -> bool:
+        """Return whether all values are finite."""
         if not rows.size:
-            return
+            return True
         axes, shape = self._axes, self._mean.shape
         # Reducing over time first keeps numpy's inner loops long.
         low, high = rows.min(0, keepdims=True).min(axes), rows.max(0, keepdims=True).max(axes)
@@ -85,10 +134,23 @@ class Accumulator:
         np.minimum(self._min, np.reshape(low, shape), out=self._min)
         np.maximum(self._max, np.reshape(high, shape), out=self._max)
         self._rows, self._count = self._rows + len(rows), total
+        if self._levels:
+            pooled_last = np.moveaxis(rows, axes, range(-len(axes), 0))
+            self._ranks.add(pooled_last.reshape(self._mean.size, -1))
+        return rows.dtype.kind != "f" or bool(np.isfinite(low).all() and np.isfinite(high).all())
 
     def result(self) -> ColumnStatistics:
         """Without any row, the values are NaN."""
+        shape = self._mean.shape
         if not self._count:
-            return ColumnStatistics(0, *(np.full(self._mean.shape, np.nan) for _ in range(4)))
+            mean, std, low, high = (np.full(shape, np.nan) for _ in range(4))
+            unknown = {level: np.full(shape, np.nan) for level in self._levels}
+            return ColumnStatistics(0, mean, std, low, high, unknown)
         std = np.asarray(np.sqrt(self._squares / self._count))
-        return ColumnStatistics(self._rows, self._mean, std, self._min, self._max)
+        found = self._ranks.quantiles(self._levels) if self._levels else ()
+        ends = {0.0: self._min, 1.0: self._max}
+        quantiles = {
+            level: np.where(np.isnan(self._min), np.nan, ends.get(level, values.reshape(shape)))
+            for level, values in zip(self._levels, found, strict=True)
+        }
+        return ColumnStatistics(self._rows, self._mean, std, self._min, self._max, quantiles)

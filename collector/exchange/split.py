@@ -32,8 +32,10 @@ def split(
     source: Sources | Dataset,
     train: PathOrUrl,
     test: PathOrUrl,
-    fraction: float,
+    fraction: float | None = None,
     *,
+    count: int | None = None,
+    by: str | None = None,
     seed: int = 0,
     format: str | None = None,
     compression: str | None = None,
@@ -41,7 +43,7 @@ def split(
     progress: Progress | None = None,
     storage_options: StorageOptions = None,
 ) -> SplitReport:
-    """Copy about `fraction` of the episodes to the folder `test`, and the others to `train`.
+    """Copy about `fraction` or exactly `count` episodes to `test`, and the others to `train`.
 
     The sides are those of `Dataset.split`, and the source stays as it is. The same call again
     resumes, or adds what the source has gained; a folder that holds anything else is refused.
@@ -50,7 +52,7 @@ def split(
     data = (
         source if isinstance(source, Dataset) else Dataset(source, storage_options=storage_options)
     )
-    sides = data.split(fraction, seed)
+    sides = data.split(fraction, seed, count=count, by=by)
     places = [SourcePath.of(target, storage_options) for target in (train, test)]
     if identity(places[0].folder) == identity(places[1].folder):
         raise ConversionError(f"Both sides would go to {places[0]}. Give each its own folder.")

@@ -89,7 +89,8 @@ class Normalize:
     """Shift and scale columns to float32 by the result of `Dataset.statistics()`.
 
     `mode="standard"` gives mean 0 and standard deviation 1; `"range"` maps the minimum and maximum
-    to -1 and 1. A constant feature is only shifted. `clip` bounds the result's absolute value.
+    to -1 and 1, and `"quantile"` the lowest and highest of the statistics' quantiles. A constant
+    feature is only shifted. `clip` bounds the result's absolute value.
     Padding, and the filler action and reward of an episode's row 0, stay zero.
 
     Without `columns`, it takes each column of `statistics` that the batch has, except the flags
@@ -101,11 +102,11 @@ class Normalize:
         statistics: Mapping[str, Any],
         columns: Columns | None = None,
         *,
-        mode: Literal["standard", "range"] = "standard",
+        mode: Literal["standard", "range", "quantile"] = "standard",
         clip: float | None = None,
     ) -> None:
-        if mode not in ("standard", "range"):
-            raise UsageError(f"mode must be 'standard' or 'range', got {mode!r}.")
+        if mode not in ("standard", "range", "quantile"):
+            raise UsageError(f"mode must be 'standard', 'range' or 'quantile', got {mode!r}.")
         if clip is not None and not clip > 0:
             raise UsageError(f"clip must be positive or None, got {clip!r}.")
         if not isinstance(statistics, Mapping) or not statistics:
@@ -169,7 +170,13 @@ def _centre_and_scale(name: str, statistics: Any, mode: str) -> tuple[Array, Arr
     if mode == "standard":
         centre, scale = np.asarray(statistics.mean), np.asarray(statistics.std)
     else:
-        low, high = np.asarray(statistics.min) / 2, np.asarray(statistics.max) / 2
+        ends = {0.0: statistics.min, 1.0: statistics.max}
+        if mode == "quantile" and len(ends := getattr(statistics, "quantiles", {})) < 2:
+            raise UsageError(
+                f"mode='quantile' needs two quantiles of {name!r}, but it has {list(ends)}. Pass "
+                "Dataset.statistics(quantiles=[0.01, 0.99])."
+            )
+        low, high = np.asarray(ends[min(ends)]) / 2, np.asarray(ends[max(ends)]) / 2
         centre, scale = np.asarray(high + low), np.asarray(high - low)
     if not (np.isfinite(centre).all() and np.isfinite(scale).all()):
         raise UsageError(

@@ -1,3 +1,6 @@
+import pickle
+from collections import Counter
+
 import pytest
 from toys import make_episode
 
@@ -58,3 +61,60 @@ def test_sides_are_never_mixed(tmp_path, folders):
     with pytest.raises(collector.ConversionError, match="other than this side"):
         collector.split(*folders, 0.3, seed=1)
     check(tmp_path)
+
+
+def demonstrations(path, numbers):
+    with collector.Writer(path, "parquet") as writer:
+        for mark in numbers:
+            metadata = {"task": ["lift", "push", ["a", "b"], 3, None][mark % 5]}
+            writer.write(make_episode(2, mark, side=1), id=f"e{mark}", metadata=metadata)
+    return collector.Dataset(path)
+
+
+def tasks(data):
+    return sorted(Counter(str(record.metadata["task"]) for record in data.records).values())
+
+
+def test_count_and_by_give_exact_sides_that_stay(tmp_path):
+    data = demonstrations(tmp_path, range(50))
+    assert [len(side) for side in data.split(count=7)] == [43, 7]
+    assert tasks(data.split(0.01, by="task")[1]) == [1] * 5
+    assert tasks(data.split(0.3, by="task")[1]) == [3] * 5
+    train, test = pickle.loads(pickle.dumps(data.split(count=2, by="task")))
+    assert tasks(train) == [8] * 5 and tasks(test) == [2] * 5
+    assert not set(train.records) & set(test.records)
+    assert test.records != data.split(count=2, by="task", seed=1)[1].records
+    demonstrations(tmp_path, range(50, 70))
+    assert (train.refresh(), test.refresh()) == (20, 0)
+
+
+def test_count_keeps_groups_together(folders):
+    data = collector.Dataset(folders[0])
+    with pytest.warns(collector.CollectorWarning, match="4 episodes, not 5"):
+        test = data.split(count=5)[1]
+    assert list(Counter(record.group for record in test.records).values()) == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ({}, "either"),
+        ({"fraction": 0.1, "count": 1}, "either"),
+        ({"fraction": 5}, "count="),
+        ({"count": 3, "by": "task"}, 'the 2 episodes with task="lift"'),
+        ({"count": 1, "by": "tsak"}, r"keys \['task'\]"),
+    ],
+)
+def test_a_split_that_cannot_be_made_is_refused(tmp_path, arguments, message):
+    with pytest.raises(collector.UsageError, match=message):
+        demonstrations(tmp_path, range(10)).split(**arguments)
+
+
+def test_the_command_takes_count_and_warns_of_an_empty_side(tmp_path, capsys):
+    demonstrations(tmp_path / "all", range(15))
+    words = ["split", *(str(tmp_path / name) for name in ("all", "train", "test"))]
+    assert main([*words, "--fraction", "1e-9", "--dry-run"]) == 0
+    assert "warning: The test side" in capsys.readouterr().err
+    assert main([*words, "--count", "1", "--by", "task"]) == 0
+    assert tasks(collector.Dataset(tmp_path / "test")) == [1] * 5
+    assert "warning" not in capsys.readouterr().err
