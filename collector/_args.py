@@ -12,6 +12,10 @@ import numpy as np
 from collector._types import Array
 from collector.errors import UsageError
 
+MAX_THREADS = 1024
+MAX_IMAGE_SIDE = 2**14
+_NARROW_FLOATS = ("bfloat16", "float8", "float6", "float4")
+
 
 def whole_number(name: str, value: Any, minimum: int = 1, maximum: float = math.inf) -> int:
     """Return the argument `name` as an int of at least `minimum`. 1e9 counts as whole."""
@@ -70,12 +74,37 @@ def shares(name: str, value: Any) -> tuple[float, ...]:
     return tuple(map(float, listed))
 
 
-def as_numpy(name: str, value: Any) -> Array:
-    """Return a NumPy, PyTorch or JAX array, on any device, as a NumPy array."""
+def to_numpy(value: Any) -> Array:
+    """Return a NumPy, PyTorch or JAX array, on any device, or a list of them as a NumPy array.
+
+    bfloat16 and the smaller floats become float32, which holds all their values. The result may
+    share the value's memory. Raises what NumPy raises for a value that is no array.
+    """
     if hasattr(value, "detach"):
         value = value.detach().cpu()
+        if str(value.dtype).removeprefix("torch.").startswith(_NARROW_FLOATS):
+            value = value.float()
+    elif isinstance(value, list | tuple) and hasattr(first_item(value), "detach"):
+        value = list(map(to_numpy, value))
+    array = np.asarray(value)
+    if array.dtype.isbuiltin == 2 and array.dtype.name.startswith(_NARROW_FLOATS):
+        return array.astype(np.float32)
+    return array
+
+
+def first_item(value: Any) -> Any:
+    """The first value inside nested lists and tuples."""
+    for _ in range(64):  # A list may hold itself.
+        if not isinstance(value, list | tuple) or not value:
+            break
+        value = value[0]
+    return value
+
+
+def as_numpy(name: str, value: Any) -> Array:
+    """Return the argument `name` as `to_numpy` does."""
     try:
-        return np.asarray(value)
+        return to_numpy(value)
     except (TypeError, ValueError) as error:
         raise UsageError(
             f"{name} must be an array in one of NumPy's dtypes, such as float32: {error}"
@@ -94,7 +123,13 @@ def height_width(name: str, value: object) -> tuple[int, int]:
     pair = value if isinstance(value, list | tuple) else (value, value)
     if len(pair) != 2:
         raise UsageError(f"{name} must be one number or (height, width), got {value!r}.")
-    return whole_number(name, pair[0]), whole_number(name, pair[1])
+    height, width = (whole_number(name, side, 1, MAX_IMAGE_SIDE) for side in pair)
+    return height, width
+
+
+def same_but_for_ones(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    """Whether two shapes differ only in axes of length 1, so that reshaping moves no value."""
+    return [n for n in shape if n != 1] == [n for n in other if n != 1]
 
 
 def usable_cores() -> int:

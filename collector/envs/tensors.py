@@ -11,6 +11,7 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
+from collector._args import same_but_for_ones, to_numpy
 from collector._optional import require
 from collector.envs._common import ByKind, Reset, Step, map_leaves, map_space
 from collector.envs.frames import channels_last, is_image
@@ -86,7 +87,7 @@ class TorchEnv(ByKind):
         return info
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Reset:
-        observation, info = self.env.reset(seed=seed, options=_to_numpy(options))
+        observation, info = self.env.reset(seed=seed, options=_without_tensors(options))
         return self._observation(observation), info
 
     def step(self, action: Any) -> Step:
@@ -101,21 +102,19 @@ class TorchEnv(ByKind):
         )
 
 
-def _to_numpy(value: Any) -> Any:
+def _without_tensors(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _to_numpy(item) for key, item in value.items()}
-    if not hasattr(value, "detach"):
-        return value
-    tensor = value.detach().cpu()
-    return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy().copy()
+        return {key: _without_tensors(item) for key, item in value.items()}
+    return to_numpy(value).copy() if hasattr(value, "detach") else value
 
 
 def _action_leaf(path: str, space: Any, value: Any) -> Any:
     if not hasattr(value, "detach"):
         return value
-    array = _to_numpy(value)
-    if array.shape != space.shape:
+    array = to_numpy(value)
+    if not same_but_for_ones(array.shape, space.shape):
         raise UsageError(f"Expected an action of shape {space.shape}, got {array.shape}.")
+    array = array.reshape(space.shape)
     cast = array.astype(space.dtype)
     if cast.dtype.kind != "f" and not np.array_equal(cast, array):
         raise UsageError(f"Expected actions that are whole numbers of {cast.dtype}, got {array}.")

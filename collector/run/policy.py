@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from collector._types import Array
+from collector._args import same_but_for_ones, to_numpy
 from collector.errors import UsageError
 
 Policy = str | Callable[..., Any] | None
@@ -174,10 +174,6 @@ class Actor:
         return _unstack(function(batch, **extras), count, "actions", self._action_space)
 
 
-def _as_array(value: Any) -> Array:
-    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-
-
 def _unstack(batch: Any, count: int, what: str, space: Space[Any] | None = None) -> list[Any]:
     if isinstance(batch, Mapping):
         inner = space.spaces if isinstance(space, spaces.Dict) else {}
@@ -186,7 +182,7 @@ def _unstack(batch: Any, count: int, what: str, space: Space[Any] | None = None)
     if isinstance(space, spaces.Tuple) and isinstance(batch, tuple) and len(batch) == len(space):
         items = [_unstack(v, count, what, s) for v, s in zip(batch, space.spaces, strict=True)]
         return list(zip(*items, strict=True))
-    rows = batch if isinstance(batch, list | tuple) else _as_array(batch)
+    rows = batch if isinstance(batch, list | tuple) else to_numpy(batch)
     if getattr(rows, "ndim", 1) == 0 or len(rows) != count:
         raise UsageError(
             f"A batched policy must give {count} {what} for {count} observations, got "
@@ -209,6 +205,13 @@ def _conform(space: Space[Any], action: Any, name: str = "action") -> Any:
     elif isinstance(space, spaces.Text):
         if isinstance(action, str):
             return str(action)
+    elif isinstance(space, spaces.OneOf):
+        if isinstance(action, tuple) and len(action) == 2 and action[0] in range(len(space)):
+            index = int(action[0])
+            return np.int64(index), _conform(space.spaces[index], action[1], f"{name}/{index}")
+    elif isinstance(space, spaces.Sequence | spaces.Graph):
+        if space.contains(action):
+            return action
     elif (exact := _conform_numbers(space, action)) is not None:
         return exact
     raise UsageError(
@@ -219,11 +222,13 @@ def _conform(space: Space[Any], action: Any, name: str = "action") -> Any:
 
 def _conform_numbers(space: Space[Any], action: Any) -> Any:
     try:
-        given = _as_array(action)
+        given = to_numpy(action)
     except ValueError:
         return None
-    if given.shape != space.shape or given.dtype.kind not in "biuf":
+    shape = space.shape
+    if shape is None or not same_but_for_ones(given.shape, shape) or given.dtype.kind not in "biuf":
         return None
+    given = given.reshape(shape)
     with np.errstate(all="ignore"):
         exact = given.astype(space.dtype)
     if exact.dtype.kind == "f":

@@ -2,26 +2,28 @@
 
 import math
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import orjson
 
+from collector._args import first_item, to_numpy
 from collector._types import Array, JsonObject
 from collector.errors import SchemaError, UsageError
-from collector.schema.columns import storable_dtype
+from collector.schema.columns import FLAGS, HAS_OBSERVATION, storable_dtype, text_array
 
 MAX_METADATA_BYTES = 2**20
 MAX_JSON_DEPTH = 32
 
 
 def as_array(name: str, value: Any) -> Array:
-    """Return `value` as an array of a storable dtype. It may share the value's memory."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
+    """Return `value` as an array of a storable dtype. It may share the value's memory.
+
+    Text comes as `text_array` gives it: as objects where a `U` array would be mostly padding.
+    """
     try:
-        array = np.asarray(value)
+        array = np.array(value, object) if isinstance(first_item(value), str) else to_numpy(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise SchemaError(
             f"Column {name!r} got {reprlib.repr(value)}, which is no array of one shape ({error}). "
@@ -33,6 +35,20 @@ def as_array(name: str, value: Any) -> Array:
     if array.dtype.kind == "f" and isinstance(value, list | tuple):
         _check_integers_survived(name, value, array)
     return array.astype(dtype, copy=False)
+
+
+def is_text(array: Array) -> bool:
+    """Whether an array that `as_array` or a reader gave holds text."""
+    return array.dtype.kind in "UO"
+
+
+def join_rows(pieces: Sequence[Array]) -> Array:
+    """Concatenate rows of one column. One long text does not make every row as long."""
+    if len(pieces) == 1:
+        return pieces[0]
+    if any(map(is_text, pieces)):
+        return text_array(np.concatenate(pieces, dtype=object))
+    return np.concatenate(pieces)
 
 
 def _check_integers_survived(name: str, value: Any, array: Array) -> None:
@@ -48,8 +64,8 @@ def _check_integers_survived(name: str, value: Any, array: Array) -> None:
 
 
 def _as_text(name: str, value: Any, array: Array) -> Array:
-    items = np.asarray(value, object).ravel().tolist()
-    for item in items:
+    strings = array if array.dtype.kind == "O" else np.asarray(value, object)
+    for item in strings.ravel().tolist():
         if not isinstance(item, str):
             raise SchemaError(
                 f"Column {name!r} got {reprlib.repr(item)}, but only numbers or text of one kind "
@@ -60,7 +76,7 @@ def _as_text(name: str, value: Any, array: Array) -> Array:
                 f"Column {name!r} got {reprlib.repr(item)}, but text must be valid Unicode "
                 f"without NUL characters. Store such data as uint8."
             )
-    return np.array(items, str).reshape(array.shape)
+    return text_array(strings)
 
 
 def _encodable(text: str) -> bool:
@@ -73,10 +89,10 @@ def _encodable(text: str) -> bool:
 
 def lossless(array: Array, dtype: np.dtype) -> Array | None:
     """Return `array` as `dtype` if every value survives, else None."""
-    if array.dtype == dtype or array.dtype.kind == dtype.kind == "U":
+    if is_text(array) or dtype.kind == "U":
+        return array if is_text(array) and dtype.kind == "U" else None
+    if array.dtype == dtype:
         return array
-    if "U" in (array.dtype.kind, dtype.kind):
-        return None
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)
         # The way back catches rounding; the direct comparison catches wrapping around.
@@ -86,7 +102,7 @@ def lossless(array: Array, dtype: np.dtype) -> Array | None:
 
 def fit(name: str, array: Array, dtype: np.dtype, *, rounding: bool = False) -> Array:
     """Return `array` as `dtype`. `rounding` lets a float dtype round, but never overflow."""
-    if rounding and dtype.kind == "f" and array.dtype.kind != "U" and array.dtype != dtype:
+    if rounding and dtype.kind == "f" and not is_text(array) and array.dtype != dtype:
         with np.errstate(all="ignore"):
             rounded = array.astype(dtype)
         converted = rounded if (np.isinf(rounded) == np.isinf(array)).all() else None
@@ -94,11 +110,11 @@ def fit(name: str, array: Array, dtype: np.dtype, *, rounding: bool = False) -> 
         converted = lossless(array, dtype)
     if converted is None:
         wanted = "text" if dtype.kind == "U" else dtype.name
-        found = "text" if array.dtype.kind == "U" else array.dtype.name
+        found = "text" if is_text(array) else array.dtype.name
         advice = f"Give it as {wanted}"
-        if "text" not in (wanted, found):
+        if "text" not in (wanted, found) and name not in (*FLAGS, HAS_OBSERVATION):
             advice += f", or choose the column's dtype with dtypes={{{name!r}: {found!r}}}"
-        shown = np.array2string(array.ravel(), threshold=6)
+        shown = np.array2string(array.ravel(), threshold=6)[:200]
         raise SchemaError(
             f"Column {name!r} holds {wanted}, and the {found} value {shown} does not fit in it "
             f"without loss. {advice}."

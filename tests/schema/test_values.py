@@ -9,7 +9,7 @@ from hypothesis.extra import numpy as hnp
 
 from collector.schema import spaces
 from collector.schema.columns import DTYPES
-from collector.schema.values import lossless
+from collector.schema.values import as_array, fit, join_rows, lossless
 
 NUMERIC = [dtype for name, dtype in DTYPES.items() if name != "text"]
 
@@ -57,3 +57,23 @@ def test_spaces_survive_strict_json(space):
     text = json.dumps(spaces.describe(space), allow_nan=False)
     assert len(text) < 300
     assert repr(spaces.rebuild(json.loads(text))) == repr(space)
+
+
+def test_narrow_floats_become_float32_exactly():
+    torch, jnp = pytest.importorskip("torch"), pytest.importorskip("jax.numpy")
+    numbers = [0.5, -1.75]
+    tensor = torch.tensor(numbers, dtype=torch.bfloat16, requires_grad=True)
+    values = [tensor, list(tensor), tensor.detach().to(torch.float8_e4m3fn)]
+    values += [np.array(numbers, dtype) for dtype in (jnp.bfloat16, jnp.float8_e5m2)]
+    for value in values:
+        np.testing.assert_array_equal(as_array("x", value), np.float32(numbers), strict=True)
+
+
+def test_one_long_text_pads_no_other():
+    texts = ["a"] * 5000 + ["x" * 200_000]
+    pieces = [as_array("say", texts[:-1]), as_array("say", texts[-1:])]
+    assert [piece.dtype.kind for piece in pieces] == ["U", "U"]
+    for array in (as_array("say", texts), join_rows(pieces)):
+        assert array.dtype == object and array.tolist() == texts
+        assert fit("say", array, DTYPES["text"]) is array
+        assert lossless(array, DTYPES["float32"]) is None
