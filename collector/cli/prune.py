@@ -20,12 +20,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="keep the newest episodes, until they make up at least N steps",
     )
     which.add_argument("--id", action="append", help="delete this episode; repeatable")
+    parser.add_argument(
+        "--shard", metavar="NAME", help="with --id: delete only the copy that this file holds"
+    )
     parser.add_argument("--yes", action="store_true", help="delete; without it, only say what")
     options.add_storage_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    prune_here = functools.partial(prune, args.path, storage_options=options.storage_options(args))
+    prune_here = functools.partial(
+        prune, args.path, shard=args.shard, storage_options=options.storage_options(args)
+    )
     plan = prune_here(keep_steps=args.keep_steps, ids=args.id, dry_run=True)
     if plan.deleted:
         rows = [

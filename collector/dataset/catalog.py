@@ -28,6 +28,8 @@ class CatalogOptions(NamedTuple):
     skip: bool = False
     #: Whether the output of a conversion that has not finished opens without a word.
     unfinished_ok: bool = False
+    #: Whether what is passed over is only listed in `skipped`, with no warning.
+    quiet: bool = False
 
 
 class Catalog:
@@ -43,6 +45,7 @@ class Catalog:
         self._indexed = Indexed()
         self._known: list[dict[str, Shard]] = [{} for _ in sources]
         self._discarded: set[str] = set()
+        self._failing: set[str] = set()
         self._opened = options.unfinished_ok
         self._after_fork()
         _fork.watch(self)
@@ -70,6 +73,7 @@ class Catalog:
             scans = concurrently(singles, scan, range(len(self.sources)))
             for source, found in zip(self.sources, scans, strict=True):
                 self._report(source, found, first=not self._opened and names is None)
+            self._forget_mended(scans)
             self._known = [found.shards | found.replaced for found in scans]
             pruned = frozenset(hash(key) for found in scans for key in found.pruned)
             self._show([shard for found in scans for shard in found.shards.values()], pruned)
@@ -95,7 +99,8 @@ class Catalog:
             self.skipped.pop(key, None)
         elif key not in self.skipped:
             self.skipped[key] = message
-            warnings.warn(message, CollectorWarning, stacklevel=4)
+            if not self.options.quiet:
+                warnings.warn(message, CollectorWarning, stacklevel=4)
 
     def _report(self, source: ShardSource, found: Scan, first: bool) -> None:
         unfinished = first and marker.MARKER in found.names
@@ -107,6 +112,14 @@ class Catalog:
             if not self.options.skip or (isinstance(failure, StorageError) and not failure.errno):
                 raise failure
             self._warn(source.folder.where(name), f"Skipping a shard: {failure}")
+
+    def _forget_mended(self, scans: Sequence[Scan]) -> None:
+        pairs = list(zip(self.sources, scans, strict=True))
+        failing = {s.folder.where(name) for s, found in pairs for name in found.failures}
+        failing |= {s.folder.path for s, found in pairs if marker.MARKER in found.names}
+        for key in self._failing - failing:
+            self.skipped.pop(key, None)
+        self._failing = failing
 
     def _show(self, shards: Sequence[Shard], pruned: frozenset[int]) -> None:
         if self._discarded:

@@ -182,9 +182,9 @@ class _Reading:
     def _request(self, spans: Sequence[_Span], column: Column) -> Array:
         """Return the array that `finish` fills with these rows."""
         reads = self._reads = self._reads or BlockReads(self._resources.cache, self._resources.pool)
-        name, memory = column.name, self._resources.memory
+        memory = self._resources.memory
         # This checks each block table before memory is taken.
-        readers = [None if span[0] is None else span[0].reader(name) for span in spans]
+        readers = [None if span[0] is None else span[0].reader_as(column) for span in spans]
         rows = spans[-1][4] if spans else 0
         out = empty_rows(column, rows) if memory is None else memory.rows(column, rows)
         for reader, (shard, row, step, low, high) in zip(readers, spans, strict=True):

@@ -76,7 +76,7 @@ class ResidentColumns:
         """The addresses of these rows of shards, loaded. None if no column is resident."""
         plan = self._plan
         if columns is not plan.checked:
-            if not all(column.name in plan.asked for column in columns):
+            if not all(plan.asked.get(column.name) == column for column in columns):
                 with self._lock:
                     asked = {**self._plan.asked, **{column.name: column for column in columns}}
                     plan = self._plan = self._replan(stored, asked)

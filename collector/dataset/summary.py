@@ -1,14 +1,17 @@
 """Summaries of a dataset, made from its manifests alone."""
 
 import html
+import warnings
 from collections import Counter
 from typing import TYPE_CHECKING
 
 import numpy as np
 import orjson
 
+from collector._args import counted
 from collector._types import Array, JsonObject
 from collector.dataset.index import Index
+from collector.errors import CollectorWarning
 from collector.schema.records import Part
 from collector.schema.values import spell
 
@@ -52,6 +55,15 @@ def summarize(index: Index) -> JsonObject:
             "bytes": size,
             "ratio": decoded / size if size and decoded else None,
         }
+    returns = index.field("total_reward").astype(float)
+    if odd := int(np.count_nonzero(~np.isfinite(returns))):
+        first = index.part(int(np.isfinite(returns).argmin())).id
+        warnings.warn(
+            f"The return is NaN or infinite in {counted(odd, 'episode')}, such as {first}, and so "
+            f"are the figures on returns. Leave them out with filter(), or prune them.",
+            CollectorWarning,
+            stacklevel=2,
+        )
     return {
         "episodes": len(index),
         "steps": index.steps,
@@ -60,7 +72,7 @@ def summarize(index: Index) -> JsonObject:
         "formats": sorted({shard.format.name for shard in shards}),
         "versions": sorted({shard.version for shard in shards}),
         "environments": list(dict.fromkeys(str(label) for label in labels if label)),
-        "return": _spread(index.field("total_reward").astype(float)),
+        "return": _spread(returns),
         "length": _spread(index.rows - 1),
         "endings": dict(Counter(map(_ending, *ends)).most_common()),
         "columns": columns,

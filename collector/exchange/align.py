@@ -92,7 +92,7 @@ def align(steps: Steps, alignment: str, where: str, notes: list[str]) -> Columns
 def holds_value(row: Array) -> bool:
     """Whether a row that should be a filler is anything but zero, NaN or empty."""
     values = np.ma.compressed(row)
-    if values.dtype.kind == "U":
+    if values.dtype.kind in "UO":
         return bool((values != "").any())
     return bool(((values != 0) & (values == values)).any())
 

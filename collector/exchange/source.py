@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,7 +15,7 @@ from isal.isal_zlib import crc32
 
 from collector._types import Array, JsonObject
 from collector.formats.containers.arrays import left_out
-from collector.formats.containers.lazy import Columns, join, length, row_bytes, view, whole
+from collector.formats.containers.lazy import Columns, Lazy, join, length, row_bytes, view, whole
 from collector.schema.columns import HAS_OBSERVATION, is_action
 from collector.schema.records import Ending, Part
 
@@ -99,9 +99,10 @@ class Episode:
             column = self.columns[name]
             values = column[0:head]
             # Keep what was read: some sources cannot go back cheaply.
-            self.columns[name] = values if head == rows else join(values, view(column, head, rows))
+            kept = Lazy(values.shape, column.dtype, partial(_rows_of, values))
+            self.columns[name] = kept if head == rows else join(kept, view(column, head, rows))
             digest.update(repr((name, column.shape)).encode())
-            if values.dtype.kind == "U":
+            if values.dtype.kind in "UO":
                 digest.update(repr(values.tolist()).encode())
             else:
                 data = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
@@ -115,6 +116,10 @@ class Episode:
         step = max(2, CHUNK_BYTES // sum(map(row_bytes, columns.values())))
         for start in range(0, rows, step):
             yield {name: rows_[start : min(start + step, rows)] for name, rows_ in columns.items()}
+
+
+def _rows_of(values: Array, start: int, stop: int) -> Array:
+    return values[start:stop]
 
 
 Episodes = Generator[Episode, None, None]

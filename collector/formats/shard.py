@@ -1,18 +1,22 @@
 """An opened shard: its manifest, and a reader for each of its columns."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from collector._types import Array
+from collector.errors import SchemaError
 from collector.formats.locator import Locator
 from collector.formats.registry import Format
 from collector.schema.columns import Column, empty_rows, filler, finished_rows
 from collector.schema.manifest import VERSION, Manifest
 from collector.schema.parts import Parts
 from collector.schema.records import Part
+from collector.schema.values import lossless
 from collector.storage.blocks import BlockReader
 from collector.storage.cache import BlockCache
 from collector.storage.column_reader import BlockReads, ColumnReader
+from collector.storage.converting_reader import ConvertingReader
 from collector.storage.folder import Folder
 
 
@@ -49,9 +53,20 @@ class Shard(ABC):
             self._readers.setdefault(name, self._open_column(found[0]) if found else None)
         return self._readers[name]
 
+    def reader_as(self, column: Column) -> ColumnReader | None:
+        """As `reader`, in the dataset's dtype: that of an optional column may be wider."""
+        reader = self.reader(column.name)
+        if not column.optional or reader is None or reader.column.dtype == column.dtype:
+            return reader
+        key = f"{column.name}\\{column.dtype}"  # No name has a backslash.
+        if key not in self._readers:
+            widen = functools.partial(_widened, self.where, column)
+            self._readers.setdefault(key, ConvertingReader(reader, column, widen))
+        return self._readers[key]
+
     def request(self, reads: BlockReads, column: Column, row: int, step: int, out: Array) -> None:
         """Have `reads` fill `out`, made by `empty_rows`, with every `step`-th row from `row` on."""
-        reader = self.reader(column.name)
+        reader = self.reader_as(column)
         if reader is None:
             out[...] = filler(column, 1)
         else:
@@ -61,7 +76,7 @@ class Shard(ABC):
         self, reads: BlockReads, column: Column, row: int, count: int, step: int = 1
     ) -> Array:
         """As `request`, into a new array."""
-        reader = self.reader(column.name)  # Checks the block table before memory is taken.
+        reader = self.reader_as(column)  # Checks the block table before memory is taken.
         out = empty_rows(column, count)
         if reader is None:
             out[...] = filler(column, 1)
@@ -84,6 +99,15 @@ class Shard(ABC):
 
     def __repr__(self) -> str:
         return f"Shard({self.where!r})"
+
+
+def _widened(where: str, column: Column, values: Array) -> Array:
+    if (widened := lossless(values, column.dtype)) is None:
+        raise SchemaError(
+            f"{where}: column {column.name!r} holds integers that {column.dtype}, its dtype in "
+            f"other shards, would round. Open this shard apart, or leave the column out (columns=)."
+        )
+    return widened
 
 
 class BlockShard(Shard):

@@ -1,7 +1,7 @@
 """Columns: their types, their names, and when two sets of them agree."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -100,8 +100,34 @@ def finished_rows(column: Column, values: Array) -> Array:
 def text_array(strings: Array) -> Array:
     """Return objects as a `U` array, unless padding all to the longest would waste much memory."""
     lengths = list(map(len, strings.flat))
-    padded = 4 * max(lengths, default=0) * len(lengths)
-    return strings if padded > max(_PADDED_TEXT_BYTES, 32 * sum(lengths)) else strings.astype(str)
+    wasteful = _wasteful(4 * max(lengths, default=0) * len(lengths), 4 * sum(lengths))
+    return strings if wasteful else strings.astype(str)
+
+
+def _wasteful(padded: int, needed: int) -> bool:
+    return padded > max(_PADDED_TEXT_BYTES, 8 * needed)
+
+
+def concatenate_rows(pieces: Sequence[Array]) -> Array:
+    """`np.concatenate`, but text becomes objects where padding it would waste much memory."""
+    if len(pieces) == 1:
+        return pieces[0]
+    if pieces[0].dtype.kind not in "UO":
+        return np.concatenate(pieces)
+    padded = max(piece.itemsize for piece in pieces) * sum(piece.size for piece in pieces)
+    if padded <= _PADDED_TEXT_BYTES and all(piece.dtype.kind == "U" for piece in pieces):
+        return np.concatenate(pieces)
+    return text_array(np.concatenate(pieces, dtype=object))
+
+
+def size_of(values: Array) -> int:
+    """The bytes that an array takes, with its strings if it holds them as objects."""
+    return values.nbytes + (sum(map(len, values.flat)) if values.dtype.kind == "O" else 0)
+
+
+def wider_dtype(one: np.dtype, other: np.dtype) -> np.dtype | None:
+    """The dtype in which numbers of both are read, if there is one."""
+    return None if "U" in (one.kind, other.kind) else DTYPES[np.promote_types(one, other).name]
 
 
 def storable_dtype(name: str, dtype: Any) -> np.dtype:
@@ -122,7 +148,7 @@ def storable_dtype(name: str, dtype: Any) -> np.dtype:
 
 def column_of(name: str, array: Array, optional: bool = False) -> Column:
     """Describe an array whose first axis is time."""
-    dtype = storable_dtype(name, array.dtype)
+    dtype = TEXT if array.dtype == object else storable_dtype(name, array.dtype)
     return Column(name, dtype, array.shape[1:], optional or always_optional(name))
 
 
@@ -174,10 +200,12 @@ def merge_columns(
 ) -> dict[str, Column]:
     """Return the columns of a dataset, given `(where, columns)` for each of its members.
 
-    A column is optional if any member says so. `only` leaves all other names out of account.
+    A column is optional if any member says so. Numbers that are optional in all members take the
+    widest of their dtypes. `only` leaves all other names out of account.
     """
     merged: dict[str, Column] = {}
     origin: dict[str, str] = {}
+    required: set[str] = set()
     members: list[tuple[str, dict[str, Column]]] = []
     for where, columns in sets:
         own = {c.name: c for c in columns if only is None or c.name in only}
@@ -185,6 +213,13 @@ def merge_columns(
         for name, column in own.items():
             known = merged.setdefault(name, column)
             origin.setdefault(name, where)
+            if known.dtype != column.dtype and name not in required and column.optional:
+                dtype = wider_dtype(known.dtype, column.dtype)
+                if dtype is not None and known.shape == column.shape:
+                    merged[name] = replace(known, dtype=dtype)
+                    continue
+            if not column.optional:
+                required.add(name)
             if (known.dtype, known.shape) != (column.dtype, column.shape):
                 raise SchemaError(
                     f"{where}: column {name!r} is {column}, but {origin[name]} holds {known}. "

@@ -116,7 +116,7 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
         raise _invalid(where, error) from error
     raise VersionError(
         f"{where} has format version {version}, but this release reads versions 0 to {VERSION}. "
-        f"Upgrade with: pip install --upgrade episode-collector"
+        f"Upgrade collector to a newer release."
     )
 
 

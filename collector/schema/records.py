@@ -1,6 +1,5 @@
 """Episode records, and the parts in which episodes are stored."""
 
-import copy
 import os
 import re
 import time
@@ -13,6 +12,7 @@ import numpy as np
 
 from collector._types import Array, Arrays, JsonObject
 from collector.schema.environment import Environment
+from collector.schema.read_only import EMPTY, read_only
 
 EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 MICROSECOND = timedelta(microseconds=1)
@@ -81,7 +81,7 @@ class Part(NamedTuple):
             self.seed,
             to_datetime(self.created),
             self.group,
-            copy.deepcopy(self.metadata) if self.metadata else {},
+            read_only(self.metadata) if self.metadata else EMPTY,
         )
 
 

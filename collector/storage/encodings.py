@@ -1,11 +1,13 @@
 """How the values of a column are laid out inside a decoded block."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
 from collector._types import Array
 from collector.schema.columns import Column
+from collector.storage.folder import Buffer
 
 _TEXT = {"utf8", "utf32", "strings"}
 
@@ -43,19 +45,29 @@ def to_rows(encoding: str, column: Column, width: int, rows: int, data: Array) -
     elif encoding == "utf8":
         values = np.array([item.decode() for item in fixed.view(f"S{width}").tolist()], str)
     else:
-        values = _strings(data.tobytes(), count)
+        values = _strings(data.data, count)
     return values.reshape(rows, *column.shape)
 
 
-def _strings(data: bytes, count: int) -> Array:
+def _strings(data: memoryview, count: int) -> Array:
     """A `U` array, or objects where a few long strings would make that far larger than the data."""
-    values = np.empty(count, object)
-    stop = 0
-    for index in range(count):
+    values = np.fromiter((str(v, "utf-8") for v in unprefixed(data, count)), object, count)
+    widest = max(map(len, values), default=0)
+    return values.astype(str) if widest * count <= 8 * len(data) else values
+
+
+def prefixed(values: Iterable[Buffer]) -> bytes:
+    """Each value after its length in four bytes, as Parquet stores byte arrays."""
+    return b"".join([piece for v in values for piece in (len(v).to_bytes(4, "little"), v)])
+
+
+def unprefixed(data: memoryview, count: int) -> list[memoryview]:
+    """The first `count` values of `prefixed`. Raises ValueError if `data` holds fewer."""
+    values, stop = [], 0
+    for _ in range(count):
         start = stop + 4
         stop = start + int.from_bytes(data[stop:start], "little")
         if stop > len(data):
-            raise ValueError("a string runs past its end")
-        values[index] = data[start:stop].decode()
-    widest = max(map(len, values))
-    return values.astype(str) if widest * count <= 8 * len(data) else values
+            raise ValueError("a value runs past its end")
+        values.append(data[start:stop])
+    return values

@@ -62,7 +62,7 @@ def test_what_is_read_belongs_to_the_caller(tmp_path, format):
     for _ in range(2):
         for column in data.read(0).values():
             column[:] = 1
-    data.records[0].metadata["x"] = 1
+    dict(data.records[0].metadata)["x"] = 1
     assert_same(data[0], make_episode())
     assert data.records[0].metadata == {}
 

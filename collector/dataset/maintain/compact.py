@@ -1,16 +1,18 @@
 """compact: many small HDF5 or Parquet shards into few."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from collector import _args
 from collector._types import PathOrUrl, Progress, StorageOptions
-from collector.dataset.joining import stored_parts
+from collector.dataset.joining import conflict_message, contradiction, parts_by_id, stored_parts
+from collector.dataset.maintain.conflicts import value_conflict
 from collector.dataset.maintain.rewriting import codec_of, housekeeping, replace
 from collector.dataset.write.draft import PART_OVERHEAD
 from collector.dataset.write.publisher import DEFAULT_SHARD_BYTES
-from collector.errors import UsageError
+from collector.errors import CollectorWarning, UsageError
 from collector.formats.shard import BlockShard, Shard
 from collector.storage.locate import locate
 
@@ -50,7 +52,9 @@ def compact(
                 f"{folder.path} holds npz files, which take one episode each and cannot be "
                 f"joined. Convert it with `collector convert --format parquet`."
             )
-        groups = [group for group in _groups(shards, shard_bytes) if len(group) > 1]
+        apart = _conflicting(shards)
+        joinable = [shard for shard in shards if shard not in apart]
+        groups = [group for group in _groups(joinable, shard_bytes) if len(group) > 1]
         for done, group in enumerate(groups, 1):
             parts = (stored for shard in group for stored in stored_parts(shard))
             # Of parts that are equal in all but their place, one is enough.
@@ -59,6 +63,19 @@ def compact(
             if progress is not None:
                 progress(done, len(groups))
     return CompactReport(len(shards), len(shards) - sum(len(group) - 1 for group in groups))
+
+
+def _conflicting(shards: Iterable[Shard]) -> set[Shard]:
+    """The shards that hold two contents under one id. Joining them would choose one."""
+    found: set[Shard] = set()
+    for parts in parts_by_id(shards, ()).values():
+        if len(parts) > 1:
+            records = contradiction(parts)
+            if pair := records or value_conflict(parts):
+                found.update(stored.shard for stored in parts)
+                what, effect = "records" if records else "values", "These shards are not joined. "
+                warnings.warn(conflict_message(*pair, what, effect), CollectorWarning, stacklevel=3)
+    return found
 
 
 def _groups(shards: Iterable[Shard], shard_bytes: int) -> Iterator[list[Shard]]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from collector.dataset.joining import stored_parts
 from collector.dataset.listing import try_open
+from collector.dataset.maintain.conflicts import same_values
 from collector.errors import (
     CollectorError,
     ConversionError,
@@ -21,7 +22,7 @@ from collector.schema.columns import FLAGS, NEVER_STORED, Column
 from collector.schema.records import flag_arrays, sum_rewards
 from collector.storage.blocks import damaged
 from collector.storage.cache import stream_cache
-from collector.storage.codecs import as_bytes, crc32
+from collector.storage.codecs import crc32
 from collector.storage.folder import Folder
 
 ShardTask = tuple[Folder, str]
@@ -95,12 +96,9 @@ def _compare_column(shard: Shard, column: Column, stock: LazyColumn) -> None:
     with stream_cache() as cache:
         for _, theirs in blocks(stock):
             ours = shard.read(column, row, min(row + len(theirs), shard.rows), cache)
-            if column.text or ours.shape != theirs.shape:
-                same = np.array_equal(ours, theirs)
-            else:
-                native = theirs.astype(ours.dtype, casting="equiv", copy=False)
-                same = np.array_equal(as_bytes(ours), as_bytes(native))
-            if not same or np.ma.is_masked(theirs):
+            if not column.text:
+                theirs = theirs.astype(ours.dtype, casting="equiv", copy=False)
+            if not same_values(ours, theirs) or np.ma.is_masked(theirs):
                 raise ValueError(f"it reads other values in column {column.name!r}")
             row += len(theirs)
     if row != shard.rows:

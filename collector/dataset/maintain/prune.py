@@ -1,6 +1,7 @@
 """prune: deletes old or named episodes."""
 
 import contextlib
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -8,9 +9,11 @@ from collector import _args
 from collector._types import PathOrUrl, StorageOptions
 from collector.dataset import marker
 from collector.dataset.joining import StoredPart, parts_by_id
+from collector.dataset.listing import Scan
 from collector.dataset.maintain.rewriting import delete_episodes, housekeeping, sound_scan
 from collector.errors import NotFoundError, UsageError
 from collector.schema.records import EpisodeRecord, Part
+from collector.storage.folder import Folder
 from collector.storage.locate import locate
 
 
@@ -37,6 +40,7 @@ def prune(
     *,
     keep_steps: int | None = None,
     ids: Iterable[str] | None = None,
+    shard: str | None = None,
     dry_run: bool = False,
     storage_options: StorageOptions = None,
 ) -> PruneReport:
@@ -44,9 +48,14 @@ def prune(
 
     Whole episodes are kept until they have at least `keep_steps` steps. An unfinished episode may
     still be growing, so it is deleted only by id. An episode disappears whole, also after a crash.
+
+    `shard` names one file, and deletes only what that holds of `ids`. It mends a folder that has
+    two contents under one id.
     """
     if (keep_steps is None) == (ids is None):
         raise UsageError("Say what to prune with either keep_steps (--keep-steps) or ids (--id).")
+    if shard is not None and ids is None:
+        raise UsageError("shard (--shard) needs ids (--id): the episodes to delete from it.")
     named = frozenset(_args.names("ids", ids or ()))
     if keep_steps is not None:
         keep_steps = _args.whole_number("keep_steps", keep_steps, 0)
@@ -54,6 +63,8 @@ def prune(
     access = contextlib.nullcontext(sound_scan(folder)) if dry_run else housekeeping(folder)
     with access as found:
         pieces = parts_by_id(found.shards.values(), found.pruned)
+        if shard is not None:
+            return _prune_copies(folder, found, pieces, os.path.basename(shard), named, dry_run)
         heads = sorted(map(_head, pieces.values()), key=lambda part: (part.created, part.id))
         if unknown := sorted(named - pieces.keys()):
             raise NotFoundError(
@@ -72,6 +83,30 @@ def prune(
                 folder.remove(marker.PRUNING)
     kept = [head.stop - 1 for head in heads if head.id not in deleting]
     deleted = [head.record() for head in heads if head.id in deleting]
+    return PruneReport(deleted, len(kept), sum(kept), dry_run)
+
+
+def _prune_copies(
+    folder: Folder,
+    found: Scan,
+    pieces: dict[str, list[StoredPart]],
+    name: str,
+    ids: frozenset[str],
+    dry_run: bool,
+) -> PruneReport:
+    shard, deleted = found.shards.get(name), []
+    for key in sorted(ids):
+        own = [stored for stored in pieces.get(key, ()) if stored.shard is shard]
+        if not own:
+            raise NotFoundError(
+                f"{folder.where(name)} is no shard with rows of episode {key!r}, so nothing was "
+                f"deleted. `collector verify` names the shards that disagree."
+            )
+        deleted.append(_head(own).record())
+        pieces[key] = [stored for stored in pieces[key] if stored.shard is not shard]
+    if shard is not None and not dry_run:
+        delete_episodes([shard], ids)
+    kept = [_head(own).stop - 1 for own in pieces.values() if own]
     return PruneReport(deleted, len(kept), sum(kept), dry_run)
 
 

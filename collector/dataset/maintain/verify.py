@@ -9,9 +9,10 @@ from collector import _args
 from collector._types import Progress, StorageOptions
 from collector.dataset import marker
 from collector.dataset.dataset import Dataset
-from collector.dataset.joining import StoredPart, join, parts_by_id
+from collector.dataset.joining import StoredPart, conflict_message, join, parts_by_id
 from collector.dataset.listing import FolderSource, Scan, Sources, find_sources
 from collector.dataset.maintain.alignment import Alignment, check_dataset_alignment
+from collector.dataset.maintain.conflicts import value_conflict
 from collector.dataset.maintain.integrity import Outcome, check_file
 from collector.dataset.maintain.quarantine import Quarantined, quarantine_shard
 from collector.errors import CorruptShardError, NotFoundError, SchemaError
@@ -170,6 +171,10 @@ def _check_together(
     episodes = []
     for listed in parts_by_id(shards, pruned).values():
         head, _, problem = join(listed)
+        if head is not None and len(listed) > 1:
+            with contextlib.suppress(SchemaError, NotFoundError):  # Reported above, or tidied away.
+                if pair := value_conflict(listed):
+                    problems.append(Problem(pair[1].shard.where, conflict_message(*pair, "values")))
         if problem is not None:
             problems.append(Problem(listed[-1].shard.where, problem))
         if head is not None:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 
 from collector.dataset.listing import shard_names, try_open_all
 from collector.errors import CollectorWarning, VersionError
@@ -44,7 +45,7 @@ class Admission:
             merged = merge_columns([*members, ("The new episode", whole)], advice=_ADVICE)
             check_columns(merged.values())
             self._members.setdefault(whole, f"an earlier episode in {self._folder.path}")
-            self._admitted[key] = tuple(merged[column.name] for column in key)
+            self._admitted[key] = tuple(replace(c, optional=merged[c.name].optional) for c in key)
         return self._admitted[key]
 
     def _read_folder(self) -> dict[tuple[Column, ...], str]:

@@ -1,17 +1,15 @@
 """Chunks of rows on their way to disk, and the shard that is being assembled from them."""
 
 import math
-import operator
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-import numpy as np
 import orjson
 
 from collector._types import Arrays
 from collector.formats.base import BuildOptions, ShardRows
 from collector.formats.registry import Format
-from collector.schema.columns import FLAG_COLUMNS, Column, filler
+from collector.schema.columns import FLAG_COLUMNS, Column, concatenate_rows, filler, size_of
 from collector.schema.manifest import Manifest, encode_manifest
 from collector.schema.records import Part, flag_arrays, new_id
 
@@ -20,18 +18,19 @@ _FULL_MANIFEST_BYTES = 2**24
 #: About what one part costs in a manifest, and in memory beside its arrays.
 PART_OVERHEAD = 160
 _BLOCK_OVERHEAD = 40
-_NBYTES = operator.attrgetter("nbytes")
 
 
 class Chunk:
     """The rows of one or more parts, end to end and without flags. Its arrays never change."""
 
-    __slots__ = ("arrays", "columns", "due", "held", "nbytes", "number", "parts")
+    __slots__ = ("arrays", "columns", "due", "held", "name_taken", "nbytes", "number", "parts")
 
     def __init__(self, columns: tuple[Column, ...], arrays: Arrays, parts: list[Part]) -> None:
         self.columns, self.arrays, self.parts = columns, arrays, parts
-        self.nbytes = sum(map(_NBYTES, arrays.values())) + PART_OVERHEAD * len(parts)
+        self.nbytes = sum(map(size_of, arrays.values())) + PART_OVERHEAD * len(parts)
         self.number, self.due, self.held = 0, math.inf, False
+        #: For an id that the caller chose: another writer may have given its file that name.
+        self.name_taken: Callable[[str], bool] | None = None
 
     def take(self, count: int) -> tuple["Chunk", "Chunk"]:
         """Split after `count` parts."""
@@ -53,6 +52,7 @@ class Draft:
         self._blocks_per_row = sum(1 / options.rows_per_block(c.row_bytes) for c in columns)
         self._manifest_bytes = 0
         self.parts: list[Part] = []
+        self._name_taken: Callable[[str], bool] | None = None
 
     @property
     def size(self) -> int:
@@ -71,6 +71,7 @@ class Draft:
         """Add groups of chunks: one, unless the format's builder works `side_by_side`."""
         runs = [self._join(chunks) for chunks in groups]
         self._builder.add(*runs)
+        self._name_taken = None if self._format.many_episodes else groups[0][0].name_taken
         for arrays, parts in runs:
             self.parts += parts
             blocks = self._blocks_per_row * len(arrays["is_last"])
@@ -88,7 +89,7 @@ class Draft:
                 else filler(column, sum(part.rows for part in chunk.parts))
                 for chunk in chunks
             ]
-            arrays[name] = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+            arrays[name] = concatenate_rows(pieces)
         return arrays, parts
 
     def finish(self, replaces: Sequence[str] = ()) -> tuple[str, bytes]:
@@ -97,7 +98,9 @@ class Draft:
         data = self._builder.finish(
             lambda layouts: encode_manifest(Manifest(columns, layouts, self.parts, replaces))
         )
-        return self._name(unique=bool(replaces)), data
+        name = self._name(unique=bool(replaces))
+        taken = self._name_taken is not None and self._name_taken(name)
+        return self._name(unique=True) if taken else name, data
 
     def _name(self, unique: bool) -> str:
         """`<timestamp>-<id>-<rows>`: PlaNet's and Dreamer's loaders read the last field."""

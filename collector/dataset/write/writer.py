@@ -1,5 +1,6 @@
 """Writer: stores episodes that are already arrays."""
 
+import functools
 import operator
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,11 +14,21 @@ from collector import _args
 from collector._types import Arrays, JsonObject, PathOrUrl, StorageOptions
 from collector.dataset.read import row_ranges
 from collector.dataset.write.draft import Chunk
+from collector.dataset.write.first_row import follows_action, with_zero_row, without_none
+from collector.dataset.write.known_ids import KnownIds, Rewrite
 from collector.dataset.write.parts import Stored
 from collector.dataset.write.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
 from collector.errors import CollectorWarning, SchemaError, UsageError
 from collector.schema import records, spaces
-from collector.schema.columns import DTYPES, FLAGS, Column, column_of, is_action
+from collector.schema.columns import (
+    DTYPES,
+    FLAGS,
+    Column,
+    column_of,
+    concatenate_rows,
+    is_action,
+    size_of,
+)
 from collector.schema.environment import describe_environment
 from collector.schema.records import Ending, EpisodeRecord, Part
 from collector.schema.values import as_array, as_metadata, chosen_dtypes, fit, flatten
@@ -65,7 +76,7 @@ class Writer:
         self._casts = {"reward": DTYPES["float32"]} | {c.name: c.dtype for c in leaves}
         self._casts |= chosen_dtypes(dtypes)
         self._unseen = set(dtypes or ())
-        self._used = False
+        self._used, self._action_space = False, action_space
         self._publisher = Publisher(
             path,
             format,
@@ -76,6 +87,7 @@ class Writer:
             threads=threads,
             storage_options=storage_options,
         )
+        self._known: KnownIds | None = None
         self._closed = False
 
     @property
@@ -97,9 +109,11 @@ class Writer:
     ) -> EpisodeRecord:
         """Store a copy of an episode of T steps, given as T+1 rows, and return its record.
 
-        Row 0 holds the first observation, a zero action and a zero reward. The flags are filled
-        in; given ones must agree. Without `terminated`, `truncated` or `is_terminal`, the ending
-        is unknown. `optional` names columns that other episodes may lack, as `info/...` always is.
+        Row 0 holds the first observation, a zero action and a zero reward; these two may also be
+        NaN, None or left out. The flags are filled in; given ones must agree. Without `terminated`,
+        `truncated` or `is_terminal`, the ending is unknown. `optional` names columns that other
+        episodes may lack, as `info/...` always is. An `id` that the folder has must come with the
+        same content, and then nothing is written.
         """
         return self.write_parts(
             [episode],
@@ -138,14 +152,24 @@ class Writer:
         origin = _checked_id(id), _checked_created(created), _checked_seed(seed)
         stored = Stored(*origin, _checked_group(group), self._environment)
         tags = as_metadata(metadata)
+        rewrite = None
+        if id is not None:
+            self._known = self._known or KnownIds(self._publisher.folder)
+            rewrite = self._known.find(id, self.flush)
+        if rewrite is not None:
+            stored = stored if created else stored._replace(created=rewrite.part.created)
+            rewrite.check_origin(stored)
+        submit = functools.partial(self._submit, named=id is not None, rewrite=rewrite)
         flags = _Flags()
         pending: list[Arrays] = []
         columns: tuple[Column, ...] = ()
         size = 0
         for columns, run in self._runs(parts, _args.names("optional", optional), flags):
-            nbytes = sum(array.nbytes for array in run.values())
+            if rewrite is not None:
+                rewrite.check_rows(run)
+            nbytes = sum(map(size_of, run.values()))
             if pending and size + nbytes > self._part_bytes:
-                _, stored = self._submit(stored, columns, pending, tags, None)
+                _, stored = submit(stored, columns, pending, tags, None)
                 size = 0
             pending.append({name: array.copy() for name, array in run.items()})
             size += nbytes
@@ -155,7 +179,7 @@ class Writer:
                 f"{flags.rows}."
             )
         ending = flags.ending(terminated, truncated)
-        return self._submit(stored, columns, pending, tags, ending)[0].record()
+        return submit(stored, columns, pending, tags, ending)[0].record()
 
     def flush(self) -> None:
         """Return once every episode is published."""
@@ -185,13 +209,14 @@ class Writer:
         """Check the caller's rows, and yield views of them that each fit in a part."""
         known: set[Column] = set()
         for part in parts:
-            arrays, rows = _as_arrays(part)
+            arrays = _as_arrays(part, first=not flags.rows)
+            if not flags.rows:
+                arrays = with_zero_row(arrays, self._action_space)
+            rows = _common_rows(arrays)
             if not rows:
                 continue
             self._unseen -= arrays.keys()
             self._used = True
-            if not flags.rows:
-                _check_first_row(arrays)
             flags.add({name: arrays.pop(name) for name in FLAGS if name in arrays}, rows)
             for name in self._casts.keys() & arrays.keys():
                 arrays[name] = fit(name, arrays[name], self._casts[name], rounding=True)
@@ -212,25 +237,34 @@ class Writer:
         runs: list[Arrays],
         metadata: JsonObject,
         ending: Ending | None,
+        named: bool,
+        rewrite: Rewrite | None,
     ) -> tuple[Part, Stored]:
         """Queue the rows after those of `stored` as the next part, and empty `runs`."""
         arrays = runs[0]
         if len(runs) > 1:
-            arrays = {c.name: np.concatenate([run.pop(c.name) for run in runs]) for c in columns}
+            arrays = {c.name: concatenate_rows([run.pop(c.name) for run in runs]) for c in columns}
         runs.clear()
         part, stored = stored.add(arrays["reward"], metadata, ending)
-        self._publisher.submit(Chunk(columns, arrays, [part]))
+        if rewrite is not None and part.last:
+            rewrite.check_end(part)
+        if rewrite is None or not rewrite.part.last:
+            chunk = Chunk(columns, arrays, [part])
+            chunk.name_taken = self._publisher.folder.is_file if named else None
+            self._publisher.submit(chunk)
         return part, stored
 
 
-def _as_arrays(episode: Mapping[str, Any]) -> tuple[Arrays, int]:
+def _as_arrays(episode: Mapping[str, Any], first: bool) -> Arrays:
     if not isinstance(episode, Mapping):
         raise SchemaError(f"An episode must be a dict of arrays, got {type(episode).__name__}.")
     arrays: Arrays = {}
     for name, value in flatten(episode):
         if name in arrays:
             raise SchemaError(f"Two columns are named {name!r}. Rename one of them.")
-        arrays[name] = as_array(name, value)
+        arrays[name] = as_array(
+            name, without_none(value) if first and follows_action(name) else value
+        )
         if not arrays[name].ndim:
             raise SchemaError(
                 f"Column {name!r} is a single value. Give one a row, or use metadata=."
@@ -239,6 +273,10 @@ def _as_arrays(episode: Mapping[str, Any]) -> tuple[Arrays, int]:
         raise SchemaError(
             f"An episode needs columns 'action' and 'reward', got {', '.join(arrays) or 'none'}."
         )
+    return arrays
+
+
+def _common_rows(arrays: Arrays) -> int:
     rows = len(arrays["reward"])
     for name, array in arrays.items():
         if len(array) != rows:
@@ -246,16 +284,7 @@ def _as_arrays(episode: Mapping[str, Any]) -> tuple[Arrays, int]:
                 f"Column {name!r} has {len(array)} rows and 'reward' has {rows}. T steps make T+1 "
                 f"rows in every column: put a zero action and a zero reward in row 0."
             )
-    return arrays, rows
-
-
-def _check_first_row(arrays: Arrays) -> None:
-    for name, array in arrays.items():
-        if (name == "reward" or is_action(name)) and np.count_nonzero(array[:1]):
-            raise SchemaError(
-                f"Row 0 of column {name!r} is not zero. Row t holds the action that caused "
-                f"observation t and its reward, so shift the column down and put zeros in row 0."
-            )
+    return rows
 
 
 class _Flags:

@@ -12,6 +12,7 @@ from collector.formats.containers.arrays import NamedArrays
 from collector.formats.containers.images import decode_images, is_image
 from collector.formats.containers.lazy import Lazy, LazyColumn, block_rows, streamed
 from collector.formats.containers.path import SourcePath
+from collector.schema.columns import TEXT, text_array
 
 _SMALL_BYTES = 8 << 20  # a Parquet file of this size is read in one call
 
@@ -68,7 +69,7 @@ def _table_batches(table: Any) -> _Batches:
 def _parquet_batches(reader: Any) -> _Batches:
     meta = reader.metadata
     groups = [meta.row_group(i) for i in range(meta.num_row_groups)]
-    # ShardRows lengths and dictionaries make the stored size no bound on the decoded one.
+    # Run lengths and dictionaries make the stored size no bound on the decoded one.
     values = (group.column(i).num_values for group in groups for i in range(meta.num_columns))
     repeats = any("BYTE" in meta.schema.column(i).physical_type for i in range(meta.num_columns))
     if not repeats and sum(values) * 8 < _SMALL_BYTES:
@@ -123,13 +124,17 @@ def _column(file: SourcePath, batches: _Batches, path: _Leaf, field: Any, rows: 
                     raise UnevenError(f"it has shapes {sample.shape[1:]} and {values.shape[1:]}")
                 values = values.reshape(len(values), *shape)
                 if array.null_count:
-                    gaps = np.ma.masked_array(np.zeros((len(array), *shape), values.dtype), True)
+                    blank = "" if values.dtype.kind in "UO" else 0
+                    gaps = np.ma.masked_array(
+                        np.full((len(array), *shape), blank, values.dtype), True
+                    )
                     gaps[array.is_valid().to_numpy(zero_copy_only=False)] = values
                     values = gaps
                 yield values
 
-    step = block_rows(Lazy((rows, *shape), sample.dtype, lambda a, b: sample))
-    return streamed((rows, *shape), sample.dtype, partial(read, step))
+    dtype = TEXT if sample.dtype == object else sample.dtype
+    step = block_rows(Lazy((rows, *shape), dtype, lambda a, b: sample))
+    return streamed((rows, *shape), dtype, partial(read, step))
 
 
 def to_numpy(array: Any) -> Array:
@@ -159,7 +164,7 @@ def to_numpy(array: Any) -> Array:
     if types.is_decimal(kind):
         return to_numpy(array.cast(pa.string()).cast(pa.float64()))
     if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
-        return np.array(array.to_pylist(), dtype=str)
+        return text_array(np.array(array.to_pylist(), object))
     if types.is_timestamp(kind) or types.is_date(kind):
         return cast(Array, np.datetime_as_string(array.to_numpy(zero_copy_only=False)))
     if types.is_binary(kind) or types.is_large_binary(kind):

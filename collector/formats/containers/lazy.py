@@ -5,12 +5,12 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import numpy as np
 
 from collector._types import Array
-from collector.schema.columns import TEXT, Column
+from collector.schema.columns import TEXT, Column, concatenate_rows
 
 BLOCK_BYTES = 4 << 20
 
@@ -59,8 +59,10 @@ def concatenate(pieces: Sequence[Array]) -> Array:
     if len(pieces) == 1:
         return pieces[0]
     if any(isinstance(piece, np.ma.MaskedArray) for piece in pieces):
-        return cast(Array, np.ma.concatenate(pieces))  # type: ignore[no-untyped-call]
-    return np.concatenate(pieces)
+        values = concatenate_rows([np.ma.getdata(piece) for piece in pieces])
+        mask = np.concatenate([np.ma.getmaskarray(piece) for piece in pieces])
+        return np.ma.masked_array(values, mask)
+    return concatenate_rows(pieces)
 
 
 class Lazy:

@@ -1,0 +1,99 @@
+"""What a folder holds under the ids that a writer's caller chooses."""
+
+import math
+import time
+from collections.abc import Callable
+
+from collector._types import Arrays
+from collector.dataset.catalog import Catalog, CatalogOptions
+from collector.dataset.index_view import StoredEpisode
+from collector.dataset.listing import FolderSource
+from collector.dataset.maintain.conflicts import same_values
+from collector.dataset.write.parts import Stored
+from collector.errors import SchemaError
+from collector.schema.columns import FLAGS, filler, merge_columns
+from collector.schema.records import Part
+from collector.schema.values import lossless
+from collector.storage.folder import Folder
+
+#: Looking for other writers' shards takes at most one part in this many of the time.
+_LISTING_SHARE = 20
+_QUIETLY = CatalogOptions(only=(), skip=True, unfinished_ok=True, quiet=True)
+
+
+class KnownIds:
+    """Opens the folder when the first id is asked for. A pickled copy starts afresh."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._catalog = Catalog([FolderSource(folder)], _QUIETLY)
+        self._own: set[str] = set()
+        self._due = -math.inf
+
+    def __reduce__(self) -> tuple[type, tuple[Folder]]:
+        return KnownIds, (self._folder,)
+
+    def find(self, key: str, flush: Callable[[], None]) -> "Rewrite | None":
+        """The stored episode with this id. `flush` is called if this writer may still hold it."""
+        if key in self._own:
+            flush()
+            self._due = -math.inf
+        self._own.add(key)
+        if (began := time.monotonic()) >= self._due:
+            self._catalog.refresh()
+            self._due = began + (time.monotonic() - began) * _LISTING_SHARE
+        if key in self._catalog.skipped:
+            raise SchemaError(f"Episode {key} cannot be written: {self._catalog.skipped[key]}")
+        if StoredEpisode.find(self._catalog, key) is None:
+            return None
+        self._catalog.refresh()  # It may have been pruned since.
+        stored = StoredEpisode.find(self._catalog, key)
+        return None if stored is None else Rewrite(stored, self._folder)
+
+
+class Rewrite:
+    """Compares an episode that is written again with the one that is stored."""
+
+    def __init__(self, stored: StoredEpisode, folder: Folder) -> None:
+        self._stored, self._folder, self.part = stored, folder, stored.part
+        shards = {stretch.shard for stretch in stored.index.stretches(stored.position)}
+        self._columns = merge_columns((shard.where, shard.columns) for shard in shards)
+        self._rows = 0
+
+    def check_rows(self, run: Arrays) -> None:
+        """Take the next rows."""
+        start, self._rows = self._rows, self._rows + len(run["reward"])
+        stop = min(self._rows, self.part.stop)
+        if start >= stop:
+            return
+        for name in sorted((run.keys() | self._columns.keys()) - set(FLAGS)):
+            column = self._columns.get(name)
+            if column is None or (name not in run and not column.optional):
+                raise self._differs(f"columns ({name!r})")
+            given = run[name][: stop - start] if name in run else filler(column, stop - start)
+            converted = given if column.text else lossless(given, column.dtype)
+            stored = self._stored.read_column(column, start, stop)
+            if converted is None or not same_values(converted, stored):
+                raise self._differs(f"values in column {name!r}")
+
+    def check_origin(self, new: Stored) -> None:
+        self._check(new, "created", "seed", "group")
+
+    def check_end(self, new: Part) -> None:
+        if new.stop < self.part.stop or (self.part.last and new.stop != self.part.stop):
+            raise self._differs("length")
+        if self.part.last:
+            self._check(new, "terminated", "truncated", "metadata")
+
+    def _check(self, new: Stored | Part, *fields: str) -> None:
+        for field in fields:
+            if getattr(new, field) != getattr(self.part, field):
+                raise self._differs(field)
+
+    def _differs(self, what: str) -> SchemaError:
+        key = self.part.id
+        return SchemaError(
+            f"{self._folder.path} already has an episode {key}, which differs in its {what}. An id "
+            f"names one episode: choose another, or delete that one with `collector prune --id "
+            f"{key}`."
+        )
