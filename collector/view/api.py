@@ -1,13 +1,11 @@
 """What the viewer's page may ask. A request names an episode and a column, and never a file."""
 
 import functools
-import io
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import orjson
-from PIL import Image
 
 from collector._types import JsonObject
 from collector.dataset import summary
@@ -16,14 +14,15 @@ from collector.dataset.index_view import StoredEpisode
 from collector.errors import NotFoundError, OutOfRangeError, UsageError
 from collector.schema.columns import FLAGS, Column, is_action, is_observation
 from collector.schema.values import spell
-from collector.view import series
+from collector.view import series, strips
 from collector.view.pictures import MAX_PLANES, Levels, Picture, picture_of
 from collector.view.table import EpisodeList
+from collector.view.text import as_text
 
 Query = Mapping[str, str]
+_INSTRUCTIONS = ("task", "tasks")
 _VALUE_ROWS = 256
-_STRIP_PIXELS = 2**19
-_STRIP_ROWS = 32
+_MAX_STEP = 1000
 
 
 class Response(NamedTuple):
@@ -40,7 +39,7 @@ class Api:
     """Answers from any number of threads."""
 
     def __init__(self, data: Dataset) -> None:
-        self._view = view_of(data)
+        self._data, self._view = data, view_of(data)
         self._table = EpisodeList(data)
         # Remembered, so that a running episode keeps one brightness until it has doubled.
         self._levels = functools.lru_cache(256)(self._choose_levels)
@@ -49,19 +48,21 @@ class Api:
             "/api/columns": self._columns,
             "/api/episode": self._describe,
             "/api/frames": self._frames,
+            "/api/preview": self._preview,
             "/api/series": self._series,
             "/api/values": self._values,
         }
 
     def _episodes(self, query: Query) -> Response:
-        return as_json(self._table.since(query.get("version", "")[:32]))
+        news = self._table.since(query.get("version", "")[:40], query.get("filter", "").strip())
+        return as_json(news | {"editable": False})
 
     def _columns(self, query: Query) -> Response:
         return as_json(summary.as_tables(summary.summarize(self._view.index))[1])
 
     def _describe(self, query: Query) -> Response:
         episode = self._episode(query.get("id", ""))
-        part = episode.part
+        part, card = episode.part, getattr(self._data, "card", {})
         columns = [
             column
             for column in self._view.index.columns.values()
@@ -81,34 +82,40 @@ class Api:
                     [key, value if isinstance(value, str) else orjson.dumps(value).decode()]
                     for key, value in part.metadata.items()
                 ],
-                "columns": [_described(column) for column in columns],
+                "instruction": next(
+                    (as_text(part.metadata[k]) for k in _INSTRUCTIONS if part.metadata.get(k)), None
+                ),
+                "fps": next(filter(_is_rate, [card.get("fps"), part.metadata.get("fps")]), None),
+                "columns": [_described(column, card) for column in columns],
             }
         )
 
     def _frames(self, query: Query) -> Response:
         """Consecutive frames, one below the other in a PNG."""
-        episode, column, start = self._locate(query)
-        picture = picture_of(column)
-        if picture is None:
-            raise UsageError(f"Column {column.name!r} is {column}, which is no picture.")
-        rows = episode.read_column(column, start, min(episode.rows, start + _strip_rows(picture)))
-        levels = self._levels(episode.part.id, episode.rows.bit_length(), picture)
-        frames = picture.frames(rows, levels)
-        file = io.BytesIO()
-        Image.fromarray(frames.reshape(-1, *frames.shape[2:])).save(file, "PNG", compress_level=1)
-        return Response(file.getvalue(), "image/png")
+        episode, picture, start, levels = self._locate_picture(query)
+        most = strips.exact_rows(picture)
+        stop = start + _number(query, "rows", 1, most, default=most)
+        frames = strips.read(episode, picture, levels, range(episode.rows)[start:stop])
+        return Response(strips.as_png(frames), "image/png")
+
+    def _preview(self, query: Query) -> Response:
+        """Frames `step` rows apart, in a JPEG: fast enough to play cameras at their own rate."""
+        episode, picture, start, levels = self._locate_picture(query)
+        step = _number(query, "step", 1, _MAX_STEP, default=1)
+        rows = range(start, episode.rows, step)[: strips.preview_rows(picture)]
+        return Response(strips.as_jpeg(strips.read(episode, picture, levels, rows)), "image/jpeg")
 
     def _series(self, query: Query) -> Response:
         episode, column, start = self._locate(query)
         if column.text:
             raise UsageError(f"Column {column.name!r} holds text, which cannot be plotted.")
         stop = _number(query, "stop", start + 1, episode.rows, default=episode.rows)
-        return as_json(series.series(episode, column, start, stop, _first(query, column)))
+        return as_json(series.series(episode, column, start, stop, _components(query, column)))
 
     def _values(self, query: Query) -> Response:
         episode, column, start = self._locate(query)
         stop = min(episode.rows, start + _VALUE_ROWS)
-        return as_json(series.values(episode, column, start, stop, _first(query, column)))
+        return as_json(series.values(episode, column, start, stop, _components(query, column)))
 
     def _episode(self, id: str) -> StoredEpisode:
         episode = StoredEpisode.find(self._view.catalog, id)
@@ -123,6 +130,14 @@ class Api:
         (column,) = self._view.columns([query.get("column", "")])
         return episode, column, _number(query, "start", 0, episode.rows - 1)
 
+    def _locate_picture(self, query: Query) -> tuple[StoredEpisode, Picture, int, Levels]:
+        episode, column, start = self._locate(query)
+        picture = picture_of(column)
+        if picture is None:
+            raise UsageError(f"Column {column.name!r} is {column}, which is no picture.")
+        levels = self._levels(episode.part.id, episode.rows.bit_length(), picture)
+        return episode, picture, start, levels
+
     def _choose_levels(self, id: str, doublings: int, picture: Picture) -> Levels:
         return picture.levels(self._episode(id))
 
@@ -134,8 +149,13 @@ def _number(query: Query, name: str, least: int, most: int, default: int = 0) ->
     return int(text)
 
 
-def _first(query: Query, column: Column) -> int:
-    return _number(query, "first", 0, math.prod(column.shape) - 1)
+def _components(query: Query, column: Column) -> slice:
+    first = _number(query, "first", 0, math.prod(column.shape) - 1)
+    return slice(first, first + _number(query, "lines", 1, series.MAX_LINES, series.LINES))
+
+
+def _is_rate(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < 1e6
 
 
 def _rank(column: Column) -> int:
@@ -144,21 +164,28 @@ def _rank(column: Column) -> int:
     return 1 if is_action(column.name) else 2 if is_observation(column) else 3
 
 
-def _strip_rows(picture: Picture) -> int:
-    return max(1, min(_STRIP_ROWS, _STRIP_PIXELS // math.prod(picture.size)))
-
-
-def _described(column: Column) -> JsonObject:
+def _described(column: Column, card: JsonObject) -> JsonObject:
     common = {"name": column.name, "dtype": column.dtype_name, "shape": column.shape}
     if picture := picture_of(column):
         height, width = picture.size
-        planes = {"planes": picture.planes, "shownPlanes": min(picture.planes, MAX_PLANES)}
-        sizes = {"height": height, "width": width, "chunk": _strip_rows(picture)}
-        return {**common, "kind": "picture", **sizes, **planes}
+        return {
+            **common,
+            "kind": "picture",
+            "height": height,
+            "width": width,
+            "chunk": strips.exact_rows(picture),
+            "previewChunk": strips.preview_rows(picture) if strips.is_large(picture) else None,
+            "planes": picture.planes,
+            "shownPlanes": min(picture.planes, MAX_PLANES),
+        }
+    size, named = math.prod(column.shape), card.get("names")
+    names = named.get(column.name) if isinstance(named, dict) else None
     return {
         **common,
         "kind": "text" if column.text else "plot",
-        "size": math.prod(column.shape),
+        "size": size,
         "lines": series.LINES,
+        "maxLines": series.MAX_LINES,
         "chunk": _VALUE_ROWS,
+        "names": names if isinstance(names, list) and len(names) == size else None,
     }

@@ -16,6 +16,8 @@ MAX_SIDE = 2048
 #: The colour of a pixel that is NaN or infinite.
 NOT_FINITE = (255, 0, 255)
 _SAMPLED_ROWS = 5
+#: Bytes that all lie below this are a grid world or a segmentation, which would look black.
+_LABELS = 16
 _USUAL_RANGES = ((0, 1), (-0.5, 0.5), (-1, 1), (0, 255))
 _RAMP = np.array([(20, 24, 82), (40, 96, 160), (38, 166, 154), (168, 214, 96), (255, 244, 176)])
 _PALETTE = np.stack(
@@ -65,17 +67,20 @@ class Picture:
     def levels(self, episode: StoredEpisode) -> Levels:
         """Choose one brightness scale for an episode, from a few rows spread over it."""
         rows = np.unique(np.linspace(0, episode.rows - 1, _SAMPLED_ROWS).astype(int)).tolist()
-        values = np.concatenate(
-            [self._planes(episode.read_column(self.column, r, r + 1)) for r in rows]
-        )
-        values = values[np.isfinite(values)]
+        samples = []
+        for row in rows:
+            samples.append(self._planes(episode.read_column(self.column, row, row + 1)))
+            if self.column.dtype == np.uint8 and samples[-1].max() >= _LABELS:
+                return Levels(0, 255)
+        values = np.concatenate(samples)
+        if values.dtype.kind == "f":
+            values = values[np.isfinite(values)]
         low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
         dtype = self.column.dtype
         if dtype.kind == "b":
             return Levels(0, 1)
         if dtype == np.uint8:
-            labels = 0 < high < 16  # A grid world or a segmentation, which would look black.
-            return Levels(0, high, coloured=True) if labels else Levels(0, 255)
+            return Levels(0, high, coloured=True) if high else Levels(0, 255)
         if self.channels == 3 or "depth" not in self.column.name.lower():
             for usual in _USUAL_RANGES[: None if self.channels == 3 else -1]:
                 if usual[0] <= low and high <= usual[1]:

@@ -8,14 +8,18 @@ from collector._types import Array, JsonObject
 from collector.dataset.index_view import StoredEpisode
 from collector.schema.columns import Column
 from collector.schema.values import spell
+from collector.view.text import shortened
 
-#: How many components of a column one plot shows.
+#: How many components of a column one plot shows, unless all of them are at most `MAX_LINES`.
 LINES = 12
+MAX_LINES = 16
 MAX_POINTS = 1500
 _MAX_TEXT = 2000
 
 
-def series(episode: StoredEpisode, column: Column, start: int, stop: int, first: int) -> JsonObject:
+def series(
+    episode: StoredEpisode, column: Column, start: int, stop: int, components: slice
+) -> JsonObject:
     """Return the least and greatest finite value in each `stride` rows, by component.
 
     So no spike is lost. `broken` lists the points that cover a NaN or an infinity; one that covers
@@ -23,11 +27,11 @@ def series(episode: StoredEpisode, column: Column, start: int, stop: int, first:
     """
     stride = -(-(stop - start) // MAX_POINTS)
     points = -(-(stop - start) // stride)
-    lines = len(range(int(np.prod(column.shape)))[first : first + LINES])
+    lines = len(range(int(np.prod(column.shape)))[components])
     low, high = np.full((2, points, lines), np.nan)
     broken = np.zeros(points, bool)
     for row, arrays in episode.pieces([column], start, stop):
-        chosen = _components(arrays[column.name], first).astype(np.float64)
+        chosen = _components(arrays[column.name], components).astype(np.float64)
         bad = ~np.isfinite(chosen)
         chosen[bad] = np.nan
         offset = row - start
@@ -47,20 +51,16 @@ def series(episode: StoredEpisode, column: Column, start: int, stop: int, first:
 
 
 def values(
-    episode: StoredEpisode, column: Column, start: int, stop: int, first: int
+    episode: StoredEpisode, column: Column, start: int, stop: int, components: slice
 ) -> list[list[Any]]:
     """Return the components of each row exactly, as strict JSON. Long text is cut."""
     rows: list[list[Any]] = []
     for _, arrays in episode.pieces([column], start, stop):
-        rows += _components(arrays[column.name], first).tolist()
+        rows += _components(arrays[column.name], components).tolist()
     if column.text:
         return [[shortened(text, _MAX_TEXT) for text in row] for row in rows]
     return rows if column.dtype == bool else [[spell(value) for value in row] for row in rows]
 
 
-def shortened(text: str, limit: int) -> str:
-    return text if len(text) <= limit else f"{text[: limit - 1]}…"
-
-
-def _components(rows: Array, first: int) -> Array:
-    return rows.reshape(len(rows), -1)[:, first : first + LINES]
+def _components(rows: Array, components: slice) -> Array:
+    return rows.reshape(len(rows), -1)[:, components]

@@ -13,6 +13,7 @@ from urllib.parse import parse_qsl
 from collector.dataset.dataset import Dataset
 from collector.errors import CollectorError, NotFoundError, SchemaError, UsageError
 from collector.view.api import Api, Response, as_json
+from collector.view.text import for_page
 
 DEFAULT_PORT = 8377
 # Any port is accepted, because an SSH tunnel may end on another. The name stops DNS rebinding.
@@ -128,7 +129,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(HTTPStatus.OK, reply)
 
     def _refuse(self, status: HTTPStatus, message: str) -> None:
-        self._send(status, as_json({"error": message.encode(errors="replace").decode()}))
+        self._send(status, as_json({"error": for_page(message)}))
 
     def _send(self, status: HTTPStatus, reply: Response) -> None:
         self.send_response(status)

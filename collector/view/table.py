@@ -4,12 +4,13 @@ import itertools
 import os
 import threading
 import time
+import zlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import orjson
 
 from collector._types import JsonObject
 from collector.dataset import summary
@@ -18,12 +19,14 @@ from collector.dataset.index import Index
 from collector.errors import CollectorError
 from collector.schema.records import Part
 from collector.schema.values import spell
-from collector.view.series import shortened
+from collector.view.search import Search
+from collector.view.text import as_text, for_page, shortened
 
 #: The least time between two looks at the folder. A slow folder is looked at less often.
 REFRESH_SECONDS = 0.5
 _MAX_TAGS = 8
-_MAX_CELL = 60
+_MAX_VARYING = 12
+_MAX_CELL = 200
 _MAX_PROBLEMS = 20
 
 
@@ -43,26 +46,41 @@ class EpisodeList:
         #: For each row, the version in which it last changed.
         self._changed = np.zeros(0, np.int64)
         self._tags: list[str] = []
+        self._varying: list[str] = []
         self._summary: JsonObject = {}
+        self._search = Search([])
 
-    def since(self, version: str) -> JsonObject:
+    def look_again(self) -> None:
+        """Let the next answer look at the folder, however recent the last look is."""
+        with self._lock:
+            self._due = 0
+
+    def since(self, version: str, words: str = "") -> JsonObject:
+        """`matching` and `hint` answer the filter `words`, unless the page has that answer."""
         with self._lock:
             self._refresh()
             self._update_rows()
-            run, _, number = version.partition("-")
-            known = int(number) if run == self._run and number[:12].isdecimal() else -1
+            run, number, *_ = f"{version}-".split("-")
+            known = int(number) if run == self._run and number.isdecimal() else -1
+            current, found = f"{self._run}-{self._version}", {}
+            if words:
+                current += f"-{zlib.crc32(words.encode()):x}"
+                if current != version:
+                    found = dict(zip(("matching", "hint"), self._search.find(words), strict=True))
             positions = np.flatnonzero(self._changed > known).tolist()
             parts = [self._parts[position] for position in positions]
             problems = [*self._failure, *self._view.catalog.skipped.copy().values()]
             return {
-                "version": f"{self._run}-{self._version}",
+                "version": current,
                 "count": len(self._parts),
-                "problems": problems[:_MAX_PROBLEMS],
+                "problems": list(map(for_page, problems[:_MAX_PROBLEMS])),
                 "problemCount": len(problems),
                 "summary": self._summary,
                 "positions": positions,
                 "rows": _cells(parts),
                 "tags": [[key, [_tag(part, key) for part in parts]] for key in self._tags],
+                "varying": self._varying,
+                **found,
             }
 
     def _refresh(self) -> None:
@@ -82,21 +100,34 @@ class EpisodeList:
             return
         self._version += 1
         parts = list(index.parts())
-        kept = np.flatnonzero([old is new for old, new in zip(self._parts, parts, strict=False)])
+        kept = np.flatnonzero([old == new for old, new in zip(self._parts, parts, strict=False)])
         changed = np.full(len(parts), self._version)
-        changed[kept] = self._changed[kept]
-        keys = itertools.chain(self._tags, *filter(None, (part.metadata for part in parts)))
-        self._tags = list(dict.fromkeys(keys))[:_MAX_TAGS]
+        metadata = [part.metadata for part in parts]
+        keys = list(dict.fromkeys(itertools.chain.from_iterable(metadata)))
+        self._varying = _varying(keys, metadata)
+        tags = list(dict.fromkeys([*keys[:_MAX_TAGS], *self._varying]))
+        if set(tags) <= set(self._tags):
+            changed[kept] = self._changed[kept]
+        self._tags, self._search = tags, Search(parts)
         # Sizing the columns would read every shard's table of blocks.
         found = summary.summarize(replace(index, columns={}))
         sources = [str(source) for source in self._view.catalog.sources]
         self._summary = {
             "name": ", ".join(os.path.basename(source.rstrip("/")) or source for source in sources),
             "where": ", ".join(sources),
+            "layers": [],
             "size": summary.human_bytes(found["bytes"]),
             **{key: found[key] for key in ("steps", "shards", "formats", "environments")},
         }
         self._shown, self._parts, self._changed = index, parts, changed
+
+
+def _varying(keys: list[str], metadata: Sequence[JsonObject]) -> list[str]:
+    """The keys that tell episodes apart. Those that only some episodes have, as tags, are first."""
+    counts = Counter(itertools.chain.from_iterable(metadata))
+    ordered = sorted(keys, key=lambda key: counts[key] == len(metadata))
+    differing = (k for k in ordered if any(own.get(k) != metadata[0].get(k) for own in metadata))
+    return list(itertools.islice(differing, _MAX_VARYING))
 
 
 def _cells(parts: Sequence[Part]) -> dict[str, list[Any]]:
@@ -115,4 +146,4 @@ def _tag(part: Part, key: str) -> Any:
     value = part.metadata.get(key)
     if value is None or (type(value) in (int, float) and abs(value) < 2**53):
         return value
-    return shortened(value if isinstance(value, str) else orjson.dumps(value).decode(), _MAX_CELL)
+    return shortened(as_text(value), _MAX_CELL)

@@ -1,74 +1,14 @@
-"""The page in real Chromium. Every test also fails on a script error or a foreign request."""
+"""The page in real Chromium."""
 
 import re
-import shutil
+from datetime import datetime, timezone
 
 import numpy as np
 import pytest
+from pages import cells, expect, frame, panel, state_only
 from toys import Counter, make_episode
 
 import collector
-
-sync_api = pytest.importorskip("playwright.sync_api")
-expect = sync_api.expect
-expect.set_options(timeout=30_000)
-
-FLAGS = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
-    *("--disable-component-update", "--disable-sync"),
-]
-PIXELS = "c => [...c.getContext('2d').getImageData(0, 0, c.width, c.height).data]"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if (chromium := shutil.which("chromium")) is None:
-        pytest.skip("needs chromium on PATH")
-    with sync_api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
-
-
-@pytest.fixture
-def show(browser, serve):
-    page = browser.new_page(viewport={"width": 1280, "height": 900})
-    errors, requests, origins = [], [], []
-    page.on("pageerror", lambda error: errors.append(error.stack))
-    page.on("console", lambda note: "Failed to load" in note.text or errors.append(note.text))
-    page.on("request", lambda request: requests.append(request.url))
-
-    def start(path):
-        url = serve(path).url
-        origins.append(url)
-        page.goto(url)
-        return page
-
-    yield start
-    page.close()
-    assert [error for error in errors if "willReadFrequently" not in error] == []  # Our reading.
-    assert all(url.startswith(tuple(origins)) for url in requests)
-
-
-def panel(page, name):
-    return page.locator(f'[data-column="{name}"]')
-
-
-def cells(page, column):
-    return page.locator(f"#rows > div > :nth-child({column + 1})")
-
-
-def frame(page, name, row, shape):
-    expect(panel(page, name)).to_have_attribute("data-row", str(row))
-    values = panel(page, name).locator("canvas").evaluate(PIXELS)
-    return np.array(values, np.uint8).reshape(*shape, 4)[..., :3]
-
-
-def state_only(rewards):
-    rewards = np.r_[0, rewards]
-    return {
-        "observ": np.arange(len(rewards)),
-        "action": np.zeros(len(rewards), int),
-        "reward": rewards,
-    }
 
 
 def test_frames_and_plots_follow_one_scrubber(tmp_path, show):
@@ -232,25 +172,150 @@ def test_it_recovers_from_a_lost_connection(tmp_path, show):
     page.keyboard.press("End")
     expect(panel(page, "image").locator(".error")).to_be_visible()
     page.unroute("**/api/*")
-    expect(page.locator(".error")).to_have_text([""] * 3)  # The plots' notes, all empty.
+    expect(page.locator("p.error:visible")).to_have_count(0)
     np.testing.assert_array_equal(frame(page, "image", 99, (8, 8)), episode["image"][99])
 
 
-def test_themes_and_damage(tmp_path, show):
+def test_themes_and_damage_that_is_repaired(tmp_path, show):
     with collector.Writer(tmp_path) as writer:
         writer.write(make_episode())
     (shard,) = tmp_path.glob("*.npz")
-    damaged = bytearray(shard.read_bytes())
+    damaged = bytearray(intact := shard.read_bytes())
     damaged[len(damaged) // 2] ^= 1
     shard.write_bytes(damaged)
     (tmp_path / "empty.npz").touch()
     with pytest.warns(collector.CollectorWarning):
         page = show(tmp_path)
     expect(page.locator("#problems")).to_contain_text("empty.npz")
-    expect(panel(page, "image").locator(".error")).to_contain_text(shard.name)
+    failure = panel(page, "image").locator(".error")
+    expect(failure).to_contain_text(re.compile(f"{shard.name} is damaged.*verify --quarantine"))
+    assert failure.evaluate(
+        "p => p.scrollHeight <= p.clientHeight && p.scrollWidth <= p.clientWidth"
+    )
+    assert "on_error" not in page.locator("body").text_content()
+    shard.write_bytes(intact)
+    (tmp_path / "empty.npz").unlink()
+    expect(failure).to_be_hidden()
+    expect(page.locator("#problems")).to_be_hidden()
     page.emulate_media(color_scheme="dark")
     expect(page.locator("html")).to_have_css("color-scheme", "dark")
     page.locator("#theme").click()
     page.reload()
     expect(page.locator("html")).to_have_attribute("data-theme", "light")
     expect(page.locator("body")).to_have_css("opacity", "1")
+
+
+def write_returns(path, returns):
+    with collector.Writer(path, "parquet") as writer:
+        return [writer.write(state_only([total] + [0] * 40)).id for total in returns]
+
+
+def test_the_address_holds_the_view_and_a_missing_episode_is_named(tmp_path, show):
+    ids = write_returns(tmp_path, [5, 70, 106, 61])
+    page = show(tmp_path, "#gone/3")
+    expect(page.locator("#message")).to_contain_text("Episode gone is not in the dataset")
+    expect(page.locator("[aria-selected=true]")).to_have_count(0)
+    page.locator("#filter").fill("Return>60")
+    page.get_by_role("columnheader", name="Return").click()
+    expect(cells(page, 0)).to_have_text(list("213"))
+    cells(page, 0).last.click()
+    page.locator("#clock").click()
+    expect(page.locator("#id")).to_have_text(ids[3])
+    for key in ["Shift+ArrowRight", "+", "]"]:
+        page.keyboard.press(key)
+    expect(page).to_have_url(re.compile(f"#{ids[3]}/10.*speed=2"))
+    page.reload()
+    expect(cells(page, 0)).to_have_text(list("213"))
+    expect(page.locator("#title")).to_have_text("Episode 3")
+    for field, value in {"#filter": "Return>60", "#row": "10", "#speed": "2"}.items():
+        expect(page.locator(field)).to_have_value(value)
+    expect(page.locator("#clock")).to_have_attribute("aria-pressed", "true")
+    expect(panel(page, "reward")).to_have_attribute("data-window", "0-21")
+    page.evaluate("location.hash = 'later/1?sort=nothing&rows=9-x&speed=7'")
+    expect(page.locator("#message")).to_contain_text("Episode later is not in the dataset")
+    with collector.Writer(tmp_path, "parquet") as writer:
+        writer.write(state_only([1, 2]), id="later")
+    expect(page.locator("#id")).to_have_text("later")
+    expect(page.locator("#row")).to_have_value("1")
+
+
+def test_texts_that_differ_late_are_found_and_told_apart(tmp_path, show):
+    start = "Pick up the small block that lies to the left of the cup, and put it in the "
+    with collector.Writer(tmp_path) as writer:
+        for end in ["red bowl", "box"]:
+            writer.write(state_only([1]), metadata={"tasks": [start + end]})
+    page = show(tmp_path)
+    expect(cells(page, 3)).to_have_text(["…red bowl", "…box"])
+    expect(page.locator("#instruction")).to_have_text(start + "red bowl")
+    page.locator("#filter").fill("box")
+    expect(cells(page, 0)).to_have_text(["1"])
+    page.locator("#filter").fill("retrun>0")
+    expect(page.locator("#hint")).to_contain_text("Did you mean return?")
+    expect(cells(page, 0)).to_have_text(["0", "1"])
+
+
+def test_small_values_keep_their_digits_and_undated_episodes_get_no_date(tmp_path, show):
+    observ = np.array([[5e-5, -1.25e-7, 0.0014, 0.5, 0], [1, 1, 1, 1, 1]])
+    episode = state_only([5e-5]) | {"observ": observ, "close": np.array([1000.0001, 1000.0003])}
+    with collector.Writer(tmp_path) as writer:
+        writer.write(episode, created=datetime.fromtimestamp(7, timezone.utc))
+    page = show(tmp_path)
+    legend = panel(page, "observ").locator(".legend span")
+    expect(legend).to_have_text(["5e-5", "-1.25e-7", "0.0014", "0.500", "0.000"])
+    expect(cells(page, 1)).to_have_text(["5e-5"])
+    assert not re.search("Recorded|1970|By time", page.locator("main").inner_text())
+    labels = page.evaluate("""async () => {
+        const { axes } = await import("./chart.js"), labels = [];
+        const canvas = document.querySelector("[data-column=close] canvas");
+        canvas.getContext("2d").fillText = (text) => labels.push(text);
+        axes(canvas, [0, 1], [1000.00005, 1000.00035]);
+        return labels;
+    }""")
+    assert labels[:4] == ["+0", "+1e-4", "+2e-4", "from 1000.0001"]
+
+
+def test_keys_reach_the_table_and_the_charts(tmp_path, show):
+    write_returns(tmp_path, [5, 9, 1, 7, 3])
+    page = show(tmp_path)
+
+    def press(key, episode):
+        page.keyboard.press(key)
+        expect(page.locator("#title")).to_have_text(f"Episode {episode}")
+
+    expect(page.locator("#title")).to_have_text("Episode 0")
+    page.get_by_role("columnheader", name="Return").click()
+    for key, episode in [("ArrowDown", 1), ("ArrowDown", 3), ("End", 2), ("Home", 1)]:
+        press(key, episode)
+    expect(page.locator("#content")).to_have_attribute("aria-busy", "false")
+    press("ArrowRight", 1)
+    press("End", 1)
+    expect(page.locator("#row")).to_have_value("41")
+    press("p", 1)
+    expect(page.locator("#returns canvas")).to_be_focused()
+    for key, episode in [("ArrowRight", 2), ("End", 4), ("ArrowLeft", 3), ("p", 3), ("p", 3)]:
+        press(key, episode)
+    expect(panel(page, "reward").get_by_role("slider")).to_be_focused()
+    expect(page.locator("#content")).to_have_attribute("aria-busy", "false")
+    page.keyboard.press("Tab")
+    page.keyboard.press("ArrowRight")
+    expect(panel(page, "action").locator(":focus")).to_have_attribute("aria-valuenow", "1")
+
+
+def test_a_narrow_window_clips_nothing(tmp_path, show):
+    action = np.random.default_rng(0).normal(size=(3, 14)) * 1e-5
+    with collector.Writer(tmp_path) as writer:
+        writer.write(make_episode(rows=3) | {"action": action * [[0], [1], [1]]})
+    page = show(tmp_path)
+    page.locator("#forward").click()
+    expect(panel(page, "action")).to_have_attribute("data-row", "1")
+    for width in [1000, 700, 380]:
+        page.set_viewport_size({"width": width, "height": 900})
+        expect(page.locator("#totals div:visible")).to_have_count(4)
+        clipped = """() => [...document.querySelectorAll("#totals *, .legend *, .bar > button")]
+            .filter((node) => {
+                const own = node.getBoundingClientRect();
+                const card = (node.closest(".card") ?? document.body).getBoundingClientRect();
+                return own.width && (own.left < card.left || own.right > card.right);
+            }).map((node) => node.textContent)"""
+        assert page.evaluate(clipped) == []
+        assert page.evaluate("document.documentElement.scrollWidth") == width

@@ -10,7 +10,7 @@ from PIL import Image
 from toys import Counter, make_episode
 
 import collector
-from collector.view import episode as reading
+from collector.dataset import index_view as reading
 from collector.view import server
 
 

@@ -41,7 +41,7 @@ function ticks(low, high, most, least = 0) {
 
 function compact(value) {
   const size = Math.abs(value);
-  if (size < 1e4 || size >= 1e9) return short(value, size < 1e-3 || size >= 1e9 ? 3 : 5);
+  if (size < 1e4 || size >= 1e9) return short(value, size < 1e-3 || size >= 1e9 ? 4 : 5);
   return size >= 1e6 ? `${+(value / 1e6).toPrecision(4)}M` : `${+(value / 1e3).toPrecision(4)}k`;
 }
 
@@ -73,12 +73,19 @@ export function axes(canvas, [left, right], range, { label, whole = false } = {}
   ) {
     levels = ticks(low, high, most, whole ? 1 : 0);
   }
+  // Where the labels could not tell the levels apart, they count from the lowest.
+  const step = levels[1] - levels[0];
+  const rough = (tick) => Math.abs(+tick.toPrecision(4) - tick) > step / 100;
+  const base = levels.some(rough) ? levels[0] : 0;
   for (const tick of levels) {
     pen.fillStyle = colour.grid;
     pen.fillRect(LEFT, Math.round(y(tick)), inner, 1);
     pen.fillStyle = colour.muted;
-    pen.fillText(compact(tick), LEFT - 8, y(tick) + 0.5);
+    const text = base ? `+${compact(+(tick - base).toPrecision(2))}` : compact(tick);
+    pen.fillText(text, LEFT - 8, y(tick) + 0.5, LEFT - 10);
   }
+  pen.textAlign = "left";
+  if (base) pen.fillText(`from ${+base.toPrecision(15)}`, LEFT + 4, TOP + 2);
   pen.textAlign = "center";
   pen.fillStyle = colour.muted;
   const marks = label

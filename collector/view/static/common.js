@@ -19,21 +19,33 @@ export function definitions(list, pairs) {
 /** Make a button a switch. */
 export function toggle(button, changed) {
   button.onclick = () => {
-    button.setAttribute("aria-pressed", !pressed(button));
+    press(button, !pressed(button));
     changed();
   };
 }
 
 export const pressed = (button) => button.getAttribute("aria-pressed") === "true";
+export const press = (button, on) => button.setAttribute("aria-pressed", Boolean(on));
 export const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 
-export async function request(route, query, signal) {
-  const response = await fetch(`api/${route}?${new URLSearchParams(query)}`, { signal });
-  if (!response.ok) throw new Error((await response.json()).error);
-  return response;
+async function answer(url, options) {
+  const response = await fetch(url, options).catch(() => {
+    throw new Error("The viewer does not answer. Is `collector view` still running?");
+  });
+  if (response.ok) return response;
+  throw Object.assign(new Error((await response.json()).error), { status: response.status });
 }
 
+export const request = (route, query, signal) =>
+  answer(`api/${route}?${new URLSearchParams(query)}`, { signal });
+
 export const json = async (...args) => (await request(...args)).json();
+
+export async function post(route, value) {
+  const headers = { "Content-Type": "application/json" };
+  const options = { method: "POST", headers, body: JSON.stringify(value), keepalive: true };
+  return (await answer(`api/${route}`, options)).json();
+}
 
 // Strict JSON spells these as text, and whole numbers past 2**53 too.
 const SPELLED = { nan: NaN, inf: Infinity, "-inf": -Infinity };
@@ -46,7 +58,7 @@ export function short(number, digits = 4) {
   if (!Number.isFinite(number)) return Number.isNaN(number) ? "NaN" : number > 0 ? "∞" : "-∞";
   const size = Math.abs(number);
   if (size >= 1e7 || (size && size < 1e-3)) {
-    return number.toExponential(Math.max(0, digits - 2)).replace("e+", "e");
+    return number.toExponential(digits - 1).replace(/\.?0*e\+?/, "e");
   }
   return size >= 10 ** (digits - 1)
     ? count(Math.round(number))
@@ -62,48 +74,15 @@ export function moment(milliseconds) {
   return `${day} ${two(at.getHours())}:${two(at.getMinutes())}:${two(at.getSeconds())}`;
 }
 
-/** Rows of one column, fetched `size` at a time. While scrubbing, only the latest wish counts. */
-export class Chunks {
-  constructor(size, limit, load, arrived) {
-    Object.assign(this, { size, limit, load, arrived });
-    this.kept = new Map();
-    this.busy = false;
-  }
+/** An import numbers undated episodes in seconds from 1970. No recording is older than 2000. */
+export const isDated = (milliseconds) => milliseconds >= Date.UTC(2000);
 
-  /** Return the chunk that holds `row`, with `rows` or `error`; undefined until it has arrived. */
-  get(row, rows) {
-    const start = row - (row % this.size);
-    const lacks = (first) => {
-      const chunk = this.kept.get(first);
-      return first < rows && (!chunk || chunk.expected < Math.min(this.size, rows - first));
-    };
-    const wanted = [start, start + this.size].find(lacks);
-    if (wanted !== undefined && !this.busy) this.fetch(wanted, Math.min(this.size, rows - wanted));
-    const chunk = this.kept.get(start);
-    return chunk && row < start + chunk.expected ? chunk : undefined;
-  }
+export const typeOf = ({ dtype, shape }) => (shape.length ? `${dtype}[${shape.join("×")}]` : dtype);
 
-  async fetch(start, expected) {
-    this.busy = true;
-    const chunk = { start, expected };
-    try {
-      chunk.rows = await this.load(start);
-    } catch (error) {
-      chunk.error = error.message;
-    }
-    this.drop(start);
-    this.kept.set(start, chunk);
-    if (this.kept.size > this.limit) this.drop(this.kept.keys().next().value);
-    this.busy = false;
-    this.arrived();
-  }
-
-  drop(start) {
-    this.kept.get(start)?.rows?.close?.();
-    this.kept.delete(start);
-  }
-
-  clear() {
-    [...this.kept.keys()].forEach((start) => this.drop(start));
-  }
+/** The length of the whole words with which all of these different texts begin. */
+export function sharedStart(texts) {
+  let start = texts[0] ?? "";
+  for (const text of texts) while (!text.startsWith(start)) start = start.slice(0, -1);
+  if (texts.every((text) => text === start)) return 0;
+  return /^(.*[\s./_-])?/s.exec(start)[0].length;
 }

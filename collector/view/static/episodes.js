@@ -2,25 +2,17 @@
 
 import { toNumber } from "./common.js";
 
-const COMPARISON = /^([^<>=!]+)(<=|>=|!=|<|>|=)(.+)$/;
-const TESTS = {
-  "<": (a, b) => a < b,
-  "<=": (a, b) => a <= b,
-  ">": (a, b) => a > b,
-  ">=": (a, b) => a >= b,
-  "=": (a, b) => a === b,
-  "!=": (a, b) => a !== b,
-};
-
 export class Episodes {
   version = "";
   count = 0;
   rows = { index: [], id: [], steps: [], return: [], ending: [], created: [], seed: [], group: [] };
   /** Metadata by key. */
   tags = new Map();
+  /** The indices of the episodes that pass the filter. */
+  matching = [];
 
   /** Take in the rows that changed. Returns whether there were any. */
-  update({ version, count, positions, rows, tags }) {
+  update({ version, count, positions, rows, tags, summary, varying, matching, hint = "" }) {
     if (version === this.version) return false;
     const patch = (column, values) => {
       if (positions.length === count) return values;
@@ -35,37 +27,16 @@ export class Episodes {
     this.tags = new Map(
       tags.map(([key, values]) => [key, patch(this.tags.get(key) ?? [], values)]),
     );
-    Object.assign(this, { version, count });
+    Object.assign(this, { version, count, summary, varying, hint });
+    this.rewarded = this.rows.return.some((total) => total !== 0);
+    this.matching = matching ?? this.rows.index;
     return true;
   }
 
-  /** The indices of the episodes that pass every word of `filter`. */
-  matching(filter) {
-    const tests = filter
-      .replace(/\s*([<>!]?=|[<>])\s*/g, "$1")
-      .split(/\s+/)
-      .filter(Boolean)
-      .map((word) => this.test(word));
-    return tests.reduce((indices, test) => indices.filter(test), this.rows.index.slice());
-  }
-
-  test(word) {
-    const { id, ending, group, seed } = this.rows;
-    const [, key, sign, wanted] = COMPARISON.exec(word) ?? [];
-    const name = { length: "steps", "#": "index" }[key] ?? key;
-    const column = Object.hasOwn(this.rows, name) ? this.rows[name] : this.tags.get(key);
-    if (column) {
-      const typed = (value) => (typeof value === "number" ? +wanted : wanted);
-      return (i) => column[i] !== null && TESTS[sign](column[i], typed(column[i]));
-    }
-    const lower = word.toLowerCase(),
-      others = [ending, group, ...this.tags.values()];
-    return (i) =>
-      id[i].startsWith(word) ||
-      String(seed[i]) === word ||
-      others.some(
-        (values) => values[i] !== null && String(values[i]).toLowerCase().includes(lower),
-      );
+  /** The index of the episode with this id, if there is one. */
+  find(id) {
+    const index = this.rows.id.indexOf(id);
+    return index < 0 ? undefined : index;
   }
 }
 

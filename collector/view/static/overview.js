@@ -1,6 +1,6 @@
 // One number of every episode over time: a dot each, and their mean as a line.
 
-import { count, moment, short } from "./common.js";
+import { clamp, count, isDated, moment, short } from "./common.js";
 import { axes, extent } from "./chart.js";
 
 const MEAN_POINTS = 60;
@@ -18,11 +18,23 @@ export class Overview {
     this.canvas.onclick = (event) => choose(this.nearest(event));
     this.canvas.onpointermove = (event) => this.mark(this.nearest(event));
     this.canvas.onpointerleave = () => this.mark();
+    this.canvas.onmousedown = (event) => event.preventDefault(); // A click leaves the keys alone.
+    this.canvas.onkeydown = (event) => {
+      const stride = event.shiftKey ? 10 : 1;
+      const move = { ArrowLeft: -stride, ArrowRight: stride, Home: -Infinity, End: Infinity }[
+        event.key
+      ];
+      if (!move || event.altKey) return;
+      event.preventDefault();
+      const order = this.indices.toSorted((i, j) => this.places[i] - this.places[j]);
+      choose(order[clamp(order.indexOf(this.selected) + move, 0, order.length - 1)]);
+    };
   }
 
   /** Plot these episodes, by index or by time. */
   show(indices, byTime) {
     const { rows } = this.episodes;
+    if (byTime) indices = indices.filter((i) => isDated(rows.created[i]));
     Object.assign(this, { indices, byTime });
     this.values = rows[this.key];
     this.places = byTime ? rows.created : rows.index;
@@ -32,7 +44,7 @@ export class Overview {
   draw() {
     if (!this.values || !this.canvas.clientWidth) return;
     const { values, places, canvas } = this;
-    const span = extent([places]),
+    const span = extent([this.byTime ? places.filter(isDated) : places]),
       days = span[1] - span[0] > 864e5;
     const label = this.byTime && ((at) => moment(at).slice(days ? 5 : 11, days ? 16 : 19));
     const options = { label: label || undefined, whole: this.key === "steps" };
@@ -94,7 +106,7 @@ export class Overview {
 
   /** Ring the selected episode, and the one under the pointer. */
   mark(hovered) {
-    if (!this.chart) return;
+    if (!this.backdrop) return;
     const { pen, colour, x, y } = this.chart,
       { values, places } = this;
     pen.putImageData(this.backdrop, 0, 0);

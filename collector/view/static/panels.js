@@ -1,63 +1,44 @@
-// The views of one column of one episode. Each has `node`, and `seek(row)`, which says whether
-// that row is on the screen.
+// The numbers and the text of one column of one episode. Each view has `seek(row)` and `retry()`.
 
-import { Chunks, clamp, count, element, json, request, short, toNumber } from "./common.js";
 import { LEFT, RIGHT, colours } from "./chart.js";
-import { drawBands, drawLines } from "./series.js";
+import { Chunks } from "./chunks.js";
+import { $, clamp, count, element, json, press, short, toNumber, typeOf } from "./common.js";
+import { drawBands, drawLines, isSmooth } from "./series.js";
 
-const KEPT_PIXELS = 2 ** 24;
-// More lines than this make a tangle, so such a column starts out as bands of colour.
+// More lines than this make a tangle, unless they are smooth. Unnamed ones then start as bands.
 const MAX_LINES = 4;
-/** The user's choice between the two, by column. */
-const asBands = new Map();
-const typeOf = ({ dtype, shape }) => (shape.length ? `${dtype}[${shape.join("×")}]` : dtype);
+/** By column: the user's choice between the two, and the component that is shown alone. */
+const asBands = new Map(),
+  pinned = new Map();
 
-export class Picture {
-  constructor(player, column) {
-    const { name, width, height, chunk, planes, shownPlanes } = column;
-    Object.assign(this, { player, column });
-    this.canvas = Object.assign(element("canvas"), {
-      width,
-      height,
-      onclick: () => player.playOrPause(),
-    });
-    this.about =
-      typeOf(column) + (shownPlanes < planes ? `, ${shownPlanes} of ${planes} planes` : "");
-    this.note = element("span", "muted", this.about);
-    this.node = element("figure", "", this.canvas, element("figcaption", "", name, this.note));
-    this.node.dataset.column = name;
-    const { id, signal } = player;
-    const load = async (start) =>
-      createImageBitmap(
-        await (await request("frames", { id, column: name, start }, signal)).blob(),
-      );
-    const limit = Math.max(3, KEPT_PIXELS / (width * height * chunk));
-    this.chunks = new Chunks(chunk, limit, load, () => signal.aborted || this.seek(player.row));
+/** The components from `first` of each row, for a panel with `player`, `column` and `seek`. */
+function valuesOf(panel, first, lines) {
+  const { player, column } = panel,
+    { id, signal } = player;
+  const load = (start) => json("values", { id, column: column.name, start, first, lines }, signal);
+  return new Chunks(column.chunk, 16, load, () => signal.aborted || panel.seek(player.row));
+}
+
+/** What the robot was told in the current row, or else for the whole episode. */
+export class Instruction {
+  constructor(player, column, whole) {
+    Object.assign(this, { player, column, whole });
+    this.chunks = column && valuesOf(this, 0, 1);
+    Object.assign($("#instruction"), { hidden: !column && !whole, textContent: whole });
   }
 
   seek(row) {
-    const chunk = this.chunks.get(row, this.player.rows),
-      { width, height, name } = this.column;
-    if (!chunk) return false;
-    const pen = this.canvas.getContext("2d");
-    if (chunk.error) pen.clearRect(0, 0, width, height);
-    else
-      pen.drawImage(
-        chunk.rows,
-        0,
-        (row - chunk.start) * height,
-        width,
-        height,
-        0,
-        0,
-        width,
-        height,
-      );
-    this.note.className = chunk.error ? "error" : "muted";
-    this.note.textContent = chunk.error ?? this.about;
-    this.node.title = `${name}: ${chunk.error ?? this.about}`;
-    this.node.dataset.row = row;
-    return true;
+    const chunk = this.chunks?.get(row, this.player.rows),
+      node = $("#instruction");
+    node.ariaBusy = Boolean(this.chunks && !chunk);
+    if (!chunk) return;
+    const text = chunk.error ?? (chunk.rows[row - chunk.start][0] || this.whole || "");
+    node.className = chunk.error ? "error" : "";
+    if (node.textContent !== text) node.textContent = text;
+  }
+
+  retry() {
+    this.chunks?.forgetErrors();
   }
 }
 
@@ -68,36 +49,36 @@ class Values {
 
   constructor(player, column, body) {
     Object.assign(this, { player, column });
-    this.note = element("span", "muted");
+    this.perPage = column.size <= column.maxLines ? column.size : column.lines;
+    this.note = element("span", "error");
+    this.failure = Object.assign(element("p", "error"), { hidden: true });
     this.legend = element("span", "legend");
-    const name = Object.assign(element("b", "", column.name), { title: column.name });
+    const name = element("b", "", column.name);
     const caption = element("figcaption", "", name, element("span", "muted", typeOf(column)));
-    if (column.size > column.lines) caption.append(...this.pager());
+    if (column.size > this.perPage) caption.append(...this.pager());
     caption.append(this.note, this.legend);
-    this.node = element("figure", column.kind, caption, body);
+    this.node = element("figure", column.kind, caption, this.failure, body);
     this.node.dataset.column = column.name;
   }
 
   pager() {
-    const { size, lines } = this.column,
-      pages = Math.ceil(size / lines);
+    const { perPage } = this,
+      pages = Math.ceil(this.column.size / perPage);
     const turn = (sign, text, ariaLabel) =>
       Object.assign(element("button", "", text), {
         ariaLabel,
-        onclick: () => this.page(((this.first / lines + sign + pages) % pages) * lines),
+        onclick: () =>
+          this.page(((Math.floor(this.first / perPage) + sign + pages) % pages) * perPage),
       });
     this.range = element("span", "muted");
     return [turn(-1, "‹", "Earlier components"), this.range, turn(1, "›", "Later components")];
   }
 
   page(first) {
-    const { id, signal } = this.player,
-      { name, size, lines, chunk } = this.column;
     this.first = first;
-    this.lines = Math.min(lines, size - first);
-    this.range?.replaceChildren(`${first}–${first + this.lines - 1}`);
-    const load = (start) => json("values", { id, column: name, start, first }, signal);
-    this.chunks = new Chunks(chunk, 16, load, () => signal.aborted || this.seek(this.player.row));
+    const last = Math.min(first + this.perPage, this.column.size) - 1;
+    this.range?.replaceChildren(`${first}–${last}`);
+    this.chunks = valuesOf(this, first, this.perPage);
     this.refresh();
   }
 
@@ -105,31 +86,42 @@ class Values {
     this.seek(this.player.row);
   }
 
+  /** Numbers may lag, and are faint meanwhile. Only frames hold up playing. */
   seek(row) {
-    const chunk = this.visible && this.chunks.get(row, this.player.rows);
-    if (chunk?.error) this.fail(chunk.error);
-    else if (chunk) {
-      this.write(chunk.rows[row - chunk.start]);
-      this.node.dataset.row = row;
-    }
-    return true; // Numbers may lag; only frames hold up playing.
+    if (!this.visible) return;
+    const chunk = this.chunks.get(row, this.player.rows);
+    this.node.ariaBusy = !chunk?.rows;
+    if (chunk) this.report("values", chunk.error);
+    if (!chunk?.rows) return;
+    this.write(chunk.rows[row - chunk.start]);
+    this.node.dataset.row = row;
   }
 
-  fail(message) {
-    Object.assign(this.note, { className: "error", textContent: message, title: message });
+  report(source, error) {
+    this.errors = { ...this.errors, [source]: error };
+    const message = Object.values(this.errors).find(Boolean) ?? "";
+    if (message !== this.failure.textContent)
+      Object.assign(this.failure, { hidden: !message, textContent: message });
+  }
+
+  retry() {
+    this.chunks.forgetErrors();
+    if (!this.errors?.series) return;
+    this.loaded = null;
+    this.refresh();
   }
 }
 
 export class Text extends Values {
   constructor(player, column) {
-    const words = element("p", "words");
+    const words = Object.assign(element("p", "words"), { tabIndex: 0 });
     super(player, column, words);
     this.words = words;
     this.page(0);
   }
 
   write(texts) {
-    this.words.textContent = texts.join("\n");
+    if (this.words.textContent !== texts.join("\n")) this.words.textContent = texts.join("\n");
   }
 }
 
@@ -138,10 +130,16 @@ export class Plot extends Values {
     const canvas = element("canvas"),
       area = element("div", "area", canvas, element("i"));
     super(player, column, area);
-    this.canvas = canvas;
+    Object.assign(this, { canvas, area });
+    Object.assign(area, {
+      tabIndex: 0,
+      role: "slider",
+      ariaLabel: `Row, in the plot of ${column.name}`,
+    });
     this.form = Object.assign(element("button", "form"), { hidden: column.size === 1 });
     this.note.before(this.form);
     if (column.size > MAX_LINES) area.classList.add("tall");
+    if (column.names) this.legend.classList.add("named");
     const scrub = ({ clientX }) => {
       const { left, width } = area.getBoundingClientRect();
       player.scrub(clamp((clientX - left - LEFT) / (width - LEFT - RIGHT), 0, 1));
@@ -151,40 +149,45 @@ export class Plot extends Values {
       scrub(event);
     };
     area.onpointermove = (event) => area.hasPointerCapture(event.pointerId) && scrub(event);
+    area.onfocus = () =>
+      area.matches(":focus-visible") && this.node.scrollIntoView({ block: "nearest" });
     this.page(0);
   }
 
   page(first) {
-    this.cells = Array.from(
-      { length: Math.min(this.column.lines, this.column.size - first) },
-      (_, i) =>
-        Object.assign(element("span"), {
-          onpointerenter: () => this.draw(i),
-          onpointerleave: () => this.draw(),
-        }),
-    );
-    this.legend.replaceChildren(...this.cells);
+    const { name, names, size } = this.column;
+    this.entries = Array.from({ length: Math.min(this.perPage, size - first) }, (_, i) => {
+      const label = names ? [element("small", "", names[first + i])] : [];
+      return Object.assign(element("button", "", ...label, element("span")), {
+        disabled: size === 1,
+        onpointerenter: () => this.draw(i),
+        onpointerleave: () => this.draw(),
+        onclick: () => {
+          pinned.set(name, pinned.get(name) === first + i ? undefined : first + i);
+          this.draw();
+        },
+      });
+    });
+    this.legend.replaceChildren(...this.entries);
     super.page(first);
   }
 
   /** Fetch the rows that the player's window shows, if they are not here yet. */
   async refresh() {
     super.refresh();
-    const { id, signal, start, stop } = this.player;
-    const query = { id, column: this.column.name, start, stop, first: this.first };
+    const { id, signal, start, stop } = this.player,
+      { first, perPage: lines } = this;
+    const query = { id, column: this.column.name, start, stop, first, lines };
     const key = JSON.stringify(query);
     if (!this.visible || this.busy || key === this.loaded) return;
     this.busy = true;
     try {
       this.series = await json("series", query, signal);
-      const { broken } = this.series;
-      Object.assign(this.note, {
-        className: "error",
-        textContent: broken.length ? "NaN or ∞" : "",
-      });
+      this.note.textContent = this.series.broken.length ? "NaN or ∞" : "";
+      this.report("series");
       this.draw();
     } catch (error) {
-      this.fail(error.message);
+      this.report("series", error.message);
     }
     Object.assign(this, { busy: false, loaded: key });
     if (!signal.aborted) this.refresh();
@@ -192,36 +195,41 @@ export class Plot extends Values {
 
   write(values) {
     const { dtype, size } = this.column,
-      float = dtype.startsWith("float");
+      float = dtype.includes("float");
+    this.area.ariaValueNow = this.player.row;
     values.forEach((value, i) => {
       const number = toNumber(value),
-        small = size > 1 && Math.abs(number) < 10;
-      const text = !float
-        ? String(value)
-        : small
-          ? number.toFixed(3)
-          : short(number, size > 1 ? 4 : 6);
-      Object.assign(this.cells[i], {
-        textContent: text,
-        title: `[${count(this.first + i)}] ${value}`,
-      });
+        magnitude = Math.abs(number);
+      let text = String(value);
+      if (float && size === 1) text = short(number, 6);
+      else if (float && (!number || magnitude >= 0.1) && magnitude < 10) text = number.toFixed(3);
+      else if (float) text = short(number, magnitude < 1 ? 3 : 4);
+      this.entries[i].lastChild.textContent = text;
+      this.entries[i].title = `[${count(this.first + i)}] ${value}`;
     });
   }
 
-  /** Draw every component, or only the one with the number `alone`. */
-  draw(alone) {
-    const { column, series, canvas } = this,
-      bands = asBands.get(column.name) ?? column.size > MAX_LINES;
+  /** Draw every component, or only the one that is pointed at or pinned. */
+  draw(pointed) {
+    const { column, series, canvas, entries, first } = this;
+    const bands =
+      asBands.get(column.name) ??
+      (column.size > MAX_LINES && !column.names && !(series && isSmooth(series)));
+    const kept = pinned.get(column.name) - first,
+      alone = pointed ?? (entries[kept] && kept);
     const palette = colours().lines;
-    this.cells.forEach((cell, i) => (cell.style.color = bands ? "" : palette[i]));
+    entries.forEach((entry, i) => {
+      entry.style.color = bands ? "" : palette[i];
+      press(entry, i === kept);
+    });
     this.form.textContent = bands ? "Lines" : "Bands";
     this.form.onclick = () => {
       asBands.set(column.name, !bands);
       this.draw();
     };
     if (!series || !canvas.clientWidth) return;
-    if (bands && alone === undefined) drawBands(canvas, series, this.first);
-    else drawLines(canvas, series, !column.dtype.startsWith("float"), alone);
+    if (bands && alone === undefined) drawBands(canvas, series, first);
+    else drawLines(canvas, series, !column.dtype.includes("float"), alone);
     this.node.dataset.window = `${series.start}-${series.stop}`;
   }
 }

@@ -1,20 +1,35 @@
 // One episode: its frames and plots, all at one row.
 
-import { $, clamp, count, definitions, json, moment, pressed, short, toNumber } from "./common.js";
-import { Picture, Plot, Text } from "./panels.js";
+import {
+  $,
+  clamp,
+  count,
+  definitions,
+  isDated,
+  json,
+  moment,
+  press,
+  pressed,
+  short,
+  toNumber,
+} from "./common.js";
+import { Instruction, Plot, Text } from "./panels.js";
+import { Stage } from "./stage.js";
 
 const LEAST_WINDOW = 12;
-const GAP = 10,
-  CAPTION = 24;
+const USUAL_RATE = 30;
+const isInstruction = ({ name, kind }) => name === "info/task" && kind === "text";
 
 export class Player {
+  /** The episode that is shown, and the one that was last asked for. */
   id = null;
+  wanted = null;
   row = 0;
   rows = 0;
   /** The plots and the scrubber span the rows from `start` to `stop`. */
   start = 0;
   stop = 0;
-  pictures = [];
+  stage = new Stage(this);
   plots = [];
 
   /** `settled` is called when the user has come to rest on a row. */
@@ -29,8 +44,7 @@ export class Player {
       },
       { root: $("#plots"), rootMargin: "120px" },
     );
-    const resized = new ResizeObserver(() => this.draw());
-    ["#plots", "#stage"].forEach((selector) => resized.observe($(selector)));
+    new ResizeObserver(() => requestAnimationFrame(() => this.draw())).observe($("#plots"));
     $("#play").onclick = () => this.playOrPause();
     $("#back").onclick = () => this.jump(this.row - 1);
     $("#forward").onclick = () => this.jump(this.row + 1);
@@ -38,39 +52,86 @@ export class Player {
     $("#zoom-out").onclick = () => this.zoom(2);
     $("#scrubber").oninput = ({ target }) => this.jump(+target.value);
     $("#row").onchange = ({ target }) => this.jump(Math.round(+target.value));
+    $("#row").onkeydown = ({ key, target }) => ["Enter", "Escape"].includes(key) && target.blur();
+    $("#speed").onchange = ({ target }) => {
+      if (this.pointing) target.blur();
+      this.settled();
+    };
+    $("#speed").onpointerdown = () => (this.pointing = true);
+    $("#speed").onblur = () => (this.pointing = false);
   }
 
-  /** Show an episode, or bring the one shown up to date. */
-  async open(id, row = 0) {
+  get playing() {
+    return pressed($("#play"));
+  }
+
+  /** Rows a second. */
+  get rate() {
+    return (this.fps ?? USUAL_RATE) * $("#speed").value;
+  }
+
+  /** Fast playing of cameras fetches and shows only every `step`th row. */
+  get step() {
+    const cameras = this.stage.pictures.some(({ column }) => column.previewChunk);
+    if (!this.playing || !cameras) return 1;
+    return clamp(
+      Math.floor(this.rate / (this.rate > 60 ? USUAL_RATE : (this.fps ?? USUAL_RATE))),
+      1,
+      1000,
+    );
+  }
+
+  get place() {
+    const zoomed = this.stop - this.start < this.rows;
+    return { row: this.row, rows: zoomed && `${this.start}-${this.stop}` };
+  }
+
+  /** Show an episode, at a `place` if one is given, or bring the one shown up to date. */
+  async open(id, place) {
     const ticket = (this.ticket = {});
-    let episode;
-    try {
-      episode = await json("episode", { id });
-    } catch (error) {
-      if (ticket === this.ticket) this.close(error.message);
+    if (id === this.wanted) place ??= this.pending;
+    Object.assign(this, { wanted: id, pending: place, failed: false });
+    $("#content").ariaBusy = id !== this.id;
+    const episode = await json("episode", { id }).catch((error) => error);
+    if (ticket !== this.ticket) return;
+    if (episode instanceof Error) {
+      this.close(episode.message);
+      Object.assign(this, { wanted: id, pending: place, failed: true });
       return;
     }
-    if (ticket !== this.ticket) return;
     const same = id === this.id,
-      whole = !same || this.stop - this.start === this.rows;
+      whole = !same || place || this.stop - this.start === this.rows;
     const atEnd = same && this.row > 0 && this.row === this.rows - 1;
-    const layout = JSON.stringify(episode.columns);
-    Object.assign(this, { id, rows: episode.rows, running: episode.ending === "unfinished" });
-    this.row = clamp(atEnd ? Infinity : same ? this.row : row, 0, this.rows - 1);
-    if (whole || this.stop > this.rows) Object.assign(this, { start: 0, stop: this.rows });
+    const { rows, fps, ending, columns, instruction } = episode;
+    const layout = JSON.stringify([columns, instruction]);
+    Object.assign(this, { id, rows, fps, running: ending === "unfinished", pending: null });
+    this.row = clamp(place?.row ?? (atEnd ? Infinity : same ? this.row : 0), 0, rows - 1);
+    if (whole || this.stop > rows) Object.assign(this, { start: 0, stop: rows });
+    const [start, stop] = (place?.rows || "").split("-").map((number) => parseInt(number));
+    if (start < stop && stop <= rows) Object.assign(this, { start, stop });
     $("#message").hidden = true;
-    $("#content").hidden = false;
+    Object.assign($("#content"), { hidden: false, ariaBusy: false });
     this.describe(episode);
-    if (!same || layout !== this.layout) this.build(episode.columns);
+    if (!same || layout !== this.layout) this.build(episode);
     this.layout = layout;
     this.frame(this.start, this.stop - this.start);
     this.seek(this.row);
+    if (place) this.settled();
+  }
+
+  /** Ask again for whatever could not be read. */
+  retry() {
+    if (this.failed) return this.open(this.wanted);
+    if (!this.id) return;
+    [...this.stage.pictures, ...this.plots, this.instruction].forEach((panel) => panel.retry());
+    if (!this.playing) this.seek(this.row);
   }
 
   close(message) {
     this.release();
+    this.stage.build([]);
+    Object.assign(this, { id: null, wanted: null, ticket: null, failed: false, plots: [] });
     this.pause();
-    Object.assign(this, { id: null, ticket: null, pictures: [], plots: [] });
     Object.assign($("#message"), { hidden: false, textContent: message });
     $("#content").hidden = true;
   }
@@ -78,72 +139,62 @@ export class Player {
   release() {
     this.requests?.abort();
     this.inSight.disconnect();
-    this.pictures.forEach(({ chunks }) => chunks.clear());
   }
 
-  describe({ id, rows, ending, created, seed, group, metadata, return: total }) {
+  describe(episode) {
+    const { id, rows, fps, ending, created, seed, group, metadata, instruction, columns } = episode;
     $("#id").textContent = id;
     $("#ending").textContent = $("#ending").dataset.ending = ending;
+    $("#ending").hidden = ending === "unknown";
     $("#last").textContent = count(rows - 1);
     $("#row").max = rows - 1;
     $("#row").style.setProperty("--digits", String(rows).length);
+    for (const option of $("#speed").options)
+      option.text = `${option.value}× · ${short((fps ?? USUAL_RATE) * option.value, 3)} fps`;
     const facts = [
-      ["Return", short(toNumber(total), 6)],
+      ["Return", short(toNumber(episode.return), 6)],
       ["Steps", count(rows - 1)],
-      ["Seed", seed ?? "none"],
-      ["Recorded", moment(created)],
-      ...(group === null ? [] : [["Group", group]]),
+      ["Seed", seed],
+      ["Recorded", isDated(created) ? moment(created) : null],
+      ["Group", group],
     ];
-    definitions($("#facts"), [...facts, ...metadata]);
+    // The episode's task stands above the pictures, unless each row has its own.
+    const task = instruction && metadata.find(([key]) => ["task", "tasks"].includes(key));
+    const others = metadata.filter((pair) => pair !== task);
+    if (task && columns.some(isInstruction)) others.unshift([task[0], instruction]);
+    definitions($("#facts"), [...facts.filter(([, value]) => value !== null), ...others]);
+    const verdict = { true: "bad", false: "good" }[metadata.find(([key]) => key === "bad")?.[1]];
+    Object.assign($("#verdict"), { textContent: verdict, className: verdict, hidden: !verdict });
   }
 
-  build(columns) {
+  build({ columns, instruction }) {
     this.release();
     this.requests = new AbortController();
     this.signal = this.requests.signal;
     const pages = new Map(this.plots.map(({ column, first }) => [column.name, first]));
     const { scrollTop } = $("#plots");
-    this.pictures = columns
-      .filter(({ kind }) => kind === "picture")
-      .map((c) => new Picture(this, c));
+    const focused = document.activeElement.closest("#plots figure")?.dataset.column;
+    const spoken = columns.find(isInstruction);
+    this.instruction = new Instruction(this, spoken, instruction);
+    this.stage.build(columns.filter(({ kind }) => kind === "picture"));
     this.plots = columns
-      .filter(({ kind }) => kind !== "picture")
+      .filter((column) => column.kind !== "picture" && column !== spoken)
+      .sort((a, b) => !a.names - !b.names)
       .map((column) => new (column.kind === "text" ? Text : Plot)(this, column));
-    $("#stage").classList.toggle("plain", !this.pictures.length);
-    $("#pictures").replaceChildren(...this.pictures.map(({ node }) => node));
     $("#plots").replaceChildren(...this.plots.map(({ node }) => node));
-    $("#plots").scrollTop = scrollTop;
     for (const plot of this.plots) {
-      if (pages.get(plot.column.name) < plot.column.size) plot.page(pages.get(plot.column.name));
+      const first = pages.get(plot.column.name);
+      if (first && first < plot.column.size) plot.page(first);
+      if (plot.column.name === focused) plot.area?.focus({ preventScroll: true });
       this.inSight.observe(plot.node);
     }
     this.draw();
+    $("#plots").scrollTop = scrollTop;
   }
 
   draw() {
+    this.stage.arrange();
     this.plots.forEach((plot) => plot.draw?.());
-    const room = $("#pictures").offsetWidth - 2 * GAP - 2,
-      depth = $("#pictures").offsetHeight - GAP - 4;
-    const shapes = this.pictures.map(({ column }) => column.width / column.height);
-    // The greatest height at which all the pictures fit, in one row or several.
-    const fits = (height) => {
-      let lines = 1,
-        used = -GAP;
-      for (const width of shapes.map((shape) => shape * height)) {
-        if (width > room) return false;
-        if ((used += GAP + width) > room) [lines, used] = [lines + 1, width];
-      }
-      return lines * (height + CAPTION) <= depth;
-    };
-    let height = depth;
-    while (height > 48 && !fits(height)) height -= 1;
-    this.pictures.forEach(({ canvas }, i) => {
-      Object.assign(canvas.style, {
-        height: `${height}px`,
-        width: `${Math.floor(shapes[i] * height)}px`,
-      });
-      canvas.classList.toggle("smooth", height < 2 * canvas.height);
-    });
   }
 
   /** Let the plots and the scrubber span `span` rows from about `start`. */
@@ -165,9 +216,9 @@ export class Player {
     );
     this.frame(this.row - span / 2, span);
     this.seek(this.row);
+    this.settled();
   }
 
-  /** Go to a row. Returns whether its frames are on the screen. */
   seek(row) {
     const span = this.stop - this.start,
       moved = row !== this.row;
@@ -176,41 +227,52 @@ export class Player {
       this.frame(row - span * (row < this.start ? 0.9 : 0.1), span);
     $("#scrubber").value = row;
     if (moved || document.activeElement !== $("#row")) $("#row").value = row;
+    $("#time").textContent = this.fps ? `${(row / this.fps).toFixed(2)} s` : "";
     $("#content").style.setProperty("--at", (row - this.start) / Math.max(1, span - 1));
-    return [...this.pictures, ...this.plots].map((panel) => panel.seek(row)).every(Boolean);
+    this.stage.present();
+    [this.instruction, ...this.plots].forEach((panel) => panel.seek(row));
   }
 
   jump(row) {
-    this.seek(row);
     this.pause();
+    this.seek(row);
   }
 
   scrub(share) {
     this.jump(this.start + Math.round(share * (this.stop - 1 - this.start)));
   }
 
+  changeSpeed(sign) {
+    const speed = $("#speed");
+    speed.selectedIndex = clamp(speed.selectedIndex + sign, 0, speed.length - 1);
+    this.settled();
+  }
+
   pause() {
-    $("#play").setAttribute("aria-pressed", false);
+    press($("#play"), false);
     cancelAnimationFrame(this.animation);
     this.settled();
   }
 
-  /** Playing waits for frames rather than skip them. It loops, unless the episode is running. */
+  /** Playing waits for frames that have not arrived. It loops, unless the episode is running. */
   playOrPause() {
-    if (pressed($("#play"))) return this.pause();
-    $("#play").setAttribute("aria-pressed", true);
+    if (this.playing) return this.jump(this.row);
+    press($("#play"), true);
     let before,
       owed = 0;
     const tick = (now) => {
-      owed += (Math.min(now - (before ?? now), 100) / 1000) * $("#speed").value;
-      before = now;
-      if (!this.pictures.every((picture) => picture.seek(this.row))) owed = 0;
-      if (owed >= 1) {
-        const again = this.row === this.rows - 1 && !this.running;
-        this.seek(again ? 0 : this.row + Math.floor(owed));
-        owed %= 1;
-      }
       this.animation = requestAnimationFrame(tick);
+      const { row, rows, step } = this,
+        whole = (at) => Math.floor(at / step) * step;
+      owed += (Math.min(now - (before ?? now), 250) / 1000) * this.rate;
+      before = now;
+      if (owed < step) return;
+      const again = whole(row) === whole(rows - 1) && !this.running;
+      const next = again ? 0 : whole(Math.min(row + owed, rows - 1));
+      if (this.stage.visible.every(({ shown }) => shown >= 0) && this.stage.has(next)) {
+        this.seek(next);
+        owed %= step;
+      } else owed = step;
     };
     this.animation = requestAnimationFrame(tick);
   }

@@ -13,6 +13,15 @@ function markBroken({ pen, colour, x, top, bottom }, series) {
   pen.globalAlpha = 1;
 }
 
+/** Whether neighbouring points differ by little of the whole range, as a robot's joints do. */
+export function isSmooth({ low, high }) {
+  const [least, most] = extent([...low, ...(high ?? [])]);
+  const jumps = low.flatMap((line, i) =>
+    line.slice(1).map((value, point) => Math.abs(value - (high ?? low)[i][point])),
+  );
+  return jumps.reduce((sum, jump) => sum + jump, 0) <= 0.01 * jumps.length * (most - least);
+}
+
 /** One line a component. `whole` numbers jump, and pass through nothing in between. */
 export function drawLines(canvas, series, whole, alone) {
   const { start, stop, stride, low } = series,
