@@ -13,7 +13,9 @@ from collector._types import Array
 from collector.errors import UsageError
 
 MAX_THREADS = 1024
-MAX_IMAGE_SIDE = 2**14
+MAX_IMAGE_SIDE = 2**13
+#: Environments that are objects of their own, and the members of a batched simulator.
+MAX_ENVS, MAX_STREAMS = 2**16, 2**22
 _NARROW_FLOATS = ("bfloat16", "float8", "float6", "float4")
 
 

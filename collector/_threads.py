@@ -1,4 +1,4 @@
-"""Starting a thread so that Ctrl-C at any moment leaves it either running or not started."""
+"""Starting threads and waiting for them, so that Ctrl-C at any moment leaves no lock held."""
 
 import _thread
 import threading
@@ -28,3 +28,23 @@ def start_thread(target: Callable[[], object], name: str) -> threading.Thread:
     if failures:
         raise failures[0]
     return thread
+
+
+class Waiters:
+    """A condition variable of plain locks. `add` and `wake` are called under the owner's lock."""
+
+    def __init__(self) -> None:
+        self._locks: list[threading.Lock] = []
+
+    def add(self) -> "threading.Lock":
+        """Return a lock that can be acquired after the next `wake`."""
+        lock = threading.Lock()
+        lock.acquire()
+        self._locks.append(lock)
+        return lock
+
+    def wake(self) -> None:
+        for lock in self._locks:
+            if lock.locked():
+                lock.release()
+        self._locks.clear()

@@ -16,6 +16,7 @@ from collector.errors import NotFoundError, SchemaError, UsageError
 from collector.formats.shard import Shard
 from collector.schema.columns import Column
 from collector.schema.records import EpisodeRecord
+from collector.schema.values import is_text, join_rows
 from collector.storage.cache import BlockCache, stream_cache
 from collector.workers.pool import check_shared
 from collector.workers.ray_cluster import import_ray, keep_connected
@@ -217,6 +218,7 @@ def _windows(
             some = np.array(starts[offset : offset + at_once], np.int64)
             arrays = reader.read(key, int(some[0]), int(some[-1]) + shape.length)
             index = some[:, None] - some[0] + np.arange(shape.length)
+            arrays = {n: a.astype(object) if is_text(a) else a for n, a in arrays.items()}
             windows = {name: array[index] for name, array in arrays.items()}
             yield windows | {"episode_id": np.full(len(some), key), "step": some}, index.size
 
@@ -227,8 +229,8 @@ def _window_block(group: list[Arrays]) -> Any:
     tensors = import_ray("ray.data.extensions").ArrowTensorArray
     table = {}
     for name in group[0]:
-        values = np.concatenate([piece[name] for piece in group])
-        plain = values.ndim == 1 or values.dtype.kind == "U"  # Ray's tensors have a fixed width.
+        values = join_rows([piece[name] for piece in group])
+        plain = values.ndim == 1 or is_text(values)  # Ray's tensors have a fixed width.
         table[name] = pa.array(values.tolist()) if plain else tensors.from_numpy(values)
     return pa.table(table)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import multiprocessing.util
+import sys
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -61,6 +62,8 @@ def _generator(env: gymnasium.Env) -> Any:
 class Async(gymnasium.Env):
     """Run `constructor()` in a "thread" or a "process", and use it like a local environment.
 
+    The default is a thread, but on macOS a process: there only a main thread may open GLFW or SDL.
+
     With `blocking=False`, `step`, `reset` and `call` return a promise: a function without arguments
     that waits for the result, and gives the same one every time. Calls run in the order they were
     made, and their arguments and results are copies. Reading an attribute waits its turn too.
@@ -73,7 +76,7 @@ class Async(gymnasium.Env):
     def __init__(
         self,
         constructor: Callable[[], gymnasium.Env],
-        strategy: str = "thread",
+        strategy: str | None = None,
         *,
         start_method: str | None = None,
         close_timeout: float = 10.0,
@@ -85,6 +88,8 @@ class Async(gymnasium.Env):
             )
         if not isinstance(close_timeout, int | float) or not close_timeout > 0:
             raise UsageError(f"close_timeout must be a positive number, got {close_timeout!r}.")
+        if strategy is None:
+            strategy = "process" if sys.platform == "darwin" else "thread"
         build = functools.partial(_build, constructor)
         self._worker: Worker
         if strategy == "thread":

@@ -18,7 +18,6 @@ from collector.envs._common import Reset, Size, Step, map_leaves, suggest
 from collector.envs.observations import ObservationDict
 from collector.errors import UsageError
 
-_EXTRA = "episode-collector[atari]"
 _PRESETS: dict[str | None, dict[str, Any]] = {
     None: {"size": 64, "grey": False, "stack": 1},
     "diamond": {"size": 64, "grey": False, "stack": 1},
@@ -76,7 +75,7 @@ def make_atari(
             f"atari: descriptors do not take {name}. Use action_repeat and preset, or make the "
             "plain Gymnasium id, such as 'ALE/Pong-v5'."
         )
-    ale = require("ale_py", purpose="An atari: environment", package=_EXTRA)
+    ale = require("ale_py", purpose="An atari: environment", package="ale-py")
     ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)  # No banner for every console.
     require("cv2", purpose="An atari: environment", package="opencv-python-headless")
     kwargs = {"repeat_action_probability": 0.0, "render_mode": "rgb_array", **kwargs}

@@ -27,7 +27,7 @@ def require_dm_control(module: str = "dm_control") -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="glfw")
         try:
-            return require(module, purpose="A dmc: environment", package="episode-collector[dmc]")
+            return require(module, purpose="A dmc: environment", package="dm-control")
         except MissingDependencyError:
             raise
         except Exception as error:

@@ -59,7 +59,9 @@ def make(
         raise UsageError(f"The descriptor must be {_FORMS}, got {descriptor!r}.")
     options = {
         "pixels": None if pixels is None else _args.flag("pixels", pixels),
-        "size": list(_args.height_width("size", size)) if isinstance(size, list | tuple) else size,
+        "size": list(_args.height_width("size", size))
+        if isinstance(size, list | tuple)
+        else size,
         "action_repeat": None
         if action_repeat is None
         else _args.whole_number("action_repeat", action_repeat),
@@ -68,7 +70,7 @@ def make(
         "preset": preset,
     }
     if size is not None and not isinstance(size, list | tuple):
-        options["size"] = _args.whole_number("size", size)
+        options["size"] = _args.whole_number("size", size, 1, _args.MAX_IMAGE_SIDE)
     options = {name: value for name, value in options.items() if value is not None}
     try:
         env = _build(descriptor, dict(options), dict(kwargs))

@@ -15,7 +15,7 @@ from collector.errors import MissingDependencyError, UsageError
 
 # The module that registers the environments, what their ids look like, and what to install.
 _PLUGINS = [
-    ("ale_py", r"^ALE/|NoFrameskip|Deterministic-v", "episode-collector[atari]"),
+    ("ale_py", r"^ALE/|NoFrameskip|Deterministic-v", "ale-py"),
     ("pybullet_envs_gymnasium", r"Bullet", "pybullet-envs-gymnasium"),
     ("vizdoom.gymnasium_wrapper", r"(?i)^vizdoom", "vizdoom"),
     ("minigrid", r"^(MiniGrid|BabyAI)-", "minigrid"),

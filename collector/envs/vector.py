@@ -106,7 +106,7 @@ def make_vector(
     With `ray`, the address of a cluster or "local" to start one, each lives on a Ray actor.
     `ray_options`, such as `num_gpus`, go to these actors.
     """
-    n, mode = _args.whole_number("n", n), as_mode(autoreset_mode)
+    n, mode = _args.whole_number("n", n, 1, _args.MAX_ENVS), as_mode(autoreset_mode)
     seed = None if seed is None else _args.whole_number("seed", seed, 0)
     seeds = [None if seed is None else seed * n + index for index in range(n)]
     builders: list[Callable[[], gymnasium.Env]] = [

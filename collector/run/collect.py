@@ -102,7 +102,7 @@ def collect(
     job = CollectionSettings(
         env=env,
         env_options=dict(env_options or {}),
-        envs=_args.whole_number("envs", envs),
+        envs=_args.whole_number("envs", envs, 1, _args.MAX_ENVS),
         batched=batched,
         noise=float(noise),
         tags=as_metadata(tags or {}),

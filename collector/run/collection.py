@@ -7,11 +7,13 @@ import math
 import os
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from collector._args import counted
 from collector._types import Progress
-from collector.errors import UsageError
+from collector.errors import CollectorWarning, UsageError
 from collector.run.dispatcher import Dispatcher, PackedPolicy
 from collector.run.loop import CollectionSettings, Loop, Totals
 from collector.run.policy import Policy, policy_name
@@ -47,9 +49,17 @@ class Collection:
 
     @property
     def mean_return(self) -> float:
-        """Over the finished episodes; NaN while there is none."""
+        """Over the finished episodes with a finite return; NaN while there is none."""
         saved = self._saved
-        return saved.reward / saved.episodes if saved.episodes else math.nan
+        if saved.not_finite:
+            warnings.warn(
+                f"mean_return leaves out {counted(saved.not_finite, 'episode')} in "
+                f"{self._job.folder.path} whose return is NaN or infinite. Check the rewards.",
+                CollectorWarning,
+                stacklevel=2,
+            )
+        count = saved.episodes - saved.not_finite
+        return saved.reward / count if count else math.nan
 
     @property
     def worker_deaths(self) -> int:

@@ -45,11 +45,13 @@ class CollectionSettings:
 
 
 class Totals(NamedTuple):
-    """Finished episodes with the sum of their returns, and the steps of all episodes."""
+    """Finished episodes with the sum of their finite returns, and the steps of all episodes."""
 
     episodes: int = 0
     steps: int = 0
     reward: float = 0.0
+    #: The finished episodes whose return is NaN or infinite.
+    not_finite: int = 0
 
     def plus(self, other: "Totals") -> "Totals":
         return Totals(*(a + b for a, b in zip(self, other, strict=True)))  # type: ignore[arg-type]
@@ -58,6 +60,8 @@ class Totals(NamedTuple):
 def totals_of(part: Part) -> Totals:
     """What an episode adds to a collection, given its latest part."""
     finished = bool(part.last and (part.terminated or part.truncated))
+    if finished and not math.isfinite(part.total_reward):
+        return Totals(1, part.stop - 1, not_finite=1)
     return Totals(int(finished), part.stop - 1, part.total_reward if finished else 0.0)
 
 
@@ -71,16 +75,14 @@ class _ReportingPublisher(Publisher):
     def __init__(self, job: CollectionSettings, isolate: bool) -> None:
         super().__init__(job.folder, threads=1, **job.publishing)
         self._isolate, self._seal = isolate, False
-        self._ends: deque[tuple[int, Part]] = deque()
+        self._saved: deque[Part] = deque()
+        self.on_published.append(lambda _, parts: self._saved.extend(p for p in parts if p.last))
 
     def enqueue(self, chunk: Chunk, **options: Any) -> None:
-        (part,) = chunk.parts
-        if self._isolate and not part.last:
+        if self._isolate and not chunk.parts[0].last and not chunk.number:
             self.flush()
             self._seal = True
         super().enqueue(chunk, **options)
-        if part.last:
-            self._ends.append((chunk.number, part))
 
     def wait_for_room(self) -> None:
         if self._seal:
@@ -90,10 +92,7 @@ class _ReportingPublisher(Publisher):
 
     def take_saved(self) -> list[Part]:
         """The last parts that were published since the call before."""
-        saved = []
-        while self._ends and self._ends[0][0] <= self._published:
-            saved.append(self._ends.popleft()[1])
-        return saved
+        return [self._saved.popleft() for _ in range(len(self._saved))]
 
 
 class _Slot(PolicyEpisode):

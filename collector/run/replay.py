@@ -22,7 +22,7 @@ from collector.schema import spaces
 from collector.schema.columns import HAS_OBSERVATION, Column, is_action, is_observation
 from collector.schema.environment import Environment
 from collector.schema.records import Part
-from collector.schema.values import as_array, flatten
+from collector.schema.values import as_array, flatten, is_text
 
 _LISTED = 10
 
@@ -39,7 +39,7 @@ class Difference:
 
     def __str__(self) -> str:
         place = f"row {self.row}, column {self.column!r}"
-        return f"PolicyEpisode {self.index} ({self.id}) differs first in {place}: {self.detail}"
+        return f"Episode {self.index} ({self.id}) differs first in {place}: {self.detail}"
 
 
 @dataclass
@@ -234,14 +234,14 @@ class _Player:
         space = env.observation_space
         for row, stored in self._rows(episode):
             values: dict[str, Any] = {}
-            action = _action(env.action_space, "action", stored) if row else None
+            action = stored_action(env.action_space, "action", stored) if row else None
             try:
                 if row:
                     observation, reward, terminated, truncated, info = env.step(action)
                 else:
                     observation, info = env.reset(seed=episode.part.seed)
                     terminated = truncated = False
-                values.update(_leaves(space, spaces.root_name(space), observation))
+                values.update(observation_leaves(space, spaces.root_name(space), observation))
                 values["reward"] = reward if row else np.zeros_like(stored.get("reward", 0))
                 values.update(flatten(info, "info/") if self._with_info else ())
             except Exception as error:
@@ -254,7 +254,7 @@ class _Player:
                 if name not in values and not column.optional:
                     return row, name, "the environment has no such observation"
                 value = values.get(name, np.zeros_like(stored[name]))
-                if unlike := _compare(name, stored[name], value, self._report.tolerance):
+                if unlike := compare_value(name, stored[name], value, self._report.tolerance):
                     return row, name, unlike
             if ending := _compare_ending(episode.part, row, bool(terminated), bool(truncated)):
                 return row, *ending
@@ -269,17 +269,21 @@ def _has_effect_on_env(name: str) -> bool:
     return is_action(name) or name == HAS_OBSERVATION
 
 
-def _leaves(space: gymnasium.Space[Any], name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def observation_leaves(
+    space: gymnasium.Space[Any], name: str, value: Any
+) -> Iterator[tuple[str, Any]]:
     members = spaces.children(space)
     if members is None:
         yield name, value
     for key, member in members or ():
-        yield from _leaves(member, spaces.child_name(name, key), value[key])
+        yield from observation_leaves(member, spaces.child_name(name, key), value[key])
 
 
-def _action(space: gymnasium.Space[Any], name: str, stored: Arrays) -> Any:
+def stored_action(space: gymnasium.Space[Any], name: str, stored: Arrays) -> Any:
     if (members := spaces.children(space)) is not None:
-        parts = {key: _action(one, spaces.child_name(name, key), stored) for key, one in members}
+        parts = {
+            key: stored_action(one, spaces.child_name(name, key), stored) for key, one in members
+        }
         return parts if isinstance(space, gymnasium.spaces.Dict) else tuple(parts.values())
     if name not in stored:
         raise _Failure(f"The environment needs the column {name!r}, which the dataset lacks.")
@@ -288,19 +292,19 @@ def _action(space: gymnasium.Space[Any], name: str, stored: Arrays) -> Any:
     return stored[name][()] if isinstance(space, gymnasium.spaces.Discrete) else stored[name].copy()
 
 
-def _compare(name: str, stored: Array, value: Any, tolerance: float) -> str | None:
+def compare_value(name: str, stored: Array, value: Any, tolerance: float) -> str | None:
     """Say how a value differs from the stored one. NaN equals NaN."""
     try:
         found = as_array(name, value)
     except CollectorError:
         return f"the environment gave a {type(value).__name__}"
-    text = stored.dtype.kind == "U"
-    if found.shape != stored.shape or (found.dtype.kind == "U") != text:
+    text = is_text(stored)
+    if found.shape != stored.shape or is_text(found) != text:
         return f"stored {stored.dtype} {stored.shape}, replayed {found.dtype} {found.shape}"
     with np.errstate(all="ignore"):
         if stored.dtype.kind == "f":
             found = found.astype(stored.dtype, copy=False)
-        if found.dtype == stored.dtype and found.tobytes() == stored.tobytes():
+        if not text and found.dtype == stored.dtype and found.tobytes() == stored.tobytes():
             return None
         unlike = np.asarray((found != stored) & ((found == found) | (stored == stored)))
         gaps = np.zeros(stored.shape) if text else np.abs(found.astype(float) - stored)

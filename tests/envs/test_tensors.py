@@ -55,7 +55,7 @@ def test_masks_and_actions_with_gradients_are_taken_as_tensors(Counter):
     with pytest.raises(UsageError, match="whole numbers"):
         envs.step(torch.tensor([0.5, 1]))
     with pytest.raises(UsageError, match="shape"):
-        envs.step(torch.ones(2, 1))
+        envs.step(torch.ones(2, 2))
 
 
 def test_tensors_land_on_the_device(Counter):

@@ -8,18 +8,20 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
 from collector import _args, _exit, _fork
+from collector._threads import Waiters, start_thread
 from collector._types import PathOrUrl, StorageOptions
 from collector.dataset.write import admission
 from collector.dataset.write.draft import Chunk, Draft
-from collector.errors import UsageError
+from collector.errors import StorageError, UsageError
 from collector.formats.base import BuildOptions
 from collector.formats.registry import format_named
 from collector.schema.columns import Column
+from collector.schema.records import Part
 from collector.storage.folder import Folder
 from collector.storage.locate import locate
 from collector.storage.pool import Pool
@@ -40,14 +42,16 @@ _IDLE_SECONDS = 1.0
 class _Sealed(NamedTuple):
     name: str
     data: bytes
+    parts: list[Part]
 
 
 class Publisher:
     """Takes chunks, and publishes each once and in order.
 
     Whatever fails, a chunk stays in the queue, in the draft or in the sealed shard until it is on
-    disk. The thread does all the work, so that Ctrl-C in the caller never interrupts a step of it.
-    A pickled or forked copy starts empty.
+    disk; one that cannot be encoded is set aside until the next `flush`. The thread does all the
+    work, so that Ctrl-C in the caller never interrupts a step of it. A pickled or forked
+    copy starts empty.
     """
 
     def __init__(
@@ -72,7 +76,7 @@ class Publisher:
         if block_rows is not None:
             block_rows = _args.whole_number("block_rows", block_rows)
         threads = min(4, _args.usable_cores()) if threads is None else threads
-        pool = Pool(_args.whole_number("threads", threads))
+        pool = Pool(_args.whole_number("threads", threads, 1, _args.MAX_THREADS))
         self.folder = locate(path, storage_options)
         if format is not None:
             format_named(format).codec(compression)
@@ -104,8 +108,13 @@ class Publisher:
         self.error: Exception | None = None
         #: Whether `check` has anything to do.
         self.alert, self._yield_at = False, 0.0
-        self._changed = threading.Condition()
-        self._thread: threading.Thread | None = None
+        #: Called on the thread with the name and the parts of each shard that it has published.
+        self.on_published: list[Callable[[str, list[Part]], object]] = []
+        self._lock = threading.Lock()
+        self._callers, self._sleeper = Waiters(), Waiters()
+        self._running = False
+        self._alarm: tuple[float, Callable[[], object]] | None = None
+        self._set_aside: list[tuple[Chunk, Exception]] = []
         self._delay: float | None = None
         self._queue: deque[Chunk] = deque()
         self._queued_bytes = 0
@@ -136,36 +145,66 @@ class Publisher:
         self.wait_for_room()
 
     def enqueue(self, chunk: Chunk, *, hold: bool = False, since: float | None = None) -> None:
-        """Queue a chunk; this never blocks or fails.
+        """Queue a chunk, unless it has been queued before; this never blocks or fails.
 
         With `hold` it stays in the queue, for `retract`, until `release` or until it is due.
         `since` is the `time.monotonic()` at which its first episode ended, if not just now.
         """
         due = (time.monotonic() if since is None else since) + self.delay
         pieces = [chunk] if len(chunk.parts) == 1 else self._cut(chunk)
-        with self._changed:
-            was_empty = not self._queue
-            for piece in pieces:
-                self._numbered += 1
-                piece.number, piece.due, piece.held = self._numbered, due, hold
-                self._queue.append(piece)
-                self._queued_bytes += piece.nbytes
-            _busy.add(self)
-            if self._queued_bytes > _BEHIND_BYTES:
-                self.alert = True
-            if was_empty or self._queued_bytes >= self._wake_bytes:
-                self._wake()
+        with self._lock:
+            if not chunk.number:
+                self._append(chunk, pieces, due, hold)
+
+    def _append(self, chunk: Chunk, pieces: list[Chunk], due: float, hold: bool) -> None:
+        number, size = self._numbered, self._queued_bytes
+        for piece in pieces:
+            number, size = number + 1, size + piece.nbytes
+            piece.due, piece.held = due, hold
+            if piece is not chunk:
+                piece.number = number
+        if not self._queue or size >= self._wake_bytes:
+            self._wake()
+        if size > _BEHIND_BYTES:
+            self.alert = True
+        # Python handles a signal only at a call or a jump, so these two lines are one step.
+        chunk.number, self._numbered, self._queued_bytes = number, number, size
+        self._queue += pieces
+
+    def call_at(self, moment: float, call: Callable[[], object]) -> None:
+        """Have the thread make one call at that `time.monotonic()`, in place of any earlier one."""
+        with self._lock:
+            self._wake()
+            self._alarm = moment, call
+
+    def cancel_call(self) -> None:
+        with self._lock:
+            self._sleeper.wake()
+            self._alarm = None
+
+    def report_to(
+        self,
+        on_queued: Callable[[Chunk], object],
+        on_published: Callable[[str, list[Part]], object],
+    ) -> None:
+        """Name the chunks that are queued now, and from now on every shard that is published.
+
+        When this returns, every other chunk is in the folder.
+        """
+        with self._lock:
+            for chunk in self._queue:
+                on_queued(chunk)
+            self.on_published.append(on_published)
+            encoded = self._drafted > self._published
+        if encoded:
+            self.flush()
 
     def wait_for_room(self) -> None:
         """Wait for room in the queue, or with `flush_seconds=0` for the disk; raise any failure."""
         if self._delay == 0:
             self.flush()
         elif self._queued_bytes > self.queue_bytes:
-            with self._changed:
-                while self._queued_bytes > self.queue_bytes and len(self._queue) > 1:
-                    if self._failure is not None:
-                        self._raise(self._failure)
-                    self._wait()
+            self._wait(lambda: self._queued_bytes <= self.queue_bytes or len(self._queue) <= 1)
         if not self._hinted and self._admission.files + self._numbered > admission.MANY_FILES:
             self._hinted = True
             admission.hint_at_other_formats(self.folder)
@@ -186,29 +225,33 @@ class Publisher:
     def release(self, chunk: Chunk) -> None:
         chunk.held = False
         if self._queued_bytes >= self._wake_bytes:
-            with self._changed:
-                self._changed.notify_all()
+            with self._lock:
+                self._sleeper.wake()
 
     def retract(self, chunk: Chunk) -> bool:
-        """Take back the newest chunk, unless it is already on its way."""
-        with self._changed:
+        """Take back the newest chunk, unless it is already on its way. It can be queued again."""
+        with self._lock:
             if not self._queue or self._queue[-1] is not chunk:
                 return False
             if chunk.number <= max(self._taken, self._wanted):
                 return False
-            self._queued_bytes -= self._queue.pop().nbytes
+            chunk.number, self._queued_bytes = 0, self._queued_bytes - chunk.nbytes
+            del self._queue[-1]
             return True
 
     def flush(self) -> None:
         """Publish everything that is queued, trying again if an earlier attempt failed."""
-        with self._changed:
+        with self._lock:
+            while self._set_aside:
+                if not (chunk := self._set_aside[0][0]).number:
+                    self._append(chunk, [chunk], 0.0, False)
+                del self._set_aside[0]
             wanted = self._wanted = self._queue[-1].number if self._queue else self._drafted
             self._failure, self._retry_at = None, 0.0
-            while self._published < wanted:
-                self._wait()
-                if self._failure is not None:
-                    self._raise(self._failure)
-            self.error = None
+        self._wait(lambda: self._published >= wanted)
+        self.error = None
+        for _, error in self._set_aside[:1]:
+            raise error
 
     def close(self) -> None:
         """Flush, and let the threads end. The publisher can still be used."""
@@ -236,34 +279,56 @@ class Publisher:
         self.error, self._reported = None, True
         raise error
 
-    def _wake(self) -> None:
-        self._changed.notify_all()
-        if self._thread is None or not self._thread.is_alive():
-            self._thread = threading.Thread(target=self._run, name="collector-writer", daemon=True)
-            try:
-                self._thread.start()
-            except RuntimeError:  # The interpreter is exiting; `_wait` does the work instead.
-                self._thread = None
+    def _wake(self) -> bool:
+        """Called under the lock. False if the interpreter is exiting, and starts no thread."""
+        _busy.add(self)
+        self._sleeper.wake()
+        try:
+            if not self._running:
+                start_thread(self._run, "collector-writer")
+        except RuntimeError:
+            return False
+        return True
 
-    def _wait(self) -> None:
-        self._wake()
-        if self._thread is None:
-            self._advance()
-        else:
-            self._changed.wait(1.0)
+    def _wait(self, done: Callable[[], bool]) -> None:
+        while True:
+            with self._lock:
+                if done():
+                    return
+                if self._failure is not None:
+                    self._raise(self._failure)
+                changed = self._callers.add() if self._wake() else None
+            if changed is None:
+                self._attempt(self._advance)
+            else:
+                changed.acquire(timeout=1.0)
 
     def _run(self) -> None:
+        with self._lock:
+            if self._running:
+                return
+            self._running = True
+        rested = False
         while True:
-            with self._changed:
-                while (pause := self._pause()) > 0:
-                    if self._queue or self._published < self._drafted:
-                        self._changed.wait(min(pause, 3600.0))
-                        continue
+            with self._lock:
+                call: Callable[[], object] = self._advance
+                alarm, pause = self._alarm, self._pause()
+                if alarm is not None and (left := alarm[0] - time.monotonic()) <= 0:
+                    self._alarm, pause, call = None, 0, alarm[1]
+                elif alarm is not None:
+                    pause = min(pause, left)
+                idle = not (alarm or self._queue or self._published < self._drafted)
+                if idle and not self._set_aside:
                     _busy.discard(self)
-                    if not self._changed.wait(_IDLE_SECONDS) and not self._queue:
-                        self._thread = None
-                        return
-            self._advance()
+                if idle and rested:
+                    self._running = False
+                    return
+                woken = self._sleeper.add() if idle or pause > 0 else None
+            if woken is None:
+                self._attempt(call)
+                rested = False
+            else:
+                rested = not woken.acquire(timeout=_IDLE_SECONDS if idle else min(pause, 3600.0))
 
     def _pause(self) -> float:
         """Seconds until there is something to do."""
@@ -282,23 +347,26 @@ class Publisher:
     def _waits(self, chunk: Chunk) -> bool:
         return chunk.held and chunk is self._queue[-1] and chunk.number > self._wanted
 
-    def _advance(self) -> None:
-        """Do one step: publish the sealed shard, or add a group to the draft, or seal it."""
+    def _attempt(self, call: Callable[[], object]) -> None:
         try:
-            if self._sealed is not None:
-                self._publish(self._sealed)
-            elif not self._add_group() and self._draft is not None:
-                self._sealed, self._draft = _Sealed(*self._draft.finish()), None
+            call()
         except Exception as error:
-            with self._changed:
+            with self._lock:
                 self.error = self._failure = error
                 self.alert = True
                 self._retry_at = time.monotonic() + _RETRY_SECONDS
-                self._changed.notify_all()
+                self._callers.wake()
+
+    def _advance(self) -> None:
+        """Do one step: publish the sealed shard, or add a group to the draft, or seal it."""
+        if self._sealed is not None:
+            self._publish(self._sealed)
+        elif not self._add_group() and (draft := self._draft) is not None:
+            self._sealed, self._draft = _Sealed(*draft.finish(), draft.parts), None
 
     def _add_group(self) -> bool:
         """Returns False if the draft is to be sealed."""
-        with self._changed:
+        with self._lock:
             draft = self._draft
             if draft is not None and self._published < self._wanted <= self._drafted:
                 return False
@@ -309,16 +377,45 @@ class Publisher:
                 return False
             groups = self._next_groups(self.shard_bytes - (draft.size if draft else 0))
             self._taken = groups[-1][-1].number
-        draft = draft or Draft(self.format, first.columns, self.options)
-        draft.add(*groups)
-        with self._changed:
+        self._encode(groups)
+        with self._lock:
             size = sum(self._queue.popleft().nbytes for group in groups for _ in group)
             self._queued_bytes = self._queued_bytes - size if self._queue else 0
-            self._draft, self._drafted, self._due = draft, self._taken, min(self._due, first.due)
+            self._drafted, self._failure = self._taken, None
+            self._callers.wake()
+            if (draft := self._draft) is None:
+                self._published = self._drafted
+                return True
+            self._due = min(self._due, first.due)
             self._wake_bytes = min(self._wake_bytes, self.shard_bytes - draft.size)
-            self._failure = None
-            self._changed.notify_all()
         return not draft.full(self.shard_bytes)
+
+    def _encode(self, groups: list[list[Chunk]]) -> None:
+        """Add chunks to the draft. If that fails, find the parts at fault and set them aside."""
+        try:
+            draft = self._draft or Draft(self.format, groups[0][0].columns, self.options)
+            draft.add(*groups)
+            self._draft = draft
+            return
+        except Exception as error:
+            chunks = [chunk for group in groups for chunk in group]
+            if len(chunks) == 1 and len(chunks[0].parts) == 1:
+                return self._put_aside(chunks[0], error)
+        if len(chunks) == 1:
+            chunks = list(chunks[0].take(len(chunks[0].parts) // 2))
+        self._encode([chunks[: len(chunks) // 2]])
+        self._encode([chunks[len(chunks) // 2 :]])
+
+    def _put_aside(self, chunk: Chunk, cause: Exception) -> None:
+        error = StorageError(
+            f"Episode {chunk.parts[0].id} could not be encoded for {self.folder.path} "
+            f"({type(cause).__name__}: {cause}). The others are stored without it. It stays in "
+            f"memory, and flush() tries it again."
+        )
+        error.__cause__ = cause
+        with self._lock:
+            self._set_aside.append((Chunk(chunk.columns, chunk.arrays, chunk.parts), error))
+            self.error, self.alert = error, True
 
     def _next_groups(self, room: int) -> list[list[Chunk]]:
         """The first chunks of the queue, up to about `room` bytes, as `Draft.add` takes them."""
@@ -340,12 +437,14 @@ class Publisher:
         if self._reported:  # The caller knows of the failure, so a vanished folder may come back.
             self.folder.create()
         self.folder.publish(sealed.name, sealed.data)
-        with self._changed:
+        with self._lock:
+            for listener in self.on_published:
+                listener(sealed.name, sealed.parts)
             self._sealed, self._published, self._due = None, self._drafted, math.inf
             self._failure, self._reported = None, False
             if self.format.many_episodes:
                 self._wake_bytes = min(_GROUP_BYTES, self.shard_bytes)
-            self._changed.notify_all()
+            self._callers.wake()
 
 
 #: Publishers with unpublished chunks. This keeps them alive until those are on disk.
