@@ -20,7 +20,7 @@ from collector.exchange.align import ALIGNMENTS
 from collector.exchange.importer import ARRAY_SUFFIXES, Importer, Probe, why_unreadable
 from collector.exchange.importers.native import FAMILY, Native
 from collector.exchange.importers.rlds import RLDS
-from collector.exchange.importers.table.source import Table
+from collector.exchange.importers.table.source import Table, passed_over
 from collector.exchange.registry import importer_named, importers
 from collector.exchange.source import Options, Source
 from collector.formats.containers.arrays import PICKLE_ADVICE
@@ -66,7 +66,9 @@ def _open(path: SourcePath, stated: Importer | None, options: Options) -> list[S
         files = [file for file in path.files() if file.suffix in ARRAY_SUFFIXES]
         if not files:
             raise ConversionError(f"{path} holds no npz or HDF5 file.")
-        return [opened for file in files for opened in _open(file, stated, options)]
+        sources = [opened for file in files for opened in _open(file, stated, options)]
+        sources[0].notes += passed_over(path, files)
+        return sources
     try:
         return [importer.open(path, options)]
     except CorruptShardError as error:

@@ -259,3 +259,87 @@ def test_parquet_nulls_are_fillers_only_where_the_alignment_has_one(tmp_path):
         read(tmp_path, None, "steps.parquet")
     data, _ = read(tmp_path, None, "steps.parquet", alignment="into")
     assert data[0]["action"].tolist() == [[0, 0], [3, 4]]
+
+
+def steps_text(header, row, rows=30):
+    return "\n".join([header, *map(row, range(rows))]) + "\n"
+
+
+@pytest.mark.parametrize("marked", [range(10, 20), range(10), range(30)])
+@pytest.mark.parametrize("task", ["#2 cube", '"//nas/b"', "# of cubes"])
+def test_a_step_that_starts_like_a_comment_is_kept(tmp_path, task, marked):
+    content = steps_text(
+        "task,ep,obs,action", lambda i: f"{task if i in marked else 'ball'},{i // 10},{i},1"
+    )
+    data, report = read(tmp_path, content)
+    tasks = [text for episode in data for text in episode["info/task"][:-1]]
+    assert tasks == [task.strip('"') if i in marked else "ball" for i in range(30)]
+    assert any(
+        f"not as comments, since they fit the columns: {len(marked)} l" in n for n in report.notes
+    )
+
+
+def test_a_spreadsheets_error_in_the_first_column_is_a_value(tmp_path):
+    content = steps_text("obs,ep,action", lambda i: f"{'#N/A' if i == 4 else i + 0.5},0,1")
+    data, report = read(tmp_path, content)
+    assert report.steps == 30 and np.isnan(data[0]["observ"][4])
+    with pytest.raises(ConversionError, match="line 6, column 'obs': '#REF!'"):
+        read(tmp_path / "out", content.replace("#N/A", "#REF!"))
+
+
+@pytest.mark.parametrize(
+    "comment",
+    [
+        "# resumed",
+        '"# resumed, at 3",,,,,,,,',
+        "#" + LINES[1],
+        "// a, b, c, d, e, f, g, h, i",
+        '# he said, "stop',
+    ],
+)
+def test_comments_and_repeated_headers_are_counted(tmp_path, comment):
+    content = "Run 7\n" + as_lines(*LINES[:2], comment, HEADER, *LINES[2:4], comment, LINES[4])
+    data, report = read(tmp_path, content)
+    check(data)
+    where = f"the first at {tmp_path}/steps.csv, line"
+    assert report.notes[:3] == [
+        f"Not carried (above the column names): 1 line, {where} 1.",
+        f"Not carried (comments): 2 lines, {where} 5.",
+        f"Not carried (the column names again): 1 line, {where} 6.",
+    ]
+
+
+@pytest.mark.parametrize(
+    "notes",
+    [{12: '"big one'}, {12: '"big', 20: '"small'}, {12: '"', 13: '"'}, {12: '"a', 29: '"b"'}],
+)
+def test_a_quote_that_would_swallow_steps_is_refused_with_its_line(tmp_path, notes):
+    content = steps_text("ep,obs,action,note", lambda i: f"0,{i},1,{notes.get(i, 'ok')}")
+    with pytest.raises(ConversionError, match="steps.csv, line 14 opens a quote"):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize("note", ["a, b, c, d\nand more", "#1\n# 2", 'a "5"\n\nb'])
+def test_text_of_several_lines_is_one_cell(tmp_path, note):
+    quoted = note.replace('"', '""')
+    data, _ = read(tmp_path, steps_text("note,ep,obs,action", lambda i: f'"{quoted}",0,{i},1', 3))
+    assert data[0]["info/note"].tolist() == [note] * 3 + [""]
+
+
+def test_comments_between_json_records_are_counted(tmp_path):
+    lines = [json.dumps(record) for record in RECORDS]
+    content = "\n".join([*lines[:2], f"# {lines[0]}", *lines[2:], "// the end"])
+    data, report = read(tmp_path, content, "steps.jsonl")
+    check(data)
+    assert re.fullmatch(r"Not carried \(comments\): 2 lines, .*line 3\.", report.notes[0])
+
+
+def test_what_a_folder_holds_beside_its_table_is_named(tmp_path):
+    (tmp_path / "logs/old").mkdir(parents=True)
+    for name in ("a.csv", "_b.csv", "c.jsonl", "plot.png"):
+        (tmp_path / "logs" / name).write_text(CSV)
+    _, report = read(tmp_path, None, "logs")
+    assert report.notes[:2] == [
+        "Not carried (other table files in the folder): _b.csv, c.jsonl.",
+        "Not carried (subfolders, which are not searched): old.",
+    ]

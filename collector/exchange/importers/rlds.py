@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from collector._args import counted
 from collector._types import Array
 from collector.errors import ConversionError
 from collector.exchange.align import SHIFTS, Steps, align, holds_value
@@ -41,6 +42,7 @@ class RLDS(Source):
         self._episodes, self._alignment = episodes, options.alignment
 
     def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:
+        invalid = 0
         for position, episode in enumerate(self._episodes):
             label = f"RLDS episode {position}"
             if not isinstance(episode, Mapping) or "steps" not in episode:
@@ -51,11 +53,12 @@ class RLDS(Source):
                 )
             fields = dict(_leaves({k: v for k, v in episode.items() if k != "steps"}, ""))
             if np.any(fields.pop("invalid", False)):
-                if (note := "Not carried: episodes that are flagged invalid.") not in self.notes:
-                    self.notes.append(note)
+                invalid += 1
                 continue
             with closing(Spool()) as spool:
                 yield self._episode(position, _gather(episode["steps"], spool, label), fields)
+        if invalid:
+            self.notes.append(f"Not carried: {counted(invalid, 'episode')} flagged invalid.")
 
     def _episode(self, position: int, arrays: NamedArrays, fields: dict[str, Any]) -> Episode:
         label, notes = f"RLDS episode {position}", arrays.notes()
@@ -116,15 +119,16 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _as_array(value: Any) -> Array | None:
-    """A copy, as numbers or text; None if it is neither."""
+    """A copy, as numbers or as objects that are all str; None if it is neither."""
     try:
-        array = np.array(value)
-        if array.dtype.kind in "SO" and all(isinstance(v, bytes | str) for v in array.flat):
-            text = [v.decode() if isinstance(v, bytes) else v for v in array.flat]
-            array = np.array(text, str).reshape(array.shape)
+        is_texts = isinstance(value, list) and value and isinstance(value[0], bytes | str)
+        array = np.array(value, object if is_texts else None)
+        if array.dtype.kind in "USO" and all(isinstance(v, bytes | str) for v in array.flat):
+            text = [v.decode() if isinstance(v, bytes) else str(v) for v in array.flat]
+            return np.array(text, object).reshape(array.shape)
     except ValueError:
         return None
-    return array if array.dtype.kind in "biufU" else None
+    return array if array.dtype.kind in "biuf" else None
 
 
 def _gather(steps: Any, spool: Spool, label: str) -> NamedArrays:
@@ -135,7 +139,7 @@ def _gather(steps: Any, spool: Spool, label: str) -> NamedArrays:
             if (array := _as_array(value)) is None or not array.ndim:
                 arrays.unreadable.append(name)
             elif len(array):
-                arrays.columns[name] = array
+                arrays.columns[name] = spool.keep(array) if array.dtype == object else array
         return arrays
     kept: dict[str, list[LazyColumn]] = {}
     waiting: dict[str, list[Array]] = {}
@@ -154,7 +158,7 @@ def _gather(steps: Any, spool: Spool, label: str) -> NamedArrays:
             for name, array in previous.items():
                 is_filler = name.partition("/")[0] in ("action", "reward", "discount")
                 if is_filler and array is not None and leaves.get(name) is None:
-                    leaves[name] = np.zeros_like(array)
+                    leaves[name] = np.full_like(array, "" if array.dtype == object else 0)
         previous = leaves
         found = {name: None if array is None else array.shape for name, array in leaves.items()}
         shapes = shapes or found
@@ -167,7 +171,7 @@ def _gather(steps: Any, spool: Spool, label: str) -> NamedArrays:
         for name, array in leaves.items():
             if array is not None:
                 waiting.setdefault(name, []).append(array)
-                size += array.nbytes + 128
+                size += 128 + (sum(map(len, array.flat)) if array.dtype == object else array.nbytes)
     arrays.unreadable = [name for name, shape in shapes.items() if shape is None]
     arrays.columns = {name: join(*pieces) for name, pieces in kept.items()}
     return arrays

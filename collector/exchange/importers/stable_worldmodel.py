@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from collector._args import counted
 from collector._types import Array
 from collector.errors import ConversionError
 from collector.exchange.align import Steps
@@ -45,6 +46,11 @@ class StableWorldModel(FlatSource):
                 f"{self.file}: 'ep_offset' and 'ep_len' point outside its {rows} rows. The file "
                 "is incomplete; write or download it again."
             )
+        if outside := rows - _covered(self.starts, self.stops):
+            self.notes.append(
+                f"Not carried: {counted(outside, 'row')} that 'ep_offset' and 'ep_len' put in no "
+                "episode."
+            )
         terminated, truncated = (
             np.isin(self.stops - 1, self._set_rows(index, name, rows))
             for name in ("terminated", "truncated")
@@ -68,6 +74,13 @@ class StableWorldModel(FlatSource):
             column = squeezed(self._per_row(index.columns[name], name, rows))
             found += [start + np.flatnonzero(block > 0) for start, block in blocks(column)]
         return np.concatenate(found)
+
+
+def _covered(starts: Array, stops: Array) -> int:
+    """How many rows lie in at least one of the ranges."""
+    order = np.argsort(starts)
+    reached = np.maximum.accumulate(np.append(0, stops[order]))
+    return int((reached[1:] - np.maximum(reached[:-1], starts[order])).clip(0).sum())
 
 
 def _detect(probe: Probe) -> bool:

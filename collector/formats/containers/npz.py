@@ -16,7 +16,10 @@ from collector.formats import npy
 from collector.formats.containers.arrays import NamedArrays
 from collector.formats.containers.lazy import BLOCK_BYTES, Lazy, LazyColumn, streamed
 from collector.formats.containers.path import SourcePath
-from collector.schema.columns import TEXT
+from collector.schema.columns import TEXT, text_array
+
+#: Text that is padded beyond this is cut to the width that each block needs.
+_WIDE_TEXT_BYTES = 1024
 
 
 @contextmanager
@@ -55,6 +58,8 @@ def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
 def _native(values: Array) -> Array:
     if values.dtype.kind == "S":
         return np.char.decode(values, "utf-8")
+    if values.dtype.kind == "U" and values.dtype.itemsize > _WIDE_TEXT_BYTES:
+        return text_array(values.astype(object))
     return values.astype(values.dtype.newbyteorder("="), copy=False)
 
 

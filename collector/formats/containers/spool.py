@@ -1,5 +1,6 @@
 """Columns kept in a temporary file, for sources that can only be read once or only in order."""
 
+import itertools
 import math
 import tempfile
 
@@ -8,6 +9,7 @@ import numpy as np
 from collector._types import Array
 from collector.errors import StorageError
 from collector.formats.containers.lazy import Lazy, LazyColumn, blocks
+from collector.schema.columns import TEXT, text_array
 
 
 class Spool:
@@ -18,26 +20,54 @@ class Spool:
         self._size = 0
 
     def keep(self, values: Array) -> LazyColumn:
-        """Store a block, with its mask if it has one, and return it as a column."""
+        """Store a block, with its mask if it has one, and return it as a column.
+
+        Objects are taken for str.
+        """
         if np.ma.is_masked(values):
             data, mask = self.keep(np.ma.getdata(values)), self.keep(np.ma.getmaskarray(values))
             return Lazy(data.shape, data.dtype, lambda a, b: np.ma.array(data[a:b], mask=mask[a:b]))
-        offset, shape, dtype = self._size, values.shape[1:], values.dtype
-        size = values[:1].nbytes
+        if values.dtype.kind in "UO":
+            return self._keep_text(np.ma.getdata(values))
+        shape, dtype, size = values.shape[1:], values.dtype, values[:1].nbytes
+        offset = self._write(np.ma.getdata(values).tobytes())
+
+        def read(start: int, stop: int) -> Array:
+            data = self._read(offset + start * size, (stop - start) * size)
+            return np.ndarray((stop - start, *shape), dtype, data)
+
+        return Lazy(values.shape, dtype, read)
+
+    def _keep_text(self, values: Array) -> LazyColumn:
+        encoded = [text.encode(errors="surrogatepass") for text in values.ravel().tolist()]
+        edges = self.keep(np.cumsum([self._write(b"".join(encoded)), *map(len, encoded)]))
+        shape, width = values.shape[1:], math.prod(values.shape[1:])
+
+        def read(start: int, stop: int) -> Array:
+            found = edges[start * width : stop * width + 1]
+            data = self._read(int(found[0]), int(found[-1] - found[0]))
+            pairs = itertools.pairwise((found - found[0]).tolist())
+            texts = [data[a:b].decode(errors="surrogatepass") for a, b in pairs]
+            return text_array(np.array(texts, object).reshape(stop - start, *shape))
+
+        return Lazy(values.shape, TEXT, read)
+
+    def _read(self, offset: int, size: int) -> bytes:
+        self._file.seek(offset)
+        return self._file.read(size)
+
+    def _write(self, data: bytes) -> int:
+        """Append `data`, and return its offset."""
+        offset = self._size
         try:
             self._file.seek(offset)
-            self._size += self._file.write(np.ma.getdata(values).tobytes())
+            self._size += self._file.write(data)
         except OSError as error:
             raise StorageError(
                 f"Cannot keep a working copy in {tempfile.gettempdir()}: {error}. Set TMPDIR to a "
                 "folder with room for the source's values."
             ) from error
-
-        def read(start: int, stop: int) -> Array:
-            self._file.seek(offset + start * size)
-            return np.ndarray((stop - start, *shape), dtype, self._file.read((stop - start) * size))
-
-        return Lazy(values.shape, dtype, read)
+        return offset
 
     def close(self) -> None:
         self._file.close()
@@ -45,10 +75,8 @@ class Spool:
 
 def rearranged(column: LazyColumn, destinations: Array) -> LazyColumn:
     """A copy of the column in which row i has moved to row `destinations[i]`."""
-    dtype = column.dtype
-    if dtype.kind == "U":
-        dtype = max((block.dtype for _, block in blocks(column)), key=lambda d: d.itemsize)
-    data, mask = _scratch(column.shape, dtype), None
+    is_text, mask = column.dtype.kind == "U", None
+    data = np.empty(column.shape, object) if is_text else _scratch(column.shape, column.dtype)
     for start, block in blocks(column):
         rows = destinations[start : start + len(block)]
         data[rows] = np.ma.getdata(block)
@@ -58,9 +86,10 @@ def rearranged(column: LazyColumn, destinations: Array) -> LazyColumn:
 
     def read(start: int, stop: int) -> Array:
         values = np.array(data[start:stop])
+        values = text_array(values) if is_text else values
         return values if mask is None else np.ma.masked_array(values, np.array(mask[start:stop]))
 
-    return Lazy(column.shape, dtype, read)
+    return Lazy(column.shape, column.dtype, read)
 
 
 def _scratch(shape: tuple[int, ...], dtype: np.dtype) -> Array:

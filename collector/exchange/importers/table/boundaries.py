@@ -148,7 +148,7 @@ class Boundaries:
             values = [key[start:stop] for key in keys]
             for name, block in zip(self._parts.sources["episode"], values, strict=True):
                 empty = np.ma.getmaskarray(block) | (
-                    block == "" if block.dtype.kind == "U" else block != block
+                    block == "" if block.dtype.kind in "UO" else block != block
                 )
                 if block.ndim > 1 or empty.any():
                     raise ConversionError(

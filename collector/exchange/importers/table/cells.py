@@ -110,7 +110,7 @@ def composed(text: str) -> str:
 
 
 def as_text(cells: Sequence[Any]) -> Array:
-    return np.array(["" if cell is None else composed(str(cell)) for cell in cells], dtype=str)
+    return np.array(["" if cell is None else composed(str(cell)) for cell in cells], object)
 
 
 def as_numbers(cells: Sequence[Any], decimal: str | None) -> Array | None:

@@ -3,6 +3,7 @@
 import fnmatch
 import itertools
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 
 import numpy as np
@@ -38,6 +39,16 @@ def table_files(location: SourcePath) -> list[SourcePath]:
     return next(filter(None, found), [])
 
 
+def passed_over(folder: SourcePath, read: Sequence[SourcePath]) -> list[str]:
+    """The note for what else in a folder may hold steps."""
+    taken = set(read)
+    files = [f for f in folder.files() if text_suffix(f) or f.suffix in (*_ARROW, *_FLAT)]
+    others = [file.name for file in files if file not in taken]
+    return left_out(others, "other table files in the folder") + left_out(
+        [below.name for below in folder.folders()], "subfolders, which are not searched"
+    )
+
+
 def _open(file: SourcePath) -> AbstractContextManager[NamedArrays]:
     is_arrow = file.suffix in _ARROW or file.head(6).startswith((b"PAR1", b"ARROW1"))
     return open_arrow(file) if is_arrow else open_flat(file)
@@ -70,6 +81,8 @@ class Table(Source):
             raise ConversionError(
                 f"{location} holds no Parquet, CSV, JSON Lines, npz or HDF5 file."
             )
+        if files[0] != location:
+            self.notes += passed_over(location, files)
         is_text = text_suffix(files[0]) is not None
         table, file_starts = self._read_text(files) if is_text else self._read_arrays(files)
         if not table:
@@ -207,7 +220,7 @@ class Table(Source):
             values = column[start:stop]
             if not np.ma.is_masked(values):
                 return np.ma.getdata(values)
-            if values.dtype.kind == "U":
+            if column.dtype.kind == "U":
                 return np.ma.filled(values, "")
             is_observation = name in self._parts.observations()
             if not (name.startswith("info/") or (is_observation and values.dtype.kind == "f")):

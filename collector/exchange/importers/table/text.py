@@ -1,11 +1,7 @@
 """CSV and JSON Lines as people save them, parsed once into spooled columns."""
 
-import csv
 import io
 import itertools
-import json
-import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -14,8 +10,10 @@ from typing import IO, Any
 import numpy as np
 
 from collector._types import Array
-from collector.errors import ConversionError
 from collector.exchange.importers.table import cells
+from collector.exchange.importers.table.csv_rows import CsvRows
+from collector.exchange.importers.table.json_rows import json_rows
+from collector.exchange.importers.table.line_counts import LineCounts
 from collector.formats.containers.lazy import Lazy, LazyColumn, join
 from collector.formats.containers.path import SourcePath
 from collector.formats.containers.spool import Spool
@@ -26,7 +24,6 @@ _CSV = (".csv", ".tsv", ".txt")
 #: Tried in this order, unless a byte order mark names the encoding.
 _ENCODINGS = ("utf-8", "windows-1252")
 _BATCH_CHARACTERS = 1 << 20
-_COMMENTS = ("#", "//", "```")
 
 _Batch = tuple[dict[str, Sequence[Any]], list[int]]  # cells by column, and each row's line
 
@@ -62,15 +59,17 @@ class TextTable:
         self.file_starts: list[int] = []
         self._spool, self._is_key, self._rows = spool, is_key, 0
         self._columns: dict[str, _TextColumn] = {}
+        counts = LineCounts()
         for file in files:
             self.file_starts.append(self._rows)
             is_json = text_suffix(file) in _JSON
             sign = "." if is_json else decimal
             with _open(file, self.notes) as text, file.reading():
-                for batch in _json(file, text) if is_json else _csv(file, text, self.notes):
+                for batch in (_json if is_json else _csv)(file, text, counts):
                     sample = [cell for column in batch[0].values() for cell in column[:200]]
                     sign = sign or cells.decimal_sign(sample)
                     self._add(file, batch, sign)
+        self.notes += counts.notes()
         self.problems = {name: c.problem for name, c in self._columns.items() if c.problem}
         self.columns = {name: self._joined(column) for name, column in self._columns.items()}
 
@@ -156,138 +155,28 @@ def _blocks(raw: IO[bytes]) -> Iterator[bytes]:
         yield bytes(block)
 
 
-def _is_blank(row: list[str]) -> bool:
-    return not any(map(str.strip, row))
+def _csv(file: SourcePath, text: IO[str], counts: LineCounts) -> Iterator[_Batch]:
+    table = CsvRows(file, text, counts)
+    sized = ((row, line, sum(map(len, row)) + 4 * len(row)) for row, line in table)
+    for rows, lines in _batches(sized):
+        yield dict(zip(table.names, zip(*rows, strict=True), strict=True)), lines
 
 
-def _layout(file: SourcePath, head: list[str]) -> tuple[str, int]:
-    """The separator, and how many records stand above the header."""
-    stated = re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.I) if head else None
-    best = None
-    for separator in stated[1] if stated else "\t;,| ":
-        rows = list(csv.reader(head, delimiter=separator, skipinitialspace=True))
-        data = [i for i, row in enumerate(rows) if len(row) > 1 and _has_numbers(row)]
-        if not data:
-            continue
-        width = Counter(len(rows[i]) for i in data).most_common(1)[0][0]
-        # The header is the fullest row without numbers above the first full row that has some.
-        full = [i for i in data if len(rows[i]) == width]
-        most = max(sum(map(bool, rows[i])) for i in full)
-        first = next(i for i in full if 2 * sum(map(bool, rows[i])) > most)
-        above = [i for i in range(first) if abs(len(rows[i]) - width) <= 1]
-        named = {i: len({c.strip() for c in rows[i] if c.strip()}) for i in above}
-        named = {i: count for i, count in named.items() if count > 1}
-        # Some names may be numbers, as pandas gives the columns of an array.
-        pairs = zip(rows[first], rows[full[-1]], strict=True)
-        if not named and any(_is_name(a) and cells.is_number(b) for a, b in pairs):
-            named = {first: width}
-        if named and (best is None or (width > best[0] and separator != " ")):
-            best = width, separator, max(named, key=lambda i: (named[i], i))
-    if best is None:
-        raise ConversionError(
-            f"{file} has no table: it needs a row of column names, and below it a row for each "
-            "step, separated by commas, semicolons or tabs."
-        )
-    return best[1:]
-
-
-def _is_name(cell: str) -> bool:
-    return not (cells.is_empty(cell) or cells.is_number(cell))
-
-
-def _has_numbers(row: list[str]) -> bool:
-    return not row[0].startswith(_COMMENTS) and sum(map(cells.is_number, row[:64])) >= 1
-
-
-def _csv(file: SourcePath, text: IO[str], notes: list[str]) -> Iterator[_Batch]:
-    csv.field_size_limit(max(csv.field_size_limit(), 1 << 28))
-    head = list(itertools.islice(text, 200))
-    separator, above = _layout(file, head)
-    lines = (line.replace("\0", "") for line in itertools.chain(head, text))
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    if any(not _is_blank(row) for row in list(itertools.islice(reader, above))):
-        notes.append(f"Not carried: the lines above the column names in {file}.")
-    header = next(reader)
-    if header[0].startswith("#"):  # as np.savetxt writes it
-        header = (
-            header[1:] if header[0] == "#" and separator == " " else [header[0][1:], *header[1:]]
-        )
-    names = [cells.composed(name) or f"Unnamed: {i}" for i, name in enumerate(header)]
-    if twice := [name for name, count in Counter(names).items() if count > 1]:
-        raise ConversionError(f"{file} has two columns named {twice[0]!r}. Rename one of them.")
-    needed = max(i for i, name in enumerate(header) if name.strip()) + 1
-    rows: list[list[str]] = []
-    numbers: list[int] = []
-    size = 0
-    for row in reader:
-        if _is_blank(row) or row == header or row[0].startswith(_COMMENTS):
-            continue
-        if len(row) != len(names):
-            if len(row) < needed or not _is_blank(row[len(names) :]):
-                raise ConversionError(
-                    f"{file}, line {reader.line_num} has {len(row)} fields, but there are "
-                    f"{len(names)} column names. Complete or remove that line."
-                )
-            row = (row + [""] * len(names))[: len(names)]
-        rows.append(row)
-        numbers.append(reader.line_num)
-        size += sum(map(len, row)) + 4 * len(row)
-        if size > _BATCH_CHARACTERS:
-            yield dict(zip(names, zip(*rows, strict=True), strict=True)), numbers
-            rows, numbers, size = [], [], 0
-    if rows:
-        yield dict(zip(names, zip(*rows, strict=True), strict=True)), numbers
-
-
-def _records(file: SourcePath, text: IO[str]) -> Iterator[tuple[Any, int, int]]:
-    """Each record with its line and size: one a line, or the items of one array."""
-    decoder = json.JSONDecoder()
-    between = re.compile(r"(?:[\s,\[\]]+|(?:#|//|```)[^\r\n]*[\r\n])*")
-    buffer, at, line, ended = "", 0, 1, False
-    while True:
-        start = match.end() if (match := between.match(buffer, at)) else at
-        try:
-            record, end = decoder.raw_decode(buffer, start)
-        except json.JSONDecodeError as error:
-            if not ended and (error.pos > len(buffer) - 4096 or "Unterminated" in error.msg):
-                more = text.read(max(_BATCH_CHARACTERS, len(buffer) - at))
-                buffer, at, ended = buffer[at:] + (more or "\n"), 0, not more
-                continue
-            if start == len(buffer):
-                return
-            line += buffer.count("\n", at, min(error.pos, len(buffer.rstrip())))
-            raise ConversionError(
-                f"{file}, line {line} is not JSON ({error.msg}). Complete or remove that line."
-            ) from None
-        line += buffer.count("\n", at, start)
-        if not isinstance(record, dict):
-            raise ConversionError(f"{file}, line {line}: each step must be a JSON object.")
-        yield record, line, end - start
-        line, at = line + buffer.count("\n", start, end), end
-
-
-def _flat(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in record.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}/")
-        else:
-            yield prefix + key, value
-
-
-def _json(file: SourcePath, text: IO[str]) -> Iterator[_Batch]:
-    def batch() -> _Batch:
+def _json(file: SourcePath, text: IO[str], counts: LineCounts) -> Iterator[_Batch]:
+    for rows, lines in _batches(json_rows(file, text, counts)):
         names = dict.fromkeys(name for row in rows for name in row)
-        return {name: [row.get(name) for row in rows] for name in names}, lines
+        yield {name: [row.get(name) for row in rows] for name in names}, lines
 
-    rows: list[dict[str, Any]] = []
-    lines: list[int] = []
-    size = 0
-    for record, line, characters in _records(file, text):
-        rows.append(dict(_flat(record)))
+
+def _batches(sized: Iterator[tuple[Any, int, int]]) -> Iterator[tuple[list[Any], list[int]]]:
+    """Group rows, each given with its line and its size."""
+    rows, lines, total = [], [], 0
+    for row, line, size in sized:
+        rows.append(row)
         lines.append(line)
-        size += characters
-        if size > _BATCH_CHARACTERS:
-            yield batch()
-            rows, lines, size = [], [], 0
+        total += size
+        if total > _BATCH_CHARACTERS:
+            yield rows, lines
+            rows, lines, total = [], [], 0
     if rows:
-        yield batch()
+        yield rows, lines
