@@ -8,8 +8,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 HIDDEN = "***"
+#: In these URLs, what stands before the "@" names the place: a container, bucket or repository.
+_PLACE = (
+    "(?:" + "|".join(f"(?<={s}://)" for s in ("abfs", "abfss", "az", "wasb", "wasbs", "oci", "hf"))
+) + r")[^/\s:@]*@|(?<=github://)[^/\s@]*@"
 #: A password may hold slashes, so a colon that starts no port number marks a user part too.
-_USER = re.compile(r"(?<=://)(?:[^/\s]*|(?!arn:|\[)[^/\s:]*:(?!:|\d{1,5}/)[^@\s]*)@")
+_USER = re.compile(
+    rf"(?<=://)(?!{_PLACE})" + r"(?:[^/\s]*|(?!arn:|\[)[^/\s:]*:(?!:|\d{1,5}/)[^@\s]*)@"
+)
 _QUERY = re.compile(r"\?[^\s'\"=/]*=[^\s'\"]*")
 _SIGNED = re.compile(
     r"((?:Credential=|Signature[=:]|AWSAccessKeyId[=>]|security-token['\"]?[=:])\s*b?['\"]?)"
@@ -20,7 +26,7 @@ _SECRET_OPTION = re.compile(
     r"key(_?id)?$|secret|token|passw|passphrase|credential|user(name)?$|auth|cookie|connection_str",
     re.IGNORECASE,
 )
-_SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN")
 _LOGGING_LIBRARIES = ("aiobotocore", "botocore", "fsspec", "s3fs")
 _NEVER_PART_OF_A_WORD = 12
 

@@ -73,7 +73,7 @@ class LocalFolder(Folder):
                     [data] if isinstance(data, bytes | bytearray | memoryview) else data
                 )
                 file.flush()
-                os.fsync(file.fileno())
+                sync(file.fileno())
             os.replace(temporary, self._prefix + name)
             self._sync()
         except BaseException as error:
@@ -85,15 +85,15 @@ class LocalFolder(Folder):
 
     def remove(self, name: str) -> None:
         try:
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(self._prefix + name)
+            os.remove(self._prefix + name)
         except OSError as error:
-            raise _failure("delete", self._prefix + name, error) from error
+            if not is_gone(error):
+                raise _failure("delete", self._prefix + name, error) from error
 
     def move(self, name: str, target: Folder, target_name: str) -> None:
         if isinstance(target, LocalFolder):
             with contextlib.suppress(OSError):
-                return os.rename(self._prefix + name, target.where(target_name))
+                return os.replace(self._prefix + name, target.where(target_name))
         super().move(name, target, target_name)
 
     def create(self) -> None:
@@ -141,9 +141,25 @@ class LocalFolder(Folder):
         with contextlib.suppress(OSError):
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
-                os.fsync(descriptor)
+                sync(descriptor)
             finally:
                 os.close(descriptor)
+
+
+def sync(descriptor: int) -> None:
+    """Have a file's bytes reach the disk. On macOS, `fsync` leaves them in the drive's cache."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        with contextlib.suppress(OSError):  # Network file systems have only fsync.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
+def is_gone(error: OSError) -> bool:
+    """On NFS, a file that another machine has deleted gives ESTALE."""
+    return isinstance(error, FileNotFoundError) or error.errno == errno.ESTALE
 
 
 def _seek_and_read(descriptor: int, size: int, offset: int) -> bytes:
@@ -171,7 +187,7 @@ _ADVICE = {
 
 
 def _failure(verb: str, path: str, error: OSError) -> StorageError:
-    kind = NotFoundError if isinstance(error, FileNotFoundError) else StorageError
+    kind = NotFoundError if is_gone(error) else StorageError
     advice = _ADVICE.get(error.errno or 0, "")
     failure = kind(f"Cannot {verb} {path}: {error.strerror or error}. {advice}".rstrip())
     failure.errno = error.errno

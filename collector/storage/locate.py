@@ -18,11 +18,9 @@ def locate(location: PathOrUrl | Folder, storage_options: StorageOptions = None)
     """Return the folder at a path or an fsspec URL, without touching it."""
     if isinstance(location, Folder):
         return location
-    path = _as_text(location)
+    path = local_path(_as_text(location))
     if not _URL.match(path):
         return LocalFolder(path)
-    if path.startswith("file://"):
-        return LocalFolder(path.removeprefix("file://"))
     from collector.storage.remote import RemoteFolder  # Importing fsspec is slow.
 
     return RemoteFolder(path, storage_options)
@@ -30,7 +28,7 @@ def locate(location: PathOrUrl | Folder, storage_options: StorageOptions = None)
 
 def locate_file(location: PathOrUrl, storage_options: StorageOptions = None) -> tuple[Folder, str]:
     """Return the folder that a file is in, and the file's name."""
-    path = _as_text(location)
+    path = local_path(_as_text(location))
     if not _URL.match(path):
         parent, name = os.path.split(os.path.abspath(os.path.expanduser(path)))
         return LocalFolder(parent), name
@@ -42,6 +40,19 @@ def locate_file(location: PathOrUrl, storage_options: StorageOptions = None) -> 
     if "@" in name and not shown.rstrip("/").endswith(name):
         raise UsageError(f"Expected the URL of a file, got {shown}.")
     return locate(f"{start}{parent}{chain or ''}{query}", storage_options), name
+
+
+def local_path(text: str) -> str:
+    """The path that a file:// URL stands for. Any other text is returned as it is."""
+    if not text.startswith("file://"):
+        return text
+    from urllib.request import url2pathname  # Importing it is slow.
+
+    written = re.sub(r"^localhost(?=/)", "", text.removeprefix("file://"))
+    path = url2pathname(written)
+    # "file://" + path is common too, so a % stays where a place of that very name exists.
+    escaped = re.match(r".*%[^/]*", written)
+    return written if escaped and os.path.lexists(escaped[0]) else path
 
 
 def _as_text(location: PathOrUrl) -> str:

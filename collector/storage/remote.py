@@ -26,8 +26,9 @@ from collector.errors import (
 )
 from collector.storage.disk_cache import PAGE_BYTES, SET_BYTES, DiskCache
 from collector.storage.folder import Buffer, Folder
+from collector.storage.hub import HubStore
 from collector.storage.remote_file import Piece, Pieces, RemoteFile, garbage_guard, opening
-from collector.storage.retries import Retrier, TransientError
+from collector.storage.retries import RefusalError, Retrier, TransientError
 from collector.storage.s3 import S3Store
 from collector.storage.store import FsspecStore, Store, as_transient
 
@@ -117,11 +118,13 @@ class _Server:
         if self.is_s3:
             return S3Store(self.options, self.retrier), self.url.partition("://")[2]
         fs, root = self.filesystem()
+        if fs.protocol == "hf":
+            return HubStore(fs), root.rstrip("/")
         return FsspecStore(fs, self.query), root.rstrip("/")
 
     def filesystem(self) -> tuple[Any, str]:
         if self.is_s3:
-            require("s3fs", purpose="An s3:// URL", package="episode-collector[s3]")
+            require("s3fs", purpose="An s3:// URL")
         try:
             found: tuple[Any, str] = fsspec.core.url_to_fs(self.url, **self.options)
             redaction.filter_logs()
@@ -186,6 +189,12 @@ class RemoteFolder(Folder):
         return {**vars(self), "_versions": {}}
 
     @property
+    def identity(self) -> str:
+        """The user part and the query, which `path` leaves out, may choose the place too."""
+        server = self._server
+        return self.path if server.is_s3 else f"{server.url}{self._below}{server.query}"
+
+    @property
     def fetches(self) -> int:
         return self._server.fetches
 
@@ -235,7 +244,8 @@ class RemoteFolder(Folder):
         self, cache: DiskCache, version: str, name: str, offset: int, size: int
     ) -> bytes:
         """Fetch the pages that the cache lacks, in one request."""
-        key, end = f"{self.where(name)}:{version}", min(offset + size, int(version.split(":")[0]))
+        key = f"{self.identity}/{name}:{version}"
+        end = min(offset + size, int(version.split(":")[0]))
         if end <= offset:
             return b""
         numbers = range(offset // PAGE_BYTES, (end - 1) // PAGE_BYTES + 1)
@@ -330,6 +340,8 @@ def _failure(what: str, error: Exception) -> CollectorError:
         missing = NotFoundError(f"{what}: {reason}. Check the URL.")
         missing.errno = errno.ENOENT
         return missing
+    if isinstance(error, RefusalError):
+        return StorageError(f"{what}: {reason}. The server keeps refusing this request.")
     if isinstance(error, TransientError):
         return StorageError(
             f"{what}: {reason}. Check the endpoint and the network; the storage option "

@@ -20,6 +20,7 @@ LONGEST_PAUSE = 5.0
 REPORT_AFTER = 2.0
 REPORT_EVERY = 30.0
 _LEAST_ATTEMPTS = 3
+MOST_REFUSALS = 6
 _jitter = random.SystemRandom().uniform  # Forked workers must not retry at the same moment.
 
 
@@ -29,6 +30,13 @@ class TransientError(Exception):
     def __init__(self, reason: str, *, answered: bool = False) -> None:
         super().__init__(reason)
         self.answered = answered
+
+
+class RefusalError(TransientError):
+    """The server objects to the request itself. That may be chance, but waiting will not help."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason, answered=True)
 
 
 class Retrier:
@@ -50,6 +58,7 @@ class Retrier:
     def run(self, request: Callable[[], Result], patience: Callable[[], float]) -> Result:
         """Return the result, or raise the last TransientError after `patience()` seconds."""
         since, attempts, pause = time.monotonic(), 0, FIRST_PAUSE
+        refusals = 0
         if self._away_since is not None and since - self._failed_at > 2 * LONGEST_PAUSE:
             self._away_since = None
         while True:
@@ -58,6 +67,8 @@ class Retrier:
             except TransientError as error:
                 attempts, now = attempts + 1, time.monotonic()
                 self.answered |= error.answered
+                if (refusals := refusals + isinstance(error, RefusalError)) >= MOST_REFUSALS:
+                    raise
                 self._failed_at = now
                 # Requests that start during an outage do not each wait the whole time anew.
                 since = self._away_since = min(since, self._away_since or since)

@@ -3,114 +3,34 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import io
 import math
-import os
+import re
 import ssl
-import threading
 import time
 import urllib.request
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from itertools import chain
 from typing import Any, cast
 
-import fsspec
-import fsspec.asyn
-
-from collector import _exit
-from collector import _redaction as redaction
-from collector._optional import require
 from collector.errors import StorageError
 from collector.storage.folder import Buffer
-from collector.storage.ranges import Connections, Reply, Target, range_header, to_piece
+from collector.storage.ranges import Reply, Target, range_header, to_piece
 from collector.storage.remote_file import Piece
-from collector.storage.retries import Retrier, TransientError
+from collector.storage.retries import RefusalError, Retrier, TransientError
+from collector.storage.s3_client import SIGNED_SECONDS, client_for
 from collector.storage.store import TRANSIENT_STATUSES, Attempt, Store, causes
 
-#: A longer stream goes up in parts, which grow so that 10,000 of them hold the largest object.
+#: A longer stream goes up in parts of this size, since Cloudflare R2 takes only equal ones.
 PART_BYTES = 2**26
-_POOL_CONNECTIONS = 64
-_SIGNED_SECONDS = 300
+#: An object has at most 10,000 parts, so those after the first 500 GiB are larger.
+_EQUAL_PARTS, _LARGE_PART_BYTES = 8000, 2**30
 _MOST_SIGNED = 2**15
 #: A transfer that is slower than this, in bytes a second, counts as stalled.
 _SLOWEST = 2**16
-_TRANSIENT_CODES = frozenset(
-    {"RequestTimeout", "SlowDown", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"}
-    | {"OperationAborted", "InternalError", "Throttling"}
-)
-
-#: By process and options. A forked child keeps its parent's too: were they freed, they would take
-#: their sockets off the event loop that the two processes share.
-_clients: dict[tuple[int, str], "_Client"] = {}
-_locks: dict[int, threading.Lock] = {}
-
-
-class _Executor(concurrent.futures.ThreadPoolExecutor):
-    """Lets the event loop look up hosts during the last flush, when Python starts no more work."""
-
-    def submit(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.suppress(RuntimeError):
-            return super().submit(function, *args, **kwargs)
-        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
-        try:
-            future.set_result(function(*args, **kwargs))
-        except Exception as error:
-            future.set_exception(error)
-        return future
-
-
-class _Client:
-    """An s3fs filesystem that tries each request once, and the connections for signed reads."""
-
-    def __init__(self, options: dict[str, Any]) -> None:
-        s3fs = require("s3fs", purpose="An s3:// URL", package="episode-collector[s3]")
-        options = {**fsspec.config.conf.get("s3", {}), **options}
-        options["config_kwargs"] = config = {
-            "retries": {"total_max_attempts": 1},
-            "max_pool_connections": _POOL_CONNECTIONS,
-            "signature_version": "s3v4",
-            "connect_timeout": s3fs.S3FileSystem.connect_timeout,
-            "read_timeout": s3fs.S3FileSystem.read_timeout,
-            **(options.get("config_kwargs") or {}),
-        }
-        redaction.filter_logs()
-        self.loop = fsspec.asyn.get_loop()
-        self.loop.set_default_executor(_Executor(thread_name_prefix="collector-s3"))
-        self.fs = s3fs.S3FileSystem(**options | {"asynchronous": True, "skip_instance_cache": True})
-        self.fs.retries = 1
-        connect, read = config["connect_timeout"], config["read_timeout"]
-        self.connections = Connections(connect, read, _certificates(options))
-        self.timeout = (connect or 60) + (read or 3600)
-        self.signed: dict[str, tuple[Target, float]] = {}
-        #: From when on signed URLs are used.
-        self.direct_from = 0.0 if _is_plain(options) else math.inf
-        _exit.register(_exit.Stage.RELEASE, self._close)
-        self._pid = os.getpid()
-
-    def _close(self) -> None:
-        if self._pid == os.getpid():
-            self.connections.close()
-            with contextlib.suppress(Exception):
-                closing = self.fs._s3creator.__aexit__(None, None, None)
-                asyncio.run_coroutine_threadsafe(closing, self.loop).result(1)
-
-
-def _is_plain(options: dict[str, Any]) -> bool:
-    """Whether a signed URL says all that a request needs."""
-    config, headers = options["config_kwargs"], options.get("s3_additional_kwargs") or {}
-    return not (
-        config.get("proxies")
-        or config.get("client_cert")
-        or options.get("requester_pays")
-        or any(name.startswith(("SSECustomer", "RequestPayer", "Expected")) for name in headers)
-    )
-
-
-def _certificates(options: dict[str, Any]) -> str | None:
-    """The file of authorities that s3fs trusts, if it is not the usual one."""
-    chosen = (options.get("client_kwargs") or {}).get("verify")
-    if isinstance(chosen, str | os.PathLike):
-        return os.fsdecode(chosen)
-    return os.environ.get("AWS_CA_BUNDLE") or os.environ.get("REQUESTS_CA_BUNDLE")
+_BUSY_CODES = ("RequestTimeout", "SlowDown", "InternalError", "Throttling")
+#: A damaged transfer gives these once, and a store that cannot take the request every time.
+_REFUSAL_CODES = ("IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch", "OperationAborted")
 
 
 def _behind_proxy(target: Target) -> bool:
@@ -120,9 +40,7 @@ def _behind_proxy(target: Target) -> bool:
 
 class S3Store(Store):
     def __init__(self, options: dict[str, Any], retrier: Retrier) -> None:
-        key = (os.getpid(), fsspec.utils.tokenize(sorted(options.items())))
-        with _locks.setdefault(os.getpid(), threading.Lock()):
-            self._client = _clients.get(key) or _clients.setdefault(key, _Client(options))
+        self._client = client_for(options)
         self._fs, self._retrier = self._client.fs, retrier
 
     def listing(self, path: str, attempt: Attempt) -> tuple[list[str], list[str]]:
@@ -140,7 +58,7 @@ class S3Store(Store):
     def _page(self, path: str, **more: Any) -> tuple[str, Any]:
         bucket, key, _ = self._fs.split_path(path)
         prefix = f"{key}/" if key else ""
-        call = self._fs._call_s3
+        call = self._client.call
         request = call("list_objects_v2", Bucket=bucket, Prefix=prefix, Delimiter="/", **more)
         return prefix, self._wait(request)
 
@@ -165,11 +83,11 @@ class S3Store(Store):
         if target is None or now > until:
             if len(client.signed) >= _MOST_SIGNED:
                 client.signed.clear()
-            target = Target.of(self._wait(self._sign(path)))
+            target = Target.of(self._wait(client.sign(path)))
             if not client.signed and _behind_proxy(target):
                 client.direct_from = math.inf
                 return self._get(path, byte_range, size)
-            client.signed[path] = (target, now + _SIGNED_SECONDS)
+            client.signed[path] = (target, now + SIGNED_SECONDS)
         with contextlib.suppress(ssl.SSLCertVerificationError):
             reply = client.connections.get(target, byte_range)
             if reply.status in (200, 206, 416):
@@ -177,29 +95,23 @@ class S3Store(Store):
             if reply.status == 404 and b"NoSuchBucket" not in reply.body:
                 raise FileNotFoundError("it does not exist")
             if reply.status in TRANSIENT_STATUSES:
-                raise TransientError(
-                    f"the server replied with status {reply.status}", answered=True
-                )
+                raise TransientError(_replied(reply.status, _field(reply, "Code")), answered=True)
+            region = reply.headers.get("x-amz-bucket-region") or _field(reply, "Region")
+            if region and f"%2F{region}%2F" not in target.path and region not in target.host:
+                client.regions[self._fs.split_path(path)[0]] = region
+                client.signed.clear()
+                until = math.inf
         # s3fs follows a bucket to its region, renews credentials, and explains a refusal.
         client.signed.pop(path, None)
         reply = self._wait(self._get_through_s3fs(path, byte_range), size)
         if now > until:  # Even a fresh signature was refused.
-            client.direct_from = now + _SIGNED_SECONDS
+            client.direct_from = now + SIGNED_SECONDS
         return cast(Reply, reply)
-
-    async def _sign(self, path: str) -> Any:
-        bucket, key, _ = self._fs.split_path(path)
-        await self._fs.set_session()
-        s3 = await self._fs.get_s3(bucket)
-        names = {"Bucket": bucket, "Key": key}
-        return await s3.generate_presigned_url("get_object", names, 2 * _SIGNED_SECONDS)
 
     async def _get_through_s3fs(self, path: str, byte_range: str) -> Reply:
         bucket, key, _ = self._fs.split_path(path)
         try:
-            found = await self._fs._call_s3(
-                "get_object", self._fs.req_kw, Bucket=bucket, Key=key, Range=byte_range
-            )
+            found = await self._client.call("get_object", Bucket=bucket, Key=key, Range=byte_range)
         except OSError as error:
             if _refusal(error)[0] == 416:
                 return Reply(416, {}, b"")
@@ -249,7 +161,7 @@ class S3Store(Store):
 
     def _call(self, method: str, path: str, **arguments: Any) -> Any:
         bucket, key, _ = self._fs.split_path(path)
-        request = self._fs._call_s3(method, self._fs.req_kw, Bucket=bucket, Key=key, **arguments)
+        request = self._client.call(method, Bucket=bucket, Key=key, **arguments)
         return self._wait(request, len(arguments.get("Body", b"")))
 
     def _wait(self, request: Coroutine[Any, Any, Any], size: int = 0) -> Any:
@@ -267,16 +179,31 @@ class S3Store(Store):
             raise
         except OSError as error:
             status, code = _refusal(error)
-            if status in TRANSIENT_STATUSES or code in _TRANSIENT_CODES:
-                reason = f"the server replied with status {status}"
-                raise TransientError(reason, answered=True) from None
+            if status in TRANSIENT_STATUSES or code in _BUSY_CODES:
+                raise TransientError(_replied(status, code), answered=True) from None
+            if code in _REFUSAL_CODES:
+                raise RefusalError(_replied(status, code)) from None
             if code == "NoSuchBucket":
                 raise FileNotFoundError("its bucket does not exist") from None
             if status == 404:
                 raise FileNotFoundError("it does not exist") from None
-            raise
+            if status is None:
+                raise
+            kind = PermissionError if isinstance(error, PermissionError) else OSError
+            raise kind(f"{_replied(status, code)}: {error.strerror or error}") from None
         finally:
             future.cancel()
+
+
+def _replied(status: int | None, code: str | None) -> str:
+    named = f" ({code})" if code and code != str(status) else ""
+    return f"the server replied with status {status}{named}"
+
+
+def _field(reply: Reply, name: str) -> str | None:
+    """A word from the XML of a refusal."""
+    found = re.search(rf"<{name}>([\w.-]+)<", reply.body[:4096].decode("latin-1"))
+    return found[1] if found else None
 
 
 def _refusal(error: BaseException) -> tuple[int | None, str | None]:
@@ -289,15 +216,15 @@ def _refusal(error: BaseException) -> tuple[int | None, str | None]:
 
 
 def _parts(pieces: Iterable[Buffer]) -> Iterator[bytes]:
-    """Regroup a stream into at least one part. A single piece stays whole up to 1 GiB."""
-    held: list[Buffer] = []
-    size = count = 0
+    """Regroup a stream into at least one part. What is in memory already stays whole if it can."""
+    in_memory = isinstance(pieces, list) and sum(map(len, pieces)) <= _LARGE_PART_BYTES
+    size, held, count = _LARGE_PART_BYTES if in_memory else PART_BYTES, io.BytesIO(), 0
     for piece in pieces:
-        view = memoryview(piece).cast("B")
-        for start in range(0, len(view), 2**30):
-            if size >= PART_BYTES * (1 + count // 500):
-                yield b"".join(held)
-                held, size, count = [], 0, count + 1
-            held.append(bytes(view[start : start + 2**30]))  # The caller may reuse its buffer.
-            size += len(held[-1])
-    yield b"".join(held)
+        left = memoryview(piece).cast("B")
+        while left:
+            if held.tell() == size:
+                yield held.getvalue()
+                held, count = io.BytesIO(), count + 1
+                size = PART_BYTES if count < _EQUAL_PARTS else _LARGE_PART_BYTES
+            left = left[held.write(left[: size - held.tell()]) :]
+    yield held.getvalue()

@@ -21,16 +21,20 @@ Attempt = Callable[[Callable[[], Any]], Any]
 
 TRANSIENT_STATUSES = frozenset({408, 429, *range(500, 600)} - {501, 505})
 _NETWORK_ERRNOS = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EADDRNOTAVAIL)
-#: Told by name, since their libraries are optional: aiohttp, botocore, fsspec and http.client.
+#: Told by name, since their libraries are optional.
 _NETWORK_ERRORS = frozenset(
     {
-        *("ClientConnectionError", "ClientPayloadError", "ConnectionError", "TimeoutError"),
-        *("HTTPClientError", "IncompleteReadError", "ResponseParserError", "FSTimeoutError"),
-        *("IncompleteRead", "BadStatusLine", "SSLEOFError"),
+        *("ConnectionError", "TimeoutError", "IncompleteRead", "BadStatusLine", "SSLEOFError"),
+        *("ClientConnectionError", "ClientPayloadError", "FSTimeoutError"),  # aiohttp, fsspec
+        *("HTTPClientError", "IncompleteReadError", "ResponseParserError"),  # botocore
+        "CredentialRetrievalError",  # botocore, when the service that renews keys is away
+        *("ServiceRequestError", "ServiceResponseError"),  # Azure
+        *("NetworkError", "TimeoutException", "RemoteProtocolError"),  # httpx
+        *("Timeout", "ChunkedEncodingError"),  # requests
     }
 )
 #: Here an upload is atomic, and a folder is nothing but the start of its files' names.
-_OBJECT_STORES = frozenset({"s3", "gs", "gcs", "abfs", "az", "oss", "oci"})
+_OBJECT_STORES = frozenset({"s3", "gs", "gcs", "abfs", "az", "oss", "oci", "hf"})
 
 
 class Store(ABC):
@@ -67,6 +71,13 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
+def status_of(error: BaseException) -> int | None:
+    """The HTTP status behind an error, wherever its library keeps it."""
+    found = [getattr(error, name, None) for name in ("status", "status_code", "code")]
+    found.append(getattr(getattr(error, "response", None), "status_code", None))
+    return next((status for status in found if isinstance(status, int)), None)
+
+
 def as_transient(error: BaseException) -> TransientError | None:
     """Tell timeouts, cut connections and busy servers from failures that would only repeat."""
     if isinstance(error, TransientError):
@@ -74,8 +85,7 @@ def as_transient(error: BaseException) -> TransientError | None:
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
         return None
     for cause in causes(error):
-        status = getattr(cause, "status", None) or getattr(cause, "code", None)
-        if isinstance(status, int) and status in TRANSIENT_STATUSES:
+        if (status := status_of(cause)) in TRANSIENT_STATUSES:
             return TransientError(f"the server replied with status {status}", answered=True)
         if (
             isinstance(cause, socket.gaierror)
@@ -114,7 +124,12 @@ class FsspecStore(Store):
 
     def is_file(self, path: str) -> bool:
         self._fs.invalidate_cache()
-        return bool(self._fs.isfile(path + self._query))
+        try:  # fsspec's `isfile` says no to any failure, an outage included.
+            return bool(self._fs.info(path + self._query)["type"] == "file")
+        except Exception as error:
+            if as_transient(error) is None:
+                return False
+            raise
 
     def tail(self, path: str, size: int) -> Piece:
         self._fs.invalidate_cache()

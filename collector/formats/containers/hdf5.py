@@ -1,5 +1,7 @@
 """Datasets of an HDF5 file, read in blocks that follow their chunks."""
 
+import errno
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -8,31 +10,46 @@ import numpy as np
 
 from collector._optional import require
 from collector._types import Array
+from collector.errors import ConversionError
 from collector.formats.containers.arrays import NamedArrays
 from collector.formats.containers.lazy import Lazy, LazyColumn, block_rows, buffered, row_bytes
 from collector.formats.containers.path import SourcePath
-from collector.schema.columns import TEXT
+from collector.schema.columns import TEXT, text_array
 from collector.storage import codecs
 
 ZSTD_FILTER = 32015
 _BAND_BYTES = 48 << 20  # the most that is read at once so as to decode each chunk only once
+#: What `flock` fails with on NFS, Lustre and the like. 524 is the kernel's own ENOTSUPP.
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, 524)
+#: An array of more than this size must have at least one part in so many written.
+_MOST_UNWRITTEN_BYTES, _MOST_UNWRITTEN_RATIO = 1 << 30, 1000
 
 
 @contextmanager
 def open_file(file: SourcePath) -> Iterator[Any]:
     """Open `file` with h5py, read-only."""
-    import h5py
-
     with ExitStack() as stack:
         with file.reading():
             handle = file.path if file.is_local else stack.enter_context(file.open())
-            root = stack.enter_context(h5py.File(handle, "r", rdcc_nbytes=0))
+            root = stack.enter_context(_open(handle))
             # Unbounded, the cache of a file with many groups grows to hundreds of megabytes.
             config = root.id.get_mdc_config()
             config.set_initial_size, config.initial_size = True, 1 << 20
             config.min_size = config.max_size = 1 << 20
             root.id.set_mdc_config(config)
         yield root
+
+
+def _open(handle: Any) -> Any:
+    """With HDF5's lock where there are locks: it tells of a program that is still writing."""
+    import h5py
+
+    try:
+        return h5py.File(handle, "r", rdcc_nbytes=0)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+    return h5py.File(handle, "r", rdcc_nbytes=0, locking=False)
 
 
 @contextmanager
@@ -79,14 +96,21 @@ def add(
 
 
 def _column(file: SourcePath, dataset: Any, dtype: np.dtype) -> LazyColumn:
+    unchecked = math.prod(dataset.shape) * dataset.dtype.itemsize > _MOST_UNWRITTEN_BYTES
+
     def fetch(start: int, stop: int, rows: Callable[..., Array] = _rows) -> Array:
         values = rows(dataset, start, stop)
         if dtype.kind == "U":
-            return np.array([item.decode() for item in values.flat], str).reshape(values.shape)
+            texts = np.array([item.decode() for item in values.flat], object)
+            return text_array(texts.reshape(values.shape))
         return values if dtype.kind == "O" else values.astype(dtype, copy=False)
 
     def read(start: int, stop: int) -> Array:
+        nonlocal unchecked
         with file.reading(dataset.name.lstrip("/")):
+            if unchecked:
+                _refuse_unwritten(file, dataset)
+                unchecked = False
             with suppress(OSError):
                 return fetch(start, stop)
             if _has_only_zstd(dataset):
@@ -95,11 +119,28 @@ def _column(file: SourcePath, dataset: Any, dtype: np.dtype) -> LazyColumn:
             return fetch(start, stop)
 
     column = Lazy(dataset.shape, dtype, read)
-    step = 64 if dtype.kind == "O" else block_rows(column)
+    # Strings of a fixed width are read with their padding.
+    stored = Lazy(column.shape, dataset.dtype, read) if dataset.dtype.kind == "S" else column
+    step = 64 if dtype.kind == "O" else block_rows(stored)
     if dataset.chunks:
         band = dataset.chunks[0]
-        step = min(max(band, step - step % band), max(1, _BAND_BYTES // row_bytes(column)))
+        step = min(max(band, step - step % band), max(1, _BAND_BYTES // row_bytes(stored)))
     return buffered(column, step)
+
+
+def _refuse_unwritten(file: SourcePath, dataset: Any) -> None:
+    """HDF5 reads what was never written as a fill value, so a tiny file can declare any size."""
+    if dataset.is_virtual or dataset.external:
+        return
+    declared, written = math.prod(dataset.shape), dataset.id.get_storage_size()
+    if dataset.chunks:
+        written = dataset.id.get_num_chunks() * math.prod(dataset.chunks)
+    if written * _MOST_UNWRITTEN_RATIO < declared:
+        raise ConversionError(
+            f"{file}: {dataset.name.lstrip('/')!r} declares the shape {dataset.shape}, but less "
+            f"than 1/{_MOST_UNWRITTEN_RATIO} of it was ever written, which is refused above "
+            f"{_MOST_UNWRITTEN_BYTES >> 30} GiB. Resize it to the rows that it holds."
+        )
 
 
 def _rows(dataset: Any, start: int, stop: int) -> Array:

@@ -19,8 +19,8 @@ from collector.errors import (
     UsageError,
 )
 from collector.storage.folder import Folder
-from collector.storage.local import LocalFolder
-from collector.storage.locate import locate, locate_file
+from collector.storage.local import LocalFolder, is_gone
+from collector.storage.locate import local_path, locate, locate_file
 
 
 def natural_key(name: str) -> list[str | int]:
@@ -45,7 +45,7 @@ class SourcePath:
         folder = locate(url, storage_options)
         shown = folder.path
         if isinstance(folder, LocalFolder):
-            shown = os.path.normpath(os.fsdecode(url).removeprefix("file://"))
+            shown = os.path.normpath(local_path(os.fsdecode(url)))
         try:
             home, name = locate_file(url, storage_options)
         except UsageError:  # the root of a bucket
@@ -131,9 +131,9 @@ class SourcePath:
             yield
         except (CollectorError, MemoryError):
             raise
-        except FileNotFoundError:
-            raise NotFoundError(f"{self} does not exist.") from None
         except Exception as error:  # Folders raise our own errors, so this one quotes no key.
+            if isinstance(error, OSError) and is_gone(error):
+                raise NotFoundError(f"{self} does not exist.") from None
             reason = redaction.describe(error)
             if isinstance(error, PermissionError | BlockingIOError):
                 raise StorageError(f"Cannot read {self}: {reason}.") from error
