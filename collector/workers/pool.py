@@ -21,12 +21,14 @@ Result = TypeVar("Result")
 #: For each worker, how many tasks may be started beyond the one whose result is awaited.
 _LOOKAHEAD = 16
 _POLL_SECONDS = 0.2
+MOST_PROCESSES, MOST_ACTORS = 1024, 100_000
 
 
 def open_workers(
     workers: int | None, ray: str | None, ray_options: Mapping[str, Any] | None = None
 ) -> WorkerGroup:
-    workers = None if workers is None else _args.whole_number("workers", workers)
+    most = MOST_PROCESSES if ray is None else MOST_ACTORS
+    workers = None if workers is None else _args.whole_number("workers", workers, maximum=most)
     if ray is not None:
         from collector.workers.ray_actors import RayWorkers
 

@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 from multiprocessing.connection import Connection
+from typing import Any
 
 from collector import _args
 from collector.workers.group import THREAD_VARIABLES, WorkerGroup
@@ -38,13 +39,11 @@ class ProcessWorkers(WorkerGroup):
         threads = str(max(1, _args.usable_cores() // self.size))
         paths = json.dumps([os.fspath(path) for path in sys.path])
         with theirs:
-            # In a session of its own, it leaves Ctrl-C to the parent, which ends it in good order.
             process = subprocess.Popen(
                 [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), paths],
                 stdin=subprocess.DEVNULL,
                 env={**dict.fromkeys(THREAD_VARIABLES, threads), **os.environ},
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
+                **_detached_with(theirs.fileno()),
             )
         self._workers[worker] = process, ours
 
@@ -87,6 +86,24 @@ class ProcessWorkers(WorkerGroup):
                 ending.callback(lambda p: _end(p, deadline - time.monotonic()), process)
 
 
+def _detached_with(pipe: int) -> dict[str, Any]:
+    """Arguments of Popen for a child that inherits `pipe`, and leaves Ctrl-C to its parent."""
+    if sys.platform == "win32":
+        os.set_handle_inheritable(pipe, True)
+        inherited = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [pipe]})
+        return {"startupinfo": inherited, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    return {"pass_fds": [pipe], "start_new_session": True}
+
+
+def _inherited(pipe: int) -> Connection:
+    """The worker's end of its pipe, which its own children do not get."""
+    if sys.platform == "win32":
+        os.set_handle_inheritable(pipe, False)
+        return multiprocessing.connection.PipeConnection(pipe)
+    os.set_inheritable(pipe, False)
+    return Connection(pipe)
+
+
 def _end(process: "subprocess.Popen[bytes]", patience: float) -> None:
     """End a worker, and whatever its environments started."""
     try:
@@ -94,6 +111,7 @@ def _end(process: "subprocess.Popen[bytes]", patience: float) -> None:
             process.wait(max(0.0, patience))
     finally:
         kill_group(process.pid)
+        process.kill()
         process.wait()
 
 
@@ -104,10 +122,9 @@ def _cause_of_death(process: "subprocess.Popen[bytes]") -> str:
 
 def main(descriptor: int) -> None:
     """Answer calls until the parent says to stop, or has gone."""
-    os.set_inheritable(descriptor, False)
     threading.Thread(target=_exit_after_parent, args=(os.getppid(),), daemon=True).start()
     state: State = {}
-    with Connection(descriptor) as pipe, contextlib.suppress(EOFError, OSError):
+    with _inherited(descriptor) as pipe, contextlib.suppress(EOFError, OSError):
         while request := pipe.recv_bytes():
             pipe.send_bytes(serve(state, request))
     for kept in state.values():
