@@ -109,13 +109,17 @@ class D4rlExporter(Hdf5Exporter):
         column = view(column, lowest, max(firsts.values()) + steps)
         firsts = {key: first - lowest for key, first in firsts.items()}
         for start, block in blocks(column):
+            size = block.nbytes
+            if column.dtype.kind == "U":  # so that one long text does not widen the whole buffer
+                block = block.astype(object)
+                size = sum(map(len, block.flat)) + 64 * block.size
             for key, first in firsts.items():
                 if key not in self._buffers:
                     # A part's chunks line up with those of the whole file, so they can be copied.
                     lead = (self.steps - steps) % chunk_rows(block) if is_compressed(block) else 0
                     self._buffers[key] = [np.zeros((lead, *block.shape[1:]), block.dtype)]
                 self._buffers[key].append(block[max(first - start, 0) : first + steps - start])
-            self._buffered += (block.nbytes + 128) * len(firsts)
+            self._buffered += (size + 128) * len(firsts)
             if self._buffered > 4 * BLOCK_BYTES:
                 self._write_buffers(everything=False)
 

@@ -10,7 +10,7 @@ from collector._types import Arrays
 from collector.exchange.export.base import last_only
 from collector.exchange.export.npz import HELD_BYTES, NpzExporter, created
 from collector.exchange.source import CUT_SHORT, Episode
-from collector.formats.containers.lazy import Columns, join, view, zeros
+from collector.formats.containers.lazy import Columns, concatenate, join, view, zeros
 
 CHUNK_ROWS = 1024
 _DIGITS = string.digits + string.ascii_letters
@@ -69,7 +69,7 @@ class ChunkExporter(NpzExporter):
     def _close_chunk(self) -> None:
         pending, rows, index = self._pending, self._rows, self._state["chunks"]
         self._pending, self._rows = [], 0
-        chunk: Columns = {name: np.concatenate([p[name] for p in pending]) for name in pending[0]}
+        chunk: Columns = {name: concatenate([p[name] for p in pending]) for name in pending[0]}
         own, successor = self._id(index), self._id(index + 1)
         counter = np.arange(rows, dtype=">u4").view(np.uint8).reshape(rows, 4)
         chunk["stepid"] = np.hstack([np.tile(np.frombuffer(own, np.uint8), (rows, 1)), counter])

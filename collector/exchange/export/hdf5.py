@@ -4,9 +4,12 @@ A killed process can leave an HDF5 file unreadable, so the episodes go into clos
 and those are joined at the end without compressing anything again.
 """
 
+import contextlib
 import functools
+import io
 import os
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import deflate
@@ -22,19 +25,64 @@ _CHUNK_BYTES = 256 << 10
 _COMPRESSED_ROW_BYTES = 4096  # Smaller rows are mostly floats, which hardly shrink.
 
 
+class _DeferringFile(io.FileIO):
+    """Keeps the first failed write in `error`, since HDF5 crashes if one fails while it closes."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        whole = left = memoryview(data).cast("B")
+        try:
+            while left and self.error is None:
+                left = left[super().write(left) :]
+        except OSError as error:
+            self.error = error.with_traceback(None)  # Its frames would keep HDF5's buffer.
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = self.error or error
+            return size or 0
+
+
 class Hdf5Exporter(Exporter):
     keeps_empty = False
+    _disk: _DeferringFile | None = None
 
     def _open(self, resumed: bool) -> None:
         self._state.setdefault("parts", 0)
         self._file: Any = None
-        self._cleanup.callback(lambda: self._file and self._file.close())
+        self._cleanup.callback(self._close)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        with super()._writing():
+            try:
+                yield
+            except Exception:  # HDF5 may have read back what could not be written.
+                self._check_disk()
+                raise
+            self._check_disk()
+
+    def _check_disk(self) -> None:
+        if self._disk is not None and self._disk.error is not None:
+            raise self._disk.error
+
+    def _close(self) -> None:
+        if self._disk is not None:
+            with contextlib.closing(self._disk):
+                if self._file:
+                    self._file.close()
 
     def _current(self) -> h5py.File:
         """The part that is being written."""
+        self._check_disk()
         if not self._file:
             self._path = self._workspace.temporary()
-            self._file = h5py.File(self._path, "w", locking=False)
+            self._disk = _DeferringFile(self._path, "w+")
+            self._file = h5py.File(self._disk, "w")
         return self._file
 
     def _part_name(self, index: int) -> str:
@@ -45,7 +93,8 @@ class Hdf5Exporter(Exporter):
 
     def _seal(self) -> None:
         self._flush()
-        self._file.close()
+        self._close()
+        self._check_disk()
         self._workspace.publish(self._path, self._part_name(self._state["parts"]))
         self._state["parts"] += 1
 
@@ -55,7 +104,7 @@ class Hdf5Exporter(Exporter):
         if self._state["parts"] and self._file:
             self._seal()
             self._save(self.episodes)
-        file = self._current()
+        self._current()
         for index in range(self._state["parts"]):
             if not self._folder.is_file(self._part_name(index)):
                 raise self._changed()
@@ -63,8 +112,9 @@ class Hdf5Exporter(Exporter):
                 self._workspace.local_copy(self._part_name(index)) as path,
                 h5py.File(path, "r", locking=False) as part,
             ):
-                self._append_part(file, part)
-        file.close()
+                self._append_part(self._current(), part)
+        self._close()
+        self._check_disk()
         size = os.path.getsize(self._path)
         self._workspace.publish(self._path, name)
         return size
@@ -77,6 +127,7 @@ class Hdf5Exporter(Exporter):
         step = dataset.chunks[0]
 
         def store(start: int, chunks: list[bytes]) -> None:
+            self._check_disk()
             for index, chunk in enumerate(chunks):
                 write_chunk(dataset, at + start + index * step, chunk)
 
@@ -91,16 +142,16 @@ def chunk_rows(column: LazyColumn) -> int:
 
 
 def is_compressed(column: LazyColumn) -> bool:
-    return column.dtype.kind != "U" and row_bytes(column) >= _COMPRESSED_ROW_BYTES
+    return column.dtype.kind not in "UO" and row_bytes(column) >= _COMPRESSED_ROW_BYTES
 
 
 def stored_dtype(column: LazyColumn) -> np.dtype:
-    return h5py.string_dtype() if column.dtype.kind == "U" else column.dtype
+    return h5py.string_dtype() if column.dtype.kind in "UO" else column.dtype
 
 
 def storable(name: str, values: Array) -> Array:
     """The values as h5py takes them."""
-    if values.dtype.kind != "U":
+    if values.dtype.kind not in "UO":
         return values
     values = values.astype(object)
     if any("\0" in text for text in values.flat):

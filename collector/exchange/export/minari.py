@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from collector._types import JsonObject
+from collector._types import Array, JsonObject
 from collector.errors import ConversionError, UsageError
 from collector.exchange.export import minari_spaces
 from collector.exchange.export.base import has_final_observation, last_only
@@ -96,6 +96,8 @@ class MinariExporter(Hdf5Exporter):
             self._count("Not carried: seeds of more than 64 bits")
         for key in _attributes(episode.metadata)[1]:
             self._count(f"Not carried: the metadata {key}, which suits no Minari attribute")
+        if not np.isfinite([*_statistics(whole(episode.columns["reward"])).values()]).all():
+            self._count("The reward statistics (attributes rewards_*) are NaN or infinite")
         if not has_final_observation(episode):
             self._count(
                 f"The last observation only repeats the one before, and Minari's users will not "
@@ -110,10 +112,7 @@ class MinariExporter(Hdf5Exporter):
         attributes = {**_attributes(episode.metadata)[0], "id": index, "total_steps": steps}
         if episode.seed is not None and _is_attribute(episode.seed):
             attributes["seed"] = episode.seed
-        with np.errstate(all="ignore"):
-            exact = rewards[1:].astype(np.float64)
-            attributes |= {f"rewards_{name}": getattr(exact, name)() for name in _STATISTICS}
-        group.attrs.update(attributes)
+        group.attrs.update(attributes | _statistics(rewards))
         for name, column in {**columns, "reward": rewards}.items():
             per_step = name == "reward" or name in self._actions
             self._store(
@@ -155,6 +154,12 @@ class MinariExporter(Hdf5Exporter):
             **({"env_spec": self._spec} if self._spec else {}),
         }
         self._workspace.publish_bytes(json.dumps(metadata).encode(), "data/metadata.json")
+
+
+def _statistics(rewards: Array) -> dict[str, float]:
+    with np.errstate(all="ignore"):
+        exact = rewards[1:].astype(np.float64)
+        return {f"rewards_{name}": getattr(exact, name)() for name in _STATISTICS}
 
 
 def _id_of(path: str) -> str:

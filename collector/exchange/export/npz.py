@@ -11,7 +11,15 @@ import numpy as np
 from collector._types import Array
 from collector.exchange.export.base import Exporter, has_final_observation
 from collector.exchange.source import Episode
-from collector.formats.containers.lazy import Columns, LazyColumn, blocks, length, row_bytes, whole
+from collector.formats.containers.lazy import (
+    BLOCK_BYTES,
+    Columns,
+    LazyColumn,
+    blocks,
+    length,
+    row_bytes,
+    whole,
+)
 from collector.schema.records import EPOCH
 
 #: A larger file is written straight from its source, in the caller's thread.
@@ -87,7 +95,10 @@ def write_npz(file: IO[bytes], columns: Columns) -> None:
 
 
 def _pieces(column: LazyColumn) -> tuple[np.dtype, Iterator[Array]]:
-    dtype = column.dtype
-    if dtype.kind == "U":
-        dtype = np.dtype(f"U{max(1, *(block.itemsize // 4 for _, block in blocks(column)))}")
-    return dtype, (block for _, block in blocks(column))
+    if column.dtype.kind not in "UO":
+        return column.dtype, (block for _, block in blocks(column))
+    # npy pads all text to the longest, so it is padded only a few values at a time.
+    width = max(1, *(max(map(len, block.flat), default=0) for _, block in blocks(column)))
+    step = max(1, BLOCK_BYTES // (4 * width))
+    flat = (block.ravel() for _, block in blocks(column))
+    return np.dtype(f"U{width}"), (f[i : i + step] for f in flat for i in range(0, len(f), step))

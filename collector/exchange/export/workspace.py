@@ -14,7 +14,7 @@ from typing import Any
 from collector._types import JsonObject
 from collector.errors import ConversionError, NotFoundError
 from collector.storage.folder import Folder
-from collector.storage.local import TEMPORARY_SUFFIX, LocalFolder
+from collector.storage.local import TEMPORARY_SUFFIX, LocalFolder, sync
 from collector.storage.pool import computing_threads
 
 ADVICE = "Delete what it wrote, with the hidden .export-* files, or choose another target."
@@ -101,7 +101,7 @@ class Workspace:
     def publish(self, path: str, name: str) -> None:
         """Make the temporary file at `path` appear as `name`, which may be in a subfolder."""
         with open(path, "r+b") as file:
-            os.fsync(file.fileno())
+            sync(file.fileno())
         folder, name = self._parent(name)
         self._scratch.move(os.path.basename(path), folder, name)
 
