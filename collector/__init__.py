@@ -24,6 +24,7 @@ from collector.errors import (
     VersionError,
     WorkerError,
 )
+from collector.formats.frames.codec import Codec
 from collector.load.loader import SequenceLoader
 from collector.record.parallel import CollectParallelDataset
 from collector.record.single import CollectDataset
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from collector.run.replay import ReplayReport, replay
 
 __all__ = [
+    "Codec",
     "CollectDataset",
     "CollectParallelDataset",
     "CollectVectorDataset",

@@ -1,6 +1,7 @@
 """`collector convert SRC... DST`."""
 
 import argparse
+import re
 
 from collector.cli import options
 from collector.cli.options import add_workers
@@ -21,6 +22,15 @@ def _pair(text: str) -> tuple[str, str]:
     return key, value
 
 
+def _size(text: str) -> tuple[str, tuple[int, int]]:
+    name, size = _pair(text)
+    if not (found := re.fullmatch(r"(\d+)(?:\s*[x,]\s*(\d+))?", size.strip(), re.IGNORECASE)):
+        raise argparse.ArgumentTypeError(
+            f"expected a height and a width such as 224x224, got {size}"
+        )
+    return name, (int(found[1]), int(found[2] or found[1]))
+
+
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
@@ -38,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the target's format (default: that of its shards, else npz)",
     )
     options.add_compression(parser)
+    options.add_codecs(parser, ". lossless decodes a column; keep alone copies a source's frames")
     parser.add_argument("--append", action="store_true", help="add to a target that is not empty")
     parser.add_argument("--dry-run", action="store_true", help="only say what would be done")
     options.add_storage_options(parser)
@@ -60,6 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--decimal", choices=CHOICES["decimal"], metavar="SIGN", help="of a CSV file: . or ,")
     add("--no-videos", dest="videos", action="store_false", help="leave LeRobot's videos out")
     add("--split", metavar="NAME", help="for RLDS in a TFDS folder: the split to read")
+    add("--partial", action="store_true", help="take what is there of a partial LeRobot download")
 
     add = parser.add_argument_group("selecting").add_argument
     add("--min-return", type=float, metavar="R")
@@ -75,6 +87,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="keep these names, groups or globs, beside action and reward",
     )
     add("--rename", type=_pair, action="append", default=[], metavar="OLD=NEW", help="repeatable")
+    add("--resize", type=_size, action="append", default=[], metavar="NAME=HxW", help="repeatable")
     add("--dtype", type=_pair, action="append", default=[], metavar="NAME=DTYPE", help="repeatable")
 
     add = parser.add_argument_group("exporting").add_argument
@@ -101,7 +114,7 @@ def run(args: argparse.Namespace) -> int:
         "columns",
         "compression",
     )
-    passed += ("split",)
+    passed += ("split", "partial")
     bounds = ("min_return", "max_return", "min_steps", "max_steps")
     with options.progress_bar("episodes") as progress:
         report = convert(
@@ -111,6 +124,8 @@ def run(args: argparse.Namespace) -> int:
             mapping=dict(args.map) or None,
             rename=dict(args.rename),
             dtypes=dict(args.dtype),
+            resize=dict(args.resize),
+            codecs=dict(args.codec),
             progress=progress,
             workers=args.workers,
             ray=args.ray,

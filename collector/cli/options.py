@@ -9,6 +9,8 @@ from typing import Any
 from tqdm import tqdm
 
 from collector._types import Progress
+from collector.errors import UsageError
+from collector.formats.frames.codec import KEEP, LOSSLESS, Codec
 
 
 def key_and_value(text: str) -> tuple[str, Any]:
@@ -40,8 +42,41 @@ def storage_options(args: argparse.Namespace) -> dict[str, Any] | None:
 def add_compression(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--compression",
-        choices=["deflate", "gzip", "zstd", "lz4"],
-        help="npz: deflate; hdf5: gzip (default) or zstd; parquet: zstd (default) or lz4",
+        choices=["deflate", "gzip", "zstd", "lz4", "none"],
+        help="npz: deflate; hdf5: gzip (default) or zstd; parquet: zstd (default) or lz4; "
+        "none is sampled through a memory map",
+    )
+
+
+def _codec(text: str) -> tuple[str, str | Codec]:
+    if text == KEEP:
+        return "*", KEEP
+    name, _, settings = text.partition("=")
+    codec, *more = settings.split(",")
+    pairs = dict(item.partition("=")[::2] for item in more)
+    if not (name and codec and pairs.keys() <= {"quality", "keyframes"}) or not all(
+        map(str.isdecimal, pairs.values())
+    ):
+        raise argparse.ArgumentTypeError(
+            "expected a column and its codec, with whole numbers for any quality and keyframes"
+        )
+    try:
+        numbers = {key: int(value) for key, value in pairs.items()}
+        return name, codec if codec in (KEEP, LOSSLESS) and not more else Codec(codec, **numbers)
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
+
+
+def add_codecs(parser: argparse.ArgumentParser, more: str = "") -> None:
+    """`dict(args.codec)` is the argument `codecs=`."""
+    parser.add_argument(
+        "--codec",
+        type=_codec,
+        action="append",
+        default=[],
+        metavar="COLUMN=CODEC",
+        help="jpeg, h264, av1, or delta for depth, as in image=h264 or "
+        f"image=av1,quality=25,keyframes=4; repeatable{more}",
     )
 
 

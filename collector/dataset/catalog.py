@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from collector import _fork
 from collector.dataset import marker
+from collector.dataset.column_changes import ChangedShards, ColumnChanges
 from collector.dataset.index import Index
 from collector.dataset.indexing import Indexed, reindex
 from collector.dataset.listing import Scan, ShardSource, concurrently
@@ -30,6 +31,7 @@ class CatalogOptions(NamedTuple):
     unfinished_ok: bool = False
     #: Whether what is passed over is only listed in `skipped`, with no warning.
     quiet: bool = False
+    changes: ColumnChanges | None = None
 
 
 class Catalog:
@@ -44,6 +46,7 @@ class Catalog:
         self.skipped: dict[str, str] = {}
         self._indexed = Indexed()
         self._known: list[dict[str, Shard]] = [{} for _ in sources]
+        self._changed = options.changes and ChangedShards(options.changes)
         self._discarded: set[str] = set()
         self._failing: set[str] = set()
         self._opened = options.unfinished_ok
@@ -65,7 +68,10 @@ class Catalog:
 
         def scan(number: int) -> Scan:
             listed = None if names is None else names[number]
-            return self.sources[number].scan(self._known[number], listed)
+            found = self.sources[number].scan(self._known[number], listed)
+            if not self._changed:
+                return found
+            return found._replace(shards={n: self._changed.of(s) for n, s in found.shards.items()})
 
         with self.lock, _without_garbage_collection():
             # Each folder is opened on threads of its own; single shards need them here.
@@ -74,6 +80,8 @@ class Catalog:
             for source, found in zip(self.sources, scans, strict=True):
                 self._report(source, found, first=not self._opened and names is None)
             self._forget_mended(scans)
+            if self.options.changes and self._changed and (stored := self._changed.stored_names()):
+                self.options.changes.check(self.where, stored)
             self._known = [found.shards | found.replaced for found in scans]
             pruned = frozenset(hash(key) for found in scans for key in found.pruned)
             self._show([shard for found in scans for shard in found.shards.values()], pruned)

@@ -1,6 +1,6 @@
 """Dataset: the episodes of a folder."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import cloudpickle
@@ -9,11 +9,13 @@ from collector import _args
 from collector._types import Arrays, StorageOptions
 from collector.dataset import splitting, summary
 from collector.dataset.catalog import Catalog, CatalogOptions
+from collector.dataset.column_changes import ColumnChanges
 from collector.dataset.index import Index
 from collector.dataset.index_view import IndexView, Predicate
 from collector.dataset.listing import Sources, find_sources
 from collector.dataset.statistics import ColumnStatistics, statistics_of
 from collector.errors import OutOfRangeError, UsageError
+from collector.formats.frames.resize import Sizes
 from collector.schema.records import EpisodeRecord
 from collector.schema.schema import Schema
 
@@ -31,6 +33,9 @@ class Dataset:
 
     Args:
         columns: Open only these columns. The shards then need to agree in no others.
+        rename: New names by old name or group. It applies first, so other arguments use the new.
+        resize: A `(height, width)` by column. Frames are scaled when read, with antialiasing.
+        widen: A size for the last axis by column, reached by adding zeros.
         cache_bytes: Bounds the decoded data that is kept. 0 keeps no heavy block; a loader may
             still keep up to 64 MiB of light columns.
         on_error: "skip" warns of a damaged shard and goes on without it.
@@ -42,6 +47,9 @@ class Dataset:
         path: Sources | IndexView,
         *,
         columns: Iterable[str] | None = None,
+        rename: Mapping[str, str] | None = None,
+        resize: Sizes = None,
+        widen: Mapping[str, int] | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         on_error: Literal["raise", "skip"] = "raise",
         storage_options: StorageOptions = None,
@@ -55,6 +63,7 @@ class Dataset:
             only=None if columns is None else _args.names("columns", columns),
             cache_bytes=_args.whole_number("cache_bytes", cache_bytes, 0),
             skip=on_error == "skip",
+            changes=ColumnChanges.chosen(rename, resize, widen),
         )
         self._view = IndexView(Catalog(find_sources(path, storage_options), options))
         self.refresh()
@@ -71,7 +80,8 @@ class Dataset:
     def schema(self) -> Schema:
         index = self._view.index
         first = index.part(0).environment if len(index) else None
-        return Schema(index.columns, first or next(filter(None, index.field("environment")), None))
+        first = first or next(filter(None, index.field("environment")), None)
+        return Schema(index.columns, self._view.environment(first))
 
     @property
     def records(self) -> Sequence[EpisodeRecord]:

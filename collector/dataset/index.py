@@ -60,6 +60,8 @@ class ShardSet:
         self.rows = sum([shard.rows for shard in shards])
         #: What `ResidentColumns` has worked out for these shards.
         self.placement: Any = None
+        #: The same for `MemoryMaps`.
+        self.mapped: Any = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,6 @@
 """The episodes that one Dataset shows of a catalog, and reading one of them."""
 
+import math
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,7 +21,10 @@ from collector.errors import (
     OutOfRangeError,
     UsageError,
 )
+from collector.formats.frames.packets import Packets, join_packets
+from collector.formats.frames.reader import FrameReader
 from collector.schema.columns import Column
+from collector.schema.environment import Environment
 from collector.schema.records import EpisodeRecord, Part
 from collector.storage.cache import BlockCache, stream_cache
 
@@ -89,6 +93,11 @@ class IndexView:
             if name not in present:
                 raise unknown_column(self.where, name, present)
         return [present[name] for name in chosen]
+
+    def environment(self, stored: Environment | None) -> Environment | None:
+        """With spaces that describe the columns as they are shown."""
+        changes = self.catalog.options.changes
+        return changes.environment(stored) if changes else stored
 
     def episode(self, position: int) -> "StoredEpisode":
         index = self.index
@@ -177,6 +186,31 @@ class StoredEpisode:
         """False for an optional column that only reads as filler here."""
         shards = {stretch.shard for stretch in self.index.stretches(self.position)}
         return not column.optional or any(c.name == column.name for s in shards for c in s.columns)
+
+    def frames(self, column: Column) -> list[FrameReader]:
+        """The readers of those of its stretches that hold the column as encoded frames."""
+        shards = dict.fromkeys(stretch.shard for stretch in self.index.stretches(self.position))
+        return [reader for shard in shards if (reader := shard.frames(column.name))]
+
+    def psnr(self, column: Column) -> float | None:
+        """The lowest that was measured while writing; inf if lossless, None if not measured."""
+        measured = [reader.psnr for reader in self.frames(column)]
+        return None if None in measured else min(filter(None, measured), default=math.inf)
+
+    def packets(self, column: Column, start: int, stop: int) -> Packets | None:
+        """Rows as they are stored; None unless all are encoded, and in one format."""
+        while True:
+            index, position = self._place
+            pieces = []
+            try:
+                for first, rows, shard, row in index.stretches(position):
+                    low, high = max(start, first) - first, min(stop, first + rows) - first
+                    if low < high:
+                        reader = shard.frames(column.name)
+                        pieces.append(reader.packets(row + low, row + high) if reader else None)
+                return join_packets(pieces)
+            except NotFoundError as error:
+                self._relocate(index, stop, error)
 
     def read(
         self, columns: Sequence[Column], start: int, stop: int, cache: BlockCache | None = None

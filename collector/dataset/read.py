@@ -72,8 +72,6 @@ def read(
             groups.setdefault(id(runs[column.name]), []).append(column)
         for group in groups.values():
             reading.add_runs(runs[group[0].name], group)
-        arrays = reading.finish(columns)
-        return {column.name: arrays[column.name] for column in columns}
     return reading.finish(columns)
 
 
@@ -110,8 +108,14 @@ class _Reading:
             episode, start = episode[..., None], start[..., None] + _steps(count, step)
             count = None
         shard, row = index.locate(episode, start if real is None else start * real)
-        if self._resources.resident is not None:
-            columns = self._gather(self._resources.resident, shard, row, count, step, real, columns)
+        if (resident := self._resources.resident) is not None:
+            if mapped := resident.maps.of(index.stored):
+                gatherers, columns = mapped.divide(columns)
+                shards, rows = shard, row
+                if count is not None:
+                    shards, rows = shard[..., None], row[..., None] + _steps(count, step)
+                self._arrays |= mapped.gather(gatherers, shards, rows, real)
+            columns = self._gather(resident, shard, row, count, step, real, columns)
             if not columns:
                 return
         if count is None:
@@ -132,7 +136,7 @@ class _Reading:
 
     def finish(self, columns: Sequence[Column]) -> Arrays:
         if self._reads is None:
-            return self._arrays
+            return {column.name: self._arrays[column.name] for column in columns}
         self._reads.run()
         for array, absent, values in self._patches:
             array[absent] = values

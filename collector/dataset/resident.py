@@ -16,6 +16,7 @@ import numpy as np
 from collector import _fork
 from collector._types import Array, Arrays, Integers
 from collector.dataset.index import ShardSet
+from collector.dataset.memory_maps import MemoryMaps
 from collector.errors import CollectorWarning
 from collector.formats.shard import Shard
 from collector.schema.columns import Column
@@ -63,6 +64,8 @@ class ResidentColumns:
         self._cache, self._where = cache, where
         self._plan = _Plan({}, {}, 0)
         self._warned = False
+        #: Uncompressed columns are gathered from these, and take no room here.
+        self.maps = MemoryMaps()
         self._after_fork()
         _fork.watch(self)
 

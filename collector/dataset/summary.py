@@ -3,6 +3,7 @@
 import html
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +13,9 @@ from collector._args import counted
 from collector._types import Array, JsonObject
 from collector.dataset.index import Index
 from collector.errors import CollectorWarning
+from collector.formats.frames.codec import LOSSLESS
+from collector.formats.frames.packets import mean_psnr
+from collector.formats.shard import Shard
 from collector.schema.records import Part
 from collector.schema.values import spell
 
@@ -54,6 +58,7 @@ def summarize(index: Index) -> JsonObject:
             "optional": column.optional,
             "bytes": size,
             "ratio": decoded / size if size and decoded else None,
+            **_encoding(name, shards),
         }
     returns = index.field("total_reward").astype(float)
     if odd := int(np.count_nonzero(~np.isfinite(returns))):
@@ -77,6 +82,16 @@ def summarize(index: Index) -> JsonObject:
         "endings": dict(Counter(map(_ending, *ends)).most_common()),
         "columns": columns,
     }
+
+
+def _encoding(name: str, shards: Sequence[Shard]) -> JsonObject:
+    """A column's codecs and PSNR, if any shard holds it as encoded frames."""
+    readers = [(shard.frames(name), shard.rows) for shard in shards]
+    if not any(reader for reader, _ in readers):
+        return {}
+    codecs = sorted({reader.format.codec if reader else LOSSLESS for reader, _ in readers})
+    psnr = mean_psnr((reader.measured_psnr, rows) for reader, rows in readers if reader)
+    return {"codec": ", ".join(codecs), "psnr": psnr}
 
 
 def _spread(values: Array) -> JsonObject | None:
@@ -113,6 +128,9 @@ def as_tables(summary: JsonObject) -> tuple[list[tuple[str, ...]], list[tuple[st
     for name, column in summary["columns"].items():
         label = f"{name} (optional)" if column["optional"] else name
         ratio = f"{column['ratio']:.1f}x" if column["ratio"] else "-"
+        if "codec" in column:
+            psnr = "" if column["psnr"] is None else f", PSNR {column['psnr']:.1f} dB"
+            ratio += f" ({column['codec']}{psnr})"
         shape, size = str(tuple(column["shape"])), human_bytes(column["bytes"])
         columns.append((label, column["dtype"], shape, size, ratio))
     return facts, columns

@@ -59,9 +59,7 @@ def make(
         raise UsageError(f"The descriptor must be {_FORMS}, got {descriptor!r}.")
     options = {
         "pixels": None if pixels is None else _args.flag("pixels", pixels),
-        "size": list(_args.height_width("size", size))
-        if isinstance(size, list | tuple)
-        else size,
+        "size": list(_args.height_width("size", size)) if isinstance(size, list | tuple) else size,
         "action_repeat": None
         if action_repeat is None
         else _args.whole_number("action_repeat", action_repeat),

@@ -10,12 +10,13 @@ from typing import Any
 
 from collector import _args
 from collector._types import PathOrUrl, Progress, StorageOptions
+from collector.dataset.column_changes import chosen_names
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.listing import find_sources
 from collector.dataset.write.admission import existing_format
 from collector.dataset.write.publisher import DEFAULT_PART_BYTES
 from collector.errors import ConversionError, NotFoundError, UsageError
-from collector.exchange import export
+from collector.exchange import export, frames
 from collector.exchange.align import ALIGNMENTS
 from collector.exchange.destination import Destination, identity, refuse_overlap
 from collector.exchange.importers.d4rl import TERMINALS
@@ -27,6 +28,8 @@ from collector.exchange.selection import Selection
 from collector.exchange.source import Options, Source
 from collector.exchange.tasks import Output
 from collector.formats.containers.path import SourcePath
+from collector.formats.frames.codec import KEEP
+from collector.formats.frames.resize import Sizes, chosen_sizes
 from collector.formats.registry import FORMATS
 from collector.schema.values import chosen_dtypes
 from collector.storage.folder import Folder
@@ -43,6 +46,8 @@ CHOICES = {
 _SHARD_BYTES = 32 << 20
 #: npz keeps an episode in one file where it can. The others join parts inside a shard.
 _PART_BYTES = {"npz": DEFAULT_PART_BYTES, "hdf5": 8 << 20, "parquet": 8 << 20}
+#: Left out of the marker otherwise, so that a conversion of an earlier release resumes.
+_NOTED_IF_GIVEN = ("split", "partial", "resize", "codecs", "where", "layers", "fold")
 
 _Path = PathOrUrl
 
@@ -62,6 +67,7 @@ def convert(
     decimal: str | None = None,
     videos: bool = True,
     split: str | None = None,
+    partial: bool = False,
     min_return: float | None = None,
     max_return: float | None = None,
     min_steps: int | None = None,
@@ -70,6 +76,8 @@ def convert(
     columns: Iterable[str] | None = None,
     rename: Mapping[str, str] | None = None,
     dtypes: Mapping[str, Any] | None = None,
+    resize: Sizes = None,
+    codecs: frames.Choices | str | None = None,
     compression: str | None = None,
     shard_bytes: int = _SHARD_BYTES,
     part_bytes: int | None = None,
@@ -103,10 +111,15 @@ def convert(
         decimal: The decimal sign of a CSV file, where its numbers do not show it.
         videos: False leaves LeRobot's videos out.
         split: For RLDS in a TFDS folder: which split to read, such as "train".
+        partial: Take the episodes that are there of a LeRobot download that lacks files.
         min_return, max_return, min_steps, max_steps, ids: Keep only these episodes (inclusive).
         columns: Keep only these names, groups or globs, beside the action and the reward.
         rename: New names by old name.
         dtypes: The dtype to store, by new name. A float dtype may round.
+        resize: A `(height, width)` by new name.
+        codecs: As for Writer, by new name; "lossless" decodes a column. "keep", for one column or
+            in place of the dict, stores a source's video packets or image files as they are. Our
+            own encoded columns are kept unasked.
         compression, shard_bytes, part_bytes, block_rows: As for Writer.
         workers, ray: Split each source among this many processes, or over a Ray cluster, as for
             `collect`. By default, threads. Tables, RLDS and exports stay in this process.
@@ -116,7 +129,9 @@ def convert(
         export_options: For exports: `fps`, `task`, `dataset_id`, `one_hot`, `flatten`.
     """
     names = None if columns is None else _args.names("columns", columns)
-    options = Options(alignment, mapping, terminals, boundaries, decimal, videos, names, split)
+    choices = frames.chosen(codecs)
+    stated = alignment, mapping, terminals, boundaries, decimal, videos, names
+    options = Options(*stated, split, _args.flag("partial", partial), choices)
     selection = Selection(
         min_return=_bound("min_return", min_return),
         max_return=_bound("max_return", max_return),
@@ -124,8 +139,10 @@ def convert(
         max_steps=_bound("max_steps", max_steps),
         ids=None if ids is None else frozenset(_args.names("ids", ids)),
         columns=names,
-        rename=_renaming(rename),
+        rename=chosen_names(rename),
         dtypes=chosen_dtypes(dtypes),
+        resize=chosen_sizes(resize),
+        codecs=choices,
     )
     _check_options(options)
     workers = None if workers is None else _args.whole_number("workers", workers)
@@ -134,6 +151,8 @@ def convert(
     folder = where.folder
     extras = {key: value for key, value in export_options.items() if value is not None}
     format = _checked_format(format, folder, where, compression, extras, append)
+    if format not in FORMATS and set(choices.values()) - {KEEP}:
+        raise UsageError(f"The {format} format has no choice of codecs. Leave them out.")
     given = _listed(source)
     places = [
         place
@@ -149,7 +168,11 @@ def convert(
 
     settings = asdict(options) | asdict(selection)
     settings |= {"ids": selection.ids and sorted(selection.ids), "export_options": extras}
-    settings = {key: None if value is None else str(value) for key, value in settings.items()}
+    settings = {
+        key: None if value is None else str(value)
+        for key, value in settings.items()
+        if value or key not in _NOTED_IF_GIVEN
+    }
     shown = [f"{identity(place.folder)}/{place.name or ''}" for place in places]
     described = {"sources": shown, "from": source_format, "format": format, **settings}
     destination = None
@@ -169,7 +192,7 @@ def convert(
                 stack.callback(opened.close)
                 sources.append(opened)
         _refuse_unused(options, sources)
-        job = Conversion(sources, selection, progress, stack)
+        job = Conversion(sources, selection, progress, stack, to_shards=format in FORMATS)
         if destination is not None and format in FORMATS:
             part_bytes = _PART_BYTES[format] if part_bytes is None else part_bytes
             shards = {
@@ -177,7 +200,8 @@ def convert(
                 "shard_bytes": shard_bytes,
                 "block_rows": block_rows,
             }
-            output = Output(folder, format, _args.whole_number("part_bytes", part_bytes), shards)
+            part_bytes = _args.whole_number("part_bytes", part_bytes)
+            output = Output(folder, format, part_bytes, shards, choices)
             folders = [folder, *(place.folder for place in places)]
             pool = None if dry_run else stack.enter_context(open_pool(workers, ray, folders))
             notes = _store(job, sources, destination, output, dry_run, append, pool)
@@ -291,13 +315,6 @@ def _bound(name: str, value: Any) -> Any:
     return value
 
 
-def _renaming(rename: Mapping[str, str] | None) -> dict[str, str]:
-    if not isinstance(rename, Mapping | None):
-        raise UsageError(f"rename must map old names to new ones, got {rename!r}.")
-    _args.names("rename", [*(rename or {}), *(rename or {}).values()])
-    return dict(rename or {})
-
-
 def _check_options(options: Options) -> None:
     for name, choices in CHOICES.items():
         if (value := getattr(options, name)) not in (None, *choices):
@@ -312,7 +329,7 @@ def _check_options(options: Options) -> None:
 
 def _refuse_unused(options: Options, sources: Sequence[Source]) -> None:
     """An option that is passed over in silence would leave the user believing that it held."""
-    for name in (*CHOICES, "mapping", "split"):
+    for name in (*CHOICES, "mapping", "split", "partial"):
         if getattr(options, name) and not any(name in source.uses for source in sources):
             flag = "map" if name == "mapping" else name
             raise UsageError(

@@ -68,7 +68,7 @@ class Destination:
         if found is not None:
             self.first = found.pop("first", None)
             if found != self._job:
-                keys = [key for key in self._job if found.get(key) != self._job[key]]
+                keys = [key for key in self._job | found if found.get(key) != self._job.get(key)]
                 raise ConversionError(
                     f"{folder.path} holds an unfinished conversion with other settings "
                     f"({', '.join(keys)}; see {marker.MARKER} there). Run that one again to "

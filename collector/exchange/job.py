@@ -10,12 +10,14 @@ from dataclasses import replace
 from collector._args import usable_cores
 from collector._types import Progress
 from collector.errors import ConversionError
+from collector.exchange import frames
 from collector.exchange.importers.native import Native
 from collector.exchange.report import Tally
 from collector.exchange.selection import Selection, describe
 from collector.exchange.source import Episode, Source
 from collector.exchange.tasks import Output, Result, Share, run_share, selected, store
 from collector.formats.containers.lazy import row_bytes
+from collector.formats.frames.codec import check_codecs
 from collector.schema.columns import FLAG_COLUMNS, Column, check_columns, merge_columns
 from collector.schema.records import Part
 from collector.workers.pool import WorkerPool
@@ -36,7 +38,10 @@ class Conversion:
         selection: Selection,
         progress: Progress | None,
         stack: ExitStack,
+        *,
+        to_shards: bool,
     ) -> None:
+        self._to_shards = to_shards
         self._sources, self._selection, self._progress = sources, selection, progress
         self.tallies = [Tally() for _ in sources]
         #: The records met so far, kept only where a later step needs them.
@@ -69,6 +74,9 @@ class Conversion:
                 sample = replace(episode, notes=[])
                 self._selection.apply(sample)
                 check_columns((*describe(sample), *FLAG_COLUMNS))
+                if self._to_shards:
+                    check_codecs(frames.to_encode(self._selection.codecs), describe(sample))
+                    source.notes += frames.notes(sample, self._selection.codecs)
                 self._members.append((source.name, describe(sample)))
                 size = sum(map(row_bytes, sample.columns.values())) * (episode.steps + 1)
                 self._bytes[index] = size * (source.count or 0)
@@ -130,7 +138,7 @@ class Conversion:
                 if not count:
                     with closing(self._selected_episodes(index, share, result)) as found:
                         for episode, head, known in found:
-                            store(publisher, episode, head, known, output.part_bytes)
+                            store(publisher, episode, head, known, output)
                     continue
                 publisher.flush()
                 cuts = [(share.source.count or 0) * i // count for i in range(count + 1)]

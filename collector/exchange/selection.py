@@ -5,16 +5,25 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
 
-import gymnasium
 import numpy as np
-import orjson
 
 from collector._types import Array
+from collector.dataset.column_changes import renamed
 from collector.errors import SchemaError, UsageError
 from collector.exchange.source import Episode, Options, matches
 from collector.formats.containers.arrays import left_out
-from collector.formats.containers.lazy import Columns, mapped
-from collector.schema import spaces
+from collector.formats.containers.lazy import (
+    Columns,
+    Lazy,
+    LazyColumn,
+    block_rows,
+    concatenate,
+    length,
+    mapped,
+)
+from collector.formats.frames.codec import Codec
+from collector.formats.frames.resize import resize_rows, resized_column
+from collector.schema.changed_spaces import SpaceChanges
 from collector.schema.columns import (
     FLAGS,
     HAS_OBSERVATION,
@@ -23,13 +32,13 @@ from collector.schema.columns import (
     is_action,
     storable_dtype,
 )
-from collector.schema.environment import Environment, environment_from_json
+from collector.schema.environment import Environment
 from collector.schema.values import fit
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Bounds are inclusive. `columns` has the source's names, and `dtypes` the new ones."""
+    """Bounds are inclusive. `columns` has the source's names, and the fields after it new ones."""
 
     min_return: float | None = None
     max_return: float | None = None
@@ -39,6 +48,8 @@ class Selection:
     columns: tuple[str, ...] | None = None
     rename: Mapping[str, str] = field(default_factory=dict)
     dtypes: Mapping[str, np.dtype] = field(default_factory=dict)
+    resize: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    codecs: Mapping[str, str | Codec] = field(default_factory=dict)
 
     def keeps(self, episode: Episode) -> bool:
         """Reads no more of the episode than the bounds that are set need."""
@@ -52,16 +63,11 @@ class Selection:
 
     def new_name(self, name: str) -> str | None:
         """What a column is called in the target; None if it is left out."""
-        if not Options(columns=self.columns).wants(name):
-            return None
-        for old, new in self.rename.items():
-            if name == old or name.startswith(f"{old}/"):
-                return new + name[len(old) :]
-        return name
+        return renamed(name, self.rename) if Options(columns=self.columns).wants(name) else None
 
     def apply(self, episode: Episode) -> None:
         """Leave the episode with the chosen columns. Its id, if wanted, must be taken before."""
-        if self.columns is None and not self.rename and not self.dtypes:
+        if self.columns is None and not (self.rename or self.dtypes or self.resize):
             return
         names = {name: self.new_name(name) for name in episode.columns}
         episode.notes += left_out([name for name in names if not names[name]], "not selected")
@@ -71,11 +77,15 @@ class Selection:
                 raise SchemaError(f"Renaming gives two columns the name {new!r}. Choose another.")
             if new is not None:
                 columns[new] = rows = episode.columns[old]
+                if (size := self.resize.get(new)) and size != rows.shape[1:3]:
+                    columns[new] = rows = _resized(new, rows, size)
+                    episode.notes.append(f"{new} was resized to {size[0]}x{size[1]}.")
                 if (dtype := self.dtypes.get(new, rows.dtype)) != rows.dtype:
                     columns[new] = mapped(rows, partial(_cast, new, dtype), dtype)
                     episode.notes.append(f"{new} was cast from {rows.dtype} to {dtype}.")
         optional = [n for n in names if n in episode.optional or n.startswith("info/")]
         episode.optional = frozenset(filter(None, map(names.get, optional)))
+        episode.encoded = {new: c for old, c in episode.encoded.items() if (new := names[old])}
         episode.columns = columns
 
     def check(self, before: Collection[str], after: Collection[str]) -> None:
@@ -84,9 +94,11 @@ class Selection:
             ("columns", self.columns or (), [*before, *FLAGS]),
             ("rename", self.rename, before),
             ("dtypes", self.dtypes, after),
+            ("resize", self.resize, after),
+            ("codecs", self.codecs.keys() - {"*"}, after),
         ):
             for pattern in given:
-                exact = what == "dtypes"
+                exact = present is after
                 if not any(n == pattern or (not exact and matches(n, pattern)) for n in present):
                     raise SchemaError(
                         f"{what} names {pattern!r}, but there is no such column. The columns are: "
@@ -100,49 +112,26 @@ class Selection:
 
     def environment(self, original: Environment | None) -> Environment | None:
         """The environment, with spaces that describe the chosen columns."""
-        if original is None or (self.columns is None and not self.rename):
+        if original is None or (self.columns is None and not self.rename and not self.resize):
             return original
-        described = orjson.loads(original.json)
-        for key, space, root in (
-            ("observation_space", original.observation_space, None),
-            ("action_space", original.action_space, "action"),
-        ):
-            if space is not None and (changed := self.space(space, root)) is not space:
-                del described[key]
-                if changed is not None:
-                    described[key] = spaces.describe(changed, root or spaces.root_name(changed), ())
-        return environment_from_json(described)
+        return SpaceChanges(self.new_name, self._new_shape).environment(original)
 
     def space(self, space: Any, root: str | None = None) -> Any:
-        """The space itself if none of its columns changes; else one built from those left."""
-        if space is None:
-            return None
-        leaves = dict(space_leaves(space, root or spaces.root_name(space)))
-        kept = {self.new_name(name): leaf for name, leaf in leaves.items()}
-        if list(kept) == list(leaves):
-            return space
-        tree: dict[str, Any] = {}
-        for name, leaf in kept.items():
-            if name is not None and not name.startswith("info/"):
-                *groups, last = name.split("/")
-                node = tree
-                for group in groups:
-                    node = node.setdefault(group, {})
-                node[last] = leaf
-        only = root or "observ"
-        return _as_space(tree[only] if list(tree) == [only] else tree) if tree else None
+        return SpaceChanges(self.new_name, self._new_shape).space(space, root)
+
+    def _new_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*self.resize[name], *shape[2:]) if name in self.resize else shape
 
 
-def space_leaves(space: Any, name: str) -> list[tuple[str, Any]]:
-    """The spaces without members, by the name of their column."""
-    if not isinstance(space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
-        return [] if space is None else [(name, space)]
-    members = space.items() if isinstance(space, gymnasium.spaces.Dict) else enumerate(space)
-    return [
-        leaf
-        for key, member in members
-        for leaf in space_leaves(member, f"{name}/{key}" if name else str(key))
-    ]
+def _resized(name: str, rows: LazyColumn, size: tuple[int, int]) -> LazyColumn:
+    column = resized_column(Column(name, rows.dtype, rows.shape[1:]), size)
+    step = block_rows(rows)  # Only so many are held at their old size.
+
+    def read(start: int, stop: int) -> Array:
+        blocks = (rows[low : min(low + step, stop)] for low in range(start, stop, step))
+        return concatenate([resize_rows(size, block) for block in blocks])
+
+    return Lazy((length(rows), *column.shape), rows.dtype, read)
 
 
 def describe(episode: Episode) -> tuple[Column, ...]:
@@ -158,12 +147,6 @@ def _columns(types: tuple[tuple[str, np.dtype, tuple[int, ...], bool], ...]) -> 
         Column(name, storable_dtype(name, dtype), shape, optional or always_optional(name))
         for name, dtype, shape, optional in types
     )
-
-
-def _as_space(node: Any) -> Any:
-    if not isinstance(node, dict):
-        return node
-    return gymnasium.spaces.Dict([(key, _as_space(item)) for key, item in node.items()])
 
 
 def _cast(name: str, dtype: np.dtype, values: Array) -> Array:

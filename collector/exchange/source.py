@@ -15,7 +15,18 @@ from isal.isal_zlib import crc32
 
 from collector._types import Array, JsonObject
 from collector.formats.containers.arrays import left_out
-from collector.formats.containers.lazy import Columns, Lazy, join, length, row_bytes, view, whole
+from collector.formats.containers.lazy import (
+    Columns,
+    Lazy,
+    join,
+    length,
+    packets_of,
+    row_bytes,
+    view,
+    whole,
+    with_packets,
+)
+from collector.formats.frames.codec import Codec
 from collector.schema.columns import HAS_OBSERVATION, is_action
 from collector.schema.records import Ending, Part
 
@@ -40,6 +51,10 @@ class Options:
     videos: bool = True
     columns: tuple[str, ...] | None = None
     split: str | None = None
+    #: Whether to take what is there of a source that was downloaded only in part.
+    partial: bool = False
+    #: The argument `codecs=`, with `"*"` for a plain "keep".
+    codecs: Mapping[str, str | Codec] = field(default_factory=dict)
 
     def wants(self, name: str) -> bool:
         """Whether a column is selected. No episode can do without those that always are."""
@@ -59,7 +74,8 @@ class Episode:
 
     `position` counts episodes in the source, and `label` finds it there in a message. `created`
     is None where the source has no dates. Columns in `unhashed` are too costly for the id.
-    `stored` is the record of an episode that is already in one of our formats.
+    `stored` is the record of an episode that is already in one of our formats, and `encoded`
+    has the codec of each column that it holds as encoded frames.
     """
 
     columns: Columns
@@ -74,6 +90,7 @@ class Episode:
     optional: frozenset[str] = frozenset()
     unhashed: frozenset[str] = frozenset()
     stored: Part | None = None
+    encoded: dict[str, str] = field(default_factory=dict)
 
     @property
     def steps(self) -> int:
@@ -100,7 +117,8 @@ class Episode:
             values = column[0:head]
             # Keep what was read: some sources cannot go back cheaply.
             kept = Lazy(values.shape, column.dtype, partial(_rows_of, values))
-            self.columns[name] = kept if head == rows else join(kept, view(column, head, rows))
+            joined = kept if head == rows else join(kept, view(column, head, rows))
+            self.columns[name] = with_packets(joined, packets_of(column))
             digest.update(repr((name, column.shape)).encode())
             if values.dtype.kind in "UO":
                 digest.update(repr(values.tolist()).encode())

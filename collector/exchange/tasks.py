@@ -14,10 +14,10 @@ from collector.dataset.write.draft import Chunk
 from collector.dataset.write.parts import Stored
 from collector.dataset.write.publisher import Publisher
 from collector.errors import CollectorError, ConversionError, SchemaError
+from collector.exchange import frames
 from collector.exchange.report import Tally
 from collector.exchange.selection import Selection, describe
 from collector.exchange.source import Episode, Source
-from collector.formats.containers.lazy import row_bytes
 from collector.schema.environment import Environment, describe_environment, environment_from_json
 from collector.schema.records import Part, to_datetime, to_microseconds
 from collector.schema.values import as_metadata
@@ -37,11 +37,17 @@ class Output:
     format: str
     part_bytes: int
     options: Mapping[str, Any]
+    codecs: frames.Choices
 
     @contextmanager
     def publisher(self, threads: int | None = None) -> Iterator[Publisher]:
         publisher = Publisher(
-            self.folder, self.format, flush_seconds=_FLUSH_SECONDS, threads=threads, **self.options
+            self.folder,
+            self.format,
+            flush_seconds=_FLUSH_SECONDS,
+            threads=threads,
+            codecs=frames.to_encode(self.codecs),
+            **self.options,
         )
         publisher.queue_bytes = _QUEUE_BYTES
         try:
@@ -90,7 +96,7 @@ def run_share(
         for episode, head, known in selected(share, episodes, result, tick):
             if cancel is not None and cancel.is_set():
                 break
-            store(publisher, episode, head, known, share.output.part_bytes)
+            store(publisher, episode, head, known, share.output)
     return result
 
 
@@ -142,7 +148,7 @@ def selected(
 
 
 def store(
-    publisher: Publisher, episode: Episode, head: Part, known: Part | None, part_bytes: int
+    publisher: Publisher, episode: Episode, head: Part, known: Part | None, output: Output
 ) -> None:
     """Queue the rows of an episode that the target lacks, in parts of bounded size."""
     try:
@@ -154,11 +160,12 @@ def store(
     )
     if known is not None and known.revision == head.revision and known.stop < head.stop:
         stored = stored._replace(rows=known.stop, total_reward=known.total_reward)
-    step = max(1, part_bytes // sum(map(row_bytes, episode.columns.values())))
+    reading = frames.FrameReading(episode, output.codecs, publisher.options.pool)
+    step = reading.part_rows(output.part_bytes)
     is_cast = any(note.startswith("reward was cast") for note in episode.notes)
     for low in range(stored.rows, head.stop, step):
         high = min(low + step, head.stop)
-        arrays = {name: np.ascontiguousarray(c[low:high]) for name, c in episode.columns.items()}
+        arrays: dict[str, Any] = reading.read(low, high)
         ending = (head.terminated, head.truncated) if head.last and high == head.stop else None
         part, stored = stored.add(arrays["reward"], head.metadata, ending)
         if high == head.stop and episode.stored is not None and not is_cast:

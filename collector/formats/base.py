@@ -1,13 +1,15 @@
 """What a format provides: a builder of shards, and its stock reader."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import BinaryIO, NamedTuple
 
-from collector._types import Arrays
+from collector._types import Array
 from collector.formats.containers.arrays import NamedArrays
 from collector.formats.containers.path import SourcePath
+from collector.formats.frames.codec import Codec
+from collector.formats.frames.packets import Packets
 from collector.schema.columns import HEAVY_ROW_BYTES, Column
 from collector.schema.manifest import BlockTable
 from collector.schema.records import Part
@@ -18,15 +20,19 @@ HEAVY_BLOCK_BYTES = 400 * 1024
 LIGHT_BLOCK_BYTES = 64 * 1024
 LIGHT_BLOCK_ROWS = 4096
 
+UNCOMPRESSED = "none"
+
 EncodeManifest = Callable[[Sequence[BlockTable]], bytes]
 #: Every column's rows, which never change, and the parts that they make up.
-ShardRows = tuple[Arrays, Sequence[Part]]
+ShardRows = tuple[Mapping[str, Array | Packets], Sequence[Part]]
 
 
 class BuildOptions(NamedTuple):
     codec: str
     block_rows: int | None
     pool: Pool
+    #: The columns whose frames are to be encoded.
+    codecs: Mapping[str, Codec] = {}
 
     def rows_per_block(self, row_bytes: int) -> int:
         """Heavy blocks take a power of two of rows: 32 for 64x64x3 frames."""

@@ -4,7 +4,7 @@ import functools
 import io
 from array import array
 from collections.abc import Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import h5py
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from collector._types import Array
 from collector.formats import locator
 from collector.formats.base import (
+    UNCOMPRESSED,
     Builder,
     BuildOptions,
     Container,
@@ -20,6 +21,8 @@ from collector.formats.base import (
     row_slices,
 )
 from collector.formats.containers.hdf5 import ZSTD_FILTER, open_hdf5
+from collector.formats.frames.packets import Packets, join_rows, rows_size
+from collector.formats.unbroken import unbroken
 from collector.schema.columns import MANIFEST_NAME, Column
 from collector.schema.manifest import BlockTable
 from collector.storage import codecs
@@ -36,17 +39,27 @@ class Hdf5Builder(Builder):
         super().__init__(columns, options)
         self._rows = 0
         self._chunks: dict[str, list[Buffer]] = {column.name: [] for column in columns}
-        # Rows that fill no chunk yet. Text waits until its width is known.
-        self._rest: dict[str, list[Array]] = {column.name: [] for column in columns}
+        # Rows that fill no chunk yet. Text waits until its width is known, as does all that is
+        # not stored in chunks.
+        self._rest: dict[str, list[Any]] = {column.name: [] for column in columns}
+        self._codec = "zlib" if options.codec == UNCOMPRESSED else options.codec
 
     def add(self, *runs: ShardRows) -> None:
         ((arrays, parts),) = runs
-        done = [self._compress_full_chunks(column, arrays[column.name]) for column in self.columns]
-        for column, (chunks, rest) in zip(self.columns, done, strict=True):
-            before = self._rest[column.name]
-            self.size += sum(map(len, chunks)) + _nbytes(rest) - _nbytes(before)
-            self._chunks[column.name] += chunks
-            self._rest[column.name] = rest
+        done = {}
+        for column in self.columns:
+            values = arrays[column.name]
+            chunked = column.row_bytes and self.options.codec != UNCOMPRESSED
+            if chunked and not isinstance(values, Packets):
+                done[column.name] = self._compress_full_chunks(column, values)
+        for name, rest in self._rest.items():
+            if name in done:
+                chunks, self._rest[name] = done[name]
+                self.size += sum(map(len, chunks)) + _nbytes(self._rest[name]) - _nbytes(rest)
+                self._chunks[name] += chunks
+            else:
+                rest.append(arrays[name])
+                self.size += _nbytes(rest[-1:])
         self._rows += sum(part.rows for part in parts)
 
     def _compress_full_chunks(
@@ -54,7 +67,7 @@ class Hdf5Builder(Builder):
     ) -> tuple[list[Buffer], list[Array]]:
         rest, step = self._rest[column.name], self.options.rows_per_block(column.row_bytes)
         missing = step - sum(map(len, rest))
-        if not column.row_bytes or len(values) < missing:
+        if len(values) < missing:
             return [], [*rest, values.copy()]
         end = len(values) - (len(values) - missing) % step
         full = [np.concatenate([*rest, values[:missing]])]
@@ -62,7 +75,7 @@ class Hdf5Builder(Builder):
         return self._compress(full), [values[end:].copy()]
 
     def _compress(self, chunks: Sequence[Array]) -> list[Buffer]:
-        compress = functools.partial(codecs.compress, self.options.codec)
+        compress = functools.partial(codecs.compress, self._codec)
         return self.options.pool.map(compress, [codecs.as_bytes(chunk) for chunk in chunks])
 
     def finish(self, encode_manifest: EncodeManifest) -> bytes:
@@ -77,7 +90,13 @@ class Hdf5Builder(Builder):
         return locator.seal(file, manifest, offset, position)
 
     def _write_column(self, h5: h5py.File, column: Column) -> BlockTable:
-        rest, codec = np.concatenate(self._rest[column.name]), self.options.codec
+        values = join_rows(self._rest[column.name])
+        if (whole := unbroken(column, values, self.options)) is None:
+            return self._write_chunks(h5, column, cast(Array, values))
+        return whole.placed(h5.create_dataset(column.name, data=whole.values).id.get_offset())
+
+    def _write_chunks(self, h5: h5py.File, column: Column, rest: Array) -> BlockTable:
+        codec = self._codec
         dtype, encoding, width = column.dtype, "raw", 0
         if column.text:
             encoded = np.array([item.encode() for item in rest.ravel().tolist()], bytes)
@@ -106,8 +125,8 @@ class Hdf5Builder(Builder):
         return BlockTable(codec, encoding, blocks, width)
 
 
-def _nbytes(pieces: Sequence[Array]) -> int:
-    return sum(piece.nbytes for piece in pieces)
+def _nbytes(pieces: Sequence[Array | Packets]) -> int:
+    return sum(map(rows_size, pieces))
 
 
 def stored_manifest(file: BinaryIO) -> bytes | None:

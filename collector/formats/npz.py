@@ -2,7 +2,7 @@
 
 import zipfile
 from array import array
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from collector.formats.base import (
     row_slices,
 )
 from collector.formats.containers.npz import open_npz
+from collector.formats.frames.packets import Packets
+from collector.formats.unbroken import unbroken
 from collector.formats.zipwriter import ZipWriter
 from collector.schema.columns import Column
 from collector.schema.manifest import MAX_MANIFEST_BYTES, BlockTable
@@ -30,7 +32,15 @@ class NpzBuilder(Builder):
         self._layouts = [self._add_member(column, arrays[column.name]) for column in self.columns]
         self.size = self._zip.file.tell()
 
-    def _add_member(self, column: Column, values: Array) -> BlockTable:
+    def _add_member(self, column: Column, values: Array | Packets) -> BlockTable:
+        if (whole := unbroken(column, values, self.options)) is None:
+            return self._add_deflated(column, cast(Array, values))
+        header, data = npy.write_header(whole.values), as_bytes(whole.values).data
+        size, crc = len(header) + len(data), crc32(data, crc32(header))
+        offset = self._zip.add(f"{column.name}.npy", [header, data], size, crc, deflated=False)
+        return whole.placed(offset + len(header))
+
+    def _add_deflated(self, column: Column, values: Array) -> BlockTable:
         header = np.frombuffer(npy.write_header(values), np.uint8)
         step = self.options.rows_per_block(values[:1].nbytes)
         slices = row_slices(len(values), step) if values.size else []

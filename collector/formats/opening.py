@@ -48,7 +48,13 @@ def open_shard(folder: Folder, name: str) -> Shard:
     if crc32(data) != found.crc:
         raise damaged(where, "the checksum of its manifest is wrong")
     shard = BlockShard(folder, name, format, found, decode_manifest(data, where))
-    if shard.rows * sum(map(_ROW_BYTES, shard.columns)) > size * _MAX_EXPANSION:
+    row_bytes = sum(map(_ROW_BYTES, shard.columns))
+    if shard.rows * row_bytes > size * _MAX_EXPANSION and shard.version > 1:
+        # A frame that repeats the last takes a few bytes at any size.
+        row_bytes = sum(
+            4 * _MAX_EXPANSION if shard.frames(c.name) else c.row_bytes for c in shard.columns
+        )
+    if shard.rows * row_bytes > size * _MAX_EXPANSION:
         raise damaged(where, "its manifest claims more bytes than the file can hold")
     return shard
 

@@ -4,7 +4,7 @@ import importlib
 from typing import NamedTuple
 
 from collector.errors import UsageError
-from collector.formats.base import Container
+from collector.formats.base import UNCOMPRESSED, Container
 
 
 class Format(NamedTuple):
@@ -24,9 +24,12 @@ class Format(NamedTuple):
     def codec(self, compression: str | None) -> str:
         if compression is None:
             return next(iter(self.codecs.values()))
+        if compression == UNCOMPRESSED:
+            return UNCOMPRESSED
         if not isinstance(compression, str) or compression not in self.codecs:
             raise UsageError(
-                f"compression for {self.name} must be {' or '.join(map(repr, self.codecs))}, got "
+                f"compression for {self.name} must be {' or '.join(map(repr, self.codecs))}, or "
+                f"{UNCOMPRESSED!r}, got "
                 f"{compression!r}. zstd needs hdf5 or parquet, and lz4 needs parquet."
             )
         return self.codecs[compression]

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 from collector._types import Array
 from collector.errors import SchemaError
+from collector.formats.frames.packets import Packets
+from collector.formats.frames.reader import FrameReader, PacketReader
 from collector.formats.locator import Locator
 from collector.formats.registry import Format
 from collector.schema.columns import Column, empty_rows, filler, finished_rows
-from collector.schema.manifest import VERSION, Manifest
+from collector.schema.manifest import Manifest
 from collector.schema.parts import Parts
 from collector.schema.records import Part
 from collector.schema.values import lossless
@@ -90,12 +92,25 @@ class Shard(ABC):
         reads.run()
         return finished_rows(column, out)
 
+    def frames(self, name: str) -> FrameReader | None:
+        """The reader of a column that is stored as encoded frames."""
+        reader = self.reader(name)
+        return reader if isinstance(reader, FrameReader) else None
+
+    def stored_rows(
+        self, column: Column, start: int, stop: int, cache: BlockCache | None = None
+    ) -> Array | Packets:
+        """As `read`, but encoded frames stay encoded."""
+        frames = self.frames(column.name)
+        packets = frames.packets(start, stop) if frames else None
+        return packets or self.read(column, start, stop, cache)
+
     @abstractmethod
     def stored_bytes(self, name: str) -> int:
         """The compressed size of a column."""
 
     @abstractmethod
-    def _open_column(self, index: int) -> ColumnReader: ...
+    def _open_column(self, index: int) -> ColumnReader | None: ...
 
     def __repr__(self) -> str:
         return f"Shard({self.where!r})"
@@ -113,13 +128,11 @@ def _widened(where: str, column: Column, values: Array) -> Array:
 class BlockShard(Shard):
     """A shard with a manifest."""
 
-    version = VERSION
-
     def __init__(
         self, folder: Folder, name: str, format: Format, locator: Locator, manifest: Manifest
     ) -> None:
         super().__init__(folder, name, format, locator.file_size, manifest.columns, manifest.parts)
-        self.locator = locator
+        self.locator, self.version = locator, manifest.version
         self.layouts = manifest.layouts
         self.replaces = manifest.replaces
 
@@ -129,4 +142,5 @@ class BlockShard(Shard):
 
     def _open_column(self, index: int) -> ColumnReader:
         column, layout = self.columns[index], self.layouts[index]
-        return BlockReader(self.folder, self.name, self.size, self.rows, column, layout)
+        kind = PacketReader if layout.encoding == "packets" else BlockReader
+        return kind(self.folder, self.name, self.size, self.rows, column, layout)

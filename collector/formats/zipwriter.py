@@ -18,8 +18,10 @@ class ZipWriter:
         self.file = io.BytesIO()
         self._directory: list[bytes] = []
 
-    def add(self, name: str, pieces: Sequence[Buffer], size: int, crc: int) -> int:
-        """Append a member whose deflate stream is `pieces`; return where that stream starts."""
+    def add(
+        self, name: str, pieces: Sequence[Buffer], size: int, crc: int, deflated: bool = True
+    ) -> int:
+        """Append a member whose stored bytes are `pieces`; return where those start."""
         offset, stored, encoded = self.file.tell(), sum(map(len, pieces)), name.encode()
         local_extra = central_extra = b""
         version = 20
@@ -27,7 +29,8 @@ class ZipWriter:
             local_extra = struct.pack("<HHQQ", 1, 16, size, stored)
             central_extra = struct.pack("<HHQQQ", 1, 24, size, stored, offset)
             version, offset, stored, size = 45, _SEE_ZIP64, _SEE_ZIP64, _SEE_ZIP64
-        fields = (version, _UTF8_NAME, _DEFLATED, 0, _JANUARY_1980, crc, stored, size, len(encoded))
+        method = _DEFLATED if deflated else 0
+        fields = (version, _UTF8_NAME, method, 0, _JANUARY_1980, crc, stored, size, len(encoded))
         common = struct.pack("<5H3IH", *fields)
         self.file.write(b"PK\x03\x04" + common + struct.pack("<H", len(local_extra)))
         self.file.write(encoded + local_extra)

@@ -196,7 +196,7 @@ def _check_name(name: str, taken: Collection[str]) -> None:
 def merge_columns(
     sets: Iterable[tuple[str, Iterable[Column]]],
     only: Collection[str] | None = None,
-    advice: str = "Keep them in separate folders, or open only the columns that agree (columns=).",
+    advice: str | None = None,
 ) -> dict[str, Column]:
     """Return the columns of a dataset, given `(where, columns)` for each of its members.
 
@@ -223,7 +223,7 @@ def merge_columns(
             if (known.dtype, known.shape) != (column.dtype, column.shape):
                 raise SchemaError(
                     f"{where}: column {name!r} is {column}, but {origin[name]} holds {known}. "
-                    f"{advice}"
+                    f"{advice or _advice(known, column)}"
                 )
             if column.optional and not known.optional:
                 merged[name] = replace(known, optional=True)
@@ -231,6 +231,22 @@ def merge_columns(
         for name, column in merged.items():
             if name not in own and not column.optional:
                 raise SchemaError(
-                    f"{where} has no column {name!r}, which {origin[name]} holds. {advice}"
+                    f"{where} has no column {name!r}, which {origin[name]} holds. "
+                    f"{advice or _advice(column, None)}"
                 )
     return merged
+
+
+def _advice(one: Column, other: Column | None) -> str:
+    """Name the argument of `Dataset` that would make two columns agree, if there is one."""
+    way = ""
+    if other is None:
+        way = f"Give Dataset rename={{OLD: {one.name!r}}} if it has another name there; else "
+    elif one.dtype == other.dtype and not one.text:
+        if len(one.shape) == len(other.shape) in (2, 3) and one.shape[2:] == other.shape[2:]:
+            way = f"Give Dataset resize={{{one.name!r}: {one.shape[:2]}}}; or "
+        elif one.shape[:-1] == other.shape[:-1]:
+            width = max(one.shape[-1:] + other.shape[-1:])
+            way = f"Give Dataset widen={{{one.name!r}: {width}}}; or "
+    rest = "keep them in separate folders, or open only the columns that agree (columns=)."
+    return way + rest if way else rest.capitalize()

@@ -17,7 +17,9 @@ from collector.schema.parts import PackedParts, Parts, check_table, parts_from_t
 from collector.schema.records import MAX_CREATED, MAX_ID_LENGTH, Part
 from collector.schema.values import spell
 
-VERSION = 1
+VERSION = 2
+#: A shard with no other codec is written as version 1.
+_CODECS_OF_VERSION_1 = ("deflate", "zlib", "zstd", "lz4")
 MAX_MANIFEST_BYTES = 2**27
 MAX_DEPTH = 64
 MAX_ROWS = 2**40
@@ -30,13 +32,15 @@ _INVALID = (LookupError, TypeError, ValueError, OverflowError, AttributeError)
 class BlockTable(NamedTuple):
     """Where one column's blocks lie in the file, and how they are coded.
 
-    `blocks` holds the six `BLOCK_FIELDS` of each block in turn. `width` is that of padded text.
+    `blocks` holds the six `BLOCK_FIELDS` of each block in turn. `width` is that of padded text,
+    and `frames` describes the packets of an encoded column.
     """
 
     codec: str
     encoding: str
     blocks: "array[int]"
     width: int = 0
+    frames: Json = None
 
 
 class _StoredBlockTables(Sequence[BlockTable]):
@@ -57,7 +61,8 @@ class _StoredBlockTables(Sequence[BlockTable]):
             try:
                 items = self._items = [
                     BlockTable(
-                        own["codec"], own["encoding"], array("q", own["blocks"]), own["width"]
+                        *(own["codec"], own["encoding"], array("q", own["blocks"])),
+                        *(own["width"], own.get("frames")),
                     )
                     for own in orjson.loads(items)
                 ]
@@ -73,6 +78,8 @@ class Manifest(NamedTuple):
     layouts: Sequence[BlockTable]
     parts: Sequence[Part]
     replaces: Sequence[str] = ()
+    #: That of a manifest that was read. One that is written gets the lowest that suffices.
+    version: int = 1
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
@@ -85,7 +92,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
     return orjson.dumps(
         {
             "format": "collector",
-            "version": VERSION,
+            "version": 1 if all(t.codec in _CODECS_OF_VERSION_1 for t in manifest.layouts) else 2,
             "columns": [
                 {"name": c.name, "dtype": c.dtype_name, "shape": c.shape, "optional": c.optional}
                 for c in manifest.columns
@@ -93,7 +100,8 @@ def encode_manifest(manifest: Manifest) -> bytes:
             "environments": [orjson.loads(environment.json) for environment in environments],
             "episodes": episodes,
             "layouts": [
-                {**layout._asdict(), "blocks": layout.blocks.tolist()}
+                {key: value for key, value in layout._asdict().items() if value is not None}
+                | {"blocks": layout.blocks.tolist()}
                 for layout in manifest.layouts
             ],
             "replaces": manifest.replaces,
@@ -111,7 +119,7 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
         if type(version) is not int or version < 1:
             raise ValueError(f"its version is {version!r}")
         if version <= VERSION:
-            return _decode_version_1(document, where)
+            return _decode(document, where)
     except _INVALID as error:
         raise _invalid(where, error) from error
     raise VersionError(
@@ -130,7 +138,7 @@ def _invalid(where: str, cause: Exception) -> CorruptShardError:
     return error
 
 
-def _decode_version_1(document: JsonObject, where: str) -> Manifest:
+def _decode(document: JsonObject, where: str) -> Manifest:
     columns = _decode_columns(orjson.dumps(document["columns"]))
     layouts = _StoredBlockTables(document["layouts"], where)
     if len(layouts) != len(columns):
@@ -138,7 +146,7 @@ def _decode_version_1(document: JsonObject, where: str) -> Manifest:
     replaces = document["replaces"]
     if type(replaces) is not list or not _only(replaces, _STR):
         raise ValueError("'replaces' is not a list of names")
-    return Manifest(columns, layouts, _decode_parts(document), replaces)
+    return Manifest(columns, layouts, _decode_parts(document), replaces, document["version"])
 
 
 @functools.lru_cache(maxsize=256)

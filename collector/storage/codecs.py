@@ -20,7 +20,7 @@ ZSTD_LEVEL = 3
 DEFLATE_ENDING = b"\x03\x00"
 
 #: The most that each codec can expand its input by.
-MAX_RATIO = {"deflate": 1032, "zlib": 1032, "zstd": 32768, "lz4": 255}
+MAX_RATIO = {"deflate": 1032, "zlib": 1032, "zstd": 32768, "lz4": 255, "none": 1}
 #: What the codecs raise on bad input.
 DECODE_ERRORS = (deflate.DeflateError, zstandard.ZstdError, cramjam.DecompressionError, ValueError)
 
@@ -49,7 +49,9 @@ def compress(codec: str, data: Array) -> Buffer:
 
 def decode(codec: str, data: Buffer, size: int) -> Array:
     """Return the `size` bytes that a block holds."""
-    if codec == "zlib":
+    if codec == "none":
+        decoded = data
+    elif codec == "zlib":
         decoded = deflate.zlib_decompress(data, size)
     elif codec == "deflate":
         decoded = deflate.deflate_decompress(b"".join((data, DEFLATE_ENDING)), size)

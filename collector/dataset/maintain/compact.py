@@ -9,7 +9,7 @@ from collector import _args
 from collector._types import PathOrUrl, Progress, StorageOptions
 from collector.dataset.joining import conflict_message, contradiction, parts_by_id, stored_parts
 from collector.dataset.maintain.conflicts import value_conflict
-from collector.dataset.maintain.rewriting import codec_of, housekeeping, replace
+from collector.dataset.maintain.rewriting import housekeeping, kind_of, replace
 from collector.dataset.write.draft import PART_OVERHEAD
 from collector.dataset.write.publisher import DEFAULT_SHARD_BYTES
 from collector.errors import CollectorWarning, UsageError
@@ -82,7 +82,7 @@ def _groups(shards: Iterable[Shard], shard_bytes: int) -> Iterator[list[Shard]]:
     kinds = defaultdict(list)
     for shard in shards:
         if isinstance(shard, BlockShard) and shard.format.many_episodes:
-            kinds[shard.format.name, codec_of(shard), frozenset(shard.columns)].append(shard)
+            kinds[kind_of(shard)].append(shard)
     for members in kinds.values():
         group: list[Shard] = []
         size = manifest = 0

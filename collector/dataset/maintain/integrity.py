@@ -7,6 +7,7 @@ import numpy as np
 from collector.dataset.joining import stored_parts
 from collector.dataset.listing import try_open
 from collector.dataset.maintain.conflicts import same_values
+from collector.dataset.read import row_ranges
 from collector.errors import (
     CollectorError,
     ConversionError,
@@ -15,14 +16,17 @@ from collector.errors import (
     StorageError,
 )
 from collector.formats import locator
-from collector.formats.containers.lazy import LazyColumn, as_column, blocks
+from collector.formats.containers.arrays import NamedArrays
+from collector.formats.containers.lazy import LazyColumn, as_column, blocks, whole
 from collector.formats.containers.path import SourcePath
 from collector.formats.shard import BlockShard, Shard
+from collector.formats.unbroken import is_flat
 from collector.schema.columns import FLAGS, NEVER_STORED, Column
 from collector.schema.records import flag_arrays, sum_rewards
-from collector.storage.blocks import damaged
+from collector.storage.blocks import BlockReader, damaged
 from collector.storage.cache import stream_cache
 from collector.storage.codecs import crc32
+from collector.storage.encodings import prefixed
 from collector.storage.folder import Folder
 
 ShardTask = tuple[Folder, str]
@@ -75,20 +79,43 @@ def compare_with_stock(shard: Shard) -> None:
     """Raise unless the stock reader finds the same columns and values as ours."""
     made_up = FLAGS if shard.version == 0 else ()
     columns = [column for column in shard.columns if column.name not in made_up]
+    file = SourcePath.within(shard.folder, shard.name)
     try:
-        with shard.format.container.open_arrays(
-            SourcePath.within(shard.folder, shard.name)
-        ) as stock:
+        with shard.format.container.open_arrays(file) as stock:
             names = {*stock.columns, *stock.unreadable} - {*made_up, *NEVER_STORED}
             if names != {column.name for column in columns}:
                 raise ValueError("it finds other columns")
             for column in columns:
-                _compare_column(shard, column, as_column(stock.columns[column.name], column))
+                reader = shard.reader(column.name)
+                if isinstance(reader, BlockReader) and is_flat(shard.format.name, reader.layout):
+                    _compare_bytes(shard, reader, stock_bytes(file, stock, column.name))
+                else:
+                    _compare_column(shard, column, as_column(stock.columns[column.name], column))
     except (CorruptShardError, StorageError, MissingDependencyError):
         raise
     except Exception as error:  # Each library has errors of its own.
         cause = error.__cause__ if isinstance(error, ConversionError) else None
         raise damaged(shard.where, f"its stock reader disagrees ({cause or error})") from error
+
+
+def stock_bytes(file: SourcePath, stock: NamedArrays, name: str) -> bytes:
+    """The blocks of a flat column end to end, as the container's own library finds them."""
+    if file.suffix != ".parquet":
+        return whole(stock.columns[name]).tobytes()
+    import pyarrow.parquet as pq
+
+    with file.open() as handle, file.reading():
+        return prefixed(pq.ParquetFile(handle).read([name], use_threads=False)[0].to_pylist())
+
+
+def _compare_bytes(shard: Shard, reader: BlockReader, stock: bytes) -> None:
+    """Also decodes every row."""
+    column = reader.column
+    if b"".join(data for _, data in reader.stored_blocks(0, len(reader.starts) - 1)) != stock:
+        raise ValueError(f"it reads other bytes in column {column.name!r}")
+    with stream_cache() as cache:
+        for low, high in row_ranges(0, shard.rows, [column], _READ_BYTES):
+            shard.read(column, low, high, cache)
 
 
 def _compare_column(shard: Shard, column: Column, stock: LazyColumn) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from collector import _args
 from collector.dataset import marker
@@ -21,7 +21,15 @@ _RUN_BYTES = 2**23
 
 
 def codec_of(shard: Shard) -> str:
-    return shard.layouts[0].codec if isinstance(shard, BlockShard) else shard.format.codec(None)
+    """That of the last column, which is a flag."""
+    return shard.layouts[-1].codec if isinstance(shard, BlockShard) else shard.format.codec(None)
+
+
+def kind_of(shard: Shard) -> Hashable:
+    """Shards of one kind can be joined without decoding a frame."""
+    readers = {c.name: shard.frames(c.name) for c in shard.columns if shard.version > 1}
+    formats = frozenset((name, reader.format) for name, reader in readers.items() if reader)
+    return shard.format.name, codec_of(shard), frozenset(shard.columns), formats
 
 
 def replace(shards: Sequence[Shard], kept: Sequence[StoredPart]) -> None:
@@ -55,7 +63,8 @@ def replace(shards: Sequence[Shard], kept: Sequence[StoredPart]) -> None:
 def _runs(parts: Iterable[StoredPart]) -> Iterator[list[StoredPart]]:
     """Group parts that follow one another in a shard, so that they are read together."""
     for shard, own in itertools.groupby(parts, lambda stored: stored.shard):
-        _, most = next(row_ranges(0, shard.rows, shard.columns, _RUN_BYTES))
+        decoded = [column for column in shard.columns if not shard.frames(column.name)]
+        _, most = next(row_ranges(0, shard.rows, decoded, _RUN_BYTES))
         run: list[StoredPart] = []
         for stored in own:
             if run and (
@@ -70,7 +79,7 @@ def _runs(parts: Iterable[StoredPart]) -> Iterator[list[StoredPart]]:
 def _read(run: Sequence[StoredPart], cache: BlockCache) -> Chunk:
     shard, rows = run[0].shard, sum(stored.part.rows for stored in run)
     columns = tuple(column for column in shard.columns if column.name not in FLAGS)
-    arrays = {c.name: shard.read(c, run[0].row, run[0].row + rows, cache) for c in columns}
+    arrays = {c.name: shard.stored_rows(c, run[0].row, run[0].row + rows, cache) for c in columns}
     return Chunk(columns, arrays, [stored.part for stored in run])
 
 

@@ -3,13 +3,18 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import orjson
 
-from collector._types import Arrays
+from collector._types import Array
 from collector.formats.base import BuildOptions, ShardRows
+from collector.formats.frames import encode
+from collector.formats.frames.codec import Codec
+from collector.formats.frames.packets import FrameFormat, Packets, join_rows, rows_size
 from collector.formats.registry import Format
-from collector.schema.columns import FLAG_COLUMNS, Column, concatenate_rows, filler, size_of
+from collector.schema.columns import FLAG_COLUMNS, Column, filler
 from collector.schema.manifest import Manifest, encode_manifest
 from collector.schema.records import Part, flag_arrays, new_id
 
@@ -21,16 +26,40 @@ _BLOCK_OVERHEAD = 40
 
 
 class Chunk:
-    """The rows of one or more parts, end to end and without flags. Its arrays never change."""
+    """The rows of one or more parts, end to end and without flags. Its arrays never change.
 
-    __slots__ = ("arrays", "columns", "due", "held", "name_taken", "nbytes", "number", "parts")
+    A column may be given as `Packets`, if its frames are encoded already.
+    """
 
-    def __init__(self, columns: tuple[Column, ...], arrays: Arrays, parts: list[Part]) -> None:
+    __slots__ = (
+        "arrays",
+        "columns",
+        "due",
+        "formats",
+        "held",
+        "name_taken",
+        "nbytes",
+        "number",
+        "parts",
+    )
+
+    def __init__(
+        self, columns: tuple[Column, ...], arrays: dict[str, Any], parts: list[Part]
+    ) -> None:
         self.columns, self.arrays, self.parts = columns, arrays, parts
-        self.nbytes = sum(map(size_of, arrays.values())) + PART_OVERHEAD * len(parts)
+        self.formats: dict[str, FrameFormat] = {}
+        self.nbytes = PART_OVERHEAD * len(parts)
+        for name, values in arrays.items():
+            if type(values) is Packets:
+                self.formats[name] = values.format
+            self.nbytes += rows_size(values)
         self.number, self.due, self.held = 0, math.inf, False
         #: For an id that the caller chose: another writer may have given its file that name.
         self.name_taken: Callable[[str], bool] | None = None
+
+    def joins(self, other: "Chunk") -> bool:
+        """Whether both can be added to a draft in one group."""
+        return other.columns is self.columns and other.formats == self.formats
 
     def take(self, count: int) -> tuple["Chunk", "Chunk"]:
         """Split after `count` parts."""
@@ -49,6 +78,8 @@ class Draft:
     def __init__(self, format: Format, columns: tuple[Column, ...], options: BuildOptions) -> None:
         self._format, self._columns = format, columns
         self._builder = format.container.builder((*columns, *FLAG_COLUMNS), options)
+        self._options = options
+        self._formats: dict[str, FrameFormat] = {}
         self._blocks_per_row = sum(1 / options.rows_per_block(c.row_bytes) for c in columns)
         self._manifest_bytes = 0
         self.parts: list[Part] = []
@@ -59,7 +90,9 @@ class Draft:
         return self._builder.size + self._manifest_bytes
 
     def accepts(self, chunk: Chunk) -> bool:
-        """Whether the shard has all of the chunk's columns."""
+        """Whether the shard has all of the chunk's columns, and its packets' formats."""
+        if chunk.formats != self._formats:
+            return False
         return chunk.columns is self._columns or set(chunk.columns) <= set(self._columns)
 
     def full(self, shard_bytes: int) -> bool:
@@ -71,16 +104,19 @@ class Draft:
         """Add groups of chunks: one, unless the format's builder works `side_by_side`."""
         runs = [self._join(chunks) for chunks in groups]
         self._builder.add(*runs)
+        self._formats = groups[0][0].formats
         self._name_taken = None if self._format.many_episodes else groups[0][0].name_taken
         for arrays, parts in runs:
             self.parts += parts
             blocks = self._blocks_per_row * len(arrays["is_last"])
+            blocks += sum(len(v.groups) for v in arrays.values() if isinstance(v, Packets))
             self._manifest_bytes += PART_OVERHEAD * len(parts) + int(_BLOCK_OVERHEAD * blocks)
             self._manifest_bytes += len(orjson.dumps([part.metadata for part in parts]))
 
     def _join(self, chunks: Sequence[Chunk]) -> ShardRows:
         parts = [part for chunk in chunks for part in chunk.parts]
-        arrays = flag_arrays(parts)
+        arrays: dict[str, Array | Packets] = {**flag_arrays(parts)}
+        jobs: list[tuple[str, Codec, Array]] = []
         for column in self._columns:
             name = column.name
             pieces = [
@@ -89,8 +125,18 @@ class Draft:
                 else filler(column, sum(part.rows for part in chunk.parts))
                 for chunk in chunks
             ]
-            arrays[name] = concatenate_rows(pieces)
-        return arrays, parts
+            codec = self._options.codecs.get(name)
+            if codec is None or name in chunks[0].formats:
+                arrays[name] = join_rows(pieces)
+                continue
+            for chunk, rows in zip(chunks, pieces, strict=True):
+                for own in np.split(rows, np.cumsum([part.rows for part in chunk.parts])[:-1]):
+                    jobs += [(name, codec, piece) for piece in encode.pieces(codec, own)]
+        encoded: dict[str, list[Packets]] = {}
+        done = self._options.pool.map(lambda job: encode.encode(job[1], job[2]), jobs)
+        for (name, _, _), packets in zip(jobs, done, strict=True):
+            encoded.setdefault(name, []).append(packets)
+        return arrays | {name: join_rows(own) for name, own in encoded.items()}, parts
 
     def finish(self, replaces: Sequence[str] = ()) -> tuple[str, bytes]:
         """Return the shard's file name and its bytes."""

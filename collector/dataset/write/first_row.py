@@ -1,6 +1,5 @@
 """Row 0 of actions and rewards, which other agents fill in other ways than with zeros."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
@@ -8,7 +7,7 @@ import numpy as np
 
 from collector._types import Array, Arrays
 from collector.errors import SchemaError
-from collector.schema import spaces
+from collector.schema.changed_spaces import space_leaves
 from collector.schema.columns import concatenate_rows, is_action
 from collector.schema.values import as_array
 
@@ -46,7 +45,7 @@ def with_zero_row(arrays: Arrays, action_space: gymnasium.Space[Any] | None) -> 
         if lacking and len(array) == rows - 1:
             done[name] = concatenate_rows([zero, array])
         elif len(array) == rows and np.count_nonzero(array[:1]):
-            if _is_filler(array[0], _leaves(action_space).get(name)):
+            if _is_filler(array[0], space_leaves(action_space, "action").get(name)):
                 done[name] = concatenate_rows([zero, array[1:]])
             elif name != "is_terminal":
                 raise SchemaError(
@@ -55,13 +54,6 @@ def with_zero_row(arrays: Arrays, action_space: gymnasium.Space[Any] | None) -> 
                     f"0. NaN, None or a value outside action_space= may stand there too."
                 )
     return done
-
-
-def _leaves(space: Any, name: str = "action") -> Mapping[str, Any]:
-    if (members := spaces.children(space)) is None:
-        return {name: space}
-    nested = (_leaves(member, spaces.child_name(name, key)) for key, member in members)
-    return {own: leaf for leaves in nested for own, leaf in leaves.items()}
 
 
 def _is_filler(value: Array, space: Any) -> bool:

@@ -4,20 +4,25 @@ import math
 import time
 from collections.abc import Callable
 
-from collector._types import Arrays
+import numpy as np
+
+from collector._types import Array, Arrays
 from collector.dataset.catalog import Catalog, CatalogOptions
 from collector.dataset.index_view import StoredEpisode
 from collector.dataset.listing import FolderSource
 from collector.dataset.maintain.conflicts import same_values
 from collector.dataset.write.parts import Stored
 from collector.errors import SchemaError
-from collector.schema.columns import FLAGS, filler, merge_columns
+from collector.formats.frames.packets import psnr_of
+from collector.schema.columns import FLAGS, Column, filler, merge_columns
 from collector.schema.records import Part
 from collector.schema.values import lossless
 from collector.storage.folder import Folder
 
 #: Looking for other writers' shards takes at most one part in this many of the time.
 _LISTING_SHARE = 20
+#: In dB. The stored figure is that of a sample of the shard's frames.
+_PSNR_SLACK = 6
 _QUIETLY = CatalogOptions(only=(), skip=True, unfinished_ok=True, quiet=True)
 
 
@@ -73,8 +78,16 @@ class Rewrite:
             given = run[name][: stop - start] if name in run else filler(column, stop - start)
             converted = given if column.text else lossless(given, column.dtype)
             stored = self._stored.read_column(column, start, stop)
-            if converted is None or not same_values(converted, stored):
+            if converted is None or not self._same(column, converted, stored):
                 raise self._differs(f"values in column {name!r}")
+
+    def _same(self, column: Column, given: Array, stored: Array) -> bool:
+        """Frames that were stored with loss need only be about as close as those were."""
+        psnr = self._stored.psnr(column)
+        if psnr == math.inf or given.shape != stored.shape:
+            return same_values(given, stored)
+        error = np.square(stored.astype(np.float32) - given).mean()
+        return psnr is not None and psnr_of(float(error)) > psnr - _PSNR_SLACK
 
     def check_origin(self, new: Stored) -> None:
         self._check(new, "created", "seed", "group")

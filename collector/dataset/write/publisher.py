@@ -19,6 +19,7 @@ from collector.dataset.write import admission
 from collector.dataset.write.draft import Chunk, Draft
 from collector.errors import StorageError, UsageError
 from collector.formats.base import BuildOptions
+from collector.formats.frames.codec import Codecs, check_codecs, chosen_codecs
 from collector.formats.registry import format_named
 from collector.schema.columns import Column
 from collector.schema.records import Part
@@ -60,6 +61,7 @@ class Publisher:
         format: str | None = None,
         *,
         compression: str | None = None,
+        codecs: Codecs = None,
         shard_bytes: int = DEFAULT_SHARD_BYTES,
         flush_seconds: float | None = None,
         block_rows: int | None = None,
@@ -77,6 +79,7 @@ class Publisher:
             block_rows = _args.whole_number("block_rows", block_rows)
         threads = min(4, _args.usable_cores()) if threads is None else threads
         pool = Pool(_args.whole_number("threads", threads, 1, _args.MAX_THREADS))
+        chosen = chosen_codecs(codecs)
         self.folder = locate(path, storage_options)
         if format is not None:
             format_named(format).codec(compression)
@@ -84,7 +87,7 @@ class Publisher:
         self.format = (
             admission.existing_format(self.folder) if format is None else format_named(format)
         )
-        self.options = BuildOptions(self.format.codec(compression), block_rows, pool)
+        self.options = BuildOptions(self.format.codec(compression), block_rows, pool, chosen)
         self._begin()
 
     def _begin(self) -> None:
@@ -137,6 +140,7 @@ class Publisher:
 
     def admit(self, columns: Sequence[Column]) -> tuple[Column, ...]:
         """Return the `columns` for a chunk, or raise if the folder holds others."""
+        check_codecs(self.options.codecs, columns)
         return self._admission.admit(columns)
 
     def submit(self, chunk: Chunk) -> None:
@@ -423,7 +427,7 @@ class Publisher:
         first = self._queue[0]
         groups, size, total = [[first]], first.nbytes, first.nbytes
         for chunk in islice(self._queue, 1, _GROUP_CHUNKS if self.format.many_episodes else 1):
-            if total >= room or chunk.columns is not first.columns or self._waits(chunk):
+            if total >= room or not first.joins(chunk) or self._waits(chunk):
                 break
             if size >= _GROUP_BYTES:
                 if len(groups) == most:

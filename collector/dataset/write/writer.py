@@ -19,11 +19,13 @@ from collector.dataset.write.known_ids import KnownIds, Rewrite
 from collector.dataset.write.parts import Stored
 from collector.dataset.write.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
 from collector.errors import CollectorWarning, SchemaError, UsageError
+from collector.formats.frames.codec import Codecs
 from collector.schema import records, spaces
 from collector.schema.columns import (
     DTYPES,
     FLAGS,
     Column,
+    always_optional,
     column_of,
     concatenate_rows,
     is_action,
@@ -44,6 +46,8 @@ class Writer:
     Args:
         format: "npz", "hdf5" or "parquet". By default that of the folder's shards, else npz.
         compression: "deflate" for npz; "gzip" or "zstd" for HDF5; "zstd" or "lz4" for Parquet.
+            "none" is sampled through a memory map.
+        codecs: By column, "jpeg", "h264", "av1", the lossless "delta", or a `Codec`.
         dtypes: The dtype to store, by column. A float dtype may round.
         shard_bytes: The size at which an HDF5 or Parquet shard is published. It is built in memory.
         flush_seconds: How long an episode may wait to be published. The default is 2, but in
@@ -60,6 +64,7 @@ class Writer:
         format: str | None = None,
         *,
         compression: str | None = None,
+        codecs: Codecs = None,
         dtypes: Mapping[str, Any] | None = None,
         shard_bytes: int = DEFAULT_SHARD_BYTES,
         flush_seconds: float | None = None,
@@ -81,6 +86,7 @@ class Writer:
             path,
             format,
             compression=compression,
+            codecs=codecs,
             shard_bytes=shard_bytes,
             flush_seconds=flush_seconds,
             block_rows=block_rows,
@@ -223,12 +229,21 @@ class Writer:
             columns = self._publisher.admit(
                 [column_of(n, a, n in optional) for n, a in arrays.items()]
             )
+            self._check_codec_names(arrays)
             if known and known != set(columns):
                 name = min(column.name for column in known ^ set(columns))
                 raise SchemaError(f"Column {name!r} is in only some runs of rows. Give it in all.")
             known = set(columns)
             for start, stop in row_ranges(0, rows, columns, self._part_bytes):
                 yield columns, {name: array[start:stop] for name, array in arrays.items()}
+
+    def _check_codec_names(self, arrays: Arrays) -> None:
+        for name in self._publisher.options.codecs.keys() - arrays.keys():
+            if not always_optional(name):
+                raise SchemaError(
+                    f"codecs names {name!r}, but the episode has no such column. Its columns are: "
+                    f"{', '.join(arrays)}."
+                )
 
     def _submit(
         self,

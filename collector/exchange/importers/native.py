@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from collector._types import Array
@@ -136,6 +136,7 @@ class Native(Source):
         view = view_of(self._data)
         columns = [column for column in view.columns() if column.name not in FLAGS]
         optional = frozenset(column.name for column in columns if column.optional)
+        environment = lru_cache(16)(view.environment)
         positions, index = range(len(self.ids))[start:stop], view.catalog.index
         places = index.find(self.ids[start:stop]).tolist()
         with stream_cache() as cache:
@@ -149,11 +150,16 @@ class Native(Source):
                 if any(isinstance(s.shard, rewritten.StockShard) for s in index.stretches(place)):
                     total = sum(sum_rewards(block) for _, block in blocks(found["reward"]))
                     part = part._replace(total_reward=total)
+                encoded = {
+                    c.name: own[0].format.codec for c in columns if (own := stored.frames(c))
+                }
+                part = part._replace(environment=environment(part.environment))
                 yield Episode(
                     *(found, position, label, (part.terminated, part.truncated), []),
                     *(part.metadata, part.seed, part.group, to_datetime(part.created)),
                     optional=optional,
                     stored=part,
+                    encoded=encoded,
                 )
                 if not index.shard(place).version:  # Its members are decoded whole, and only once.
                     cache.clear()
@@ -166,7 +172,8 @@ def _rows(episode: StoredEpisode, column: Column, cache: BlockCache) -> LazyColu
         whole = plain and stop - start == episode.rows
         return episode.read([column], start, stop, None if whole else cache)[column.name]
 
-    return Lazy((episode.rows, *column.shape), column.dtype, read)
+    packets = partial(episode.packets, column) if episode.frames(column) else None
+    return Lazy((episode.rows, *column.shape), column.dtype, read, packets)
 
 
 def _open(name: str, path: SourcePath, options: Options) -> Source:

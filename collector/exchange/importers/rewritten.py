@@ -4,10 +4,11 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from datetime import datetime
+from itertools import accumulate
 
 import numpy as np
 
-from collector.dataset.maintain.integrity import check_bytes, compare_with_stock
+from collector.dataset.maintain.integrity import check_bytes, compare_with_stock, stock_bytes
 from collector.errors import ConversionError, CorruptShardError, NotFoundError
 from collector.formats.containers.arrays import NamedArrays, OpenFiles, left_out
 from collector.formats.containers.lazy import (
@@ -19,8 +20,10 @@ from collector.formats.containers.lazy import (
     true_rows,
 )
 from collector.formats.containers.path import SourcePath
+from collector.formats.frames.reader import PacketReader
 from collector.formats.registry import FORMATS, Format, format_of
 from collector.formats.shard import BlockShard, Shard
+from collector.formats.unbroken import is_flat
 from collector.schema.columns import (
     FLAG_COLUMNS,
     FLAGS,
@@ -31,6 +34,7 @@ from collector.schema.columns import (
 )
 from collector.schema.manifest import Manifest, decode_manifest
 from collector.schema.records import ID_PATTERN, Part, to_microseconds
+from collector.storage.blocks import BlockReader
 from collector.storage.cache import BlockCache
 from collector.storage.column_reader import ColumnReader, Wanted
 from collector.storage.folder import Folder
@@ -118,6 +122,8 @@ class StockShard(Shard):
                 "folder, and convert it on its own."
             )
         rows = length(found["reward"])
+        self._flat = _flat_readers(folder, file, files.arrays(file), manifest, rows)
+        found = {name: column for name, column in found.items() if name not in self._flat}
         uneven = [name for name, column in found.items() if length(column) != rows]
         if manifest and (needed := [c.name for c in manifest.columns if c.name in uneven]):
             raise ConversionError(
@@ -137,6 +143,7 @@ class StockShard(Shard):
             Column(n, c.dtype, c.shape[1:], like[n].optional if n in like else always_optional(n))
             for n, c in self._values.items()
         ]
+        columns += [reader.column for reader in self._flat.values()]
         super().__init__(folder, file.name, format, file.size(), (*columns, *FLAG_COLUMNS), parts)
         self.replaces = manifest.replaces if manifest else ()
 
@@ -208,7 +215,8 @@ class StockShard(Shard):
         return 0
 
     def _open_column(self, index: int) -> ColumnReader:
-        return _StockColumnReader(self.columns[index], self._values[self.columns[index].name])
+        column = self.columns[index]
+        return self._flat.get(column.name) or _StockColumnReader(column, self._values[column.name])
 
 
 class _StockColumnReader(ColumnReader):
@@ -224,6 +232,35 @@ class _StockColumnReader(ColumnReader):
             if np.ma.is_masked(values):
                 raise ConversionError(f"The rewritten column {self.column.name!r} holds nulls.")
             out[...] = values
+
+
+class _FlatReader(ColumnReader):
+    """Finds blocks in the bytes that the stock reader gave. Their checksums still apply."""
+
+    def __init__(self, blocks: BlockReader, data: bytes) -> None:
+        super().__init__(blocks.column, blocks.starts)
+        self._blocks, self._data = blocks, memoryview(data)
+        sizes = (blocks.byte_range(block)[1] for block in range(len(blocks.starts) - 1))
+        self._offsets = [0, *accumulate(sizes)]
+
+    def fill(
+        self, block: int, data: memoryview, wanted: Sequence[Wanted], cache: BlockCache | None
+    ) -> None:
+        stored = self._data[self._offsets[block] : self._offsets[block + 1]]
+        self._blocks.fill(block, stored, wanted, None)
+
+
+def _flat_readers(
+    folder: Folder, file: SourcePath, stock: NamedArrays, manifest: Manifest | None, rows: int
+) -> dict[str, ColumnReader]:
+    """For the columns that only the manifest can turn into rows, such as encoded frames."""
+    readers: dict[str, ColumnReader] = {}
+    for column, layout in zip(manifest.columns, manifest.layouts, strict=True) if manifest else ():
+        if is_flat(file.suffix[1:], layout) and column.name in stock.columns:
+            kind = PacketReader if layout.encoding == "packets" else BlockReader
+            blocks = kind(folder, file.name, 2**62, rows, column, layout)
+            readers[column.name] = _FlatReader(blocks, stock_bytes(file, stock, column.name))
+    return readers
 
 
 def _manifest(file: SourcePath, format: Format) -> Manifest | None:

@@ -6,9 +6,11 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+from collector._types import Array
 from collector.errors import ConversionError
-from collector.formats.containers.lazy import Columns, Lazy, LazyColumn
+from collector.formats.containers.lazy import Columns, Lazy, LazyColumn, packets_of
 from collector.formats.containers.path import SourcePath
+from collector.formats.frames.packets import Packets
 
 PICKLE_ADVICE = (
     "Loading a pickle can run any code, so collector never does. If you trust the file, load it "
@@ -96,7 +98,14 @@ class OpenFiles:
         """The file's columns, which open it again when they need to."""
 
         def reopening(name: str, like: LazyColumn) -> LazyColumn:
-            return Lazy(like.shape, like.dtype, lambda a, b: self.arrays(file).columns[name][a:b])
+            def packets(start: int, stop: int) -> Packets | None:
+                read = packets_of(self.arrays(file).columns[name])
+                return None if read is None else read(start, stop)
+
+            def rows(start: int, stop: int) -> Array:
+                return self.arrays(file).columns[name][start:stop]
+
+            return Lazy(like.shape, like.dtype, rows, packets if packets_of(like) else None)
 
         return {name: reopening(name, like) for name, like in self.arrays(file).columns.items()}
 

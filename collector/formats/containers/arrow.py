@@ -9,8 +9,8 @@ import numpy as np
 
 from collector._types import Array
 from collector.formats.containers.arrays import NamedArrays
-from collector.formats.containers.images import decode_images, is_image
-from collector.formats.containers.lazy import Lazy, LazyColumn, block_rows, streamed
+from collector.formats.containers.images import decode_images, image_packets, is_image
+from collector.formats.containers.lazy import Lazy, LazyColumn, block_rows, streamed, with_packets
 from collector.formats.containers.path import SourcePath
 from collector.schema.columns import TEXT, text_array
 
@@ -134,7 +134,21 @@ def _column(file: SourcePath, batches: _Batches, path: _Leaf, field: Any, rows: 
 
     dtype = TEXT if sample.dtype == object else sample.dtype
     step = block_rows(Lazy((rows, *shape), dtype, lambda a, b: sample))
-    return streamed((rows, *shape), dtype, partial(read, step))
+    column = streamed((rows, *shape), dtype, partial(read, step))
+    if not is_image(_files(first)[0] or b""):
+        return column
+    files = streamed((rows,), object, lambda: map(_files, arrays(step)))
+    return with_packets(column, image_packets(file, "/".join(path), files, sample[0]))
+
+
+def _files(array: Any) -> Array:
+    """The bytes in each row of a column that may hold image files, or else None."""
+    import pyarrow as pa
+
+    if pa.types.is_struct(array.type):
+        array = array.flatten()[array.type.get_field_index("bytes")]
+    binary = pa.types.is_binary(array.type) or pa.types.is_large_binary(array.type)
+    return np.array(array.to_pylist() if binary else [None] * len(array), object)
 
 
 def to_numpy(array: Any) -> Array:

@@ -8,8 +8,13 @@ import numpy as np
 from collector._optional import require
 from collector._types import Array
 from collector.errors import ConversionError
-from collector.formats.containers.lazy import Lazy, LazyColumn, length, streamed
+from collector.formats.containers.lazy import Lazy, LazyColumn, ReadPackets, length, streamed
 from collector.formats.containers.path import SourcePath
+from collector.formats.frames.codec import suits
+from collector.formats.frames.packets import FrameFormat, Packets
+from collector.schema.columns import Column
+
+_FORMATS = ("JPEG", "PNG", "TIFF", "WEBP")
 
 
 def is_image(data: bytes) -> bool:
@@ -23,7 +28,7 @@ def decode_images(items: Iterable[bytes | np.ndarray]) -> Array:
 
     frames = []
     for item in items:
-        with Image.open(io.BytesIO(bytes(item)), formats=("JPEG", "PNG", "TIFF", "WEBP")) as image:
+        with Image.open(io.BytesIO(bytes(item)), formats=_FORMATS) as image:
             frames.append(np.asarray(image.convert("RGB") if image.mode == "P" else image))
     return np.stack(frames)
 
@@ -41,7 +46,35 @@ def decoded(file: SourcePath, name: str, encoded: LazyColumn) -> LazyColumn:
             return frames
 
     first = read(0, 1)
-    return Lazy((length(encoded), *first.shape[1:]), first.dtype, read)
+    packets = image_packets(file, name, encoded, first[0])
+    return Lazy((length(encoded), *first.shape[1:]), first.dtype, read, packets)
+
+
+def image_packets(
+    file: SourcePath, name: str, encoded: LazyColumn, like: Array
+) -> ReadPackets | None:
+    """Takes image files as they are, if all are like the first, which decodes to `like`."""
+    from PIL import Image
+
+    def kind(item: bytes) -> tuple[str | None, tuple[int, int], str]:
+        with Image.open(io.BytesIO(item), formats=_FORMATS) as image:
+            return image.format, image.size, image.mode
+
+    def packets(start: int, stop: int) -> Packets | None:
+        values = encoded[start:stop]
+        if any(item is None for item in values):
+            return None
+        items = list(map(bytes, values))
+        with file.reading(f"the images {name!r}"):
+            alike = all(kind(item) == first for item in items)
+        return Packets.of_stills(FrameFormat(codec, like.shape[:2]), items) if alike else None
+
+    if (item := encoded[0:1][0]) is None:
+        return None
+    first = kind(bytes(item))
+    codec = str(first[0]).lower()
+    fits = codec in ("jpeg", "png") and suits(codec, Column(name, like.dtype, like.shape))
+    return packets if fits else None
 
 
 def video_layout(file: SourcePath) -> tuple[tuple[int, ...], np.dtype]:

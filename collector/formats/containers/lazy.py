@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from collector._types import Array
+from collector.formats.frames.packets import Packets, join_packets
 from collector.schema.columns import TEXT, Column, concatenate_rows
 
 BLOCK_BYTES = 4 << 20
@@ -28,6 +29,12 @@ class LazyColumn(Protocol):
 
 
 Columns = dict[str, LazyColumn]
+#: Rows `start` to `stop` as the source encodes them; None if they cannot be taken so.
+ReadPackets = Callable[[int, int], Packets | None]
+
+
+def packets_of(column: LazyColumn) -> ReadPackets | None:
+    return column.packets if isinstance(column, Lazy) else None
 
 
 def length(column: LazyColumn) -> int:
@@ -66,12 +73,16 @@ def concatenate(pieces: Sequence[Array]) -> Array:
 
 
 class Lazy:
-    """A column whose rows come from `read(start, stop)`."""
+    """A column whose rows come from `read(start, stop)`, and may be had as `packets` too."""
 
     def __init__(
-        self, shape: tuple[int, ...], dtype: Any, read: Callable[[int, int], Array]
+        self,
+        shape: tuple[int, ...],
+        dtype: Any,
+        read: Callable[[int, int], Array],
+        packets: ReadPackets | None = None,
     ) -> None:
-        self.shape, self._read = tuple(shape), read
+        self.shape, self._read, self.packets = tuple(shape), read, packets
         self.dtype = TEXT if np.dtype(dtype).kind == "U" else np.dtype(dtype)
 
     def __getitem__(self, rows: slice) -> Array:
@@ -82,8 +93,12 @@ class Lazy:
 
 
 def view(column: LazyColumn, start: int, stop: int) -> LazyColumn:
+    packets = packets_of(column)
     return Lazy(
-        (stop - start, *column.shape[1:]), column.dtype, lambda a, b: column[start + a : start + b]
+        (stop - start, *column.shape[1:]),
+        column.dtype,
+        lambda a, b: column[start + a : start + b],
+        None if packets is None else lambda a, b: packets(start + a, start + b),
     )
 
 
@@ -103,23 +118,34 @@ def join(*pieces: LazyColumn) -> LazyColumn:
     starts = [0, *itertools.accumulate(map(length, pieces))]
     dtype = np.result_type(*{piece.dtype for piece in pieces})
 
+    sources = [own for own in map(packets_of, pieces) if own is not None]
+
+    def ranges(start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        for i in range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)):
+            yield i, max(start - starts[i], 0), min(stop, starts[i + 1]) - starts[i]
+
     def read(start: int, stop: int) -> Array:
-        first, last = bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)
-        found = concatenate(
-            [
-                pieces[i][max(start - starts[i], 0) : min(stop, starts[i + 1]) - starts[i]]
-                for i in range(first, last)
-            ]
-        )
+        found = concatenate([pieces[i][low:high] for i, low, high in ranges(start, stop)])
         return found if dtype.kind == "U" else found.astype(dtype, copy=False)
 
-    return Lazy((starts[-1], *pieces[0].shape[1:]), dtype, read)
+    def packets(start: int, stop: int) -> Packets | None:
+        return join_packets([sources[i](a, b) for i, a, b in ranges(start, stop) if a < b])
+
+    shape = (starts[-1], *pieces[0].shape[1:])
+    return Lazy(shape, dtype, read, packets if len(sources) == len(pieces) else None)
 
 
 def mapped(column: LazyColumn, function: Callable[[Array], Array], dtype: Any = None) -> LazyColumn:
     """The column with `function`, which keeps shapes, applied to whatever is read."""
     dtype = column.dtype if dtype is None else dtype
     return Lazy(column.shape, dtype, lambda a, b: function(column[a:b]))
+
+
+def with_packets(column: LazyColumn, packets: ReadPackets | None) -> LazyColumn:
+    """For a column that was made from another one without changing any value."""
+    if packets is packets_of(column):
+        return column
+    return Lazy(column.shape, column.dtype, lambda a, b: column[a:b], packets)
 
 
 def reshaped(column: LazyColumn, shape: Sequence[int]) -> LazyColumn:

@@ -7,19 +7,20 @@ values, and the block reader needs no Parquet library.
 import base64
 import math
 from array import array
-from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from collector._types import Array, Arrays
+from collector._types import Array
 from collector.errors import CorruptShardError
 from collector.formats import locator
 from collector.formats.base import (
     LIGHT_BLOCK_BYTES,
     LIGHT_BLOCK_ROWS,
+    UNCOMPRESSED,
     Builder,
     BuildOptions,
     Container,
@@ -28,12 +29,15 @@ from collector.formats.base import (
     row_slices,
 )
 from collector.formats.containers.arrow import open_arrow
+from collector.formats.frames.packets import FrameFormat, Packets, mean_psnr, rows_size
 from collector.formats.parquet.join import JoinedFile, RowGroup
 from collector.formats.parquet.thrift import Page, data_pages
+from collector.formats.unbroken import Block, block_table, moved, packet_blocks, packet_layout
 from collector.schema.columns import MANIFEST_NAME, Column
 from collector.schema.manifest import BlockTable
 from collector.schema.records import Part
 from collector.storage import codecs, encodings
+from collector.storage.folder import Buffer
 
 #: Bounds the memory of writing one, and keeps Arrow's 32-bit offsets far from their limit.
 ROW_GROUP_BYTES = 2**23
@@ -44,12 +48,38 @@ _INDEX = (pa.field("episode_id", pa.string(), False), pa.field("step", pa.int64(
 _ID_TYPE = pa.dictionary(pa.int32(), pa.string())
 
 
+#: With these, a column has one uncompressed page in a row group, and blocks are ranges of it.
+_ONE_PAGE = {
+    "compression": "none",
+    "compression_level": None,
+    "data_page_size": 2**30,
+    "max_rows_per_page": 2**30,
+    "write_batch_size": 2**20,
+}
+
+
+class _Rows(NamedTuple):
+    """A row group. In `table`, an encoded column only has empty values."""
+
+    table: pa.Table
+    packets: dict[str, Packets]
+
+
 class ParquetBuilder(Builder):
     side_by_side = True
 
     def __init__(self, columns: Sequence[Column], options: BuildOptions) -> None:
         super().__init__(columns, options)
-        fields = [pa.field(column.name, _arrow_type(column), False) for column in columns]
+        self._formats: dict[str, FrameFormat] = {}
+        #: For each encoded column, the PSNR of each run of rows and their number.
+        self._measured: dict[str, list[tuple[float | None, int]]] = {}
+        self._joined = JoinedFile()
+        self._blocks = [array("q") for _ in columns]
+
+    def _prepare(self, encoded: Collection[str]) -> None:
+        columns, options = [c for c in self.columns if c.name not in encoded], self.options
+        types = {c.name: _arrow_type(c) for c in columns}
+        fields = [pa.field(c.name, types.get(c.name, pa.binary()), False) for c in self.columns]
         # Ids go in as a dictionary, which spares hashing each row's, and come out as strings.
         self._schema = pa.schema([*fields, _INDEX[0].with_type(_ID_TYPE), _INDEX[1]])
         self._stored_schema = base64.b64encode(pa.schema([*fields, *_INDEX]).serialize())
@@ -59,7 +89,7 @@ class ParquetBuilder(Builder):
         self._longest_block = max((rows for rows, _ in heavy), default=0)
         self._settings: dict[str, Any] = {
             "compression": options.codec,
-            "compression_level": _LEVELS[options.codec],
+            "compression_level": _LEVELS.get(options.codec),
             "use_dictionary": ["episode_id"],
             "column_encoding": {"step": "DELTA_BINARY_PACKED"},
             "write_statistics": ["episode_id", "step"]
@@ -71,26 +101,31 @@ class ParquetBuilder(Builder):
             "max_rows_per_page": max([LIGHT_BLOCK_ROWS, *(rows for rows, _ in heavy)]),
             "write_page_index": True,  # It makes pages of lists start at the start of a row.
         }
-        self._joined = JoinedFile()
-        self._blocks = [array("q") for _ in columns]
+        if options.codec == UNCOMPRESSED:
+            self._settings |= _ONE_PAGE
 
     def add(self, *runs: ShardRows) -> None:
+        if not self.size:
+            self._formats = {n: v.format for n, v in runs[0][0].items() if isinstance(v, Packets)}
+            self._prepare(self._formats)
         pool, added = self.options.pool, [array("q") for _ in self.columns]
         threads = max(1, pool.threads // len(runs))
-        tables = [table for run in runs for table in self._tables(*run, threads)]
+        groups = [rows for run in runs for rows in self._tables(*run, threads)]
         with self._joined.all_or_nothing():
-            for turn in row_slices(len(tables), pool.threads):
-                for group, listed in pool.map(self._write, tables[turn]):
-                    start = self._joined.append(group)
-                    for blocks, pages in zip(added, listed, strict=True):
-                        for offset, *rest in pages:
-                            blocks.extend((start + offset, *rest))
+            for turn in row_slices(len(groups), pool.threads):
+                for group, listed in pool.map(self._write, groups[turn]):
+                    starts = self._joined.append(group)
+                    for blocks, own, start in zip(added, listed, starts, strict=False):
+                        blocks.extend(moved(own, start))
         for blocks, more in zip(self._blocks, added, strict=True):
             blocks.extend(more)
+        for name, packets in (item for rows in groups for item in rows.packets.items()):
+            self._measured.setdefault(name, []).append((packets.psnr, len(packets)))
         self.size = self._joined.file.tell()
 
-    def _tables(self, arrays: Arrays, parts: Sequence[Part], threads: int) -> Iterator[pa.Table]:
-        """A table for each row group."""
+    def _tables(
+        self, arrays: Mapping[str, Array | Packets], parts: Sequence[Part], threads: int
+    ) -> Iterator[_Rows]:
         lengths = np.array([part.rows for part in parts])
         total = int(lengths.sum())
         shift = np.array([part.start for part in parts]) - (lengths.cumsum() - lengths)
@@ -99,18 +134,32 @@ class ParquetBuilder(Builder):
         numbers: dict[str, int] = {}
         owners = np.array([numbers.setdefault(p.id, len(numbers)) for p in parts], np.int32)
         owners, ids = owners.repeat(lengths), _strings(list(numbers))
-        size = 64 * total + sum(values.nbytes for values in arrays.values())
-        for rows in self._row_groups(total, size, threads):
-            columns = [_to_arrow(column, arrays[column.name][rows]) for column in self.columns]
+        size = 64 * total + sum(map(rows_size, arrays.values()))
+        slices = self._row_groups(total, size, threads)
+        if self._formats:  # No block may be cut, and none crosses the end of a part.
+            ends = lengths.cumsum()
+            stops = np.unique(ends[ends.searchsorted([rows.stop for rows in slices])]).tolist()
+            slices = list(map(slice, [0, *stops], stops))
+        for rows in slices:
+            own = {column: arrays[column.name][rows] for column in self.columns}
+            columns = [_to_arrow(column, values) for column, values in own.items()]
             columns += [pa.DictionaryArray.from_arrays(_numbers(owners[rows]), ids)]
-            yield pa.Table.from_arrays([*columns, _numbers(steps[rows])], schema=self._schema)
+            table = pa.Table.from_arrays([*columns, _numbers(steps[rows])], schema=self._schema)
+            yield _Rows(table, {c.name: v for c, v in own.items() if isinstance(v, Packets)})
 
-    def _write(self, table: pa.Table) -> tuple[RowGroup, list[list[list[int]]]]:
-        sink = pa.BufferOutputStream()
-        with pq.ParquetWriter(sink, self._schema, **self._settings) as writer:
-            writer.write_table(table, len(table))
-        group = RowGroup(memoryview(sink.getvalue()).cast("B"))
-        return group, self._list_pages(group)
+    def _write(self, rows: _Rows) -> tuple[RowGroup, list["array[int]"]]:
+        """Return the row group, and each column's blocks with their offsets within its chunk."""
+        group, listed = _row_group(rows.table, self._settings), []
+        for number, column in enumerate(self.columns):
+            if (packets := rows.packets.get(column.name)) is None:
+                listed.append(self._list_pages(column, group.chunks[number][2], group.rows))
+                continue
+            values = _byte_arrays(pa.binary(), [v for own in packets.groups for v in own.values()])
+            alone = pa.Table.from_arrays([values], schema=pa.schema([self._schema.field(number)]))
+            group.chunks[number] = chunk = _row_group(alone, self._settings | _ONE_PAGE).chunks[0]
+            (page,) = data_pages(chunk[2], 0, len(chunk[2]))
+            listed.append(block_table(packet_blocks(packets), page.offset))
+        return group, listed
 
     def _row_groups(self, rows: int, size: int, threads: int) -> list[slice]:
         """Frames are shared among the threads, in whole blocks."""
@@ -120,24 +169,33 @@ class ParquetBuilder(Builder):
             most = min(most, math.ceil(rows / shares / block) * block)
         return row_slices(rows, most)
 
-    def _list_pages(self, group: RowGroup) -> list[list[list[int]]]:
-        """For each column its blocks, with their offsets within the row group."""
-        pages, listed = data_pages(group.pages, 0, len(group.pages)), []
-        for column in self.columns:
-            per_row = 1 if column.heavy else max(1, math.prod(column.shape))
-            left, blocks = group.rows, []
-            while left > 0:
-                page = next(pages)
-                count, split = divmod(page.values, per_row)
-                left -= count
-                if split or left < 0:
-                    raise CorruptShardError(f"pyarrow split a row of column {column.name!r}.")
-                if count and 0 not in column.shape:
-                    data = group.pages[page.offset : page.offset + page.size]
-                    skip, crc = self._levels_size(column, page, count, data), codecs.crc32(data)
-                    blocks.append([page.offset, page.size, crc, count, page.decoded, skip])
-            listed.append(blocks)
-        return listed
+    def _list_pages(self, column: Column, chunk: memoryview, rows: int) -> "array[int]":
+        per_row, blocks = 1 if column.heavy else math.prod(column.shape), array("q")
+        for page in data_pages(chunk, 0, len(chunk)) if per_row else ():
+            count, split = divmod(page.values, per_row)
+            rows -= count
+            if split or rows < 0:
+                raise CorruptShardError(f"pyarrow split a row of column {column.name!r}.")
+            if not count:
+                continue
+            data = chunk[page.offset : page.offset + page.size]
+            skip = self._levels_size(column, page, count, data)
+            if self.options.codec == UNCOMPRESSED and not column.text:
+                blocks += block_table(self._ranges(column, data[skip:], count), page.offset + skip)
+            else:
+                blocks.extend(
+                    (page.offset, page.size, codecs.crc32(data), count, page.decoded, skip)
+                )
+        return blocks
+
+    def _ranges(self, column: Column, values: memoryview, rows: int) -> Iterator[Block]:
+        """Cut an uncompressed page into blocks. Those of bits must end with a byte."""
+        encoding, step = _encoding(column), self.options.rows_per_block(column.row_bytes)
+        for own in row_slices(rows, step - step % 8 if encoding == "bits" else step):
+            low, high = (
+                encodings.least_bytes(encoding, column, 0, n) for n in (own.start, own.stop)
+            )
+            yield values[low:high], own.stop - own.start, 0
 
     def _levels_size(self, column: Column, page: Page, rows: int, data: memoryview) -> int:
         """The bytes that a page of lists spends on their structure, before its values."""
@@ -151,16 +209,25 @@ class ParquetBuilder(Builder):
         return skip
 
     def finish(self, encode_manifest: EncodeManifest) -> bytes:
-        layouts = [
-            BlockTable(self.options.codec, _encoding(column), blocks)
-            for column, blocks in zip(self.columns, self._blocks, strict=True)
-        ]
+        layouts = list(map(self._layout, self.columns, self._blocks))
         file = self._joined.file
         manifest, start = encode_manifest(layouts), file.tell()
         ours = {MANIFEST_NAME: manifest, "collector_locator": locator.PLACEHOLDER}
         footer = self._joined.finish({"ARROW:schema": self._stored_schema, **ours})
         offset, position = footer.index(manifest), footer.rindex(locator.PLACEHOLDER)
         return locator.seal(file, manifest, start + offset, start + position)
+
+    def _layout(self, column: Column, blocks: "array[int]") -> BlockTable:
+        if (format := self._formats.get(column.name)) is None:
+            return BlockTable(self.options.codec, _encoding(column), blocks)
+        return packet_layout(format, mean_psnr(self._measured[column.name]), blocks)
+
+
+def _row_group(table: pa.Table, settings: Mapping[str, Any]) -> RowGroup:
+    sink = pa.BufferOutputStream()
+    with pq.ParquetWriter(sink, table.schema, **settings) as writer:
+        writer.write_table(table, len(table))
+    return RowGroup(memoryview(sink.getvalue()).cast("B"))
 
 
 def _encoding(column: Column) -> str:
@@ -192,13 +259,18 @@ def _numbers(values: Array) -> pa.Array:
 
 
 def _strings(items: list[str]) -> pa.Array:
-    encoded = [item.encode() for item in items]
-    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
-    return pa.Array.from_buffers(pa.string(), len(items), buffers)
+    return _byte_arrays(pa.string(), [item.encode() for item in items])
 
 
-def _to_arrow(column: Column, values: Array) -> pa.Array:
+def _byte_arrays(kind: pa.DataType, items: Sequence[Buffer]) -> pa.Array:
+    offsets = np.cumsum([0, *map(len, items)], dtype=np.int32)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(items))]
+    return pa.Array.from_buffers(kind, len(items), buffers)
+
+
+def _to_arrow(column: Column, values: Array | Packets) -> pa.Array:
+    if isinstance(values, Packets):
+        return _byte_arrays(pa.binary(), [b""] * len(values))
     kind, rows = _arrow_type(column), len(values)
     if column.heavy:
         return pa.Array.from_buffers(kind, rows, [None, pa.py_buffer(codecs.as_bytes(values))])

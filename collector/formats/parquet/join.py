@@ -7,6 +7,7 @@ side by side, and joined here: their pages are copied, and the offsets in their 
 import contextlib
 import io
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 
 from collector.formats.parquet.thrift import (
     BINARY,
@@ -21,9 +22,9 @@ from collector.formats.parquet.thrift import (
 MAGIC = b"PAR1"
 # Field numbers of parquet.thrift, by struct.
 _FILE_ROWS, _FILE_GROUPS, _FILE_METADATA = 3, 4, 5
-_GROUP_CHUNKS, _GROUP_OFFSET, _GROUP_ORDINAL = 1, 5, 7
+_GROUP_CHUNKS, _GROUP_DECODED, _GROUP_OFFSET, _GROUP_SIZE, _GROUP_ORDINAL = 1, 2, 5, 6, 7
 _CHUNK_OFFSET, _CHUNK_METADATA = 2, 3
-_COLUMN_SIZE, _COLUMN_DATA_OFFSET, _COLUMN_DICTIONARY_OFFSET = 7, 9, 11
+_COLUMN_DECODED, _COLUMN_SIZE, _COLUMN_DATA_OFFSET, _COLUMN_DICTIONARY_OFFSET = 6, 7, 9, 11
 
 
 class RowGroup:
@@ -34,25 +35,37 @@ class RowGroup:
         self.footer, _ = read_struct(bytes(file[-8 - size : -8]), 0)
         (self._fields,) = self.footer.pop(_FILE_GROUPS)[1][1]
         self.rows: int = self.footer[_FILE_ROWS][1]
-        self._columns: list[Struct] = [
-            chunk[_CHUNK_METADATA][1] for chunk in self._fields[_GROUP_CHUNKS][1][1]
-        ]
-        size = sum(column[_COLUMN_SIZE][1] for column in self._columns)
-        self.pages = file[len(MAGIC) : len(MAGIC) + size]
+        #: For each column its metadata, the offset that this takes it to have, and its pages.
+        self.chunks: list[tuple[Struct, int, memoryview]] = []
+        offset = len(MAGIC)
+        for chunk in self._fields[_GROUP_CHUNKS][1][1]:
+            column = chunk[_CHUNK_METADATA][1]
+            self.chunks.append((column, offset, file[offset : offset + column[_COLUMN_SIZE][1]]))
+            offset += column[_COLUMN_SIZE][1]
 
-    def describe(self, offset: int) -> bytearray:
-        """Its entry in the footer of a file that has `pages` at `offset`."""
-        shift, chunks = offset - len(MAGIC), []
-        for column in self._columns:
+    def offsets(self, first: int) -> list[int]:
+        """Where each chunk begins, and the last ends, if they are written from `first` on."""
+        return list(accumulate((len(pages) for _, _, pages in self.chunks), initial=first))
+
+    def describe(self, first: int) -> bytearray:
+        """Its entry in the footer of a file that has its chunks from `first` on."""
+        chunks, offsets = [], self.offsets(first)
+        for (column, before, _), offset in zip(self.chunks, offsets, strict=False):
             moved = {
-                number: (I64, column[number][1] + shift)
+                number: (I64, column[number][1] + offset - before)
                 for number in (_COLUMN_DATA_OFFSET, _COLUMN_DICTIONARY_OFFSET)
                 if number in column
             }
             chunks.append({_CHUNK_OFFSET: (I64, 0), _CHUNK_METADATA: (STRUCT, column | moved)})
-        fields = {**self._fields, _GROUP_CHUNKS: (LIST, (STRUCT, chunks))}
+        fields = {
+            **self._fields,
+            _GROUP_CHUNKS: (LIST, (STRUCT, chunks)),
+            _GROUP_DECODED: (I64, sum(column[_COLUMN_DECODED][1] for column, _, _ in self.chunks)),
+            _GROUP_OFFSET: (I64, first),
+            _GROUP_SIZE: (I64, offsets[-1] - first),
+        }
         fields.pop(_GROUP_ORDINAL, None)
-        return encode_struct(fields | {_GROUP_OFFSET: (I64, offset)})
+        return encode_struct(fields)
 
 
 class JoinedFile:
@@ -76,13 +89,13 @@ class JoinedFile:
             self._groups, self._rows = self._groups[:count], rows
             raise
 
-    def append(self, group: RowGroup) -> int:
-        """Return the offset that its pages have here."""
+    def append(self, group: RowGroup) -> list[int]:
+        """Return the offset that each of its chunks has here."""
         offset = self.file.tell()
         self._groups.append(group.describe(offset))
-        self.file.write(group.pages)
+        self.file.writelines(pages for _, _, pages in group.chunks)
         self._footer, self._rows = group.footer, self._rows + group.rows
-        return offset
+        return group.offsets(offset)
 
     def finish(self, metadata: Mapping[str, bytes]) -> bytearray:
         """Write the footer, with this key-value metadata, and return it."""

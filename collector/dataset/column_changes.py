@@ -1,0 +1,150 @@
+"""The arguments `rename=`, `resize=` and `widen=`, and shards as they look with them."""
+
+import functools
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from collector import _args
+from collector._types import Array
+from collector.errors import SchemaError, UsageError
+from collector.formats.frames.reader import FrameReader
+from collector.formats.frames.resize import Sizes, chosen_sizes, resize_rows, resized_column
+from collector.formats.shard import Shard
+from collector.schema.changed_spaces import SpaceChanges
+from collector.schema.columns import FLAGS, HAS_OBSERVATION, Column, check_columns
+from collector.schema.environment import Environment
+from collector.storage.column_reader import ColumnReader
+from collector.storage.converting_reader import ConvertingReader
+
+_MAX_WIDTH = 2**20
+
+
+def chosen_names(rename: Mapping[str, str] | None) -> dict[str, str]:
+    if not isinstance(rename, Mapping | None):
+        raise UsageError(f"rename must map old names to new ones, got {rename!r}.")
+    _args.names("rename", [*(rename or {}), *(rename or {}).values()])
+    return dict(rename or {})
+
+
+def renamed(name: str, rename: Mapping[str, str]) -> str:
+    """A key of `rename` is a column, or a group that columns are nested in."""
+    for old, new in rename.items():
+        if name == old or name.startswith(f"{old}/"):
+            return new + name[len(old) :]
+    return name
+
+
+class ColumnChanges(NamedTuple):
+    """`rename` applies first, so the other two have the new names."""
+
+    rename: Mapping[str, str]
+    resize: Mapping[str, tuple[int, int]]
+    widen: Mapping[str, int]
+
+    @classmethod
+    def chosen(
+        cls, rename: Mapping[str, str] | None, resize: Sizes, widen: Mapping[str, int] | None
+    ) -> "ColumnChanges | None":
+        """Check the arguments. None if they change nothing."""
+        if not isinstance(widen, Mapping | None):
+            raise UsageError(f"widen must be a dict such as {{'action': 8}}, got {widen!r}.")
+        widths = {
+            name: _args.whole_number(f"widen[{name!r}]", width, 1, _MAX_WIDTH)
+            for name, width in (widen or {}).items()
+        }
+        changes = cls(chosen_names(rename), chosen_sizes(resize), widths)
+        named = {*changes.rename, *changes.rename.values(), *widths}
+        if fixed := named & {*FLAGS, HAS_OBSERVATION}:
+            raise UsageError(f"The flag {min(fixed)!r} cannot be renamed or widened. Leave it out.")
+        return changes if any(changes) else None
+
+    def check(self, where: str, stored: Collection[str]) -> None:
+        """Raise if an argument names none of the `stored` columns."""
+        shown = [renamed(name, self.rename) for name in stored]
+        groups = {name[:at] for name in stored for at, sign in enumerate(name) if sign == "/"}
+        for what, given, present in zip(self._fields, self, (stored, shown, shown), strict=True):
+            for name in given:
+                if name not in present and not (what == "rename" and name in groups):
+                    order = " rename applies first." if name in stored else ""
+                    raise SchemaError(
+                        f"{what} names {name!r}, but {where} has no such column. Its columns are: "
+                        f"{', '.join(present)}.{order}"
+                    )
+
+    def column(self, stored: Column) -> Column:
+        column = replace(stored, name=renamed(stored.name, self.rename))
+        if size := self.resize.get(column.name):
+            column = resized_column(column, size)
+        if width := self.widen.get(column.name):
+            if column.text or (column.shape or (1,))[-1] > width:
+                raise SchemaError(
+                    f"widen gives {column.name!r} a last axis of {width}, but it is {column}. It "
+                    f"only adds zeros to numbers: choose a width that is large enough."
+                )
+            column = replace(column, shape=(*column.shape[:-1], width))
+        return column
+
+    def environment(self, original: Environment | None) -> Environment | None:
+        def new_shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+            return self._replace(rename={}).column(Column(name, np.dtype(float), shape)).shape
+
+        changes = SpaceChanges(lambda name: renamed(name, self.rename), new_shape)
+        return original and changes.environment(original)
+
+    def reader(self, reader: ColumnReader, column: Column) -> ColumnReader:
+        if (size := self.resize.get(column.name)) and size != reader.column.shape[:2]:
+            resized = resized_column(reader.column, size)
+            if isinstance(reader, FrameReader):
+                reader = reader.resized(resized)
+            else:
+                reader = ConvertingReader(reader, resized, functools.partial(resize_rows, size))
+        if reader.column.shape != column.shape:
+            reader = ConvertingReader(reader, column, functools.partial(_widened, column.shape))
+        return reader
+
+
+def _widened(shape: tuple[int, ...], rows: Array) -> Array:
+    rows = rows.reshape(len(rows), *shape[:-1], -1)
+    out = np.zeros((len(rows), *shape), rows.dtype)
+    out[..., : rows.shape[-1]] = rows
+    return out
+
+
+class ChangedShards:
+    """Makes each shard's changed form once, and lets those with equal columns share them."""
+
+    def __init__(self, changes: ColumnChanges) -> None:
+        self._changes = changes
+        self._columns: dict[tuple[Column, ...], tuple[Column, ...]] = {}
+
+    def of(self, shard: Shard) -> Shard:
+        if isinstance(shard, ChangedShard):
+            return shard
+        if (columns := self._columns.get(shard.columns)) is None:
+            columns = tuple(map(self._changes.column, shard.columns))
+            check_columns(columns)
+            self._columns[shard.columns] = columns
+        return ChangedShard(shard, columns, self._changes)
+
+    def stored_names(self) -> list[str]:
+        return list(dict.fromkeys(column.name for own in self._columns for column in own))
+
+
+class ChangedShard(Shard):
+    def __init__(self, stored: Shard, columns: tuple[Column, ...], changes: ColumnChanges) -> None:
+        super().__init__(
+            stored.folder, stored.name, stored.format, stored.size, columns, stored.parts
+        )
+        self._stored, self._changes = stored, changes
+        self.version, self.replaces = stored.version, stored.replaces
+
+    def stored_bytes(self, name: str) -> int:
+        pairs = zip(self.columns, self._stored.columns, strict=True)
+        return sum(self._stored.stored_bytes(old.name) for new, old in pairs if new.name == name)
+
+    def _open_column(self, index: int) -> ColumnReader | None:
+        reader = self._stored.reader(self._stored.columns[index].name)
+        return None if reader is None else self._changes.reader(reader, self.columns[index])

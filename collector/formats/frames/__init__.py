@@ -1,0 +1,1 @@
+"""Columns whose rows are encoded frames: JPEG, PNG, video, and filtered depth."""
