@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from collector._types import PathOrUrl, StorageOptions
+from collector._types import Json, PathOrUrl, StorageOptions
 from collector.dataset import marker
 from collector.errors import CollectorError, NotFoundError, StorageError, UsageError
 from collector.formats.opening import open_shard
@@ -26,6 +26,8 @@ class Scan(NamedTuple):
     names: set[str]
     #: The episodes that a pruning has begun to delete.
     pruned: frozenset[str]
+    #: For another library's dataset, what its files say of it, in the keys of a card.
+    card: Mapping[str, Json] | None = None
 
 
 class ShardSource(Protocol):
@@ -88,7 +90,7 @@ def find_sources(paths: Sources, storage_options: StorageOptions = None) -> list
         return FolderSource(whole)
 
     found = concurrently(folders, identify, range(len(listed)))
-    sources = {str(source): source for source in found}
+    sources = {(source.folder.identity, source.name): source for source in found}
     if not sources:
         raise UsageError("Expected at least one folder or shard, got an empty list.")
     return list(sources.values())

@@ -111,10 +111,10 @@ class _Reading:
         if (resident := self._resources.resident) is not None:
             if mapped := resident.maps.of(index.stored):
                 gatherers, columns = mapped.divide(columns)
-                shards, rows = shard, row
+                each = shard, row
                 if count is not None:
-                    shards, rows = shard[..., None], row[..., None] + _steps(count, step)
-                self._arrays |= mapped.gather(gatherers, shards, rows, real)
+                    each = shard[..., None], row[..., None] + _steps(count, step)
+                self._arrays |= mapped.gather(gatherers, *each, real)
             columns = self._gather(resident, shard, row, count, step, real, columns)
             if not columns:
                 return

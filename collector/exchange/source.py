@@ -161,6 +161,8 @@ class Source(ABC):
         self.observation_space: Any = None
         self.action_space: Any = None
         self.env_spec: JsonObject | None = None
+        #: What the source says of itself: `license`, `citation`, `fps`, `names` and so on.
+        self.card: JsonObject = {}
 
     @abstractmethod
     def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:

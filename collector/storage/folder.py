@@ -24,6 +24,11 @@ class Folder(ABC):
     last_read_cached = False
 
     @property
+    def identity(self) -> str:
+        """Tells apart places that `path` shows alike. It may hold keys, so it is never shown."""
+        return self.path
+
+    @property
     def fetches(self) -> int:
         """A count that grows whenever a range is asked of a server."""
         return 0

@@ -50,7 +50,7 @@ def test_stock_readers_filter_joined_row_groups_by_their_statistics(tmp_path, mo
 
 def test_a_failure_between_row_groups_stores_no_row_twice(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "ROW_GROUP_BYTES", 20_000)
-    write, calls = parquet.ShardBuilder._write, []
+    write, calls = parquet.ParquetBuilder._write, []
 
     def failing(builder, table):
         calls.append(len(table))
@@ -58,7 +58,7 @@ def test_a_failure_between_row_groups_stores_no_row_twice(tmp_path, monkeypatch)
             raise MemoryError
         return write(builder, table)
 
-    monkeypatch.setattr(parquet.ShardBuilder, "_write", failing)
+    monkeypatch.setattr(parquet.ParquetBuilder, "_write", failing)
     monkeypatch.setattr("collector.dataset.write.publisher._GROUP_BYTES", 1)
     episodes = [make_episode(24, mark) for mark in range(2)]
     with collector.Writer(tmp_path, "parquet", threads=1, flush_seconds=60) as writer:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from collector import _args
 from collector._types import PathOrUrl, Progress, StorageOptions
+from collector.dataset.conflicts import value_conflict
 from collector.dataset.joining import conflict_message, contradiction, parts_by_id, stored_parts
-from collector.dataset.maintain.conflicts import value_conflict
 from collector.dataset.maintain.rewriting import housekeeping, kind_of, replace
 from collector.dataset.write.draft import PART_OVERHEAD
 from collector.dataset.write.publisher import DEFAULT_SHARD_BYTES

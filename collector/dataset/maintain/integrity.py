@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from collector.dataset.conflicts import same_values
 from collector.dataset.joining import stored_parts
 from collector.dataset.listing import try_open
-from collector.dataset.maintain.conflicts import same_values
 from collector.dataset.read import row_ranges
 from collector.errors import (
     CollectorError,

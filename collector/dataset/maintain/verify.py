@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from collector import _args
 from collector._types import Progress, StorageOptions
 from collector.dataset import marker
+from collector.dataset.conflicts import value_conflict
 from collector.dataset.dataset import Dataset
 from collector.dataset.joining import StoredPart, conflict_message, join, parts_by_id
 from collector.dataset.listing import FolderSource, Scan, Sources, find_sources
 from collector.dataset.maintain.alignment import Alignment, check_dataset_alignment
-from collector.dataset.maintain.conflicts import value_conflict
 from collector.dataset.maintain.integrity import Outcome, check_file
 from collector.dataset.maintain.quarantine import Quarantined, quarantine_shard
 from collector.errors import CorruptShardError, NotFoundError, SchemaError

@@ -8,9 +8,9 @@ import numpy as np
 
 from collector._types import Array, Arrays
 from collector.dataset.catalog import Catalog, CatalogOptions
+from collector.dataset.conflicts import same_values
 from collector.dataset.index_view import StoredEpisode
 from collector.dataset.listing import FolderSource
-from collector.dataset.maintain.conflicts import same_values
 from collector.dataset.write.parts import Stored
 from collector.errors import SchemaError
 from collector.formats.frames.packets import psnr_of
