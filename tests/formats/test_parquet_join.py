@@ -53,7 +53,7 @@ def test_a_failure_between_row_groups_stores_no_row_twice(tmp_path, monkeypatch)
     write, calls = parquet.ParquetBuilder._write, []
 
     def failing(builder, table):
-        calls.append(len(table))
+        calls.append(table)
         if len(calls) == 7:
             raise MemoryError
         return write(builder, table)
@@ -64,7 +64,7 @@ def test_a_failure_between_row_groups_stores_no_row_twice(tmp_path, monkeypatch)
     with collector.Writer(tmp_path, "parquet", threads=1, flush_seconds=60) as writer:
         for episode in episodes:
             writer.write(episode)
-        with contextlib.suppress(MemoryError):
+        with contextlib.suppress(collector.StorageError):
             writer.flush()
     assert len(calls) > 8 and collector.verify(tmp_path).ok
     assert pq.read_table(tmp_path).num_rows == 48
