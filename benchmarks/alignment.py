@@ -1,15 +1,18 @@
 """How often the alignment check catches shifted actions, and how often it is wrong.
 
-    python benchmarks/alignment.py [--seed S] [--cache DIR] [--envs ID ...]
+    python benchmarks/alignment.py [--seed S] [--cache DIR] [--envs ID ...] [--checks NAME ...]
 
 Each environment is played by six policies. Each recording is cut into disjoint datasets of three
 sizes, and each dataset is checked as recorded, with its actions one row early, and one row late.
+That is done three times: by statistics, by statistics on the positions alone, and by replay.
 Needs stable-baselines3, dm-control and imageio. Training takes a few CPU-minutes; `--cache` keeps
 the recordings.
 """
 
 import argparse
+import itertools
 import os
+import tempfile
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -18,6 +21,10 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+
+import collector
+from collector.dataset.maintain.alignment import Alignment, check_alignment
+from collector.run.alignment import check_alignment as check_by_replay
 
 Episode = dict[str, np.ndarray]
 
@@ -30,7 +37,7 @@ TRAINING_STEPS = {
     "Reacher-v5": 60_000,
     "Hopper-v5": 60_000,
     "HalfCheetah-v5": 60_000,
-    "dmc:walker-walk": 40_000,
+    "WalkerWalk-v0": 40_000,
 }
 POLICIES = {
     "random": "uniform actions",
@@ -39,6 +46,16 @@ POLICIES = {
     "epsilon": "PPO, its best action, or one time in ten a uniform one",
     "greedy": "PPO, always its best action",
     "sensor": "as greedy, seeing and recording observations with 5% noise",
+}
+POSITIONS = {
+    "CartPole-v1": [0, 2],
+    "Acrobot-v1": range(4),
+    "Pendulum-v1": range(2),
+    "InvertedPendulum-v5": range(2),
+    "Reacher-v5": [*range(6), 8, 9],
+    "Hopper-v5": range(5),
+    "HalfCheetah-v5": range(8),
+    "WalkerWalk-v0": range(15),
 }
 RECORDED_STEPS = 10_000
 DATASETS = {500: 4, 2_000: 4, 10_000: 1}  # steps in a dataset: how many such datasets
@@ -66,8 +83,7 @@ class ControlSuite(gym.Env):
         return state, first.reward + last.reward, False, last.last(), {}
 
 
-def make(env_id: str) -> gym.Env:
-    return ControlSuite(env_id[4:]) if env_id.startswith("dmc:") else gym.make(env_id)
+gym.register("WalkerWalk-v0", lambda: ControlSuite("walker-walk"), disable_env_checker=True)
 
 
 def train(env_id: str, seed: int) -> Callable[[Any, bool], Any]:
@@ -77,7 +93,7 @@ def train(env_id: str, seed: int) -> Callable[[Any, bool], Any]:
     from stable_baselines3.common.vec_env import VecNormalize
 
     torch.set_num_threads(1)
-    envs = make_vec_env(lambda: make(env_id), n_envs=16, seed=seed)
+    envs = make_vec_env(lambda: gym.make(env_id), n_envs=16, seed=seed)
     envs = VecNormalize(envs, norm_obs=isinstance(envs.observation_space, gym.spaces.Box))
     gamma = 0.9 if env_id in ("Pendulum-v1", "Reacher-v5") else 0.99
     model = PPO(
@@ -93,18 +109,18 @@ def train(env_id: str, seed: int) -> Callable[[Any, bool], Any]:
 
 def play(env_id: str, policy: str, act: Callable, noise: np.ndarray, seed: int) -> Episode:
     """Return whole episodes, end to end, with RECORDED_STEPS steps or a few more."""
-    env, rng = make(env_id), np.random.default_rng(seed)
+    env, rng = gym.make(env_id), np.random.default_rng(seed)
     space = env.action_space
     space.seed(seed)
-    env.reset(seed=seed)
     rows, steps = [], 0
 
     def sense(observation: Any) -> Any:
         return observation + noise * rng.normal(size=noise.shape) if noise.any() else observation
 
     while steps < RECORDED_STEPS:
-        observation, action, done = sense(env.reset()[0]), space.sample(), False
-        rows.append((observation, np.zeros_like(action), 0.0, True))
+        start = int(rng.integers(2**31))
+        observation, action, done = sense(env.reset(seed=start)[0]), space.sample(), False
+        rows.append((observation, np.zeros_like(action), 0.0, True, start))
         while not done:
             explore = {"random": 1.0, "held": 0.1, "epsilon": 0.1}.get(policy, 0.0)
             if rng.random() < explore:
@@ -113,13 +129,13 @@ def play(env_id: str, policy: str, act: Callable, noise: np.ndarray, seed: int) 
                 action = np.asarray(act(observation, policy != "sampled"), space.dtype)[()]
             observation, reward, terminated, truncated, _ = env.step(action)
             observation, done, steps = sense(observation), terminated or truncated, steps + 1
-            rows.append((observation, action, reward, False))
-    names = ("observ", "action", "reward", "is_first")
+            rows.append((observation, action, reward, False, start))
+    names = ("observ", "action", "reward", "is_first", "seed")
     return dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
 
 
 def recordings(env_id: str, seed: int, cache: Path | None) -> dict[str, Episode]:
-    path = cache / f"{env_id.replace(':', '-')}-{seed}.npz" if cache else None
+    path = cache / f"{env_id}-{seed}.npz" if cache else None
     found: dict[str, Episode] = defaultdict(dict)
     if path and path.exists():
         with np.load(path) as arrays:
@@ -153,9 +169,37 @@ def datasets(rows: Episode) -> Iterator[tuple[int, list[Episode]]]:
 def shifted(episode: Episode, shift: int) -> Episode:
     """Move the actions `shift` rows later, as a converter that guessed wrong would."""
     action = np.roll(episode["action"], shift, axis=0)
-    if shift:
-        action[0 if shift > 0 else -1] = 0
-    return {**episode, "action": action}
+    action[[0, -1] if shift < 0 else 0] = 0
+    return {"observ": episode["observ"], "action": action}
+
+
+def by_statistics(env_id: str, episodes: list[Episode], shift: int) -> Alignment | None:
+    return check_alignment(shifted(episode, shift) for episode in episodes)
+
+
+def by_positions(env_id: str, episodes: list[Episode], shift: int) -> Alignment | None:
+    """Without velocities an action shows over several rows, which invites a wrong verdict."""
+    if env_id not in POSITIONS:
+        return None
+    kept = [e | {"observ": e["observ"][:, list(POSITIONS[env_id])]} for e in episodes]
+    return by_statistics(env_id, kept, shift)
+
+
+def by_replay(env_id: str, episodes: list[Episode], shift: int) -> Alignment | None:
+    """Only an episode's beginning can be replayed. A verdict by statistics does not count here."""
+    begun = [e for e in episodes if e["is_first"][0] and len(e["is_first"]) > 1]
+    if not begun:
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        with collector.Writer(folder, "parquet") as writer:
+            for episode in begun:
+                rows = shifted(episode, shift) | {"reward": episode["reward"]}
+                writer.write(rows, seed=int(episode["seed"][0]))
+        result = check_by_replay(collector.Dataset(folder), env_id)
+    return result if result.method == "replay" else Alignment("cannot tell", None, "")
+
+
+CHECKS = {"statistics": by_statistics, "positions": by_positions, "replay": by_replay}
 
 
 def show(title: str, counts: dict[Any, Counter]) -> None:
@@ -166,37 +210,43 @@ def show(title: str, counts: dict[Any, Counter]) -> None:
         print(f"| {key} | " + " | ".join(map(str, cells)) + " |")
 
 
-def main() -> None:
-    from collector.dataset.maintain.alignment import check_alignment
+def measure(check: Callable, played: dict[str, dict[str, Episode]]) -> None:
+    tables: dict[str, dict[Any, Counter]] = defaultdict(lambda: defaultdict(Counter))
+    slowest = 0.0
+    for env_id, found in played.items():
+        for policy, rows in found.items():
+            for (steps, episodes), shift in itertools.product(datasets(rows), (0, -1, 1)):
+                began = time.process_time()
+                if (result := check(env_id, episodes, shift)) is None:
+                    continue
+                slowest = max(slowest, time.process_time() - began)
+                outcome = {None: "unsure", shift: "right"}.get(result.shift, "wrong")
+                if outcome == "wrong":
+                    print(f"wrong: {env_id}, {policy}, {steps} steps, {shift=}: {result.scores}")
+                keys = {"environment": env_id, "policy": policy, "steps": steps, "total": "all"}
+                for title, key in keys.items():
+                    tables[title][key][shift != 0, outcome] += 1
+    for title, counts in tables.items():
+        show(title, counts)
+    print(f"The slowest check took {slowest:.2f} CPU-seconds.")
 
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cache", type=Path, help="a folder that keeps the recordings")
     parser.add_argument("--envs", nargs="+", default=list(TRAINING_STEPS), metavar="ID")
+    parser.add_argument("--checks", nargs="+", default=list(CHECKS), choices=list(CHECKS))
     args = parser.parse_args()
 
-    tables: dict[str, dict[Any, Counter]] = defaultdict(lambda: defaultdict(Counter))
-    slowest = 0.0
-    for env_id in args.envs:
-        played = recordings(env_id, args.seed, args.cache)
-        means = {p: rows["reward"].sum() / rows["is_first"].sum() for p, rows in played.items()}
+    played = {env_id: recordings(env_id, args.seed, args.cache) for env_id in args.envs}
+    for env_id, found in played.items():
+        means = {p: rows["reward"].sum() / rows["is_first"].sum() for p, rows in found.items()}
         print(f"{env_id}: return {means['random']:.2f} random, {means['greedy']:.2f} trained")
-        for policy, rows in played.items():
-            for steps, episodes in datasets(rows):
-                for shift in (0, -1, 1):
-                    began = time.process_time()
-                    result = check_alignment(shifted(episode, shift) for episode in episodes)
-                    slowest = max(slowest, time.process_time() - began)
-                    outcome = {None: "unsure", shift: "right"}.get(result.shift, "wrong")
-                    if outcome == "wrong":
-                        print(f"  wrong: {policy}, {steps} steps, shift {shift}: {result.scores}")
-                    keys = {"environment": env_id, "policy": policy, "steps": steps, "total": "all"}
-                    for title, key in keys.items():
-                        tables[title][key][shift != 0, outcome] += 1
-    for title, counts in tables.items():
-        show(title, counts)
-    print("\n" + "\n".join(f"{policy}: {text}" for policy, text in POLICIES.items()))
-    print(f"The slowest check took {slowest:.2f} CPU-seconds.")
+    print("\n".join(f"{policy}: {text}" for policy, text in POLICIES.items()))
+    for name in args.checks:
+        print(f"\n## {name}")
+        measure(CHECKS[name], played)
 
 
 if __name__ == "__main__":

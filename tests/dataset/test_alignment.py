@@ -183,3 +183,29 @@ def test_dataset_is_sampled_all_over_without_pixels_or_annotations(tmp_path, for
 def test_dataset_without_states_cannot_tell(shared):
     result = check_dataset_alignment(collector.Dataset(shared / "corpus/pong"))
     assert str(result) == "cannot tell: there is no state column"
+
+
+def test_slippery_discrete_world_is_decided_by_many_steps():
+    episodes = play("FrozenLake-v1", 6000)
+    assert [check_alignment(shifted(episodes, s)).shift for s in (-1, 0, 1)] == [-1, 0, 1]
+
+
+def test_smooth_deterministic_policy_is_decided():
+    episodes = play("Pendulum-v1", 1000, lambda s: np.float32([2 * np.sin(s[2] + 3 * s[1])]))
+    assert [check_alignment(shifted(episodes, s)).shift for s in (-1, 0, 1)] == [-1, 0, 1]
+
+
+def test_positions_without_velocities_raise_no_false_alarm():
+    episodes = [{**e, "observ": e["observ"][:, :5]} for e in play("Hopper-v5", 2000)]
+    result = check_alignment(episodes)
+    assert result.verdict == "cannot tell" and "lack velocities" in result.reason
+
+
+@pytest.mark.parametrize("lag", [0.1, 0.5])
+def test_arm_that_follows_smooth_commands_is_not_called_shifted(lag):
+    rng = np.random.default_rng(0)
+    action = np.cumsum(np.cumsum(rng.normal(size=(2000, 3)), 0) * 0.01, 0)
+    action, state = np.sin(action), np.zeros((2000, 3))
+    for t in range(1, 2000):
+        state[t] = state[t - 1] + lag * (action[t] - state[t - 1])
+    assert check_alignment([{"observ": state.round(3), "action": action}]).shift in (0, None)

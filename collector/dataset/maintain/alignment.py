@@ -10,7 +10,7 @@ blame trained policies, whose next action betrays that state.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 
@@ -24,7 +24,13 @@ if TYPE_CHECKING:
 
 MAX_ROWS = 20_000
 
-_SHIFTS = (-2, -1, 0, 1, 2)  # The outer two only keep their neighbours from winning by default.
+MEANINGS = {
+    -1: "actions are stored one row early: row t holds the action taken from observation t",
+    0: "row t holds the action that caused observation t",
+    1: "actions are stored one row late, or take effect before they are recorded",
+}
+
+_SHIFTS = range(-3, 4)  # The outer ones only keep their neighbours from winning by default.
 _NOT_STATE = {"reward", "discount", "done", HAS_OBSERVATION, *FLAGS}
 _NOT_STATE_PREFIXES = ("info/", "log_", "logprob")
 _RUN_ROWS = 250
@@ -33,11 +39,14 @@ _MAX_FEATURES = 192
 _MAX_CATEGORIES = 64
 _MIN_STEPS = 200
 _FOLDS = 5
-_PENALTIES = (1e-7, 1e-5, 1e-3, 1e-2, 1e-1, 1.0)
-_NOISE_FLOOR = 0.02  # A smaller share of the actions' variance is the fit's own error.
-_MIN_SCORE = 0.25
-_MIN_LEAD = 0.15
-_MIN_RATIO = 2.0
+#: A smaller share of the actions' variance is the fit's own error.
+_NOISE_FLOOR = 1e-4
+#: A verdict needs one of these: the least gain, and how many times that of any other shift.
+_ENOUGH = ((0.015, 3.5), (0.15, 2.0), (0.8, 1.5))
+#: States without velocities favour a neighbouring shift, so more is asked of them.
+_ENOUGH_WITHOUT_VELOCITIES = ((1.0, 2.5),)
+_MAX_MEMORY = 0.04
+_MIN_DEVIATIONS = 8
 
 
 @dataclass(frozen=True)
@@ -47,7 +56,7 @@ class Alignment:
     `shift` says where the action that caused observation t is stored: in row t + shift. It is 0
     if aligned, -1 if the actions are a row early, +1 if late, and None if the check cannot tell.
     `scores` maps each of those shifts to its evidence, from 0 (none) to 1, and is empty if
-    there was nothing to test.
+    there was nothing to test. By replay, it is the share of the episodes tried that fit only it.
     """
 
     verdict: Literal["aligned", "shifted", "cannot tell"]
@@ -56,6 +65,7 @@ class Alignment:
     scores: dict[int, float] = field(default_factory=dict)
     steps: int = 0
     columns: tuple[str, ...] = ()
+    method: Literal["statistics", "replay"] = "statistics"
 
     def __str__(self) -> str:
         return f"{self.verdict}: {self.reason}"
@@ -128,10 +138,11 @@ def check_alignment(
     if len(steps) < _MIN_STEPS:
         return _unsure(f"only {len(steps)} steps can be used, and the check needs {_MIN_STEPS}")
 
-    action = _standardize(np.where(acted[:, None], action, 0.0), steps, jointly=False)
-    state = _standardize(np.where(seen[:, None], state, 0.0), steps, jointly=False)
+    action = _standardize(np.where(acted[:, None], action, 0.0), steps)
+    state = _standardize(np.where(seen[:, None], state, 0.0), steps)
     if not action.size:
         return _unsure("the actions never change")
+    action = _narrowed(action, steps, _MAX_CATEGORIES)
     targets = []
     for shift in _SHIFTS:
         at = np.clip(steps + shift, 0, len(action) - 1)
@@ -141,8 +152,16 @@ def check_alignment(
     state = state[:, likeness.max(1) < 0.99]
     if not state.size:
         return _unsure("the states never change, or only repeat the actions")
-    errors = _fit(state[steps - 1], state[steps], np.stack(targets, 1))
-    return _judge(errors, len(steps), tuple(states))
+    state = _narrowed(state, steps, min(_MAX_FEATURES, len(steps) // 5))
+    candidates = np.stack(targets, 1)
+    earlier, before, after = (state[steps - back] for back in (2, 1, 0))
+    known = np.hstack([before, candidates[:, 2:5].reshape(len(steps), -1)])
+    memory = _memory(earlier, known, after - before)
+    # The standard deviation of a gain that is only chance.
+    chance = np.sqrt(2 * state.shape[1] / action.shape[1]) / len(steps)
+    found, reason, scores = _judge(_gains(before, after, candidates), memory, chance)
+    verdict: Any = {None: "cannot tell", 0: "aligned"}.get(found, "shifted")
+    return Alignment(verdict, found, reason, scores, len(steps), tuple(states))
 
 
 def _is_state(name: str, dtype: np.dtype, shape: tuple[int, ...]) -> bool:
@@ -195,120 +214,118 @@ def _encode(rows: dict[str, Array], names: list[str]) -> Array:
     return np.where(np.abs(joined) < 1e100, joined, np.nan)
 
 
-def _standardize(values: Array, rows: Array | slice, *, jointly: bool) -> Array:
+def _standardize(values: Array, rows: Array) -> Array:
     """Give `rows` zero mean and unit variance, dropping what is constant in them."""
     values = values[:, np.ptp(values[rows], axis=0) > 0]
-    values = (values - values[rows].mean(0)) / np.maximum(values[rows].std(0), 1e-100)
-    if jointly and values.size:
-        variances, axes = np.linalg.eigh(values[rows].T @ values[rows] / len(values[rows]))
-        values = values @ (axes / np.sqrt(np.maximum(variances, 0) + 1e-3))[:, -_MAX_FEATURES:]
-    return cast(Array, values)
+    return cast(Array, (values - values[rows].mean(0)) / np.maximum(values[rows].std(0), 1e-100))
 
 
-def _fit(before: Array, after: Array, targets: Array) -> list[Array]:
-    """Return the `_errors` of guessing actions from the state before, the one after, and both."""
-    steps = len(before)
-    if before.shape[1] > _MAX_FEATURES:
-        axes = np.linalg.eigh(after.T @ after)[1][:, -_MAX_FEATURES:]
-        before, after = (state @ axes for state in (before, after))
-    waves = min(256, steps // 6)
-
-    def expand(values: Array) -> Array:
-        """Add random Fourier features, with which a linear fit follows smooth curves."""
-        rng, width = np.random.default_rng(0), values.shape[1]
-        weights = rng.normal(size=(width, waves)) * rng.uniform(0.3, 1.5, waves) / np.sqrt(width)
-        phases = (values @ weights + rng.uniform(0, 2 * np.pi, waves)).astype(np.float32)
-        return np.hstack([np.ones((steps, 1)), values, np.cos(phases)])
-
-    first = expand(before)
-    gram = first.T @ first + 1e-4 * steps * np.eye(first.shape[1])
-    change = after - before
-    surprise = change - first @ np.linalg.solve(gram, first.T @ change)
-    surprise = _standardize(surprise, slice(None), jointly=True)
-    joint = expand(np.hstack([before, np.tanh(surprise)]))[:, -waves // 2 :]
-    pair = np.hstack([first, surprise, joint])
-    return [_errors(features, targets) for features in (first, expand(after), pair)]
+def _narrowed(values: Array, rows: Array, width: int) -> Array:
+    """Keep at most `width` principal components."""
+    if values.shape[1] <= width:
+        return values
+    kept = values @ np.linalg.eigh(values[rows].T @ values[rows])[1][:, -width:]
+    return cast(Array, kept / kept[rows].std())
 
 
-def _errors(features: Array, targets: Array) -> Array:
-    """Return [2, fold, shift]: the held-out error of ridge regression, at its best penalty.
+def _residuals(features: Array, targets: Array) -> tuple[Array, float]:
+    """Return what a linear fit leaves of `targets`, and the degrees of freedom that it used."""
+    features = np.hstack([np.ones((len(features), 1)), features])
+    variances, axes = np.linalg.eigh(features.T @ features)
+    variances = np.maximum(variances, 0)
+    damped = 1 / (variances + 1e-8 * len(features))
+    weights = (axes * damped) @ (axes.T @ (features.T @ targets))
+    return targets - features @ weights, float(variances @ damped)
 
-    The second of the two is also told the actions just before and after the one that it guesses.
-    Without that, an action that is held for several steps would score at every shift.
+
+def _with_waves(values: Array, count: int) -> Array:
+    """Add random Fourier features, with which a linear fit follows smooth curves."""
+    rng, width = np.random.default_rng(0), values.shape[1]
+    weights = rng.normal(size=(width, count)) * rng.uniform(0.3, 1.5, count) / np.sqrt(width)
+    phases = (values @ weights + rng.uniform(0, 2 * np.pi, count)).astype(np.float32)
+    return np.hstack([values, np.cos(phases)])
+
+
+def _gains(before: Array, after: Array, actions: Array) -> Array:
+    """Return [told, 1 + fold, shift]: what the pair of states tells beyond the better one alone.
+
+    A gain is the logarithm of the factor by which the actions' unexplained variance shrinks. It is
+    averaged over a linear fit, which finds simple physics under any policy, and two curved ones.
     """
-    steps, shifts, _ = targets.shape
-    flat = targets.reshape(steps, -1)
-    folds = list(zip(np.array_split(features, _FOLDS), np.array_split(flat, _FOLDS), strict=True))
-    grams, moments = [x.T @ x for x, _ in folds], [x.T @ y for x, y in folds]
-    gram, moment, low, high = sum(grams), sum(moments), flat.min(0), flat.max(0)
-    solvers = []
-    for own_gram, own_moment in zip(grams, moments, strict=True):
-        variances, axes = np.linalg.eigh(gram - own_gram)
-        solvers.append((np.maximum(variances, 0)[:, None], axes, axes.T @ (moment - own_moment)))
-    errors = np.empty((len(_PENALTIES), 2, _FOLDS, shifts))
-    for index, penalty in enumerate(_PENALTIES):
-        guesses = [
-            x @ (axes @ (projected / (variances + penalty * steps)))
-            for (x, _), (variances, axes, projected) in zip(folds, solvers, strict=True)
-        ]
-        misses = targets - np.clip(np.vstack(guesses), low, high).reshape(targets.shape)
-        for shift in range(shifts):
-            miss = misses[:, shift]
-            near = np.hstack([misses[:, k] for k in (shift - 1, shift + 1) if 0 <= k < shifts])
-            spread = near.T @ near + 1e-3 * steps * np.eye(near.shape[1])
-            for told, rest in enumerate(
-                (miss, miss - near @ np.linalg.solve(spread, near.T @ miss))
-            ):
-                errors[index, told, :, shift] = [p.mean() for p in np.array_split(rest**2, _FOLDS)]
-    best = errors.mean(2, keepdims=True).argmin(0, keepdims=True)
-    return cast(Array, np.take_along_axis(errors, best, 0)[0])
+    steps, width = before.shape
+    flat, gains = actions.reshape(steps, -1), []
+    for waves in (0, min(64, steps // 12), min(256, steps // 5)):
+        added = []
+        for one, other in ((before, after), (after, before)):
+            left, used = _residuals(_with_waves(one, waves), np.hstack([other, flat]))
+            rest, more = _residuals(left[:, :width], left[:, width:])
+            alone = _spreads(left[:, width:], 1 - used / steps)
+            added.append(alone - _spreads(rest, 1 - (used + more - 1) / steps))
+        gains.append(np.minimum(*added))
+    return cast(Array, np.mean(gains, 0))
 
 
-def _onset(before: Array, after: Array, pair: Array) -> int | None:
-    """Return the index of the shift at which an unforeseeable action first leaves a trace.
+def _spreads(residuals: Array, freedom: float) -> Array:
+    """Return [told, 1 + fold, shift]: the log variance of each shift's residuals, all rows first.
 
-    Strong motors overwrite the velocities within a step, and then the pair of states tells no
-    more than the later one. That cannot be taken for a policy at work if nothing earlier foretells
-    the action, the state does not determine it, and the next state has only a fading echo of it.
+    With `told`, what the actions just before and after explain is taken out. An action that is
+    held for several steps then scores at one shift only.
     """
-    unforeseen = before.mean(1).min(0)
-    before, after, pair = (errors[0].mean(0) for errors in (before, after, pair))
-    for index in range(1, len(_SHIFTS)):
-        sudden = unforeseen[index] > 0.93 and 0.1 < pair[index] < before[index] - _MIN_LEAD
-        echo = after[index] < after[index - 1] < 0.98 and pair[index - 1] > before[index - 1] - 0.04
-        if sudden and echo:
-            return index
-    return None
+    folds = np.array_split(residuals, _FOLDS)
+    spreads = np.array([fold.T @ fold / len(fold) for fold in folds]) / freedom
+    spreads = np.concatenate([spreads.mean(0, keepdims=True), spreads])
+    spreads += _NOISE_FLOOR * np.eye(residuals.shape[1])
+    places = np.arange(residuals.shape[1]).reshape(len(_SHIFTS), -1)
+
+    def volume(shifts: list[int]) -> Array:
+        chosen = places[shifts].ravel()
+        return cast(Array, np.linalg.slogdet(spreads[:, chosen[:, None], chosen])[1])
+
+    volumes = []
+    for at in range(len(_SHIFTS)):
+        near = [k for k in (at - 1, at + 1) if 0 <= k < len(_SHIFTS)]
+        volumes.append([volume([at]), volume([at, *near]) - volume(near)])
+    return cast(Array, np.moveaxis(np.array(volumes), 0, -1) / places.shape[1])
 
 
-def _judge(errors: list[Array], steps: int, columns: tuple[str, ...]) -> Alignment:
-    before, after, pair = errors
-    alone = np.minimum(before, after)
-    folds = ((alone - pair) / (alone + _NOISE_FLOOR)).min(0)
-    onset = _onset(before, after, pair)
-    if onset is not None:
-        folds[:, onset] = (before - pair)[0, :, onset]
-    means = np.clip(folds.mean(0), 0, 1)
-    best, second = np.argsort(-means, kind="stable")[:2]
-    shift = _SHIFTS[best]
-    scores = {s: round(float(m), 3) for s, m in zip(_SHIFTS, means, strict=True) if abs(s) < 2}
-    doubt = None
-    if means[best] < _MIN_SCORE and best != onset:
+def _memory(earlier: Array, known: Array, change: Array) -> float:
+    """The least share of any value's change that only the state two rows back explains.
+
+    It is large if every value moves on by a velocity that the states leave out.
+    """
+    change = change[:, change.var(0) > 1e-10]
+    steps, width = earlier.shape
+    left, used = _residuals(known, np.hstack([earlier, change]))
+    rest, more = _residuals(left[:, :width], left[:, width:])
+    if not change.size or used + more >= steps:
+        return 0.0
+    without = (left[:, width:] ** 2).sum(0) / (steps - used)
+    return float(((without - (rest**2).sum(0) / (steps - used - more)) / change.var(0)).min())
+
+
+def _judge(gains: Array, memory: float, chance: float) -> tuple[int | None, str, dict[int, float]]:
+    (plain, *folds), told = gains[0], gains[1, 0]
+    best, second = np.argsort(-plain, kind="stable")[:2]
+    shift, gain = _SHIFTS[best], plain[best]
+    scores = {s: round(float(1 - np.exp(-max(0, plain[_SHIFTS.index(s)]))), 3) for s in MEANINGS}
+    lead = gain / max(plain[second], 1e-3)
+    enough = _ENOUGH if memory < _MAX_MEMORY else _ENOUGH_WITHOUT_VELOCITIES
+    held = enough is _ENOUGH and told[best] > max(0.15, 8 * np.delete(told, best).max())
+    if gain < max(_ENOUGH[0][0], _MIN_DEVIATIONS * chance):
         doubt = (
             "the state changes say little about the actions at any shift; the policy may be "
             "deterministic, or the states may not show what an action does"
         )
-    elif means[best] < max(means[second] + _MIN_LEAD, means[second] * _MIN_RATIO):
+    elif not any(gain > least and lead > ratio for least, ratio in enough) and not (
+        held and lead > 1.5
+    ):
         doubt = f"shifts of {shift} and {_SHIFTS[second]} fit about equally well"
-    elif (folds.argmax(1) != best).any():
+        if enough is not _ENOUGH:
+            doubt = "the states seem to lack velocities, so they show an action over several rows"
+    elif any(fold.max() > fold[best] + max(gain / 2, 40 * chance) for fold in folds):
         doubt = "different parts of the data favour different shifts"
-    elif shift not in scores:
+    elif shift not in MEANINGS:
         doubt = f"the actions fit best at a shift of {shift:+d}, and possibly further"
-    if doubt:
-        return Alignment("cannot tell", None, doubt, scores, steps, columns)
-    reason = {
-        -1: "actions are stored one row early: row t holds the action taken from observation t",
-        0: "row t holds the action that caused observation t",
-        1: "actions are stored one row late, or take effect before they are recorded",
-    }[shift]
-    return Alignment("shifted" if shift else "aligned", shift, reason, scores, steps, columns)
+    else:
+        return shift, MEANINGS[shift], scores
+    return None, doubt, scores
