@@ -41,7 +41,7 @@ class SequenceDataset(torch.utils.data.IterableDataset[Any]):
         self,
         data: Dataset | Sources | Sequence[Dataset | Sources],
         batch_size: int,
-        length: int,
+        length: int | None = None,
         **options: Any,
     ) -> None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -149,7 +149,7 @@ def _slot(index: int, count: int) -> int:
 
 
 def _is_text(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind == "U"
+    return isinstance(value, np.ndarray) and value.dtype.kind in "UO"
 
 
 def _as_tensors(value: Any) -> Any:

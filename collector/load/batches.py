@@ -1,23 +1,20 @@
 """From drawn rows to a batch. Nothing here refers to a loader, so threads keep none alive."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from collector._types import Array, Batch
 from collector.dataset.batch_memory import BatchMemory
-from collector.dataset.catalog import unknown_column
-from collector.dataset.read import ReadResources, Runs, read
-from collector.errors import SchemaError, UsageError
+from collector.dataset.read import ReadResources
+from collector.errors import UsageError
 from collector.load.offer import Offer
-from collector.load.windows import Draw, Windows
-from collector.schema.columns import Column, merge_columns
+from collector.load.rows import CHANCE, RowPlan, add
+from collector.load.windows import Draw
+from collector.schema.columns import Column
 from collector.storage.pool import Pool
-
-MAX_BATCH_ROWS = 2**27
-MAX_BATCH_BYTES = 2**37
 
 Transform = Callable[..., Any]
 #: What was drawn from each dataset; None where that was nothing.
@@ -61,36 +58,12 @@ def _takes_rng(function: Transform) -> bool:
         return False
 
 
-def choose_columns(
-    offers: Sequence[Offer], places: Sequence[str], names: Sequence[str] | None
-) -> list[Column]:
-    """The columns to read. Datasets that are mixed must agree in them."""
-    members = [(p, o.index.columns.values()) for p, o in zip(places, offers, strict=True)]
-    columns = merge_columns(members, names, "Choose the columns that agree, with columns=.")
-    for name in names or ():
-        if name not in columns:
-            raise unknown_column(places[0], name, offers[0].index.columns)
-    return [columns[name] for name in (columns if names is None else names)]
-
-
-def check_batch_size(windows: int, length: int, columns: Sequence[Column]) -> None:
-    rows = windows * length
-    size = rows * sum(column.row_bytes for column in columns)
-    if rows > MAX_BATCH_ROWS or size > MAX_BATCH_BYTES:
-        raise UsageError(
-            f"A batch of {windows:,} windows of {length:,} rows takes {size / 2**30:,.1f} GiB, "
-            f"but a batch may have {MAX_BATCH_ROWS:,} rows and {MAX_BATCH_BYTES >> 30} GiB. Lower "
-            f"batch_size or length."
-        )
-
-
 class BatchReader(NamedTuple):
     """Reads the batches of one state of the datasets. `resources` has an item for each."""
 
     offers: Sequence[Offer]
     resources: Sequence[ReadResources]
-    columns: Sequence[Column]
-    indices: bool
+    plan: RowPlan
     pool: Pool
     memory: BatchMemory
 
@@ -101,72 +74,49 @@ class BatchReader(NamedTuple):
         for number, draw in enumerate(draws):
             if draw is not None:
                 parts.append(self._read(number, draw))
-                if self.indices:
-                    _add(parts[-1], {"dataset_index": np.full(len(draw.row), number)})
+                if self.plan.indices:
+                    add(parts[-1], {"dataset_index": np.full(len(draw.row), number)})
         if len(parts) == 1:
             return parts[0]
-        return {name: self._join(name, [part[name] for part in parts]) for name in parts[0]}
+        return {name: self._join([part[name] for part in parts]) for name in parts[0]}
 
     def amend(self, batch: Batch, old: Draws, new: Draws) -> Batch:
         """Turn the batch of `old` into that of `new`, reading only the windows that differ.
 
-        Both must name as many windows by their first rows, and no column may be text.
+        Both must name as many windows by their first rows, and nothing may be text or metadata.
         """
         at = 0
         for number, (was, draw) in enumerate(zip(old, new, strict=True)):
             if was is None or draw is None:
                 continue
-            changed = np.flatnonzero((was.episode != draw.episode) | (was.row != draw.row))
-            if len(changed):
-                again = self._read(number, Draw(draw.episode[changed], draw.row[changed]))
+            differ = (was.episode != draw.episode) | (was.row != draw.row)
+            extras = draw.extras or {}
+            if CHANCE in extras and was.extras:
+                differ |= (was.extras[CHANCE] != extras[CHANCE]).any(1)
+            if len(changed := np.flatnonzero(differ)):
+                own = {name: values[changed] for name, values in extras.items()}
+                again = self._read(number, Draw(draw.episode[changed], draw.row[changed], own))
                 for name, values in again.items():
                     batch[name][at + changed] = values
-            for name, values in (draw.extras or {}).items():
-                batch[name][at : at + len(values)] = values
+            for name, values in extras.items():
+                if name != CHANCE:
+                    batch[name][at : at + len(values)] = values
             at += len(draw.row)
         return batch
 
     def _read(self, number: int, draw: Draw) -> Batch:
-        index, windows, _, _ = self.offers[number]
-        episode, row, extras, _ = draw
-        runs = Runs(episode, row, windows.length if row.ndim == 1 else None)
-        if row.ndim == 1 and (windows.pad or self.indices):
-            episode, row = episode[:, None], row[:, None] + np.arange(windows.length)
-        real = None
-        if windows.pad:
-            real = (row >= windows.first.take(episode)) & (row < windows.rows.take(episode))
-            runs = Runs(episode, row, real=real)
-        batch = read(index, runs, self.columns, self.resources[number])
-        if real is not None:
-            batch["mask"] = real
-        if self.indices:
-            ids = np.broadcast_to(windows.cached("text", _text_ids).take(episode), row.shape)
-            batch["episode_id"] = ids.copy() if real is None else np.where(real, ids, "")
-            batch["step"] = row.copy() if real is None else np.where(real, row, -1)
-        if extras:
-            _add(batch, extras)
-        return batch
+        return self.plan.read(self.offers[number], draw, self.resources[number])
 
-    def _join(self, name: str, arrays: list[Array]) -> Array:
-        first = arrays[0]
-        if first.dtype.kind not in "biuf":
+    def _join(self, arrays: list[Array]) -> Array:
+        first, kinds = arrays[0], {array.dtype.kind for array in arrays}
+        alike = len(kinds) == 1 or kinds in ({"i", "f"}, {"U", "O"})
+        if not alike or len({array.shape[1:] for array in arrays}) > 1:
+            # Metadata, whose values keep the types that they have in each dataset.
+            return np.fromiter((value for array in arrays for value in array.tolist()), object)
+        if len(kinds) > 1 or first.dtype.kind not in "biuf":
             return np.concatenate(arrays)
-        out = self.memory.rows(Column(name, first.dtype, first.shape[1:]), sum(map(len, arrays)))
+        out = self.memory.rows(Column("", first.dtype, first.shape[1:]), sum(map(len, arrays)))
         return np.concatenate(arrays, out=out)
-
-
-def _text_ids(windows: Windows) -> Array:
-    return windows.ids.astype(str)
-
-
-def _add(batch: Batch, extras: Mapping[str, Array]) -> None:
-    for name, values in extras.items():
-        if name in batch and name != "is_first":
-            raise SchemaError(
-                f"The loader adds {name!r} to each batch, but the dataset has a column of that "
-                f"name. Leave it out with columns=."
-            )
-        batch[name] = values.copy()
 
 
 def make_batch(

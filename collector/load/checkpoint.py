@@ -19,11 +19,17 @@ def arguments(
 ) -> JsonObject:
     """The arguments that decide which rows are drawn, as plain data."""
     ours = type(sampler) in NAMED.values() and dataclasses.is_dataclass(sampler)
-    return {
+    layout = rules.layout
+    optional = {
+        "offsets": {name: list(offsets) for name, offsets in layout.offsets.items()},
+        "frame_skip": layout.frame_skip,
+        "goals": [f"{name}: {goals!r}" for name, goals in layout.goals.items()],
+    }
+    return {name: value for name, value in optional.items() if value} | {
         "batch_size": batch_size,
-        "length": rules.length,
+        "length": layout.length,
         "sampler": repr(sampler) if ours else type(sampler).__name__,
-        "pad": rules.pad,
+        "pad": layout.pad,
         "capacity": rules.capacity,
         "weights": list(weights),
         "rank": rules.rank,
@@ -36,12 +42,12 @@ def check(state: Any, own: Mapping[str, Any]) -> None:
     if isinstance(version, int) and version > VERSION:
         raise VersionError(
             f"The loader's state has version {version}, but this release reads up to {VERSION}. "
-            f"Upgrade episode-collector."
+            f"Load it with the newer release of collector that saved it."
         )
     if version != VERSION or not state.keys() >= _KEYS:
         raise UsageError("load_state_dict takes what a SequenceLoader's state_dict() returned.")
-    for name, value in own.items():
-        if (saved := state["arguments"].get(name)) != value:
+    for name in (*own, *state["arguments"]):
+        if (saved := state["arguments"].get(name)) != (value := own.get(name)):
             raise UsageError(
                 f"The state was saved with {name}={saved}, but this loader has {name}={value}. "
                 f"Build the loader as before, or start afresh without the state."

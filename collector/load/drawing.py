@@ -9,9 +9,10 @@ import numpy as np
 from collector._types import Array
 from collector.errors import UsageError
 from collector.load.batches import Draws
-from collector.load.offer import Offer
+from collector.load.offer import Offer, WindowRules
+from collector.load.rows import CHANCE
 from collector.load.samplers.epoch import Epoch
-from collector.load.samplers.independent import Episodes, Recent, Uniform
+from collector.load.samplers.independent import Around, Episodes, Recent, Uniform
 from collector.load.samplers.prioritized import KEY, Prioritized
 from collector.load.samplers.stream import Stream
 from collector.load.windows import Draw, Hooks, Sampler, Windows
@@ -20,6 +21,7 @@ NAMED: dict[str, type] = {
     "uniform": Uniform,
     "episodes": Episodes,
     "recent": Recent,
+    "around": Around,
     "prioritized": Prioritized,
     "epoch": Epoch,
     "stream": Stream,
@@ -49,12 +51,18 @@ class Drawer:
     """Shares each batch out among the datasets, and asks the sampler for each share."""
 
     def __init__(
-        self, sampler: Sampler, batch_size: int, weights: Sequence[float], seed: int, rank: int
+        self,
+        sampler: Sampler,
+        batch_size: int,
+        weights: Sequence[float],
+        seed: int,
+        rules: WindowRules,
     ) -> None:
         hooks = Hooks.of(sampler)
         self.samplers = [hooks.for_dataset() if hooks.for_dataset else sampler for _ in weights]
         self.hooks = [Hooks.of(own) for own in self.samplers]
-        self.seed, self._rank, self._batch_size = seed, rank, batch_size
+        self.seed, self._rank, self._batch_size = seed, rules.rank, batch_size
+        self._layout = rules.layout
         #: Only every `every`-th batch is this process's.
         self.every = 1
         # A subclass may draw differently, so only the built-in classes themselves go unchecked.
@@ -94,6 +102,8 @@ class Drawer:
                 draws = mixed
                 states = tuple(d.state if d else s for d, s in zip(draws, states, strict=True))
             if number == last:
+                if self._layout.goals:
+                    draws = [draw and self._with_chances(draw) for draw in draws]
                 return number, draws, Cursor(number + 1, states, self.every - 1)
             number += 1
 
@@ -128,6 +138,11 @@ class Drawer:
             "uinteger": 0,
         }
 
+    def _with_chances(self, draw: Draw) -> Draw:
+        """They are drawn last, so that goals change no window."""
+        chances = self._rng.random((len(self._layout.goals), len(draw.row))).T
+        return Draw(draw.episode, draw.row, {**(draw.extras or {}), CHANCE: chances}, draw.state)
+
     def _counts(self, offset: float) -> list[int]:
         """Each share rounded up or down; on average over offsets from 0 to 1, exactly the share."""
         ends = np.minimum(self._ends + offset, self._batch_size).astype(np.int64)
@@ -150,7 +165,9 @@ class Drawer:
     def _sample(self, index: int, windows: Windows, count: int, state: Any) -> Draw | None:
         sampler = self.samplers[index]
         draw = sampler.sample(windows, count, self._rng, state)
-        return draw if self._trusted or draw is None else _checked(sampler, draw, windows, count)
+        if self._trusted or draw is None:
+            return draw
+        return _checked(sampler, draw, windows, count, bool(self._layout.offsets))
 
 
 def same_draws(one: Draws, other: Draws) -> bool:
@@ -167,7 +184,7 @@ def same_windows(one: Draws, other: Draws) -> bool:
     return shapes[0] == shapes[1] and all(shape is None or len(shape) == 1 for shape in shapes[0])
 
 
-def _checked(sampler: Sampler, draw: Any, windows: Windows, count: int) -> Draw:
+def _checked(sampler: Sampler, draw: Any, windows: Windows, count: int, offsets: bool) -> Draw:
     """A row outside its episode would otherwise be read from the episode stored next to it."""
 
     def wrong(problem: str) -> UsageError:
@@ -186,7 +203,16 @@ def _checked(sampler: Sampler, draw: Any, windows: Windows, count: int) -> Draw:
     episode, row = episode.astype(np.int64), row.astype(np.int64)
     if (outside := (episode < 0) | (episode >= len(windows))).any():
         raise wrong(f"episode {episode[outside][0]}, but {len(windows)} are on offer")
-    last = row + (windows.length - 1) * (row.ndim == 1)
+    if offsets:
+        if row.ndim > 1:
+            raise wrong("every row of its windows. With offsets, return each window's first row")
+        low, counts = windows.starts[episode], windows.counts[episode]
+        if len(bad := np.flatnonzero((row < low) | (row >= low + counts))):
+            raise wrong(
+                f"row {row[bad[0]]} of episode {windows.ids[episode[bad[0]]]}, whose windows "
+                f"begin at {low[bad[0]]} to {(low + counts - 1)[bad[0]]} with these offsets"
+            )
+    last = row + (windows.span - 1) * (row.ndim == 1)
     outside = (row < windows.first[episode]) | (last >= windows.rows[episode])
     if outside.any() and not windows.pad:
         at = episode[outside][0]

@@ -1,7 +1,7 @@
 """Windows by number, for map-style datasets."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
@@ -11,20 +11,20 @@ from collector import _args
 from collector._types import Array, Arrays, Flags, StorageOptions
 from collector.dataset.batch_memory import BatchMemory
 from collector.dataset.dataset import Dataset, view_of
-from collector.dataset.index import Index
+from collector.dataset.index import Index, empty_index
 from collector.dataset.listing import Sources
 from collector.errors import CollectorError, NotFoundError, OutOfRangeError, UsageError
 from collector.load.batches import (
-    BatchReader,
     Transform,
     Transforms,
-    check_batch_size,
-    choose_columns,
 )
+from collector.load.goals import Goals
+from collector.load.layout import Offsets, Padding, checked_layout
 from collector.load.offer import Offer, WindowRules
+from collector.load.rows import CHANCE, RowPlan
 from collector.load.samplers.epoch import strided_counts
 from collector.load.sources import LoaderDatasets, mixture
-from collector.load.windows import Draw, Numbering, Pad, padding
+from collector.load.windows import Draw, Numbering
 from collector.storage.pool import SERIAL
 
 
@@ -37,30 +37,35 @@ class IndexedWindows:
     def __init__(
         self,
         data: Dataset | Sources,
-        length: int,
+        length: int | None = None,
         *,
         stride: int = 1,
         columns: Iterable[str] | None = None,
         transform: Transform | Sequence[Transform] | None = None,
         seed: int | None = None,
-        pad: Pad = False,
+        pad: Padding = False,
+        offsets: Offsets | None = None,
+        frame_skip: int | None = None,
+        goals: Mapping[str, Goals] | None = None,
+        metadata: Iterable[str] | None = None,
         capacity: int | None = None,
         indices: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
         self._stride = _args.whole_number("stride", stride)
         self._seed = _args.optional_whole_number("seed", seed, 0)
-        self._transforms, self._indices = Transforms(transform), bool(indices)
+        self._transforms = Transforms(transform)
         rules = WindowRules(
-            _args.whole_number("length", length),
-            padding(pad),
+            checked_layout(length, pad, offsets, frame_skip, goals, metadata),
             _args.optional_whole_number("capacity", capacity, 1),
         )
         names = None if columns is None else _args.names("columns", columns)
         datasets = LoaderDatasets(mixture(data, None)[0], rules, names, False, 0, storage_options)
         (self._member,), (offer,) = datasets.members, datasets.offers()
-        self._columns = choose_columns([offer], [self._member.where], names)
-        check_batch_size(1, rules.length, self._columns)
+        options = names, bool(indices), bool(self._transforms)
+        self._plan = RowPlan(rules.layout, [offer], [self._member.where], *options)
+        self._plan.check_size(1)
+        self._original = offer._replace(index=empty_index(), skipped=empty_index())
         self._windows, self._memory = offer.windows, BatchMemory()
         self._numbering = Numbering(strided_counts(offer.windows, self._stride))
         #: The dataset's index, the offer in terms of it, and which of the episodes it lacks.
@@ -85,6 +90,7 @@ class IndexedWindows:
         numbers = [self._number(index) for index in indices]
         batch = self._read(np.array(numbers, np.int64))
         items = []
+        scalars = {name for name, values in batch.items() if values.ndim == 1}
         for at, number in enumerate(numbers):
             seed = None if self._seed is None else (number, self._seed)
             item = self._transforms({name: rows[at : at + 1] for name, rows in batch.items()}, seed)
@@ -93,7 +99,7 @@ class IndexedWindows:
                     "A transform gets each window as a batch of one here, and must return a batch "
                     "of one. For Transitions, pass flatten=False."
                 )
-            items.append({name: value[0] for name, value in item.items()})
+            items.append({k: v[0, ...] if k in scalars else v[0] for k, v in item.items()})
         return items
 
     def _number(self, index: int) -> int:
@@ -106,20 +112,24 @@ class IndexedWindows:
 
     def _read(self, numbers: Array) -> Arrays:
         episode, offset = self._numbering.locate(numbers)
-        draw = Draw(episode, self._windows.starts.take(episode) + offset * self._stride)
+        row = self._windows.starts.take(episode) + offset * self._stride
+        draw, goals = Draw(episode, row), self._plan.layout.goals.values()
+        if goals:
+            seeds = [None if self._seed is None else (n, self._seed, 1) for n in numbers.tolist()]
+            chances = [np.random.default_rng(seed).random(len(goals)) for seed in seeds]
+            draw = Draw(episode, row, {CHANCE: np.reshape(chances, (-1, len(goals)))})
         while True:
             offer, gone = self._offer()
-            if gone.take(episode).any():
+            # A random goal may be in any episode.
+            needed = np.arange(len(gone)) if any(rule.random for rule in goals) else episode
+            if len(lost := needed[gone.take(needed)]):
                 raise NotFoundError(
-                    f"Episode {self._windows.ids[episode[gone.take(episode)][0]]} is no longer in "
+                    f"Episode {self._windows.ids[lost[0]]} is no longer in "
                     f"{self._member.where}. Make a new dataset of the windows that are left."
                 )
             resources = self._member.resources(SERIAL, self._memory)
-            reader = BatchReader(
-                [offer], [resources], self._columns, self._indices, SERIAL, self._memory
-            )
             try:
-                return reader.read([draw])
+                return self._plan.read(offer, draw, resources)
             except CollectorError as error:
                 if not view_of(self._member.opened()).recover(error, offer.index):
                     raise
@@ -131,5 +141,5 @@ class IndexedWindows:
             found = index.find(self._windows.ids.tolist())
             gone = np.append(index.rows, 0)[found] < self._windows.rows
             own = index.take(found) if len(index) else index
-            self._current = index, Offer(own, self._windows, index.take(found[:0]), 0), gone
+            self._current = index, self._original._replace(index=own), gone
         return self._current[1:]

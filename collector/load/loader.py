@@ -21,18 +21,20 @@ from collector.load.batches import (
     BatchReader,
     Transform,
     Transforms,
-    check_batch_size,
-    choose_columns,
 )
 from collector.load.drawing import Cursor, Drawer, as_sampler
+from collector.load.goals import Goals
+from collector.load.layout import Offsets, Padding, checked_layout
 from collector.load.offer import WindowRules
 from collector.load.prefetch import Prefetcher, default_depth
+from collector.load.rows import RowPlan
 from collector.load.samplers.prioritized import checked_update
 from collector.load.sources import LoaderDatasets, mixture
-from collector.load.windows import Hooks, Pad, Sampler, padding
+from collector.load.windows import Hooks, Sampler
 from collector.load.written import Written
-from collector.schema.manifest import MAX_ROWS
 from collector.storage.pool import Pool, computing_threads
+
+MAX_THREADS = MAX_PREFETCH = 1024
 
 
 class SequenceLoader:
@@ -43,13 +45,19 @@ class SequenceLoader:
 
     Args:
         data: A Dataset or whatever opens one; with `weights`, a list of them.
-        length: The rows in a window. An episode of T steps has T+1.
-        sampler: "uniform", "episodes", "recent", "prioritized", "epoch" or "stream", or an object
-            from `collector.samplers` or like them. All but "epoch" go on for ever.
+        length: The rows in a window. An episode of T steps has T+1. By default 1 with `offsets`.
+        sampler: "uniform", "episodes", "recent", "around", "prioritized", "epoch" or "stream", or
+            an object from `collector.samplers` or like them. All but "epoch" go on for ever.
         transform: A function from batch to batch, or a list of them. It may run on several threads
             at once. One with an `rng` parameter gets the batch's own generator.
         pad: True keeps short episodes, followed by zeros. "before", "after" and "both" let windows
-            overhang that side of every episode. Each adds `mask`, true on real rows.
+            overhang that side of every episode. Each adds `mask`, true on real rows. "edge" goes
+            with `offsets`: it repeats the nearest real row, and adds `mask/<column>`.
+        offsets: For a column or a group, its own rows, counted from the window's first.
+        frame_skip: Put the window's rows this far apart. Each has the actions that led into it, on
+            an axis of their own, and the sum of their rewards.
+        goals: By name, a `samplers.Goals`. Adds `<name>/<column>` and `<name>/distance`.
+        metadata: Keys of the episodes' metadata. Adds `metadata/<key>`, one value a window.
         capacity: Use only the newest this many steps of each dataset.
         weights: Each dataset's share of a batch.
         indices: Add `episode_id` and `step`, which say where each row is from.
@@ -66,13 +74,17 @@ class SequenceLoader:
         self,
         data: Dataset | Sources | Sequence[Dataset | Sources],
         batch_size: int,
-        length: int,
+        length: int | None = None,
         *,
         sampler: str | Sampler = "uniform",
         seed: int | None = None,
         columns: Iterable[str] | None = None,
         transform: Transform | Sequence[Transform] | None = None,
-        pad: Pad = False,
+        pad: Padding = False,
+        offsets: Offsets | None = None,
+        frame_skip: int | None = None,
+        goals: Mapping[str, Goals] | None = None,
+        metadata: Iterable[str] | None = None,
         capacity: int | None = None,
         weights: Sequence[float] | None = None,
         indices: bool = False,
@@ -88,20 +100,27 @@ class SequenceLoader:
         self._sampler = as_sampler(sampler)
         hooks = Hooks.of(self._sampler)
         self._rules = WindowRules(
-            _args.whole_number("length", length, 1, MAX_ROWS),
-            padding(pad),
+            checked_layout(length, pad, offsets, frame_skip, goals, metadata),
             _args.optional_whole_number("capacity", capacity, 1),
             bool(hooks.crosses_episodes),
             *_args.place("rank", rank, "world_size", world_size),
         )
         self._given_seed = _args.optional_whole_number("seed", seed, 0)
-        self._threads = _args.optional_whole_number("threads", threads, 1)
-        self._prefetch = _args.optional_whole_number("prefetch", prefetch, 0)
+        self._threads, self._prefetch = threads, prefetch
+        if threads is not None:
+            self._threads = _args.whole_number("threads", threads, 1, MAX_THREADS)
+        if prefetch is not None:
+            self._prefetch = _args.whole_number("prefetch", prefetch, 0, MAX_PREFETCH)
         self._names = None if columns is None else _args.names("columns", columns)
         self._transforms, self._indices = Transforms(transform), bool(indices)
         members, self._weights = mixture(data, weights)
         if hooks.check_loader:
-            hooks.check_loader(self._rules.length, len(members))
+            hooks.check_loader(self.length, len(members))
+        if hooks.crosses_episodes and offsets:
+            raise UsageError(
+                f"The windows of {type(self._sampler).__name__} run from one episode into another, "
+                f"so offsets from their first row have no meaning. Use another sampler."
+            )
         self._datasets = LoaderDatasets(
             members, self._rules, self._names, follow, timeout, storage_options
         )
@@ -112,9 +131,7 @@ class SequenceLoader:
     def _start(self) -> None:
         """Set up everything that is not pickled, at batch 0."""
         seed = _random_seed() if self._given_seed is None else self._given_seed
-        self._drawer = Drawer(
-            self._sampler, self._batch_size, self._weights, seed, self._rules.rank
-        )
+        self._drawer = Drawer(self._sampler, self._batch_size, self._weights, seed, self._rules)
         self._hooks = self._drawer.hooks[0]
         self._cursor = Cursor(0, (None,) * len(self._weights))
         self._written, self._ended, self._duplicate = Written(), False, False
@@ -122,6 +139,7 @@ class SequenceLoader:
         self._pool = Pool(self._threads or remote or computing_threads())
         self._memory, self._ahead, self._lock = BatchMemory(), Prefetcher(), threading.RLock()
         self._reader: BatchReader | None = None
+        self._plan: RowPlan | None = None
         self._depth = 0
         _fork.watch(self)
 
@@ -131,7 +149,7 @@ class SequenceLoader:
 
     @property
     def length(self) -> int:
-        return self._rules.length
+        return self._rules.layout.length
 
     @property
     def seed(self) -> int:
@@ -237,7 +255,7 @@ class SequenceLoader:
             reader = self._reader or self._look()
             if not self._written.columns and self._transforms:
                 self._ahead.clear()
-            self._written.write(batch, values, reader.columns, [o.windows for o in reader.offers])
+            self._written.write(batch, values, reader.plan, [o.windows for o in reader.offers])
 
     def state_dict(self) -> dict[str, Any]:
         """Return what `load_state_dict` needs to go on with the batch that would come next.
@@ -371,23 +389,24 @@ class SequenceLoader:
         self._reader = None
         self._ahead.clear()
         offers = self._datasets.offers()
-        places = [member.where for member in self._datasets.members]
-        columns = choose_columns(offers, places, self._names)
+        plan = self._plan
+        if plan is None or not plan.fits(offers):
+            places = [member.where for member in self._datasets.members]
+            options = self._names, self._indices, bool(self._transforms)
+            plan = self._plan = RowPlan(self._rules.layout, offers, places, *options)
         windows = self._batch_size
         if self._hooks.count_batches:  # A pass that ends gives no more windows than there are.
             windows = min(windows, int(offers[0].windows.counts.sum()))
-        check_batch_size(windows, self.length, columns)
+        plan.check_size(windows)
         self._written.keep([offer.windows for offer in offers])
         self._depth = self._prefetch or 0
         if self._prefetch is None:
-            sizes = (self._batch_size, self.length, self._datasets.concurrency)
-            self._depth = default_depth(columns, *sizes, bool(self._transforms))
+            sizes = (self._batch_size, self._datasets.concurrency)
+            self._depth = default_depth(plan, *sizes, bool(self._transforms))
         resources = [
             member.resources(self._pool, self._memory) for member in self._datasets.members
         ]
-        self._reader = BatchReader(
-            offers, resources, columns, self._indices, self._pool, self._memory
-        )
+        self._reader = BatchReader(offers, resources, plan, self._pool, self._memory)
         return self._reader
 
     def _recover(self, error: CollectorError, reader: BatchReader) -> bool:

@@ -1,19 +1,26 @@
 """Which windows the episodes of an index offer."""
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
 
-from collector._types import Array, Flags, Integers
+from collector._types import Array, Arrays, Flags, Integers
 from collector.dataset.index import Index
-from collector.load.windows import Pad, Windows
+from collector.dataset.read import ReadResources, Runs, read
+from collector.load.layout import Layout, OwnRows
+from collector.load.metadata import metadata_arrays
+from collector.load.windows import Windows
+from collector.schema.columns import DTYPES, HAS_OBSERVATION, Column
+
+#: It is read also where `columns=` leaves it out.
+OBSERVED = Column(HAS_OBSERVATION, DTYPES["bool"], (), optional=True)
 
 
 class WindowRules(NamedTuple):
     """What decides the windows that a set of episodes offers."""
 
-    length: int
-    pad: Pad = False
+    layout: Layout
     capacity: int | None = None
     crosses_episodes: bool = False
     rank: int = 0
@@ -21,7 +28,7 @@ class WindowRules(NamedTuple):
 
 
 class Offer(NamedTuple):
-    """`index` has the episodes of `windows`, in the same order."""
+    """`index` has the episodes of `windows`, in the same order, and so have the arrays."""
 
     index: Index  # type: ignore[assignment]
     windows: Windows
@@ -29,28 +36,49 @@ class Offer(NamedTuple):
     skipped: Index
     #: The most usable rows of any episode.
     longest: int
+    #: Whether some shard has `has_observation`, where the layout depends on that.
+    lacks_observations: bool
+    #: The last row, or where the layout depends on it, the last that has an observation.
+    last_seen: Integers
+    #: By episode, the first rows of its windows where these are not consecutive. That takes an
+    #: episode so short that it fits between two rows of a window. Samplers see consecutive ones.
+    irregular: Mapping[int, Integers]
+    metadata: Arrays
 
 
-def make_offer(index: Index, rules: WindowRules) -> Offer:
+def make_offer(index: Index, rules: WindowRules, resources: ReadResources, where: str) -> Offer:
     """The episodes of `index` must be in the order of their age."""
-    rows, finished = index.table.rows, index.table.finished
-    length, pad = rules.length, rules.pad
-    first, usable = np.zeros(len(rows), np.int64), rows
+    rows, finished, layout = index.table.rows, index.table.finished, rules.layout
+    first, usable, last_seen = np.zeros(len(rows), np.int64), rows, rows - 1
     if rules.capacity is not None:
-        kept = _newest_steps(rows - 1, finished, rules.capacity)
-        first = np.where((kept > 0) | (rows == 1), rows - 1 - kept, rows)
+        kept = _newest_steps(last_seen, finished, rules.capacity)
+        first = np.where((kept > 0) | (rows == 1), last_seen - kept, rows)
         usable = rows - first
-    before = (length - 1) * (pad in ("before", "both"))
-    after = (length - 1) * (pad in ("after", "both"))
-    starts = first - before if before else first
-    counts = usable + (before + after - length + 1)
+    pad, (low, high) = layout.zero_pad, layout.reach()
+    before, after = high * (pad in ("before", "both")), high * (pad in ("after", "both"))
+    starts = first - (before + low) if before + low else first
+    counts = usable + (before + after + low - high)
     if pad or rules.crosses_episodes:
         counts = np.maximum(counts, 1) * (usable > 0)
-    skipped, longest = index.take(first[:0]), int(usable.max(initial=0))
+
+    wanted = _wanted_rows(layout, index, before + after > 0)
+    lacking = bool(layout.offsets or layout.goals) and _lacks_observations(index)
+    if lacking and (layout.goals or _may_end_unseen(wanted, high)):
+        ends = Runs(np.arange(len(rows)), last_seen)
+        last_seen = last_seen - ~read(index, ends, [OBSERVED], resources)[HAS_OBSERVATION]
+    irregular: dict[int, Integers] = {}
+    if wanted:
+        starts, counts, irregular = _with_real_rows(wanted, starts, counts, first, rows, last_seen)
+
+    skipped, longest = None, int(usable.max(initial=0))
     if counts.min(initial=1) < 1:
         used = counts > 0
         skipped = index.take(~used & (usable > 0) & (counts + first < 1))
         index, first, starts, counts = index.take(used), first[used], starts[used], counts[used]
+        last_seen = last_seen[used]
+        if irregular:
+            places = used.cumsum() - 1
+            irregular = {places.item(at): listed for at, listed in irregular.items() if used[at]}
     arrays: list[Array] = [
         array.view() for array in (first, index.rows, index.table.finished, starts, counts)
     ]
@@ -58,10 +86,68 @@ def make_offer(index: Index, rules: WindowRules) -> Offer:
         array.flags.writeable = False
     first, rows, finished, starts, counts = arrays
     ids = cast(Array, index)  # `Windows.ids` makes them of the index when first asked.
+    place = rules.rank, rules.world_size
     windows = Windows(
-        length, ids, first, rows, finished, starts, counts, pad, rules.rank, rules.world_size
+        layout.length, ids, first, rows, finished, starts, counts, pad, *place, layout.step
     )
-    return Offer(index, windows, skipped, longest)
+    skipped = index.take(first[:0]) if skipped is None else skipped
+    metadata = metadata_arrays(index, layout.metadata, where)
+    return Offer(index, windows, skipped, longest, lacking, last_seen, irregular, metadata)
+
+
+def _wanted_rows(layout: Layout, index: Index, overhangs: bool) -> Sequence[OwnRows]:
+    """Sets of rows, of each of which a window must have a real one."""
+    if layout.pad == "edge":
+        return list({own for c in index.columns.values() if (own := layout.own_rows(c))})
+    if overhangs and layout.step > 1:
+        return [OwnRows(tuple(range(0, layout.length * layout.step, layout.step)))]
+    return ()
+
+
+def _lacks_observations(index: Index) -> bool:
+    if HAS_OBSERVATION in index.columns:
+        return True
+    distinct = {id(shard.columns): shard.columns for shard in index.stored.shards}
+    return any(c.name == HAS_OBSERVATION for columns in distinct.values() for c in columns)
+
+
+def _may_end_unseen(wanted: Sequence[OwnRows], high: int) -> bool:
+    """Whether a window's only row of some observation can be its episode's last."""
+    # An observation at offset 0 or before is inside; a later row then keeps it off the last.
+    needs_later_row = high > 0 or any(min(own.offsets) > 0 for own in wanted)
+    return any(own.observation and not (0 in own.offsets and needs_later_row) for own in wanted)
+
+
+def _with_real_rows(
+    wanted: Sequence[OwnRows],
+    starts: Integers,
+    counts: Integers,
+    first: Integers,
+    rows: Integers,
+    last_seen: Integers,
+) -> tuple[Integers, Integers, dict[int, Integers]]:
+    """Narrow each episode's windows to those that have a real row of each of `wanted`."""
+    stops, gapped, bounds = starts + counts, np.zeros(len(rows), bool), []
+    for own in wanted:
+        offsets = np.unique(own.offsets)
+        low, high = np.maximum(first, own.first_real), last_seen if own.observation else rows - 1
+        starts = np.maximum(starts, low - offsets[-1])
+        stops = np.minimum(stops, np.where(high < low, starts, high - offsets[0] + 1))
+        gapped |= high - low + 1 < np.diff(offsets).max(initial=0)
+        bounds.append((offsets, low, high))
+    counts, irregular = stops - starts, {}
+    known: dict[tuple[int, ...], Integers] = {}
+    for at in np.flatnonzero(gapped & (counts > 0)).tolist():
+        shape = first.item(at), rows.item(at), last_seen.item(at)
+        if shape not in known:
+            listed = np.arange(starts[at], stops[at])
+            for offsets, low, high in bounds:
+                earlier = offsets.searchsorted(low[at] - listed)
+                listed = listed[offsets.searchsorted(high[at] - listed, "right") > earlier]
+            known[shape] = listed
+        if len(known[shape]) < counts[at]:
+            irregular[at], counts[at] = known[shape], len(known[shape])
+    return starts, counts, irregular
 
 
 def _newest_steps(steps: Integers, finished: Flags, capacity: int) -> Integers:

@@ -3,12 +3,11 @@
 import math
 import weakref
 from collections import deque
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from collector.load.batches import BatchReader, Draws, Transforms, make_batch
 from collector.load.drawing import Cursor, Drawer, same_draws, same_windows
-from collector.schema.columns import Column
+from collector.load.rows import RowPlan
 from collector.storage.pool import Job
 
 #: A batch of light columns below this size is made sooner than a thread could hand it over.
@@ -16,12 +15,10 @@ _CHEAP_BYTES = 2**20
 _MAX_DEPTH = 8
 
 
-def default_depth(
-    columns: Sequence[Column], batch_size: int, length: int, concurrency: int, transformed: bool
-) -> int:
+def default_depth(plan: RowPlan, batch_size: int, concurrency: int, transformed: bool) -> int:
     """How many batches to make ahead when `prefetch` is not given."""
-    heavy = sum(column.heavy or column.text for column in columns)
-    size = batch_size * length * sum(column.row_bytes for column in columns)
+    heavy = sum(column.heavy or column.text for column, _ in plan.counts)
+    size = batch_size * plan.window_bytes
     if concurrency > 1 and heavy:
         return min(max(2, math.ceil(2 * concurrency / (batch_size * heavy))), _MAX_DEPTH)
     return 2 if heavy or transformed or size > _CHEAP_BYTES else 0
@@ -90,7 +87,7 @@ class Prefetcher:
         if ahead:
             if same_draws(draws, ahead.draws):
                 return ahead.job.result(), after
-            texts = any(column.text for column in reader.columns)
+            texts = reader.plan.layout.metadata or any(c.text for c, _ in reader.plan.counts)
             if not transforms and not texts and same_windows(draws, ahead.draws):
                 return reader.amend(ahead.job.result(), ahead.draws, draws), after
             ahead.job.cancel()

@@ -79,7 +79,7 @@ class LoaderDataset:
         columns: Sequence[str] | None,
         storage_options: StorageOptions,
     ) -> None:
-        self.rules, self._columns = rules, columns
+        self.rules, self._columns = rules, rules.layout.columns_to_open(columns)
         self.dataset = data if isinstance(data, Dataset) else None
         self.sources = (
             view_of(data).catalog.sources
@@ -122,15 +122,23 @@ class LoaderDataset:
         return 0 if self.dataset is None else len(self.dataset)
 
     def look(self) -> Offer | None:
-        """What the dataset offers now, without touching the folder. It is made once an index."""
+        """What the dataset offers now, without listing the folder. It is made once an index."""
         if self.dataset is None:
             return None
         view, looked = view_of(self.dataset), self._looked
         if self._pinned is not None and self._pinned.refreshes != view.refreshes:
             looked = self._looked = self._pinned = None
         index = view.index
-        if looked is None or looked[0] is not index:
-            looked = self._looked = index, make_offer(self._visible(index), self.rules)
+        while looked is None or looked[0] is not index:
+            resources = ReadResources(view.catalog.cache, resident=view.catalog.resident)
+            try:
+                offer = make_offer(self._visible(index), self.rules, resources, self.where)
+            except CollectorError as error:
+                if not view.recover(error, index):
+                    raise
+                index = view.index
+            else:
+                looked = self._looked = index, offer
         return looked[1]
 
     def recover(self, error: CollectorError, offer: Offer) -> bool:
@@ -150,10 +158,12 @@ class LoaderDataset:
         if not offer.longest:
             return f"{self.where} has no episodes."
         within = f" within capacity={rules.capacity}" if rules.capacity else ""
+        advice = 'Lower length, or use pad=True or sampler="stream".'
+        if rules.layout.offsets:
+            advice = "Use nearer offsets" + ("." if rules.layout.pad else ', or pad="edge".')
         return (
-            f"No episode of {self.where} has the {rules.length} rows that length asks for; the "
-            f"longest{within} has {offer.longest}. Lower length, or use pad=True or "
-            f'sampler="stream".'
+            f"No episode of {self.where} is long enough for {rules.layout.describe()}; the "
+            f"longest{within} has {offer.longest}. {advice}"
         )
 
     def state_dict(self) -> JsonObject | None:
@@ -312,9 +322,11 @@ class LoaderDatasets:
                 m.where for m, o in zip(self.members, offers, strict=True) if len(o.skipped)
             )
             total = sum(len(offer.windows) + len(offer.skipped) for offer in offers)
+            layout = self.members[0].rules.layout
+            pad = '"edge"' if layout.offsets else "True"
             warnings.warn(
-                f"Skipping {short} of {total} episodes in {where}: shorter than length="
-                f"{offers[0].windows.length} rows. `skipped` lists them; pad=True keeps them.",
+                f"Skipping {short} of {total} episodes in {where}: shorter than {layout.describe()}"
+                f". `skipped` lists them{'' if layout.pad else f'; pad={pad} keeps them'}.",
                 CollectorWarning,
                 stacklevel=4,
             )

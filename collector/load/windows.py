@@ -9,16 +9,9 @@ import numpy as np
 
 from collector._types import Array
 from collector.dataset.index import Index
-from collector.errors import UsageError
 
 Pad = bool | Literal["before", "after", "both"]
 Value = TypeVar("Value")
-
-
-def padding(value: Any) -> Pad:
-    if isinstance(value, bool) or (isinstance(value, str) and value in ("before", "after", "both")):
-        return value  # type: ignore[return-value]
-    raise UsageError(f'pad must be False, True, "before", "after" or "both", got {value!r}.')
 
 
 class _Ids:
@@ -54,11 +47,18 @@ class Windows:
     pad: Pad = False
     rank: int = 0
     world_size: int = 1
+    #: The distance between a window's rows: `frame_skip`, or 1.
+    step: int = 1
     _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
         """The number of episodes."""
         return len(self.rows)
+
+    @property
+    def span(self) -> int:
+        """The number of rows from a window's first to its last."""
+        return (self.length - 1) * self.step + 1
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"ids": self.ids}

@@ -8,6 +8,7 @@ import numpy as np
 from collector import _args
 from collector._types import Array, Arrays
 from collector.errors import SchemaError, UsageError
+from collector.load.rows import RowPlan
 from collector.load.windows import Windows
 from collector.schema.columns import FLAGS, NEVER_STORED, Column
 
@@ -51,7 +52,7 @@ class Written:
         self,
         batch: Mapping[str, Any],
         values: Mapping[str, Any],
-        stored: Sequence[Column],
+        plan: RowPlan,
         offered: Sequence[Windows],
     ) -> None:
         """Padding and episodes that are no longer `offered` are passed over."""
@@ -71,7 +72,12 @@ class Written:
                 f"must name the same rows. Slice both alike."
             )
         arrays = {name: _args.as_numpy(name, value) for name, value in values.items()}
-        known = {column.name: column for column in stored} | self.columns
+        for name in arrays.keys() & plan.own_counts.keys():
+            raise SchemaError(
+                f"{name!r} has rows of its own in a batch, by offsets or frame_skip, so values for "
+                f"the window's rows cannot replace it. Write them under another name."
+            )
+        known = {column.name: column for column in plan.columns} | self.columns
         columns = [_fitting(name, array, steps.shape, known) for name, array in arrays.items()]
         runs = [r for r in _runs(ids, steps) if any(r[0][0] in w.positions for w in offered)]
         for column, array in zip(columns, arrays.values(), strict=True):

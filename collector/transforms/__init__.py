@@ -6,6 +6,7 @@ importance weights), are passed on as they are. A column name also selects the c
 it, so `"action"` covers `action/move` and `action/jump`.
 """
 
+from collector.transforms.augmentations import RandomCrop, RandomShift, RelativeActions
 from collector.transforms.images import ChannelsFirst, PreprocessImages
 from collector.transforms.sequences import FrameStack, ShiftActions, Transitions
 from collector.transforms.values import Normalize, OneHotActions
@@ -16,6 +17,9 @@ __all__ = [
     "Normalize",
     "OneHotActions",
     "PreprocessImages",
+    "RandomCrop",
+    "RandomShift",
+    "RelativeActions",
     "ShiftActions",
     "Transitions",
 ]

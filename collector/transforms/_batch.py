@@ -43,9 +43,43 @@ def select(owner: object, batch: Batch, names: Iterable[str]) -> dict[str, Array
 
 
 def select_present(owner: object, batch: Batch, names: Iterable[str]) -> dict[str, Array]:
-    """Like `select`, but one match is enough: a model may predict only some of the columns."""
-    present = [name for name in names if any(is_under(key, name) for key in batch)]
-    return select(owner, batch, present or names)
+    """Like `select_with_goals`, but one match is enough: a model may predict only some columns."""
+    present = [n for n in names if any(is_under(key, n) for key in batch) or goal_keys(batch, n)]
+    return select_with_goals(owner, batch, present or names)
+
+
+def goal_names(batch: Batch) -> list[str]:
+    """The names of the loader's `goals`, each of which has one distance a window."""
+    ends = [key for key in batch if key.endswith("/distance") and np.ndim(batch[key]) == 1]
+    return [key.removesuffix("/distance") for key in ends if not is_under(key, "metadata")]
+
+
+def goal_keys(batch: Batch, name: str) -> list[str]:
+    """Where the batch has the column or group `name` at a goal."""
+    wanted = [f"{goal}/{name}" for goal in goal_names(batch)]
+    return [key for key in batch if any(is_under(key, own) for own in wanted)]
+
+
+def select_with_goals(owner: object, batch: Batch, names: Iterable[str]) -> dict[str, Array]:
+    """Like `select`, and the same columns at each goal, which have no axis of time."""
+    found = {}
+    for name in names:
+        keys = goal_keys(batch, name)
+        if not keys or any(is_under(key, name) for key in batch):
+            found.update(select(owner, batch, [name]))
+        found.update({key: np.asarray(batch[key]) for key in keys})
+    return found
+
+
+def leading_axes(batch: Batch, key: str) -> int:
+    """1 for a column at a goal, which is [batch, ...]; else 2."""
+    groups = goal_names(batch) if "/" in key else ()
+    return 1 if any(is_under(key, group) for group in groups) else 2
+
+
+def has_own_rows(batch: Batch, key: str) -> bool:
+    """Say whether `offsets` or `frame_skip` gave the column other rows than the window's."""
+    return f"mask/{key}" in batch
 
 
 def require_windows(owner: object, batch: Batch) -> None:
@@ -76,6 +110,11 @@ def optional_flag(batch: Batch, name: str, shape: tuple[int, ...]) -> Array:
 
 def links(owner: object, batch: Batch) -> Array:
     """Return [batch, length] flags: true where the next row is the same episode's next row."""
+    if own := [key.removeprefix("mask/") for key in batch if key.startswith("mask/")]:
+        raise UsageError(
+            f"{type(owner).__name__} needs all columns in the same consecutive rows, but offsets "
+            f"or frame_skip gave {own[0]!r} its own. Ask for the rows that you need with offsets=."
+        )
     is_first = flag(owner, batch, "is_first")
     real = optional_flag(batch, "mask", is_first.shape)
     linked = np.zeros_like(is_first)
@@ -83,8 +122,12 @@ def links(owner: object, batch: Batch) -> Array:
     return linked
 
 
-def is_per_row(value: Any, shape: tuple[int, ...]) -> bool:
+def is_per_row(batch: Batch, key: str, shape: tuple[int, ...]) -> bool:
     """Say whether a batch's entry is a column, given the batch's [batch, length]."""
+    return _starts_with(batch[key], shape) and leading_axes(batch, key) == 2
+
+
+def _starts_with(value: Any, shape: tuple[int, ...]) -> bool:
     return isinstance(value, np.ndarray) and value.shape[:2] == shape
 
 
@@ -94,7 +137,7 @@ def select_rows(
     """Like `select`, for columns that must start with the batch's [batch, length]."""
     found = select(owner, batch, names)
     for name, values in found.items():
-        if not is_per_row(values, shape):
+        if not _starts_with(values, shape):
             raise SchemaError(
                 f"{type(owner).__name__}: {name!r} has shape {values.shape}, but the batch's "
                 f"columns start with {shape}. Name a column that has a value in every row."
@@ -105,20 +148,22 @@ def select_rows(
 def cut(batch: Batch, shape: tuple[int, ...], rows: slice) -> dict[str, Any]:
     """Keep only `rows` of each window."""
     return {
-        key: value[:, rows] if is_per_row(value, shape) else value for key, value in batch.items()
+        key: value[:, rows] if is_per_row(batch, key, shape) else value
+        for key, value in batch.items()
     }
 
 
 def clear(values: Array, rows: Array) -> Array:
     """Zero the flagged rows in place (text becomes empty), and return `values`."""
     if rows.any():
-        values[rows] = np.zeros((), values.dtype)
+        values[rows] = "" if values.dtype == object else np.zeros((), values.dtype)
     return values
 
 
-def clear_padding(values: Array, batch: Batch) -> Array:
-    """Zero the rows that the batch's `mask`, if it has one, marks as padding."""
-    return clear(values, ~np.asarray(batch["mask"], bool)) if "mask" in batch else values
+def clear_padding(values: Array, batch: Batch, key: str) -> Array:
+    """Zero the rows of a column that the batch's `mask`, if it has one, marks as padding."""
+    padded = "mask" in batch and leading_axes(batch, key) == 2
+    return clear(values, ~np.asarray(batch["mask"], bool)) if padded else values
 
 
 def resets(batch: Batch) -> Array:
@@ -130,11 +175,15 @@ def resets(batch: Batch) -> Array:
     return is_first & (np.asarray(batch["step"]) == 0) if "step" in batch else is_first
 
 
-def filler_rows(batch: Batch, name: str) -> Array | None:
-    """Return the rows in which an action or reward column holds filler; None for other columns."""
-    if is_under(name, "action") and "has_action" in batch:
-        return ~np.asarray(batch["has_action"], bool)
-    if (is_under(name, "action") or is_under(name, "reward")) and "is_first" in batch:
-        rows, values = resets(batch), np.asarray(batch[name])
-        return rows & ~values.any(tuple(range(rows.ndim, values.ndim)))
-    return None
+def clear_filler(values: Array, batch: Batch, key: str) -> Array:
+    """Zero the padding, and the rows in which the batch's action or reward `key` holds filler.
+
+    A column with rows of its own has a mask that says so, and may repeat real rows there.
+    """
+    if is_under(key, "action") and "has_action" in batch:
+        clear(values, ~np.asarray(batch["has_action"], bool))
+    elif (is_under(key, "action") or is_under(key, "reward")) and "is_first" in batch:
+        rows, stored = resets(batch), np.asarray(batch[key])
+        if stored.shape[: rows.ndim] == rows.shape and not has_own_rows(batch, key):
+            clear(values, rows & ~stored.any(tuple(range(rows.ndim, stored.ndim))))
+    return clear_padding(values, batch, key)

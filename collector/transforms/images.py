@@ -32,13 +32,13 @@ class PreprocessImages:
         """Transform a batch. The loader passes `rng`; without one the noise is unseeded."""
         noise = np.random.default_rng(rng) if self.noise else None
         result = dict(batch)
-        for name, pixels in _batch.select(self, batch, self.columns).items():
+        for name, pixels in _batch.select_with_goals(self, batch, self.columns).items():
             if pixels.dtype != np.uint8:
                 raise SchemaError(
                     f"PreprocessImages needs uint8 pixels, but {name!r} is {pixels.dtype}. "
                     "Apply it once, and before other transforms that make floats."
                 )
-            result[name] = _batch.clear_padding(self._dequantize(pixels, noise), batch)
+            result[name] = _batch.clear_padding(self._dequantize(pixels, noise), batch, name)
         return result
 
     def inverse(self, batch: Batch) -> dict[str, Any]:
@@ -58,7 +58,7 @@ class PreprocessImages:
             levels = 2**self.bits
             bins = np.floor(np.clip(values, -0.5, 0.5) * levels) + levels // 2
             pixels = np.minimum(bins, levels - 1).astype(np.uint8) << (8 - self.bits)
-            result[name] = _batch.clear_padding(pixels, batch)
+            result[name] = _batch.clear_padding(pixels, batch, name)
         return result
 
     def _dequantize(self, pixels: Array, rng: np.random.Generator | None) -> Array:
@@ -101,12 +101,13 @@ class ChannelsFirst:
     def __call__(self, batch: Batch) -> dict[str, Any]:
         _batch.require_windows(self, batch)
         result = dict(batch)
-        for name, images in _batch.select(self, batch, self.columns).items():
-            if images.ndim < 4:
+        for name, images in _batch.select_with_goals(self, batch, self.columns).items():
+            axes = images.ndim - _batch.leading_axes(batch, name)
+            if axes < 2:
                 raise SchemaError(
                     f"ChannelsFirst needs [batch, length, height, width, channels], but {name!r} "
                     f"has shape {images.shape}. Index a single image with [None, None]."
                 )
-            moved = images[:, :, None] if images.ndim == 4 else np.moveaxis(images, -1, -3)
+            moved = images[..., None, :, :] if axes == 2 else np.moveaxis(images, -1, -3)
             result[name] = np.ascontiguousarray(moved) if self.copy else moved
         return result

@@ -159,7 +159,7 @@ class Transitions:
                     f"Transitions makes a column {name!r}, but the batch already has one. "
                     "Leave it out with the loader's columns=."
                 )
-            if _batch.is_per_row(values, shape):
+            if _batch.is_per_row(batch, name, shape):
                 made[name] = values[window, row]
             else:
                 extras[name] = values

@@ -35,21 +35,18 @@ class OneHotActions:
             )
 
     def __call__(self, batch: Batch) -> dict[str, Any]:
-        if "has_action" in batch:
-            acted = _batch.flag(self, batch, "has_action")
-        else:
-            acted = ~_batch.flag(self, batch, "is_first")
-        acted = acted & _batch.optional_flag(batch, "mask", acted.shape)
-        rows = np.flatnonzero(acted)[:, None]
         result = dict(batch)
-        for name, actions in _batch.select_rows(self, batch, self._ranges, acted.shape).items():
+        for name in _batch.select(self, batch, self._ranges):
+            acted = self._acted(batch, name)
+            actions = _batch.select_rows(self, batch, [name], acted.shape[:2])[name]
+            rows = np.flatnonzero(acted)[:, None]
             if name not in self._ranges:
                 raise SchemaError(
                     f"OneHotActions was given one space, but the batch has the nested column "
                     f"{name!r}. Pass the whole Dict or Tuple space, or column={name!r}."
                 )
             start, count = self._ranges[name]
-            if actions.dtype.kind not in "iu" or actions.shape[2:] != count.shape:
+            if actions.dtype.kind not in "iu" or actions.shape[acted.ndim :] != count.shape:
                 raise SchemaError(
                     f"OneHotActions needs integer rows of shape {count.shape}, but {name!r} has "
                     f"{actions.dtype} rows of shape {actions.shape[2:]}. Pass the space that the "
@@ -67,6 +64,15 @@ class OneHotActions:
             vectors[rows, index.reshape(-1, count.size) + offsets] = 1
             result[name] = vectors.reshape(*acted.shape, count.sum())
         return result
+
+    def _acted(self, batch: Batch, name: str) -> Array:
+        if _batch.has_own_rows(batch, name):
+            return np.asarray(batch[f"mask/{name}"], bool)
+        if "has_action" in batch:
+            acted = _batch.flag(self, batch, "has_action")
+        else:
+            acted = ~_batch.flag(self, batch, "is_first")
+        return np.asarray(acted & _batch.optional_flag(batch, "mask", acted.shape))
 
 
 def _discrete_ranges(space: spaces.Space[Any], name: str) -> dict[str, tuple[Array, Array]]:
@@ -129,7 +135,7 @@ class Normalize:
         self._affine = {name: _centre_and_scale(name, statistics[name], mode) for name in names}
 
     def __call__(self, batch: Batch) -> dict[str, Any]:
-        select = _batch.select if self._explicit else _batch.select_present
+        select = _batch.select_with_goals if self._explicit else _batch.select_present
         return self._apply(batch, select(self, batch, self._affine), inverse=False)
 
     def inverse(self, batch: Batch) -> dict[str, Any]:
@@ -138,7 +144,9 @@ class Normalize:
 
     def _apply(self, batch: Batch, found: dict[str, Array], inverse: bool) -> dict[str, Any]:
         result = dict(batch)
-        for name, values in found.items():
+        goals = _batch.goal_names(batch)
+        for key, values in found.items():
+            name = next((key.removeprefix(f"{g}/") for g in goals if _batch.is_under(key, g)), key)
             discrete = _batch.is_under(name, "action") and values.dtype.kind != "f"
             if name not in self._affine or (discrete and not self._explicit):
                 continue
@@ -159,10 +167,7 @@ class Normalize:
                 if self.clip is not None:
                     np.clip(out, -self.clip, self.clip, out=out)
                 out = out.astype(np.float32, copy=False)
-            filler = _batch.filler_rows(batch, name)
-            if filler is not None:
-                _batch.clear(out, filler)
-            result[name] = _batch.clear_padding(out, batch)
+            result[key] = _batch.clear_filler(out, batch, key)
         return result
 
 

@@ -197,13 +197,14 @@ def test_cheap_batches_start_no_thread(tmp_path):
 
 
 def test_an_object_store_gets_many_requests_at_once(layouts, tmp_path, monkeypatch):
-    data = Dataset(fill(f"memory://{tmp_path.name}", SIZES, pixels=True), cache_bytes=0)
+    url = fill(f"memory://{tmp_path.name}", SIZES, pixels=True, apart=True)
+    data = Dataset(url, cache_bytes=0)
     folder = view_of(data).catalog.sources[0].folder
     waiting, enough, real = [], threading.Event(), folder.read
 
     def held_back(*arguments):
         waiting.append(None)
-        if len(waiting) >= 12:  # More than one batch has windows.
+        if len(waiting) >= 6:  # One batch makes a request for each of 4 shards at most.
             enough.set()
         assert enough.wait(30)
         return real(*arguments)

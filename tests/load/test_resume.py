@@ -119,7 +119,7 @@ def test_a_state_that_does_not_fit_is_refused(folder):
         SequenceLoader(folder, 2, 4, sampler="epoch").load_state_dict(state)
     with pytest.raises(UsageError, match="takes what"):
         SequenceLoader(folder, 2, 4).load_state_dict({"step": 3})
-    with pytest.raises(collector.VersionError, match="Upgrade"):
+    with pytest.raises(collector.VersionError, match="newer release"):
         SequenceLoader(folder, 2, 4).load_state_dict(state | {"version": 2})
 
 

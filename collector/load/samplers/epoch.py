@@ -20,7 +20,7 @@ def strided_counts(windows: Windows, stride: int) -> Array:
     counts = (windows.counts - 1) // stride + 1
     if windows.pad is True:
         last = windows.starts + (counts - 1) * stride
-        counts += last + max(windows.length, stride) < windows.rows
+        counts += last + max(windows.length * windows.step, stride) < windows.rows
     return cast(Array, counts)
 
 

@@ -67,8 +67,8 @@ class Episodes(Independent):
 class Recent(Independent):
     """Splits the episodes by age into equal groups, each with its share of the draws, oldest first.
 
-    These are DIAMOND's `sample_weights`. The remainder joins the newest group, and within a group
-    the draw is as `Uniform`'s. While there are fewer episodes than shares, the last shares apply.
+    The remainder joins the newest group, and within a group the draw is as `Uniform`'s. While there
+    are fewer episodes than shares, the last shares apply.
     """
 
     shares: Sequence[float] = (0.1, 0.1, 0.1, 0.7)
@@ -89,3 +89,40 @@ class Recent(Independent):
         begins = tickets.begins[np.arange(len(shares)) * (len(windows) // len(shares))]
         sizes = np.diff(begins, append=tickets.total)
         return (shares if shares.any() else sizes).cumsum(), begins, sizes
+
+
+@dataclass(frozen=True)
+class Around:
+    """Draws a step, and puts a window around it at random, as DIAMOND does.
+
+    A window that would overhang further than `pad` allows is moved inside, so with `pad="before"`
+    the last window of an episode comes `length / 2` times as often as the others.
+
+    `shares` are DIAMOND's `sample_weights`: the episodes are split by age as `Recent` splits them,
+    and those of one group are equally likely. Without `shares`, or while there are fewer episodes
+    than shares, every step is equally likely.
+    """
+
+    independent_batches: ClassVar[bool] = True
+
+    shares: Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        if self.shares is not None:
+            object.__setattr__(self, "shares", _args.shares("shares", self.shares))
+
+    def sample(self, windows: Windows, count: int, rng: np.random.Generator, state: Any) -> Draw:
+        steps, ends = windows.cached(self, self._weights)
+        episode = ends.searchsorted(rng.random(count) * ends[-1], "right")
+        row = windows.first.take(episode) + below(rng, steps.take(episode), count)
+        row -= below(rng, max(1, windows.span - 1), count)
+        low = windows.starts.take(episode)
+        return Draw(episode, row.clip(low, low + windows.counts.take(episode) - 1))
+
+    def _weights(self, windows: Windows) -> tuple[Array, Array]:
+        steps = np.maximum(windows.rows - windows.first - 1, 1)
+        if self.shares is None or len(windows) < len(self.shares):
+            return steps, steps.cumsum()
+        sizes = np.full(len(self.shares), len(windows) // len(self.shares))
+        sizes[-1] += len(windows) % len(self.shares)
+        return steps, np.repeat(np.divide(self.shares, sizes), sizes).cumsum()

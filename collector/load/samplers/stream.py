@@ -10,6 +10,7 @@ from collector.errors import UsageError
 from collector.load.windows import Draw, Numbering, Windows, below
 
 #: An episode's id, rows `start` to `stop` of it, and whether the first of them follows a jump.
+#: With `frame_skip`, `stop` is the row that would come next.
 Piece = tuple[str, int, int, bool]
 
 
@@ -39,7 +40,7 @@ class Stream:
             object.__setattr__(self, "restart_every", every)
 
     def sample(self, windows: Windows, count: int, rng: np.random.Generator, state: Any) -> Draw:
-        length = windows.length
+        length, step = windows.length, windows.step
         self.check_loader(length, 1)
         if state is None or state["batches"] == self.restart_every:
             state = {"batches": 0, "tails": [[]] * count}
@@ -50,17 +51,19 @@ class Stream:
         for tail in state["tails"]:
             own: list[Piece] = [tuple(piece) for piece in tail]
             if not own or not all(
-                (at := positions.get(key)) is not None and first[at] <= start and stop <= rows[at]
+                (at := positions.get(key)) is not None
+                and first[at] <= start
+                and stop - step < rows[at]
                 for key, start, stop, _ in own
             ):
                 episode, offset = steps.locate(below(rng, steps.total, 1))
                 start = first[episode[0]] + int(offset[0])
                 own = [(ids[episode[0]], start, start, True)]
             key, start, _, jumped = own.pop()
-            missing = length - sum(piece[2] - piece[1] for piece in own)
+            missing = length * step - sum(piece[2] - piece[1] for piece in own)
             at = positions[key]
             while True:
-                stop = min(rows[at], start + missing)
+                stop = start + min(len(range(start, rows[at], step)) * step, missing)
                 if stop > start:
                     own.append((ids[at], start, stop, jumped))
                     missing -= stop - start
@@ -69,15 +72,16 @@ class Stream:
                 at = int(rng.random() * len(ids))
                 start, jumped = first[at], True
             pieces += own
-            tails.append(_last_rows(own, self.overlap))
+            tails.append(_last_rows(own, self.overlap * step))
         keys, starts, stops, jumps = zip(*pieces, strict=True)
-        sizes = np.subtract(stops, starts)
+        sizes = np.subtract(stops, starts) // step
         begins = sizes.cumsum() - sizes
         is_first = np.zeros(count * length, bool)
         is_first[begins] = jumps
+        row = np.repeat(starts - begins * step, sizes) + np.arange(0, count * length * step, step)
         return Draw(
             np.repeat([positions[key] for key in keys], sizes).reshape(count, length),
-            (np.repeat(starts - begins, sizes) + np.arange(count * length)).reshape(count, length),
+            row.reshape(count, length),
             {"is_first": is_first.reshape(count, length)},
             {"batches": state["batches"] + 1, "tails": tails},
         )

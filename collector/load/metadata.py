@@ -1,0 +1,42 @@
+"""Episodes' metadata as arrays for batches."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from collector._types import Array, Arrays
+from collector.dataset.index import Index
+from collector.errors import SchemaError
+from collector.schema.columns import text_array
+
+
+def metadata_arrays(index: Index, keys: Sequence[str], where: str) -> Arrays:
+    """For each key, `metadata/<key>` with one entry an episode."""
+    if not keys:
+        return {}
+    every = index.field("metadata").tolist()
+    for at, own in enumerate(every):
+        for key in keys:
+            if key not in own:
+                raise SchemaError(
+                    f"Episode {index.ids[at]} of {where} has no {key!r} in its metadata, whose "
+                    f"keys are {sorted(own)}. Name another key in metadata=, or leave such "
+                    f"episodes out with Dataset.filter."
+                )
+    return {f"metadata/{key}": _as_array([own[key] for own in every]) for key in keys}
+
+
+def _as_array(values: list[Any]) -> Array:
+    """Text, numbers or equally long lists of them get their dtype. All else stays objects."""
+    objects = np.fromiter(values, object, len(values))
+    with contextlib.suppress(ValueError, OverflowError):
+        cells = np.array(values, object)
+        types = set(map(type, cells.flat))
+        if types == {str}:
+            return text_array(cells)
+        for allowed, dtype in (({bool}, np.bool_), ({int}, np.int64), ({int, float}, np.float64)):
+            if types <= allowed:
+                return cells.astype(dtype)
+    return objects

@@ -1,0 +1,249 @@
+"""From drawn windows to the rows of each column, and reading those."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from collector._types import Array, Arrays, Flags, Integers
+from collector.dataset.catalog import unknown_column
+from collector.dataset.read import ReadResources, Runs, read
+from collector.errors import SchemaError, UsageError
+from collector.load import goals
+from collector.load.layout import Layout, OwnRows, covers, is_step
+from collector.load.offer import OBSERVED, Offer
+from collector.load.windows import Draw, Numbering, Windows
+from collector.schema.columns import Column, merge_columns
+
+MAX_BATCH_ROWS = 2**27
+MAX_BATCH_BYTES = 2**37
+#: The extra of a draw that holds a random number for each window and name of `goals`.
+CHANCE = "goals/chance"
+
+
+class _Group(NamedTuple):
+    """The columns that have the same rows by `offsets`."""
+
+    rows: OwnRows
+    offsets: Integers
+    #: The distance between the offsets, if they ascend evenly; else 0.
+    step: int
+    names: list[str]
+
+
+class RowPlan:
+    """A layout, applied to the columns of some datasets. Those that are mixed must agree in them.
+
+    `for_transforms` adds `mask/<column>` to each column whose rows are not the window's, since a
+    transform has no other way to tell.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        offers: Sequence[Offer],
+        places: Sequence[str],
+        names: Sequence[str] | None,
+        indices: bool,
+        for_transforms: bool,
+    ) -> None:
+        self.layout, self.indices = layout, indices
+        self._stored = [offer.index.columns for offer in offers]
+        self._masks = for_transforms or layout.pad == "edge"
+        self.columns = self._choose(places, names)
+        present = [name for columns in self._stored for name in columns]
+        self._goal_columns = {
+            name: self._choose(places, _expanded(rule.columns, present))
+            for name, rule in layout.goals.items()
+        }
+        for name in layout.offsets:
+            if not any(covers(name, column.name) for column in self.columns):
+                raise SchemaError(
+                    f"offsets names {name!r}, but the columns that are read of {places[0]} are: "
+                    f"{', '.join(c.name for c in self.columns)}. Check the name, and columns=."
+                )
+        self._groups: dict[OwnRows, _Group] = {}
+        for column in self.columns:
+            if own := layout.own_rows(column):
+                self._groups.setdefault(own, _group(own)).names.append(column.name)
+        self._steps = [c.name for c in self.columns if layout.frame_skip and is_step(c)]
+        #: For each column whose rows are not the window's, how many it has.
+        self.own_counts = dict.fromkeys(self._steps, layout.length * layout.step) | {
+            name: len(group.offsets) for group in self._groups.values() for name in group.names
+        }
+        #: Each column that is read, with its rows for one window.
+        self.counts = [(c, self.own_counts.get(c.name, layout.length)) for c in self.columns]
+        self.counts += [(c, 1) for columns in self._goal_columns.values() for c in columns]
+        self.window_bytes = sum(column.row_bytes * count for column, count in self.counts)
+        self._most_rows = max([layout.length, *self.own_counts.values()])
+
+    def _choose(self, places: Sequence[str], names: Sequence[str] | None) -> list[Column]:
+        members = [(p, own.values()) for p, own in zip(places, self._stored, strict=True)]
+        columns = merge_columns(members, names)
+        for name in names or ():
+            if name not in columns:
+                raise unknown_column(places[0], name, self._stored[0])
+        return [columns[name] for name in (columns if names is None else names)]
+
+    def fits(self, offers: Sequence[Offer]) -> bool:
+        """Whether the datasets still have the columns that this was made for."""
+        return self._stored == [offer.index.columns for offer in offers]
+
+    def check_size(self, windows: int) -> None:
+        size = windows * self.window_bytes
+        if windows * self._most_rows > MAX_BATCH_ROWS or size > MAX_BATCH_BYTES:
+            raise UsageError(
+                f"A batch of {windows:,} windows of {self._most_rows:,} rows takes "
+                f"{size / 2**30:,.1f} GiB, but a batch may have {MAX_BATCH_ROWS:,} rows and "
+                f"{MAX_BATCH_BYTES >> 30} GiB. Lower batch_size or length."
+            )
+
+    def read(self, offer: Offer, draw: Draw, resources: ReadResources) -> Arrays:
+        index, windows, layout = offer.index, offer.windows, self.layout
+        episode, row = draw.episode, draw.row
+        if offer.irregular and row.ndim == 1:
+            row = _true_starts(offer, episode, row)
+        window = Runs(episode, row, layout.length if row.ndim == 1 else None, layout.step)
+        real = None
+        if windows.pad or self.indices or self._steps:
+            each, rows = episode, row
+            if row.ndim == 1:
+                each, rows = (
+                    episode[:, None],
+                    row[:, None] + np.arange(0, windows.span, window.step),
+                )
+            if windows.pad:
+                real = (rows >= windows.first.take(each)) & (rows < windows.rows.take(each))
+                window = Runs(each, rows, real=real)
+        if self.own_counts:
+            runs, masks = {column.name: window for column in self.columns}, {}
+            if self._steps:
+                own, mask = _skipped_steps(each, rows, real, layout.step)
+                runs |= dict.fromkeys(self._steps, own)
+                masks = {name: mask[..., -1] if name == "reward" else mask for name in self._steps}
+            for group in self._groups.values():
+                own, mask = self._offset_rows(offer, group, episode, row, resources)
+                runs |= dict.fromkeys(group.names, own)
+                masks |= dict.fromkeys(group.names, mask)
+            batch = read(index, runs, self.columns, resources)
+            if "reward" in self._steps:
+                batch["reward"] = _summed(batch["reward"])
+            if self._masks:
+                add(batch, {f"mask/{name}": mask.copy() for name, mask in masks.items()})
+        else:
+            batch = read(index, window, self.columns, resources)
+        if real is not None:
+            batch["mask"] = real
+        if self.indices:
+            ids = np.broadcast_to(_ids(offer, each), rows.shape)
+            batch["episode_id"] = ids.copy() if real is None else np.where(real, ids, "")
+            batch["step"] = rows.copy() if real is None else np.where(real, rows, -1)
+        for name, values in offer.metadata.items():
+            taken = values.take(episode if episode.ndim == 1 else episode[:, 0], 0)
+            add(batch, {name: copy.deepcopy(taken) if taken.dtype == object else taken})
+        if draw.extras:
+            if layout.goals:
+                self._add_goals(batch, offer, episode, row, draw.extras[CHANCE], resources)
+            add(batch, {name: v.copy() for name, v in draw.extras.items() if name != CHANCE})
+        return batch
+
+    def _offset_rows(
+        self, offer: Offer, group: _Group, episode: Array, row: Array, resources: ReadResources
+    ) -> tuple[Runs, Flags]:
+        """The rows of a group of columns, and which are real if batches say so."""
+        each, rows = episode[:, None], row[:, None] + group.offsets
+        real = np.ones(rows.shape, bool)
+        if self._masks:
+            first, last = offer.windows.first.take(each), offer.windows.rows.take(each) - 1
+            nearest = np.minimum(np.maximum(rows, np.maximum(first, group.rows.first_real)), last)
+            real = (nearest == rows) & (rows >= group.rows.first_real)
+            if group.rows.observation and offer.lacks_observations:
+                seen = read(offer.index, Runs(each, nearest), [OBSERVED], resources)[OBSERVED.name]
+                real &= seen
+                nearest -= ~seen & (nearest == last) & (last > first)
+            if self.layout.pad == "edge":
+                return Runs(each, nearest), real
+        if group.step:
+            return Runs(episode, rows[:, 0], len(group.offsets), group.step), real
+        return Runs(each, rows), real
+
+    def _add_goals(
+        self,
+        batch: Arrays,
+        offer: Offer,
+        episode: Array,
+        row: Array,
+        chances: Array,
+        resources: ReadResources,
+    ) -> None:
+        windows, layout = offer.windows, self.layout
+
+        def number_rows(windows: Windows) -> tuple[Numbering, Integers]:
+            return Numbering(np.maximum(offer.last_seen - windows.first, 0) + 1), windows.first
+
+        every = windows.cached("goals", number_rows)
+        for (name, rule), chance in zip(layout.goals.items(), chances.T, strict=True):
+            at = rule.anchor % layout.length
+            if row.ndim == 1:
+                own, anchor = episode, row + at * layout.step if at else row
+            else:
+                own, anchor = episode[:, at], row[:, at]
+            if windows.pad:
+                anchor = anchor.clip(windows.first.take(own), windows.rows.take(own) - 1)
+            last = offer.last_seen.take(own)
+            own, goal, distance = goals.place(rule, chance, own, anchor, last, every)
+            found = read(offer.index, Runs(own, goal), self._goal_columns[name], resources)
+            add(batch, {f"{name}/{column}": values for column, values in found.items()})
+            add(batch, {f"{name}/distance": distance})
+
+
+def add(batch: Arrays, more: Mapping[str, Array]) -> None:
+    for name, values in more.items():
+        if name in batch and name != "is_first":
+            raise SchemaError(
+                f"The loader adds {name!r} to each batch, but the dataset has a column of that "
+                f"name. Leave it out with columns=, or give it another with rename=."
+            )
+        batch[name] = values
+
+
+def _expanded(names: Sequence[str], present: Sequence[str]) -> list[str]:
+    """Put the columns of a group in place of its name."""
+    found = ([column for column in present if covers(name, column)] or [name] for name in names)
+    return list(dict.fromkeys(column for columns in found for column in columns))
+
+
+def _group(own: OwnRows) -> _Group:
+    gaps = set(np.diff(own.offsets).tolist()) or {1}
+    return _Group(own, np.array(own.offsets), max(0, *gaps) if len(gaps) == 1 else 0, [])
+
+
+def _true_starts(offer: Offer, episode: Array, row: Array) -> Array:
+    starts = row.copy()
+    for at, own in enumerate(episode.tolist()):
+        if (listed := offer.irregular.get(own)) is not None:
+            starts[at] = listed.take(row[at] - offer.windows.starts[own], mode="clip")
+    return starts
+
+
+def _skipped_steps(
+    episode: Array, rows: Array, real: Flags | None, skip: int
+) -> tuple[Runs, Flags]:
+    """The `skip` steps that lead into each row, and which of them the episode has."""
+    steps = rows[..., None] + np.arange(1 - skip, 1)
+    if real is not None:
+        steps[~real] = -1
+    return Runs(episode[..., None], steps, real=steps >= 0), steps > 0
+
+
+def _summed(rewards: Array) -> Array:
+    """Floats keep their dtype. Integers are widened, so that no sum wraps around."""
+    if rewards.dtype.kind != "f":
+        return np.asarray(rewards.sum(2))
+    return np.asarray(rewards.sum(2, np.float64), rewards.dtype)
+
+
+def _ids(offer: Offer, episode: Array) -> Array:
+    ids: Array = offer.windows.cached("text", lambda windows: windows.ids.astype(str)).take(episode)
+    return ids
