@@ -24,11 +24,9 @@ _EPISODES = 24
 #: Rendering makes a step a hundred times as slow.
 _RENDERED_EPISODES = 6
 _ENVIRONMENTS = 4
-#: An episode is replayed for this many steps, and further only while several shifts still fit.
-_HORIZONS = (16, 128, 1024)
+#: An episode is replayed for the least number of steps, and for these while several shifts fit.
+_HORIZONS = (32, 256, 1024)
 _MAX_BYTES = 2**26
-#: Fewer steps than this could fit by chance, in a small discrete world.
-_LEAST_STEPS = 15
 #: As a share of the largest change in one step. It allows for rounded actions and other processors.
 _TOLERANCE = 1e-3
 _MAX_CHOICES = 64
@@ -104,7 +102,7 @@ def _by_replay(env: gymnasium.Env, episodes: Sequence[StoredEpisode]) -> Alignme
             steps[shifts[0]] += length
         if strays > fitting + 2:
             break
-    shown = [shift for shift, _ in steps.most_common() if steps[shift] >= _LEAST_STEPS]
+    shown = [shift for shift, _ in steps.most_common() if steps[shift] >= _least_steps(env)]
     if strays > fitting or (strays and len(votes) > 1):
         return Alignment("cannot tell", None, "the environment gives other observations")
     shift = next((shift for shift in shown if shift), 0)
@@ -122,13 +120,18 @@ def _by_replay(env: gymnasium.Env, episodes: Sequence[StoredEpisode]) -> Alignme
     )
 
 
+def _least_steps(env: gymnasium.Env) -> int:
+    """A few discrete steps can fit by chance. In many continuous ones, rounding errors grow."""
+    return 4 if isinstance(env.action_space, gymnasium.spaces.Box) else 16
+
+
 def _fitting_shifts(
     env: gymnasium.Env, episode: StoredEpisode, columns: list[Column], observed: list[Column]
 ) -> tuple[list[int], int]:
     """Return the shifts with which an episode replays, and for how many steps they were tried."""
     shifts, length = list(MEANINGS), 0
     most = max(2, _MAX_BYTES // max(1, sum(column.row_bytes for column in columns)))
-    for horizon in _HORIZONS:
+    for horizon in (_least_steps(env), *_HORIZONS):
         # The last step is left out, since a shift by a row loses its action.
         longer = min(horizon, most, episode.rows - 2)
         if len(shifts) < 2 or longer <= length:

@@ -159,9 +159,9 @@ def check_alignment(
     memory = _memory(earlier, known, after - before)
     # The standard deviation of a gain that is only chance.
     chance = np.sqrt(2 * state.shape[1] / action.shape[1]) / len(steps)
-    found, reason, scores = _judge(_gains(before, after, candidates), memory, chance)
-    verdict: Any = {None: "cannot tell", 0: "aligned"}.get(found, "shifted")
-    return Alignment(verdict, found, reason, scores, len(steps), tuple(states))
+    best, reason, scores = _judge(_gains(before, after, candidates), memory, chance)
+    verdict: Any = {None: "cannot tell", 0: "aligned"}.get(best, "shifted")
+    return Alignment(verdict, best, reason, scores, len(steps), tuple(states))
 
 
 def _is_state(name: str, dtype: np.dtype, shape: tuple[int, ...]) -> bool:
