@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Any
 from collector._version import __version__
 from collector.dataset.dataset import Dataset
 from collector.dataset.maintain.compact import CompactReport, compact
+from collector.dataset.maintain.freeze import freeze
+from collector.dataset.maintain.layers import LayerReport, add_layer, list_layers, remove_layer
 from collector.dataset.maintain.prune import PruneReport, prune
+from collector.dataset.maintain.tag import describe, tag
 from collector.dataset.maintain.verify import VerifyReport, verify
 from collector.dataset.write.writer import Writer
 from collector.errors import (
@@ -56,6 +59,7 @@ __all__ = [
     "CorruptShardError",
     "Dataset",
     "EpisodeRecord",
+    "LayerReport",
     "MissingDependencyError",
     "NotFoundError",
     "OutOfRangeError",
@@ -73,12 +77,18 @@ __all__ = [
     "WorkerError",
     "Writer",
     "__version__",
+    "add_layer",
     "collect",
     "compact",
     "convert",
+    "describe",
+    "freeze",
+    "list_layers",
     "prune",
+    "remove_layer",
     "replay",
     "split",
+    "tag",
     "verify",
 ]
 

@@ -12,7 +12,7 @@ from collector.exchange.importers.d4rl import TERMINALS
 from collector.exchange.registry import importers
 from collector.formats.registry import FORMATS
 
-_EXPORT_OPTIONS = ("fps", "task", "dataset_id", "one_hot", "flatten")
+_EXPORT_OPTIONS = ("fps", "task", "dataset_id", "one_hot", "flatten", "for_agent")
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -73,7 +73,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--split", metavar="NAME", help="for RLDS in a TFDS folder: the split to read")
     add("--partial", action="store_true", help="take what is there of a partial LeRobot download")
 
-    add = parser.add_argument_group("selecting").add_argument
+    options.add_layers(parser)
+
+    selecting = parser.add_argument_group("selecting")
+    options.add_where(selecting, "keep")
+    add = selecting.add_argument
     add("--min-return", type=float, metavar="R")
     add("--max-return", type=float, metavar="R")
     add("--min-steps", type=int, metavar="N")
@@ -95,6 +99,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--task", help="lerobot: the task's description")
     add("--dataset-id", help="minari: NAMESPACE/NAME-vK")
     add("--one-hot", type=int, metavar="N", help="dreamer: the number of discrete actions")
+    add(
+        "--for-agent",
+        action="store_const",
+        const=True,
+        help="dreamerv3: its agent's keys, dtypes and action scale",
+    )
     add("--no-one-hot", dest="one_hot", action="store_const", const=False, help="keep integers")
     add(
         "--flatten",
@@ -114,7 +124,7 @@ def run(args: argparse.Namespace) -> int:
         "columns",
         "compression",
     )
-    passed += ("split", "partial")
+    passed += ("split", "partial", "where", "layers", "sidecar")
     bounds = ("min_return", "max_return", "min_steps", "max_steps")
     with options.progress_bar("episodes") as progress:
         report = convert(

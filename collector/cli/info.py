@@ -5,18 +5,24 @@ import json
 
 from collector.cli import options
 from collector.dataset import summary
-from collector.dataset.dataset import Dataset, view_of
+from collector.dataset.additions.files import LAYERS
+from collector.dataset.dataset import view_of
+from collector.dataset.maintain.layers import stored_layers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="DIR", nargs="+", help="folders, shards or URLs")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    options.add_layers(parser)
     options.add_storage_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    data = Dataset(args.path, cache_bytes=0, storage_options=options.storage_options(args))
+    data = options.open_dataset(args, args.path, cache_bytes=0)
     found = summary.summarize(view_of(data).index)
+    homes = [home for home in view_of(data).catalog.homes if LAYERS in home.names]
+    layers = sorted({name for home in homes for name in stored_layers(home.folder)})
+    found |= {key: own for key, own in (("layers", layers), ("card", data.card)) if own}
     if args.json:
         print(json.dumps(found, indent=2))
         return 0

@@ -9,6 +9,9 @@ from typing import Any
 from tqdm import tqdm
 
 from collector._types import Progress
+from collector.dataset.additions.where import typed_value
+from collector.dataset.dataset import Dataset
+from collector.dataset.listing import Sources
 from collector.errors import UsageError
 from collector.formats.frames.codec import KEEP, LOSSLESS, Codec
 
@@ -37,6 +40,50 @@ def add_storage_options(parser: argparse.ArgumentParser) -> None:
 
 def storage_options(args: argparse.Namespace) -> dict[str, Any] | None:
     return dict(args.storage_option) or None
+
+
+def add_sidecar(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--sidecar",
+        metavar="DIR",
+        help="the folder for layers, tags and the card, if not the dataset's",
+    )
+
+
+def add_layers(parser: argparse.ArgumentParser) -> None:
+    """Add `args.layers` and `args.sidecar`."""
+    parser.add_argument(
+        "--layer",
+        dest="layers",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="also read this layer; repeatable",
+    )
+    add_sidecar(parser)
+
+
+def add_where(parser: argparse._ActionsContainer, verb: str) -> None:
+    parser.add_argument(
+        "--where",
+        action="append",
+        metavar="KEY=VALUE",
+        help=f"{verb} episodes with this tag or metadata, as in bad=true or bad!=true; repeatable",
+    )
+
+
+def open_dataset(args: argparse.Namespace, path: Sources, **more: Any) -> Dataset:
+    """For a command that has called `add_layers` and `add_storage_options`."""
+    added = {"layers": args.layers, "sidecar": args.sidecar}
+    return Dataset(path, **added, storage_options=storage_options(args), **more)
+
+
+def field(text: str) -> tuple[str, Any]:
+    """Parse `KEY=VALUE` for a tag or a field of the card."""
+    key, equals, value = text.partition("=")
+    if not key.strip() or not equals:
+        raise argparse.ArgumentTypeError("expected KEY=VALUE")
+    return key.strip(), typed_value(value)
 
 
 def add_compression(parser: argparse.ArgumentParser) -> None:

@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="keep the newest episodes, until they make up at least N steps",
     )
     which.add_argument("--id", action="append", help="delete this episode; repeatable")
+    options.add_where(which, "delete")
     parser.add_argument(
         "--shard", metavar="NAME", help="with --id: delete only the copy that this file holds"
     )
@@ -31,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     prune_here = functools.partial(
         prune, args.path, shard=args.shard, storage_options=options.storage_options(args)
     )
-    plan = prune_here(keep_steps=args.keep_steps, ids=args.id, dry_run=True)
+    plan = prune_here(keep_steps=args.keep_steps, ids=args.id, where=args.where, dry_run=True)
     if plan.deleted:
         rows = [
             (r.id, f"{r.created:%Y-%m-%d %H:%M:%S}", f"{r.steps:,}", f"{r.total_reward:.6g}")

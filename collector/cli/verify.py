@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="move damaged shards to DIR/quarantine, and save their intact episodes",
     )
+    options.add_sidecar(parser)
     add_workers(parser)
     options.add_storage_options(parser)
 
@@ -28,6 +29,7 @@ def run(args: argparse.Namespace) -> int:
             alignment=args.alignment,
             quarantine=args.quarantine,
             storage_options=options.storage_options(args),
+            sidecar=args.sidecar,
             progress=progress,
             workers=args.workers,
             ray=args.ray,

@@ -5,19 +5,38 @@ import gc
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from collector import _fork
+from collector._types import JsonObject
 from collector.dataset import marker
-from collector.dataset.column_changes import ChangedShards, ColumnChanges
-from collector.dataset.index import Index
+from collector.dataset.additions import card
+from collector.dataset.additions.files import ADDED, LAYERS, layer_folder, layer_names
+from collector.dataset.additions.overlay import (
+    Home,
+    LayerSource,
+    all_tags,
+    holders_of,
+    overlaid,
+    positions_in,
+)
+from collector.dataset.column_changes import ChangedShards, ColumnChanges, renamed
+from collector.dataset.index import NO_ADDITIONS, Additions, Index, Layer
 from collector.dataset.indexing import Indexed, reindex
 from collector.dataset.listing import Scan, ShardSource, concurrently
 from collector.dataset.resident import ResidentColumns
-from collector.errors import CollectorWarning, CorruptShardError, SchemaError, StorageError
+from collector.errors import (
+    CollectorWarning,
+    CorruptShardError,
+    NotFoundError,
+    SchemaError,
+    StorageError,
+)
 from collector.formats.shard import Shard
 from collector.schema.columns import Column, merge_columns
 from collector.storage.cache import BlockCache
+from collector.storage.folder import Folder
 
 
 class CatalogOptions(NamedTuple):
@@ -32,26 +51,48 @@ class CatalogOptions(NamedTuple):
     #: Whether what is passed over is only listed in `skipped`, with no warning.
     quiet: bool = False
     changes: ColumnChanges | None = None
+    layers: tuple[str, ...] = ()
+    #: Where the additions are, if not beside the shards.
+    sidecar: Folder | None = None
+    #: Whether tags and the card are passed over.
+    bare: bool = False
 
 
 class Catalog:
     """A refresh swaps the new index in with one assignment, so one that fails changes nothing."""
 
-    def __init__(self, sources: Sequence[ShardSource], options: CatalogOptions) -> None:
+    def __init__(
+        self,
+        sources: Sequence[ShardSource],
+        options: CatalogOptions,
+        parent: "Catalog | None" = None,
+    ) -> None:
+        """The catalog of a layer has that of its dataset as `parent`, and shares its cache."""
         self.sources, self.options = sources, options
         self.where = ", ".join(map(str, sources))
-        self.cache = BlockCache(options.cache_bytes)
+        self.cache: BlockCache = parent.cache if parent else BlockCache(options.cache_bytes)
         self.resident = ResidentColumns(self.cache, self.where)
+        self.homes = [] if options.bare else [Home(source, options.sidecar) for source in sources]
+        self._is_layer = parent is not None
         #: What is being passed over, by file or episode id, each warned of once.
-        self.skipped: dict[str, str] = {}
+        self.skipped: dict[str, str] = parent.skipped if parent else {}
         self._indexed = Indexed()
         self._known: list[dict[str, Shard]] = [{} for _ in sources]
-        self._changed = options.changes and ChangedShards(options.changes)
+        self._changed: ChangedShards | None = (
+            parent._changed if parent else options.changes and ChangedShards(options.changes)
+        )
+        self._stored_columns: Mapping[str, Column] = {}
+        self._layers = {name: self._layer_catalog(name) for name in options.layers}
         self._discarded: set[str] = set()
         self._failing: set[str] = set()
         self._opened = options.unfinished_ok
         self._after_fork()
         _fork.watch(self)
+
+    def _layer_catalog(self, name: str) -> "Catalog":
+        folders = {home.folder.identity: layer_folder(home.folder, name) for home in self.homes}
+        options = CatalogOptions(skip=self.options.skip, quiet=self.options.quiet, bare=True)
+        return Catalog(list(map(LayerSource, folders.values())), options, self)
 
     def _after_fork(self) -> None:
         self.lock = threading.RLock()
@@ -67,8 +108,10 @@ class Catalog:
         """
 
         def scan(number: int) -> Scan:
-            listed = None if names is None else names[number]
+            listed = None if names is None else [n for n in names[number] if n not in ADDED]
             found = self.sources[number].scan(self._known[number], listed)
+            if names is not None:
+                found = found._replace(names=found.names | ADDED.intersection(names[number]))
             if not self._changed:
                 return found
             return found._replace(shards={n: self._changed.of(s) for n, s in found.shards.items()})
@@ -80,6 +123,10 @@ class Catalog:
             for source, found in zip(self.sources, scans, strict=True):
                 self._report(source, found, first=not self._opened and names is None)
             self._forget_mended(scans)
+            for home, found in zip(self.homes, scans, strict=False):
+                home.refresh(found, self._report_addition)
+            for layer in self._layers.values():
+                layer.refresh()
             if self.options.changes and self._changed and (stored := self._changed.stored_names()):
                 self.options.changes.check(self.where, stored)
             self._known = [found.shards | found.replaced for found in scans]
@@ -88,15 +135,20 @@ class Catalog:
             self._opened = True
 
     def shard_names(self) -> list[list[str]]:
-        """For each source, the shards in use."""
+        """For each source, the shards in use and the additions beside them."""
         used = set(self.index.stored.shards)
-        return [[name for name, shard in known.items() if shard in used] for known in self._known]
+        names = [[name for name, shard in known.items() if shard in used] for known in self._known]
+        for listed, home in zip(names, self.homes, strict=False):
+            listed += ADDED & home.names
+        return names
 
     def discard(self, error: CorruptShardError) -> bool:
         """Leave out the shard that a read found damaged. False if that is not allowed."""
         if not self.options.skip or error.path is None:
             return False
         with self.lock:
+            for layer in self._layers.values():
+                layer.discard(error)
             self._discarded.add(error.path)
             self._warn(error.path, f"Skipping a shard: {error}")
             self._show(self.index.stored.shards, self._indexed.pruned)
@@ -121,6 +173,11 @@ class Catalog:
                 raise failure
             self._warn(source.folder.where(name), f"Skipping a shard: {failure}")
 
+    def _report_addition(self, where: str, error: CorruptShardError | None) -> None:
+        if error is not None and not self.options.skip:
+            raise error
+        self._warn(where, None if error is None else f"Skipping a file: {error}")
+
     def _forget_mended(self, scans: Sequence[Scan]) -> None:
         pairs = list(zip(self.sources, scans, strict=True))
         failing = {s.folder.where(name) for s, found in pairs for name in found.failures}
@@ -132,25 +189,75 @@ class Catalog:
     def _show(self, shards: Sequence[Shard], pruned: frozenset[int]) -> None:
         if self._discarded:
             shards = [shard for shard in shards if shard.where not in self._discarded]
-        before = self._indexed
-        if pruned == before.pruned and set(shards) == set(before.index.stored.shards):
+        before = indexed = self._indexed
+        if pruned != before.pruned or set(shards) != set(before.index.stored.shards):
+            self._stored_columns = self._merge_columns(shards) or self._stored_columns
+            indexed = reindex(before, shards, self._stored_columns, pruned, self._warn)
+        elif not self._additions_changed():
             return
-        columns = self._merge_columns(shards) or before.index.columns
-        self._indexed = reindex(before, shards, columns, pruned, self._warn)
-        self.cache.demand = self.index.stored.rows * sum(c.row_bytes for c in columns.values())
+        index = indexed.index
+        if (additions := self._additions(indexed)) is not NO_ADDITIONS or indexed is before:
+            index = overlaid(index, before.index, additions, self._stored_columns)
+        if self.options.only is not None and shards:
+            index = replace(index, columns=self._chosen(index.columns, shards))
+        self._indexed = replace(indexed, index=index)
+        if not self._is_layer:
+            self.cache.demand = index.stored.rows * sum(c.row_bytes for c in index.columns.values())
 
     def _merge_columns(self, shards: Sequence[Shard]) -> Mapping[str, Column]:
-        only = self.options.only
         distinct = {id(shard.columns): shard for shard in reversed(shards)}
         members = [(s.where, s.columns) for s in sorted(distinct.values(), key=lambda s: s.name)]
-        columns = merge_columns(members, only)
-        if only is None or not shards:
-            return columns
-        for name in only:
+        return merge_columns(members, self.options.only)
+
+    def _chosen(self, columns: Mapping[str, Column], shards: Sequence[Shard]) -> dict[str, Column]:
+        for name in self.options.only or ():
             if name not in columns:
-                present = dict.fromkeys(column.name for _, own in members for column in own)
-                raise unknown_column(self.where, name, present)
-        return {name: columns[name] for name in only}
+                present = [column.name for shard in shards for column in shard.columns]
+                raise unknown_column(self.where, name, dict.fromkeys([*present, *columns]))
+        return {name: columns[name] for name in self.options.only or ()}
+
+    def _card(self) -> JsonObject:
+        merged, changes = card.common([home.card for home in self.homes]), self.options.changes
+        if changes is None:
+            return merged
+        return card.with_names(merged, lambda name: renamed(name, changes.rename), changes.widen)
+
+    def _additions_changed(self) -> bool:
+        old, tags = self.index.additions, all_tags(self.homes)
+        return (
+            (tags is not old.tags and tags != old.tags)
+            or self._card() != old.card
+            or [own.index for own in self._layers.values()] != [own.index for own in old.layers]
+        )
+
+    def _additions(self, indexed: Indexed) -> Additions:
+        index, tags, own_card = indexed.index, all_tags(self.homes), self._card()
+        if not (tags or own_card or self._layers or self.index.additions.tags):
+            return NO_ADDITIONS
+        layers = [
+            Layer(
+                name, own.index, positions_in(own.index, index, indexed.next_number), own.resident
+            )
+            for name, own in self._layers.items()
+        ]
+        for layer in layers:
+            self._report_lacking(layer, index)
+        holders = holders_of(layers)
+        return Additions(tags, own_card, layers, holders, holders.get("reward"))
+
+    def _report_lacking(self, layer: Layer, index: Index) -> None:
+        if len(index) and not layer.index.stored.shards and not self._opened:
+            present = {name for home in self.homes for name in layer_names(home.folder)}
+            raise NotFoundError(
+                f"{self.where} has no layer {layer.name!r}. It has: "
+                f"{', '.join(sorted(present - {layer.name})) or 'none'}. add_layer makes one."
+            )
+        lacking = int((layer.positions.take(index.table.number) < 0).sum())
+        message = (
+            f"Leaving out {lacking:,} of {len(index):,} episodes of {self.where}: they lack "
+            f"the layer {layer.name!r}. Run add_layer again to compute it for finished ones."
+        )
+        self._warn(f"{LAYERS}/{layer.name}", message if lacking else None)
 
 
 def unknown_column(where: str, name: str, present: Iterable[str]) -> SchemaError:

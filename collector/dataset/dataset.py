@@ -1,12 +1,13 @@
 """Dataset: the episodes of a folder."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import cloudpickle
 
 from collector import _args
-from collector._types import Arrays, StorageOptions
+from collector._types import Arrays, JsonObject, PathOrUrl, StorageOptions
 from collector.dataset import splitting, summary
 from collector.dataset.catalog import Catalog, CatalogOptions
 from collector.dataset.column_changes import ColumnChanges
@@ -18,6 +19,7 @@ from collector.errors import OutOfRangeError, UsageError
 from collector.formats.frames.resize import Sizes
 from collector.schema.records import EpisodeRecord
 from collector.schema.schema import Schema
+from collector.storage.locate import locate
 
 if TYPE_CHECKING:
     import pyarrow
@@ -33,6 +35,9 @@ class Dataset:
 
     Args:
         columns: Open only these columns. The shards then need to agree in no others.
+        layers: Also read these layers. A layer's column replaces a stored one of its name, and
+            episodes that lack a layer are left out, with a warning.
+        sidecar: The folder with the layers, tags and card, if not the dataset's own.
         rename: New names by old name or group. It applies first, so other arguments use the new.
         resize: A `(height, width)` by column. Frames are scaled when read, with antialiasing.
         widen: A size for the last axis by column, reached by adding zeros.
@@ -47,6 +52,8 @@ class Dataset:
         path: Sources | IndexView,
         *,
         columns: Iterable[str] | None = None,
+        layers: Iterable[str] = (),
+        sidecar: PathOrUrl | None = None,
         rename: Mapping[str, str] | None = None,
         resize: Sizes = None,
         widen: Mapping[str, int] | None = None,
@@ -64,6 +71,8 @@ class Dataset:
             cache_bytes=_args.whole_number("cache_bytes", cache_bytes, 0),
             skip=on_error == "skip",
             changes=ColumnChanges.chosen(rename, resize, widen),
+            layers=_args.names("layers", layers or ()),
+            sidecar=None if sidecar is None else locate(sidecar, storage_options),
         )
         self._view = IndexView(Catalog(find_sources(path, storage_options), options))
         self.refresh()
@@ -82,6 +91,11 @@ class Dataset:
         first = index.part(0).environment if len(index) else None
         first = first or next(filter(None, index.field("environment")), None)
         return Schema(index.columns, self._view.environment(first))
+
+    @property
+    def card(self) -> JsonObject:
+        """A copy of what `describe` stored, over what recorders and importers noted."""
+        return copy.deepcopy(self._view.card())
 
     @property
     def records(self) -> Sequence[EpisodeRecord]:
@@ -116,7 +130,7 @@ class Dataset:
         """Look at the folder again, opening only new shards; return the number of new episodes.
 
         They are appended and running ones grow, so indices stay valid. Only episodes that were
-        deleted drop out, and move the later ones up.
+        deleted drop out, and move the later ones up. So do those whose new tags fail a filter.
         """
         return self._view.refresh()
 

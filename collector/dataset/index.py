@@ -1,5 +1,6 @@
 """Index: the episodes that a dataset has at one moment, and where their rows lie."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,11 +9,11 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from collector._types import Array, Flags, Integers
+from collector._types import Array, Flags, Integers, Json, JsonObject
 from collector.dataset.joining import Stretch
 from collector.formats.shard import Shard
 from collector.schema.columns import Column
-from collector.schema.records import Part
+from collector.schema.records import Part, tagged
 
 
 class EpisodeTable(NamedTuple):
@@ -64,6 +65,34 @@ class ShardSet:
         self.mapped: Any = None
 
 
+class Layer(NamedTuple):
+    """Columns that other shards hold for the same episodes."""
+
+    name: str
+    index: "Index"  # type: ignore[assignment]
+    #: By `EpisodeTable.number`, the episode's position in `index`; -1 if it lacks the layer.
+    positions: Integers
+    #: The layer's own `ResidentColumns`.
+    resident: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Additions:
+    """What the files beside the shards add to an index."""
+
+    #: By episode id, the value of each key; None for one that is removed.
+    tags: Mapping[str, JsonObject] = dataclasses.field(default_factory=dict)
+    card: Mapping[str, Json] = dataclasses.field(default_factory=dict)
+    layers: Sequence[Layer] = ()
+    #: The layer that gives each of these columns.
+    holders: Mapping[str, Layer] = dataclasses.field(default_factory=dict)
+    #: The layer whose rewards `total_reward` follows.
+    rewards: Layer | None = None
+
+
+NO_ADDITIONS = Additions()
+
+
 @dataclass(frozen=True, eq=False)
 class Index:
     """Immutable, so that a batch can be read on one thread while another refreshes."""
@@ -72,6 +101,7 @@ class Index:
     stored: ShardSet
     columns: Mapping[str, Column]
     version: int
+    additions: Additions = NO_ADDITIONS
 
     def __len__(self) -> int:
         return len(self.table.rows)
@@ -83,6 +113,29 @@ class Index:
     @property
     def steps(self) -> int:
         return int(self.table.rows.sum()) - len(self)
+
+    @property
+    def losses(self) -> int:
+        """Grows whenever a shard that reads may need has gone."""
+        return self.stored.losses + sum(own.index.stored.losses for own in self.additions.layers)
+
+    def complete(self) -> Flags:
+        """Which episodes have all layers."""
+        found = np.ones(len(self), bool)
+        for layer in self.additions.layers:
+            found &= layer.positions.take(self.table.number) >= 0
+        return found
+
+    def in_layer(self, layer: Layer, episode: Any) -> Any:
+        """The position in the layer's index of an episode, or of an array of them."""
+        return layer.positions.take(self.table.number.take(episode))
+
+    def holder(self, column: str, episode: int) -> tuple["Index", int]:
+        """The index whose shards hold a column of an episode, and its position there."""
+        layer = self.additions.holders.get(column)
+        return (
+            (self, episode) if layer is None else (layer.index, int(self.in_layer(layer, episode)))
+        )
 
     @functools.cached_property
     def ids(self) -> Array:
@@ -97,17 +150,41 @@ class Index:
         """The position of each id; -1 for one that is not here."""
         return match(self.table.key, np.fromiter(map(hash, ids), np.int64))
 
-    def part(self, episode: int) -> Part:
-        """The part that holds an episode's record."""
+    def stored_part(self, episode: int) -> Part:
+        """The part that holds an episode's record, as its shard has it."""
         return cast(Part, self.shard(episode).parts[self.table.part.item(episode)])
+
+    def part(self, episode: int) -> Part:
+        """As `stored_part`, with tags and with the return of a layer's rewards."""
+        return self._amended(self.stored_part(episode), episode)
 
     def parts(self) -> Iterator[Part]:
         lists = [shard.parts for shard in self.stored.shards]
         places = zip(self.table.shard.tolist(), self.table.part.tolist(), strict=True)
-        return (lists[shard][number] for shard, number in places)
+        stored = (lists[shard][number] for shard, number in places)
+        amends = self.additions.tags or self.additions.rewards
+        return map(self._amended, stored, itertools.count()) if amends else stored
+
+    def _amended(self, part: Part, episode: int) -> Part:
+        if tags := self.additions.tags.get(part.id):
+            part = part._replace(metadata=tagged(part.metadata, tags))
+        if (layer := self.additions.rewards) and (at := int(self.in_layer(layer, episode))) >= 0:
+            part = part._replace(total_reward=layer.index.stored_part(at).total_reward)
+        return part
 
     def field(self, name: str) -> Array:
         """One field of every episode's record as objects, without making the records."""
+        values, tags, layer = self._stored_field(name), self.additions.tags, self.additions.rewards
+        if name == "metadata" and tags:
+            for at, own in zip(self.find(tags).tolist(), tags.values(), strict=True):
+                if at >= 0:
+                    values[at] = tagged(values[at], own)
+        elif name == "total_reward" and layer:
+            there = self.in_layer(layer, np.arange(len(self)))
+            values[there >= 0] = layer.index.field(name)[there[there >= 0]]
+        return values
+
+    def _stored_field(self, name: str) -> Array:
         used = np.flatnonzero(np.bincount(self.table.shard)).tolist()
         lists = [self.stored.shards[number].parts for number in used]
         sizes = np.zeros(len(self.stored.shards), np.int64)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from collector import _args
-from collector._types import Array, Arrays, Integers
+from collector._types import Array, Arrays, Flags, Integers, JsonObject
+from collector.dataset.additions import card
 from collector.dataset.catalog import Catalog, unknown_column
 from collector.dataset.index import Index
 from collector.dataset.read import ReadResources, Run, read, row_ranges
@@ -23,6 +24,7 @@ from collector.errors import (
 )
 from collector.formats.frames.packets import Packets, join_packets
 from collector.formats.frames.reader import FrameReader
+from collector.formats.shard import Shard
 from collector.schema.columns import Column
 from collector.schema.environment import Environment
 from collector.schema.records import EpisodeRecord, Part
@@ -45,8 +47,12 @@ class IndexView:
 
     def __init__(self, catalog: Catalog, predicates: tuple[Predicate, ...] = ()) -> None:
         self.catalog, self.predicates, self.where = catalog, predicates, catalog.where
-        self._shown = _Shown(catalog.index.take(np.zeros(0, np.int64)), 0, not predicates)
+        self._shown = _Shown(catalog.index.take(np.zeros(0, np.int64)), 0, self._unfiltered)
         self.refreshes = 0
+
+    @property
+    def _unfiltered(self) -> bool:
+        return not self.predicates and not self.catalog.options.layers
 
     @property
     def index(self) -> Index:
@@ -68,7 +74,8 @@ class IndexView:
     def show(self, ids: Iterable[str]) -> None:
         """Show just those of these episodes that the catalog has, in this order."""
         found = self.catalog.index.find(ids)
-        self._show(found[found >= 0], 0)
+        found = found[found >= 0]
+        self._show(found[self.catalog.index.complete()[found]], 0)
 
     def recover(self, error: CollectorError, failed: Index) -> bool:
         """After a read of `failed` raised, drop or relocate episodes, and add none.
@@ -77,14 +84,14 @@ class IndexView:
         """
         catalog = self.catalog
         with catalog.lock:
-            if catalog.index.stored.losses == failed.stored.losses:
+            if catalog.index.losses == failed.losses:
                 if isinstance(error, NotFoundError):
                     catalog.refresh()
                 elif not (isinstance(error, CorruptShardError) and catalog.discard(error)):
                     return False
-            if catalog.index.stored.losses != self.index.stored.losses:
+            if catalog.index.losses != self.index.losses:
                 self._show(self._survivors(), self._shown.seen)
-            return catalog.index.stored.losses != failed.stored.losses
+            return catalog.index.losses != failed.losses
 
     def columns(self, names: Iterable[str] | None = None) -> list[Column]:
         present = self.index.columns
@@ -93,6 +100,11 @@ class IndexView:
             if name not in present:
                 raise unknown_column(self.where, name, present)
         return [present[name] for name in chosen]
+
+    def card(self) -> JsonObject:
+        environments = dict.fromkeys(self.index.field("environment"))
+        noted = card.common([own.noted for own in environments if own])
+        return card.updated(noted, self.index.additions.card)
 
     def environment(self, stored: Environment | None) -> Environment | None:
         """With spaces that describe the columns as they are shown."""
@@ -134,11 +146,12 @@ class IndexView:
         if not len(numbers):
             return numbers
         at = numbers.searchsorted(own).clip(max=len(numbers) - 1)
-        return at[numbers[at] == own]  # type: ignore[no-any-return]
+        found: Integers = at[numbers[at] == own]
+        return found[self.catalog.index.complete()[found]] if self.catalog.options.layers else found
 
     def _show(self, positions: Integers, seen: int) -> None:
         index = self.catalog.index
-        prefix = not self.predicates and np.array_equal(positions, np.arange(len(positions)))
+        prefix = self._unfiltered and np.array_equal(positions, np.arange(len(positions)))
         whole = prefix and len(positions) == len(index)
         self._shown = _Shown(index if whole else index.take(positions), seen, prefix)
 
@@ -151,17 +164,29 @@ class IndexView:
         if seen == current.version:
             return 0
         kept, unseen = self._survivors(), current.table.changed > seen
-        unchanged = old.stored.losses == current.stored.losses and not unseen[kept].any()
+        unchanged = old.losses == current.losses and not unseen[kept].any()
+        if self.predicates and (tags := {**old.additions.tags, **current.additions.tags}):
+            # An episode whose tags have changed is judged again.
+            again = np.intersect1d(kept[unseen[kept]], current.find(tags))
+            left_out = again[~self._passes(current.take(again))]
+        else:
+            left_out = kept[:0]
         unseen[kept] = False
-        new = np.flatnonzero(unseen)
-        records = (part.record() for part in current.take(new).parts())
-        new = new[np.array([all(p(r) for p in self.predicates) for r in records], bool)]
-        if unchanged and not len(new) and old.columns == current.columns:
+        kept, new = kept[~np.isin(kept, left_out)], np.flatnonzero(unseen & current.complete())
+        new = new[self._passes(current.take(new))]
+        same = old.columns == current.columns and old.additions is current.additions
+        if unchanged and not len(new) and same:
             self._shown = _Shown(old, current.version, False)
             return 0
         order = current.take(new).by_age()
         self._show(np.concatenate([kept, new if order is None else new[order]]), current.version)
         return len(new)
+
+    def _passes(self, index: Index) -> Flags:
+        if not self.predicates:
+            return np.ones(len(index), bool)
+        records = (part.record() for part in index.parts())
+        return np.array([all(p(record) for p in self.predicates) for record in records], bool)
 
 
 class StoredEpisode:
@@ -176,7 +201,10 @@ class StoredEpisode:
     def find(cls, catalog: Catalog, key: str) -> "StoredEpisode | None":
         index = catalog.index
         position = int(index.find([key])[0])
-        return None if position < 0 else cls(catalog, index, position)
+        lacking = position < 0 or any(
+            index.in_layer(own, position) < 0 for own in index.additions.layers
+        )
+        return None if lacking else cls(catalog, index, position)
 
     @property
     def part(self) -> Part:
@@ -184,13 +212,16 @@ class StoredEpisode:
 
     def stores(self, column: Column) -> bool:
         """False for an optional column that only reads as filler here."""
-        shards = {stretch.shard for stretch in self.index.stretches(self.position)}
-        return not column.optional or any(c.name == column.name for s in shards for c in s.columns)
+        stored = (c.name for shard in self._shards(column) for c in shard.columns)
+        return not column.optional or column.name in stored
+
+    def _shards(self, column: Column) -> list[Shard]:
+        index, position = self.index.holder(column.name, self.position)
+        return list(dict.fromkeys(stretch.shard for stretch in index.stretches(position)))
 
     def frames(self, column: Column) -> list[FrameReader]:
         """The readers of those of its stretches that hold the column as encoded frames."""
-        shards = dict.fromkeys(stretch.shard for stretch in self.index.stretches(self.position))
-        return [reader for shard in shards if (reader := shard.frames(column.name))]
+        return [reader for shard in self._shards(column) if (reader := shard.frames(column.name))]
 
     def psnr(self, column: Column) -> float | None:
         """The lowest that was measured while writing; inf if lossless, None if not measured."""
@@ -200,10 +231,10 @@ class StoredEpisode:
     def packets(self, column: Column, start: int, stop: int) -> Packets | None:
         """Rows as they are stored; None unless all are encoded, and in one format."""
         while True:
-            index, position = self._place
-            pieces = []
+            index, pieces = self._place[0], []
+            holder, position = index.holder(column.name, self._place[1])
             try:
-                for first, rows, shard, row in index.stretches(position):
+                for first, rows, shard, row in holder.stretches(position):
                     low, high = max(start, first) - first, min(stop, first + rows) - first
                     if low < high:
                         reader = shard.frames(column.name)
@@ -239,10 +270,10 @@ class StoredEpisode:
     def _relocate(self, failed: Index, stop: int, error: NotFoundError) -> None:
         catalog, key = self._catalog, self.part.id
         with catalog.lock:
-            if catalog.index.stored.losses == failed.stored.losses:
+            if catalog.index.losses == failed.losses:
                 catalog.refresh()
             moved = self.find(catalog, key)
-        if moved is None or moved.index.stored.losses == failed.stored.losses or moved.rows < stop:
+        if moved is None or moved.index.losses == failed.losses or moved.rows < stop:
             raise NotFoundError(
                 f"Episode {key} is no longer in {catalog.where}. Call refresh() to see what is "
                 f"there now. ({error})"

@@ -61,6 +61,8 @@ def read(
     resources: ReadResources = _PLAIN,
 ) -> Arrays:
     """Return a new array for each column. With a mapping, each column has its own runs."""
+    if index.additions.holders and any(c.name in index.additions.holders for c in columns):
+        return _read_with_layers(index, runs, columns, resources)
     reading = _Reading(index, resources)
     if isinstance(runs, Run):
         reading.add_run(runs, columns)
@@ -73,6 +75,33 @@ def read(
         for group in groups.values():
             reading.add_runs(runs[group[0].name], group)
     return reading.finish(columns)
+
+
+def _read_with_layers(
+    index: Index,
+    runs: Run | Runs | Mapping[str, Runs],
+    columns: Sequence[Column],
+    resources: ReadResources,
+) -> Arrays:
+    holders = index.additions.holders
+    stored = [column for column in columns if column.name not in holders]
+    arrays = read(index, runs, stored, resources) if stored else {}
+    for layer in index.additions.layers:
+        own = [column for column in columns if holders.get(column.name) is layer]
+        if not own:
+            continue
+        there: Run | Runs | dict[str, Runs]
+        if isinstance(runs, Run | Runs):
+            there = runs._replace(episode=index.in_layer(layer, runs.episode))
+        else:
+            distinct = {id(runs[column.name]): runs[column.name] for column in own}
+            moved = {
+                k: r._replace(episode=index.in_layer(layer, r.episode)) for k, r in distinct.items()
+            }
+            there = {column.name: moved[id(runs[column.name])] for column in own}
+        resident = resources.resident and layer.resident
+        arrays |= read(layer.index, there, own, resources._replace(resident=resident))
+    return {column.name: arrays[column.name] for column in columns}
 
 
 def row_ranges(

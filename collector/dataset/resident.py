@@ -135,11 +135,11 @@ class ResidentColumns:
             for name, array in plan.arrays.items():
                 array[: old.used] = old.arrays[name][: min(old.used, len(array))]
             plan.used, plan.offsets, plan.loaded = old.used, dict(old.offsets), loaded
-        self._cache.reserve(sum(array.nbytes for array in plan.arrays.values()))
+        self._cache.reserve(sum(array.nbytes for array in plan.arrays.values()), self._where)
         return plan
 
     def _sizes(self, light: Sequence[Column], rows: int, room: int) -> dict[str, int]:
-        left = max(self._cache.limit, LIGHT_FLOOR)
+        left = max(self._cache.left_for(self._where), LIGHT_FLOOR)
         fitting = left // max(1, sum(column.row_bytes for column in light))
         if fitting >= rows:
             return {column.name: min(fitting, room) for column in light}
@@ -153,7 +153,11 @@ class ResidentColumns:
 
     def _warn_if_too_large(self, stored: ShardSet, asked: Mapping[str, Column]) -> None:
         needed = (1 + stored.rows) * sum(column.row_bytes for column in _light(asked))
-        if needed > max(self._cache.limit, LIGHT_FLOOR) and not self._warned:
+        if (
+            needed > max(left := self._cache.left_for(self._where), LIGHT_FLOOR)
+            and not self._warned
+        ):
+            needed += self._cache.limit - left
             self._warned = True
             warnings.warn(
                 f"The state columns of {self._where} no longer fit in cache_bytes="

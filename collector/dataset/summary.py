@@ -44,21 +44,23 @@ def summarize(index: Index) -> JsonObject:
     Sizes are those of the shards that hold the episodes, whole.
     """
     shards = index.shards()
-    stored_rows = sum(shard.rows for shard in shards)
     environments = dict.fromkeys(filter(None, index.field("environment")))
     labels = ((e.recipe or {}).get("descriptor") or (e.spec or {}).get("id") for e in environments)
     ends = index.table.finished.tolist(), index.field("terminated"), index.field("truncated")
     columns = {}
     for name, column in index.columns.items():
-        size = sum(shard.stored_bytes(name) for shard in shards)
-        decoded = stored_rows * column.row_bytes
+        layer = index.additions.holders.get(name)
+        holding = shards if layer is None else layer.index.stored.shards
+        size = sum(shard.stored_bytes(name) for shard in holding)
+        decoded = sum(shard.rows for shard in holding) * column.row_bytes
         columns[name] = {
             "dtype": column.dtype_name,
             "shape": list(column.shape),
             "optional": column.optional,
             "bytes": size,
             "ratio": decoded / size if size and decoded else None,
-            **_encoding(name, shards),
+            **_encoding(name, holding),
+            **({} if layer is None else {"layer": layer.name}),
         }
     returns = index.field("total_reward").astype(float)
     if odd := int(np.count_nonzero(~np.isfinite(returns))):
@@ -81,7 +83,18 @@ def summarize(index: Index) -> JsonObject:
         "length": _spread(index.rows - 1),
         "endings": dict(Counter(map(_ending, *ends)).most_common()),
         "columns": columns,
+        **({"tags": tags} if (tags := _tag_counts(index)) else {}),
     }
+
+
+def _tag_counts(index: Index) -> dict[str, dict[str, int]]:
+    """By key and by value as JSON, the number of these episodes with that tag."""
+    tags, counts = index.additions.tags, dict[str, Counter[str]]()
+    for position, own in zip(index.find(tags).tolist(), tags.values(), strict=True):
+        for key, value in own.items() if position >= 0 else ():
+            if value is not None:
+                counts.setdefault(key, Counter())[orjson.dumps(value).decode()] += 1
+    return {key: dict(own.most_common()) for key, own in sorted(counts.items())}
 
 
 def _encoding(name: str, shards: Sequence[Shard]) -> JsonObject:
@@ -124,9 +137,19 @@ def as_tables(summary: JsonObject) -> tuple[list[tuple[str, ...]], list[tuple[st
     for key in ("return", "length"):
         facts.append((key, "  ".join(f"{k} {float(v):.6g}" for k, v in summary[key].items())))
     facts.append(("endings", ", ".join(f"{n:,} {kind}" for kind, n in summary["endings"].items())))
+    for key, counts in summary.get("tags", {}).items():
+        listed = [f"{count:,} {_line(value)}" for value, count in counts.items()]
+        facts.append((f"tag {_line(key)}", ", ".join(listed[:5]) + ", ..." * (len(listed) > 5)))
+    if layers := summary.get("layers"):
+        facts.append(("layers", ", ".join(layers)))
+    for key, value in summary.get("card", {}).items():
+        facts.append(
+            (_line(key), _line(value if isinstance(value, str) else orjson.dumps(value).decode()))
+        )
     columns: list[tuple[str, ...]] = [("column", "dtype", "shape", "size", "compression")]
     for name, column in summary["columns"].items():
         label = f"{name} (optional)" if column["optional"] else name
+        label += f" (layer {column['layer']})" if "layer" in column else ""
         ratio = f"{column['ratio']:.1f}x" if column["ratio"] else "-"
         if "codec" in column:
             psnr = "" if column["psnr"] is None else f", PSNR {column['psnr']:.1f} dB"
@@ -134,6 +157,12 @@ def as_tables(summary: JsonObject) -> tuple[list[tuple[str, ...]], list[tuple[st
         shape, size = str(tuple(column["shape"])), human_bytes(column["bytes"])
         columns.append((label, column["dtype"], shape, size, ratio))
     return facts, columns
+
+
+def _line(text: str) -> str:
+    """Short, and with nothing that a terminal would take for a command."""
+    text = " ".join("".join(sign if sign.isprintable() else " " for sign in text[:200]).split())
+    return text if len(text) <= 100 else f"{text[:97]}..."
 
 
 def as_html(title: str, summary: JsonObject) -> str:

@@ -1,22 +1,24 @@
 """convert: any dataset into any format, saying what was done and what could not be carried."""
 
 import itertools
+import json
 import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
 
 from collector import _args
-from collector._types import PathOrUrl, Progress, StorageOptions
+from collector._types import JsonObject, PathOrUrl, Progress, StorageOptions
+from collector.dataset.additions.where import Where, conditions
 from collector.dataset.column_changes import chosen_names
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.listing import find_sources
 from collector.dataset.write.admission import existing_format
 from collector.dataset.write.publisher import DEFAULT_PART_BYTES
 from collector.errors import ConversionError, NotFoundError, UsageError
-from collector.exchange import export, frames
+from collector.exchange import additions, export, frames
 from collector.exchange.align import ALIGNMENTS
 from collector.exchange.destination import Destination, identity, refuse_overlap
 from collector.exchange.importers.d4rl import TERMINALS
@@ -47,7 +49,8 @@ _SHARD_BYTES = 32 << 20
 #: npz keeps an episode in one file where it can. The others join parts inside a shard.
 _PART_BYTES = {"npz": DEFAULT_PART_BYTES, "hdf5": 8 << 20, "parquet": 8 << 20}
 #: Left out of the marker otherwise, so that a conversion of an earlier release resumes.
-_NOTED_IF_GIVEN = ("split", "partial", "resize", "codecs", "where", "layers", "fold")
+_NOTED_IF_GIVEN = ("split", "partial", "resize", "codecs", "where", "layers")
+_LISTED_IDS = 100
 
 _Path = PathOrUrl
 
@@ -73,6 +76,9 @@ def convert(
     min_steps: int | None = None,
     max_steps: int | None = None,
     ids: Iterable[str] | None = None,
+    where: Where = None,
+    layers: Iterable[str] = (),
+    sidecar: _Path | None = None,
     columns: Iterable[str] | None = None,
     rename: Mapping[str, str] | None = None,
     dtypes: Mapping[str, Any] | None = None,
@@ -113,6 +119,8 @@ def convert(
         split: For RLDS in a TFDS folder: which split to read, such as "train".
         partial: Take the episodes that are there of a LeRobot download that lacks files.
         min_return, max_return, min_steps, max_steps, ids: Keep only these episodes (inclusive).
+        where: Keep those with these metadata or tags: `{"bad": None}`, or texts like "bad!=true".
+        layers, sidecar: As for Dataset. These layers become plain columns; others stay layers.
         columns: Keep only these names, groups or globs, beside the action and the reward.
         rename: New names by old name.
         dtypes: The dtype to store, by new name. A float dtype may round.
@@ -122,11 +130,11 @@ def convert(
             own encoded columns are kept unasked.
         compression, shard_bytes, part_bytes, block_rows: As for Writer.
         workers, ray: Split each source among this many processes, or over a Ray cluster, as for
-            `collect`. By default, threads. Tables, RLDS and exports stay in this process.
+            `collect`. By default, threads. Tables, iterables and exports stay in this process.
         progress: Called with the number of episodes done, and their total if it is known.
         storage_options: Passed to fsspec for URLs, and never stored.
         target_storage_options: Used for the target instead.
-        export_options: For exports: `fps`, `task`, `dataset_id`, `one_hot`, `flatten`.
+        export_options: For exports: `fps`, `task`, `dataset_id`, `one_hot`, `flatten`, `for_agent`.
     """
     names = None if columns is None else _args.names("columns", columns)
     choices = frames.chosen(codecs)
@@ -138,6 +146,7 @@ def convert(
         min_steps=_bound("min_steps", min_steps),
         max_steps=_bound("max_steps", max_steps),
         ids=None if ids is None else frozenset(_args.names("ids", ids)),
+        where=conditions(where),
         columns=names,
         rename=chosen_names(rename),
         dtypes=chosen_dtypes(dtypes),
@@ -147,41 +156,48 @@ def convert(
     _check_options(options)
     workers = None if workers is None else _args.whole_number("workers", workers)
     into = storage_options if target_storage_options is None else target_storage_options
-    where = SourcePath.of(target, into)
-    folder = where.folder
+    place = SourcePath.of(target, into)
+    folder = place.folder
     extras = {key: value for key, value in export_options.items() if value is not None}
-    format = _checked_format(format, folder, where, compression, extras, append)
+    format = _checked_format(format, folder, place, compression, extras, append)
     if format not in FORMATS and set(choices.values()) - {KEEP}:
         raise UsageError(f"The {format} format has no choice of codecs. Leave them out.")
-    given = _listed(source)
+    given, layers = _listed(source), _args.names("layers", layers or ())
+    if layers or sidecar is not None:
+        if not all(isinstance(item, str | os.PathLike) for item in given):
+            raise UsageError("layers and sidecar apply to paths. Give them to a Dataset itself.")
+        added = {"layers": layers, "sidecar": sidecar, "storage_options": storage_options}
+        given = [Dataset(item, **added) for item in given]  # type: ignore[arg-type]
     places = [
-        place
+        own
         for item in given
         if isinstance(item, str | os.PathLike | Dataset)
-        for place in (
+        for own in (
             view_of(item).catalog.sources
             if isinstance(item, Dataset)
             else find_sources(item, storage_options)
         )
     ]
-    refuse_overlap(where, places)
+    refuse_overlap(place, places)
 
     settings = asdict(options) | asdict(selection)
     settings |= {"ids": selection.ids and sorted(selection.ids), "export_options": extras}
+    settings |= {"where": list(map(str, selection.where)), "layers": layers}
+    stated_settings = _given(settings)
     settings = {
         key: None if value is None else str(value)
         for key, value in settings.items()
         if value or key not in _NOTED_IF_GIVEN
     }
-    shown = [f"{identity(place.folder)}/{place.name or ''}" for place in places]
+    shown = [f"{identity(own.folder)}/{own.name or ''}" for own in places]
     described = {"sources": shown, "from": source_format, "format": format, **settings}
     destination = None
-    if format == "d4rl" and where.suffix in (".h5", ".hdf5"):  # one file, which appears whole
+    if format == "d4rl" and place.suffix in (".h5", ".hdf5"):  # one file, which appears whole
         folder, extras["filename"] = locate_file(target, into)
-        if where.is_file():
-            raise ConversionError(f"{where} exists already. Choose another name.")
-    elif where.is_file():
-        raise ConversionError(f"The target {where} is a file, but must be a folder.")
+        if place.is_file():
+            raise ConversionError(f"{place} exists already. Choose another name.")
+    elif place.is_file():
+        raise ConversionError(f"The target {place} is a file, but must be a folder.")
     else:
         destination = Destination(folder, described, append)
 
@@ -202,14 +218,19 @@ def convert(
             }
             part_bytes = _args.whole_number("part_bytes", part_bytes)
             output = Output(folder, format, part_bytes, shards, choices)
-            folders = [folder, *(place.folder for place in places)]
+            folders = [folder, *(own.folder for own in places)]
             pool = None if dry_run else stack.enter_context(open_pool(workers, ray, folders))
             notes = _store(job, sources, destination, output, dry_run, append, pool)
+            notes += additions.notes(sources, exported=False)
+            if not dry_run:
+                if any(tally.endings for tally in job.tallies):
+                    additions.carry(sources, selection, folder, stated_settings)
+                destination.finish()
         else:
             notes = _export(job, sources, selection, destination, folder, format, dry_run, extras)
     if selection.ids and (absent := selection.ids - job.met.keys()):
         notes.append(f"No selected episode has the id {', '.join(sorted(absent)[:5])}.")
-    return _report(sources, job.tallies, str(where), format, notes, dry_run)
+    return _report(sources, job.tallies, str(place), format, notes, dry_run)
 
 
 def _store(
@@ -242,7 +263,6 @@ def _store(
             "the source no longer has: it changed after the conversion began. Delete the target "
             "and convert again."
         )
-    destination.finish()
     return ["Resumed an unfinished conversion."] * destination.resumed
 
 
@@ -277,7 +297,7 @@ def _export(
         raise
     if destination is not None:
         destination.finish()
-    return [f"Shift: {exporter.shift}", *exporter.notes]
+    return [f"Shift: {exporter.shift}", *exporter.notes, *additions.notes(sources, exported=True)]
 
 
 def _report(
@@ -295,6 +315,16 @@ def _report(
         reports.append(SourceReport(source.name, source.format, source.shift, own))
     counts = (total.endings.total(), total.steps, dict(total.endings), total.passed["present"])
     return ConversionReport(reports, target, format, *counts, notes, dry_run)
+
+
+def _given(settings: Mapping[str, Any]) -> JsonObject:
+    """Those that differ from their defaults, as JSON for the target's card."""
+    given = {key: value for key, value in settings.items() if value or type(value) in (int, float)}
+    if given.pop("videos", False) is False:
+        given["videos"] = False
+    if len(given.get("ids", ())) > _LISTED_IDS:
+        given["ids"] = len(given["ids"])
+    return cast(JsonObject, json.loads(json.dumps(given, default=str), parse_constant=str))
 
 
 def _listed(source: Any) -> list[Any]:

@@ -44,7 +44,7 @@ def held_names(folder: Folder) -> list[str]:
 
 def stored_index(folder: Folder) -> Index:
     """The episodes in a folder, whether or not a conversion into it has finished."""
-    catalog = Catalog([FolderSource(folder)], CatalogOptions(unfinished_ok=True))
+    catalog = Catalog([FolderSource(folder)], CatalogOptions(unfinished_ok=True, bare=True))
     catalog.refresh()
     return catalog.index
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from collector._types import Array
+from collector.dataset.additions.where import Condition
 from collector.dataset.column_changes import renamed
 from collector.errors import SchemaError, UsageError
 from collector.exchange.source import Episode, Options, matches
@@ -45,6 +46,7 @@ class Selection:
     min_steps: int | None = None
     max_steps: int | None = None
     ids: frozenset[str] | None = None
+    where: tuple[Condition, ...] = ()
     columns: tuple[str, ...] | None = None
     rename: Mapping[str, str] = field(default_factory=dict)
     dtypes: Mapping[str, np.dtype] = field(default_factory=dict)
@@ -54,6 +56,8 @@ class Selection:
     def keeps(self, episode: Episode) -> bool:
         """Reads no more of the episode than the bounds that are set need."""
         if not _within(episode.steps, self.min_steps, self.max_steps):
+            return False
+        if not all(condition.holds(episode.metadata) for condition in self.where):
             return False
         if self.ids is not None and episode.id not in self.ids:
             return False

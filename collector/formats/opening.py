@@ -1,6 +1,7 @@
 """Opening a shard of any format and version. One with a manifest takes at most two reads."""
 
 import operator
+from collections.abc import Iterable
 
 from collector.errors import CorruptShardError, UsageError
 from collector.formats import locator
@@ -57,6 +58,16 @@ def open_shard(folder: Folder, name: str) -> Shard:
     if shard.rows * row_bytes > size * _MAX_EXPANSION:
         raise damaged(where, "its manifest claims more bytes than the file can hold")
     return shard
+
+
+def mentioned_ids(folder: Folder, name: str, ids: Iterable[str]) -> bool:
+    """False if a shard surely holds none of these episodes. It parses nothing."""
+    tail, size = folder.tail(name, 2**10)
+    found = locator.find(tail, size, at_end=False)
+    if found is None or found.size > MAX_MANIFEST_BYTES:
+        return True
+    manifest = folder.read(name, found.offset, found.size)
+    return any(f'"{key}"'.encode() in manifest for key in ids)
 
 
 def _rewritten(where: str, problem: str) -> RewrittenShardError:

@@ -11,6 +11,7 @@ import orjson
 from collector._types import JsonObject
 from collector.errors import SchemaError
 from collector.schema import spaces
+from collector.schema.noted import noted_of
 from collector.schema.values import as_json
 
 
@@ -38,6 +39,11 @@ class Environment:
     @property
     def recipe(self) -> JsonObject | None:
         return self._object("recipe")
+
+    @property
+    def noted(self) -> JsonObject:
+        """The fields of a card that the recorder could tell: `versions`, and perhaps `fps`."""
+        return self._object("noted") or {}
 
     def _object(self, key: str) -> JsonObject | None:
         value = orjson.loads(self.json).get(key)
@@ -77,6 +83,8 @@ def describe_environment(
         described["spec"] = _describe_spec(spec)
     if (recipe := _describe_recipe(env)) is not None:
         described["recipe"] = recipe
+    if env is not None:
+        described["noted"] = noted_of(env)
     return environment_from_json(as_json("The environment", described)) if described else None
 
 

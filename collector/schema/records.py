@@ -85,6 +85,12 @@ class Part(NamedTuple):
         )
 
 
+def tagged(metadata: JsonObject, tags: JsonObject) -> JsonObject:
+    """A tag of None removes its key."""
+    merged = {**metadata, **tags}
+    return {key: value for key, value in merged.items() if value is not None or key not in tags}
+
+
 def to_datetime(microseconds: int) -> datetime:
     return EPOCH + microseconds * MICROSECOND
 

@@ -19,6 +19,7 @@ class Schema(Mapping[str, Column]):
 
     def __init__(self, columns: Mapping[str, Column], environment: Environment | None) -> None:
         self._columns = dict(columns)
+        self._given = environment
         self._environment = environment or Environment(b"{}")
 
     @property
@@ -50,3 +51,7 @@ class Schema(Mapping[str, Column]):
     def __repr__(self) -> str:
         listed = (f"{name}: {c}{' optional' * c.optional}" for name, c in self._columns.items())
         return f"Schema({', '.join(listed)})"
+
+
+def environment_of(schema: Schema) -> Environment | None:
+    return schema._given

@@ -32,6 +32,7 @@ class BlockCache:
         self.demand = 0
         self._used = 0
         self._reserved = 0
+        self._reservations: dict[object, int] = {}
         self._kept: deque[tuple[KeptBlocks, int]] = deque()
         self._random = random.Random(0).random
         self._lock = threading.Lock()
@@ -57,11 +58,16 @@ class BlockCache:
                 self._used += block.nbytes
                 self._evict()
 
-    def reserve(self, size: int) -> None:
-        """Set aside `size` bytes of the limit for decoded data that is kept elsewhere."""
+    def reserve(self, size: int, owner: object = None) -> None:
+        """Set aside `size` bytes of the limit for decoded data that `owner` keeps elsewhere."""
         with self._lock:
-            self._reserved = size
+            self._reservations[owner] = size
+            self._reserved = sum(self._reservations.values())
             self._evict()
+
+    def left_for(self, owner: object) -> int:
+        """The limit, less what others have set aside."""
+        return self.limit - self._reserved + self._reservations.get(owner, 0)
 
     def clear(self) -> None:
         self.reserve(self.limit + 1)

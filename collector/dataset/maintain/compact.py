@@ -1,5 +1,6 @@
 """compact: many small HDF5 or Parquet shards into few."""
 
+import contextlib
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -7,6 +8,8 @@ from dataclasses import dataclass
 
 from collector import _args
 from collector._types import PathOrUrl, Progress, StorageOptions
+from collector.dataset.additions.files import LAYERS, TAGS, layer_folder, layer_names
+from collector.dataset.additions.tag_files import TagFiles
 from collector.dataset.conflicts import value_conflict
 from collector.dataset.joining import conflict_message, contradiction, parts_by_id, stored_parts
 from collector.dataset.maintain.rewriting import housekeeping, kind_of, replace
@@ -14,6 +17,7 @@ from collector.dataset.write.draft import PART_OVERHEAD
 from collector.dataset.write.publisher import DEFAULT_SHARD_BYTES
 from collector.errors import CollectorWarning, UsageError
 from collector.formats.shard import BlockShard, Shard
+from collector.storage.folder import Folder
 from collector.storage.locate import locate
 
 _MANIFEST_BYTES = 2**25
@@ -41,11 +45,20 @@ def compact(
     """Join a folder's small shards into shards of up to about `shard_bytes`.
 
     Episodes, ids and order stay the same, also for loaders that are running and after a crash.
-    Each shard keeps its format and compression. `progress` counts the new shards.
+    Each shard keeps its format and compression. `progress` counts the new shards. The files
+    of each layer, and those of the tags, are joined too.
     """
     shard_bytes = _args.whole_number("shard_bytes", shard_bytes)
-    folder = locate(path, storage_options)
+    return _compact(locate(path, storage_options), shard_bytes, progress)
+
+
+def _compact(folder: Folder, shard_bytes: int, progress: Progress | None) -> CompactReport:
     with housekeeping(folder) as found:
+        if TAGS in found.names:
+            TagFiles(folder).join()
+        for name in layer_names(folder) if LAYERS in found.names else ():
+            with contextlib.suppress(UsageError):  # A layer of npz files stays as it is.
+                _compact(layer_folder(folder, name), shard_bytes, None)
         shards = sorted(found.shards.values(), key=lambda shard: shard.parts[0].created)
         if shards and not any(shard.format.many_episodes for shard in shards):
             raise UsageError(

@@ -2,17 +2,25 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from collector import _args
 from collector._types import PathOrUrl, StorageOptions
-from collector.dataset import marker
+from collector.dataset.additions.files import LAYERS, TAGS, layer_folder, layer_names
+from collector.dataset.additions.tag_files import TagFiles
+from collector.dataset.additions.where import Condition, Where, conditions
 from collector.dataset.joining import StoredPart, parts_by_id
 from collector.dataset.listing import Scan
-from collector.dataset.maintain.rewriting import delete_episodes, housekeeping, sound_scan
+from collector.dataset.maintain.rewriting import (
+    delete_episodes,
+    delete_from,
+    delete_whole,
+    housekeeping,
+    sound_scan,
+)
 from collector.errors import NotFoundError, UsageError
-from collector.schema.records import EpisodeRecord, Part
+from collector.schema.records import EpisodeRecord, Part, tagged
 from collector.storage.folder import Folder
 from collector.storage.locate import locate
 
@@ -40,11 +48,15 @@ def prune(
     *,
     keep_steps: int | None = None,
     ids: Iterable[str] | None = None,
+    where: Where = None,
     shard: str | None = None,
     dry_run: bool = False,
     storage_options: StorageOptions = None,
 ) -> PruneReport:
-    """Delete the episodes named in `ids`, or all but the newest that make up `keep_steps`.
+    """Delete the episodes in `ids`, those that match `where`, or all but the newest `keep_steps`.
+
+    `where` has values of metadata or tags, as `{"bad": True}` or as texts like "task!=stack". An
+    episode's layers and tags go with it.
 
     Whole episodes are kept until they have at least `keep_steps` steps. An unfinished episode may
     still be growing, so it is deleted only by id. An episode disappears whole, also after a crash.
@@ -52,8 +64,11 @@ def prune(
     `shard` names one file, and deletes only what that holds of `ids`. It mends a folder that has
     two contents under one id.
     """
-    if (keep_steps is None) == (ids is None):
-        raise UsageError("Say what to prune with either keep_steps (--keep-steps) or ids (--id).")
+    wanted = conditions(where)
+    if (keep_steps is not None) + (ids is not None) + bool(wanted) != 1:
+        raise UsageError(
+            "Say what to prune: either keep_steps (--keep-steps), ids (--id) or where (--where)."
+        )
     if shard is not None and ids is None:
         raise UsageError("shard (--shard) needs ids (--id): the episodes to delete from it.")
     named = frozenset(_args.names("ids", ids or ()))
@@ -71,16 +86,24 @@ def prune(
                 f"{folder.path} has no episode {unknown[0]!r}, so nothing was deleted. Give ids "
                 f"in full, as Dataset.records has them."
             )
+        tag_files = TagFiles(folder)
+        if TAGS in found.names:
+            tag_files.refresh()
+            for error in tag_files.failures.values():
+                raise error
+            heads = [
+                h._replace(metadata=tagged(h.metadata, tag_files.tags.get(h.id, {}))) for h in heads
+            ]
         deleting = named if keep_steps is None else _older_than(heads, keep_steps)
+        if wanted:
+            deleting = _matching(folder, heads, wanted)
         if not dry_run:
-            spread = any(len(pieces[key]) > 1 for key in deleting)
-            if spread:
-                marker.write_pruning(folder, deleting)
-            # Oldest first, so that what is left after a crash is still the newest.
-            shards = sorted(found.shards.values(), key=lambda shard: shard.parts[0].created)
-            delete_episodes(shards, deleting)
-            if spread:
-                folder.remove(marker.PRUNING)
+            # Layers go first, since they can be computed again; tags last, since they may choose.
+            for name in layer_names(folder) if deleting and LAYERS in found.names else ():
+                delete_from(layer_folder(folder, name), deleting)
+            delete_whole(folder, found, deleting)
+            if not deleting.isdisjoint(tag_files.tags):
+                tag_files.join(without=deleting)
     kept = [head.stop - 1 for head in heads if head.id not in deleting]
     deleted = [head.record() for head in heads if head.id in deleting]
     return PruneReport(deleted, len(kept), sum(kept), dry_run)
@@ -108,6 +131,16 @@ def _prune_copies(
         delete_episodes([shard], ids)
     kept = [_head(own).stop - 1 for own in pieces.values() if own]
     return PruneReport(deleted, len(kept), sum(kept), dry_run)
+
+
+def _matching(folder: Folder, heads: list[Part], wanted: Sequence[Condition]) -> frozenset[str]:
+    for condition in wanted:
+        if condition.holds({}) and not any(condition.key in head.metadata for head in heads):
+            raise UsageError(
+                f"No episode of {folder.path} has the key {condition.key!r}, so {condition} would "
+                f"delete them all. Check its spelling."
+            )
+    return frozenset(h.id for h in heads if h.last and all(c.holds(h.metadata) for c in wanted))
 
 
 def _head(pieces: list[StoredPart]) -> Part:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from collector import _args
@@ -88,6 +89,25 @@ def delete_episodes(shards: Iterable[Shard], ids: frozenset[str]) -> None:
         kept = [stored for stored in stored_parts(shard) if stored.part.id not in ids]
         if len(kept) < len(shard.parts):
             replace([shard], kept)
+
+
+def delete_whole(folder: Folder, found: Scan, ids: frozenset[str]) -> None:
+    """Delete episodes so that each disappears at once, also from several shards."""
+    holding = Counter(
+        k for shard in found.shards.values() for k in shard.parts.field("id") if k in ids
+    )
+    spread = max(holding.values(), default=0) > 1
+    if spread:
+        marker.write_pruning(folder, ids)
+    # Oldest first, so that what is left after a crash is still the newest.
+    delete_episodes(sorted(found.shards.values(), key=lambda shard: shard.parts[0].created), ids)
+    if spread:
+        folder.remove(marker.PRUNING)
+
+
+def delete_from(folder: Folder, ids: frozenset[str]) -> None:
+    with housekeeping(folder) as found:
+        delete_whole(folder, found, ids)
 
 
 def sound_scan(folder: Folder) -> Scan:

@@ -1,28 +1,37 @@
 """verify: reads every byte of a dataset, and lists what is wrong with it."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from collector import _args
-from collector._types import Progress, StorageOptions
+from collector._types import PathOrUrl, Progress, StorageOptions
 from collector.dataset import marker
+from collector.dataset.additions.files import FROZEN, LAYERS, layer_folder
+from collector.dataset.additions.overlay import Home
+from collector.dataset.catalog import Catalog, CatalogOptions
 from collector.dataset.conflicts import value_conflict
 from collector.dataset.dataset import Dataset
+from collector.dataset.index_view import IndexView
 from collector.dataset.joining import StoredPart, conflict_message, join, parts_by_id
 from collector.dataset.listing import FolderSource, Scan, Sources, find_sources
 from collector.dataset.maintain.alignment import Alignment, check_dataset_alignment
+from collector.dataset.maintain.freeze import Comparison, compare_with_frozen
 from collector.dataset.maintain.integrity import Outcome, check_file
+from collector.dataset.maintain.layers import stored_layers
 from collector.dataset.maintain.quarantine import Quarantined, quarantine_shard
-from collector.errors import CorruptShardError, NotFoundError, SchemaError
+from collector.errors import CollectorError, CorruptShardError, NotFoundError, SchemaError
 from collector.formats.shard import Shard
 from collector.schema.columns import Column, merge_columns
+from collector.storage.locate import locate
 from collector.storage.pool import Pool
 from collector.workers.pool import open_pool
 
 #: Applies a function to tasks, in any process, and gives the results in the tasks' order.
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
+_LISTED = 10
 
 
 class Problem(NamedTuple):
@@ -48,6 +57,9 @@ class VerifyReport:
     problems: list[Problem]
     quarantined: list[Quarantined] = field(default_factory=list)
     alignment: Alignment | None = None
+    #: For a frozen dataset, its fingerprint then, and the ids of the episodes added since.
+    fingerprint: str | None = None
+    new: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -61,6 +73,10 @@ class VerifyReport:
         verdict = _args.counted(count, "problem") if count else "ok"
         counts = [(self.shards, "shard"), (self.episodes, "episode"), (self.steps, "step")]
         lines = [*map(str, self.problems), *map(str, self.quarantined)]
+        if self.fingerprint is not None:
+            added = f" {_args.counted(len(self.new), 'new episode')} since: " * bool(self.new)
+            added += ", ".join(self.new[:_LISTED]) + ", ..." * (len(self.new) > _LISTED)
+            lines.append(f"Compared with the frozen {self.fingerprint}.{added}")
         if self.alignment is not None and self.alignment.verdict != "shifted":
             lines.append(str(self.alignment))
         return "\n".join([*lines, f"{verdict}: {', '.join(_args.counted(*c) for c in counts)}"])
@@ -72,6 +88,7 @@ def verify(
     alignment: bool = False,
     quarantine: bool = False,
     storage_options: StorageOptions = None,
+    sidecar: PathOrUrl | None = None,
     progress: Progress | None = None,
     workers: int | None = None,
     ray: str | None = None,
@@ -79,12 +96,14 @@ def verify(
     """Check every shard's checksums, and that its stock reader sees the same values.
 
     Also checks that the shards agree in their columns and records, and that no episode lacks a
-    part. Damage is reported, not raised.
+    part. Damage is reported, not raised. Layers, tags and the card are checked too, and after
+    `freeze`, that no episode is missing or changed.
 
     Args:
         alignment: Also test whether the actions lie one row off. If so, that is a problem.
         quarantine: Move damaged shards to the subfolder `quarantine`, and keep their intact
             episodes in new shards.
+        sidecar: As for `Dataset`.
         progress: Called with the number of shards done, and their total.
         workers, ray: Check shards in this many processes, or on a Ray cluster, as for `collect`.
             By default, on threads.
@@ -117,6 +136,16 @@ def verify(
     count, where = sum(len(f.shards) + len(f.failures) for f in scans), ", ".join(map(str, sources))
     if not count and not problems:
         problems.append(Problem(where, f"{where} holds no shard. Subfolders are not searched."))
+    fingerprint, new = None, list[str]()
+    for source, found in zip(sources, scans, strict=True):
+        home = Home(source, None if sidecar is None else locate(sidecar, storage_options))
+        home.refresh(found, functools.partial(_note, problems))
+        for name in stored_layers(home.folder) if LAYERS in home.names else ():
+            layer = verify(layer_folder(home.folder, name), quarantine=quarantine)
+            problems += layer.problems
+            moved += layer.quarantined
+        if FROZEN in home.names and (compared := _check_frozen(home, outcomes, problems)):
+            fingerprint, new = compared.fingerprint, new + compared.new
     verdict = None
     if alignment and not problems:
         verdict = check_dataset_alignment(
@@ -125,7 +154,39 @@ def verify(
         if verdict.verdict == "shifted":
             problems.append(Problem(where, str(verdict)))
     steps = sum(stored.part.stop - 1 for stored in episodes)
-    return VerifyReport(count, len(episodes), steps, problems, moved, verdict)
+    return VerifyReport(count, len(episodes), steps, problems, moved, verdict, fingerprint, new)
+
+
+def _note(problems: list[Problem], where: str, error: Exception | None) -> None:
+    if error is not None:
+        problems.append(Problem(where, str(error)))
+
+
+def _check_frozen(
+    home: Home, outcomes: dict[str, Outcome], problems: list[Problem]
+) -> Comparison | None:
+    """The episodes of damaged shards count as missing."""
+    where, sidecar = home.folder.where(FROZEN), home.folder if home.is_sidecar else None
+    options = CatalogOptions(skip=True, unfinished_ok=True, quiet=True, sidecar=sidecar)
+    view = IndexView(Catalog([home.source], options))
+    try:
+        view.catalog.refresh()
+        for error in outcomes.values():
+            if isinstance(error, CorruptShardError):
+                view.catalog.discard(error)
+        view.refresh()
+        compared = compare_with_frozen(Dataset(view), home.folder)
+    except CollectorError as error:
+        problems.append(Problem(where, f"Cannot compare with {where}: {error}"))
+        return None
+    advice = "Restore it from a copy or, if that was meant, run `collector freeze` again."
+    found = dict.fromkeys(compared.missing, "is missing")
+    found |= {key: f"has changed in its {what}" for key, what in compared.changed.items()}
+    problems += [
+        Problem(where, f"Episode {key} of {home.source} {what} since it was frozen. {advice}")
+        for key, what in found.items()
+    ]
+    return compared
 
 
 def _failures(found: Scan, outcomes: dict[str, Outcome]) -> dict[str, Exception]:

@@ -23,7 +23,7 @@ from collector.storage.folder import Folder
 _LISTING_SHARE = 20
 #: In dB. The stored figure is that of a sample of the shard's frames.
 _PSNR_SLACK = 6
-_QUIETLY = CatalogOptions(only=(), skip=True, unfinished_ok=True, quiet=True)
+_QUIETLY = CatalogOptions(only=(), skip=True, unfinished_ok=True, quiet=True, bare=True)
 
 
 class KnownIds:

@@ -12,6 +12,7 @@ import numpy as np
 
 from collector import _args
 from collector._types import Arrays, JsonObject, PathOrUrl, StorageOptions
+from collector.dataset.dataset import Dataset
 from collector.dataset.read import row_ranges
 from collector.dataset.write.draft import Chunk
 from collector.dataset.write.first_row import follows_action, with_zero_row, without_none
@@ -33,6 +34,7 @@ from collector.schema.columns import (
 )
 from collector.schema.environment import describe_environment
 from collector.schema.records import Ending, EpisodeRecord, Part
+from collector.schema.schema import Schema, environment_of
 from collector.schema.values import as_array, as_metadata, chosen_dtypes, fit, flatten
 from collector.storage.folder import Folder
 
@@ -56,6 +58,8 @@ class Writer:
         block_rows: The rows in a block of a heavy column. By default they take 200 to 400 KB.
         threads: How many threads compress npz and HDF5 blocks. By default up to 4.
         observation_space, action_space: Kept in the schema.
+        environment: A Dataset or its schema, in place of those two. Its environment is taken over,
+            so that episodes which are written with their `seed` still replay.
     """
 
     def __init__(
@@ -73,10 +77,19 @@ class Writer:
         threads: int | None = None,
         observation_space: gymnasium.Space[Any] | None = None,
         action_space: gymnasium.Space[Any] | None = None,
+        environment: Dataset | Schema | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
         self._part_bytes = _args.whole_number("part_bytes", part_bytes)
         self._environment = describe_environment(observation_space, action_space)
+        if environment is not None:
+            schema = getattr(environment, "schema", environment)
+            if not isinstance(schema, Schema) or self._environment is not None:
+                raise UsageError(
+                    "environment takes a Dataset or its schema, in place of observation_space and "
+                    f"action_space, got {type(environment).__name__}."
+                )
+            self._environment, action_space = environment_of(schema), schema.action_space
         leaves = [] if action_space is None else spaces.leaf_columns(action_space, "action")
         self._casts = {"reward": DTYPES["float32"]} | {c.name: c.dtype for c in leaves}
         self._casts |= chosen_dtypes(dtypes)

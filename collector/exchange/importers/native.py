@@ -79,7 +79,7 @@ class Native(Source):
                 "choose among them with convert's own columns=."
             )
         self.observation_space, self.action_space = schema.observation_space, schema.action_space
-        self.env_spec = schema.env_spec
+        self.env_spec, self.card = schema.env_spec, data.card
         if format in ("dreamer_v1", "dreamerv3_torch", "dreamer_v2"):
             lengths = set(index.rows.tolist())
             if len(index) > 1 and len(lengths) == 1 and all(index.field("terminated")):
@@ -87,6 +87,10 @@ class Native(Source):
                     f"Every episode is marked as terminated after {lengths.pop() - 1} steps, and "
                     "is kept so. Dreamer marks a gym time limit in the same way."
                 )
+
+    @property
+    def view(self) -> IndexView:
+        return view_of(self._data)
 
     @classmethod
     def open(
@@ -158,7 +162,7 @@ class Native(Source):
                     *(found, position, label, (part.terminated, part.truncated), []),
                     *(part.metadata, part.seed, part.group, to_datetime(part.created)),
                     optional=optional,
-                    stored=part,
+                    stored=part._replace(metadata=index.stored_part(place).metadata),
                     encoded=encoded,
                 )
                 if not index.shard(place).version:  # Its members are decoded whole, and only once.

@@ -1,0 +1,1 @@
+"""What is added to stored episodes, in files beside the shards: layers, tags and the card."""
