@@ -103,7 +103,9 @@ class Api:
         episode, picture, start, levels = self._locate_picture(query)
         step = _number(query, "step", 1, _MAX_STEP, default=1)
         rows = range(start, episode.rows, step)[: strips.preview_rows(picture)]
-        return Response(strips.as_jpeg(strips.read(episode, picture, levels, rows)), "image/jpeg")
+        shrink = _number(query, "shrink", 1, min(picture.size), default=1)
+        frames = strips.read(episode, picture, levels, rows)
+        return Response(strips.as_jpeg(frames, shrink), "image/jpeg")
 
     def _series(self, query: Query) -> Response:
         episode, column, start = self._locate(query)

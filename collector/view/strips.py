@@ -39,14 +39,21 @@ def read(episode: StoredEpisode, picture: Picture, levels: Levels, rows: range) 
 
 
 def as_png(frames: Array) -> bytes:
-    return _encoded(frames, "PNG", compress_level=1)
+    return _encoded(_image(frames), "PNG", compress_level=1)
 
 
-def as_jpeg(frames: Array) -> bytes:
-    return _encoded(frames, "JPEG", quality=85)
+def as_jpeg(frames: Array, shrink: int) -> bytes:
+    """Each side is divided by `shrink`, and what is left over is cut off."""
+    _, height, width, _ = frames.shape
+    image = _image(frames[:, : height - height % shrink, : width - width % shrink])
+    return _encoded(image.reduce(shrink) if shrink > 1 else image, "JPEG", quality=85)
 
 
-def _encoded(frames: Array, format: str, **options: int) -> bytes:
+def _image(frames: Array) -> Image.Image:
+    return Image.fromarray(frames.reshape(-1, *frames.shape[2:]))
+
+
+def _encoded(image: Image.Image, format: str, **options: int) -> bytes:
     file = io.BytesIO()
-    Image.fromarray(frames.reshape(-1, *frames.shape[2:])).save(file, format, **options)
+    image.save(file, format, **options)
     return file.getvalue()

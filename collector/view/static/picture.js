@@ -49,28 +49,38 @@ export class Picture {
     const { width, height, chunk, previewChunk } = this.column,
       { rows, playing } = this.player;
     const step = previewChunk ? this.player.step : 1;
-    if (step !== this.step) {
+    // A preview needs no more pixels than the screen gives it.
+    const spare = height / (this.height * this.zoom.scale * devicePixelRatio);
+    const shrink = previewChunk ? clamp(Math.floor(1.1 * spare), 1, Math.min(8, width, height)) : 1;
+    if (step !== this.step || shrink !== this.shrink) {
       this.chunks?.close();
       const size = previewChunk ?? chunk,
-        limit = Math.max(3, Math.floor(KEPT_PIXELS / (width * height * size)));
+        limit = Math.max(3, Math.floor((KEPT_PIXELS * shrink) / (width * height * size)));
       const load = (start) =>
-        this.image(previewChunk ? "preview" : "frames", { start: start * step, step });
+        this.image(previewChunk ? "preview" : "frames", { start: start * step, step, shrink });
       this.chunks = new Chunks(size, limit, load, () => this.stage.present());
-      this.step = step;
+      Object.assign(this, { step, shrink });
     }
     const ahead = playing ? PLAYING_AHEAD : 1;
     this.chunk = this.chunks.get(Math.floor(row / step), Math.ceil(rows / step), ahead);
     return row === this.shown || Boolean(this.chunk);
   }
 
+  /** Put the frame with this number, of those in `strip`, on the canvas. */
+  paint(strip, number, shrink) {
+    const { canvas, column } = this;
+    const [width, height] = [column.width, column.height].map((side) => Math.floor(side / shrink));
+    if (canvas.width !== width) Object.assign(canvas, { width, height });
+    const pen = canvas.getContext("2d", { alpha: false });
+    if (strip) pen.drawImage(strip, 0, number * height, width, height, 0, 0, width, height);
+    else pen.clearRect(0, 0, width, height);
+  }
+
   show(row) {
-    const { width, height, previewChunk } = this.column;
+    const { previewChunk } = this.column;
     if (row !== this.shown) {
-      const { rows, start, error } = this.chunk,
-        pen = this.canvas.getContext("2d");
-      const top = (Math.floor(row / this.step) - start) * height;
-      if (error) pen.clearRect(0, 0, width, height);
-      else pen.drawImage(rows, 0, top, width, height, 0, 0, width, height);
+      const { rows, start, error } = this.chunk;
+      this.paint(rows, Math.floor(row / this.step) - start, this.shrink);
       if (this.failure.textContent !== (error ?? ""))
         Object.assign(this.failure, { hidden: !error, textContent: error ?? "" });
       this.shown = this.node.dataset.row = row;
@@ -85,7 +95,7 @@ export class Picture {
     this.exact = true;
     const frame = await this.image("frames", { start: row, rows: 1 }).catch(() => null);
     if (frame && row === this.shown) {
-      this.canvas.getContext("2d").drawImage(frame, 0, 0);
+      this.paint(frame, 0, 1);
       this.node.dataset.exact = true;
     }
     frame?.close();

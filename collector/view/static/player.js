@@ -110,6 +110,7 @@ export class Player {
     const [start, stop] = (place?.rows || "").split("-").map((number) => parseInt(number));
     if (start < stop && stop <= rows) Object.assign(this, { start, stop });
     $("#message").hidden = true;
+    document.body.classList.add("open");
     Object.assign($("#content"), { hidden: false, ariaBusy: false });
     this.describe(episode);
     if (!same || layout !== this.layout) this.build(episode);
@@ -134,6 +135,7 @@ export class Player {
     this.pause();
     Object.assign($("#message"), { hidden: false, textContent: message });
     $("#content").hidden = true;
+    document.body.classList.remove("open");
   }
 
   release() {
@@ -228,7 +230,9 @@ export class Player {
     $("#scrubber").value = row;
     if (moved || document.activeElement !== $("#row")) $("#row").value = row;
     $("#time").textContent = this.fps ? `${(row / this.fps).toFixed(2)} s` : "";
-    $("#content").style.setProperty("--at", (row - this.start) / Math.max(1, span - 1));
+    const at = (row - this.start) / Math.max(1, span - 1);
+    for (const node of document.querySelectorAll("#scrubber, .area i"))
+      node.style.setProperty("--at", at);
     this.stage.present();
     [this.instruction, ...this.plots].forEach((panel) => panel.seek(row));
   }
