@@ -5,7 +5,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import gymnasium
@@ -41,6 +41,7 @@ class ExportSchema:
     observation_space: gymnasium.Space[Any] | None = None
     action_space: gymnasium.Space[Any] | None = None
     env_spec: Mapping[str, Any] | None = None
+    card: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Exporter(ABC):
@@ -237,11 +238,14 @@ class Exporter(ABC):
         spaces = layout.observation_space is not None or layout.action_space is not None
         self._lose(["the spaces"] * spaces + ["the environment's spec"] * bool(layout.env_spec))
 
+    def _lose_card(self) -> None:
+        self._lose([f"the card's {key}" for key in self._layout.card])
+
     def _lose_record(self, episode: Episode, *fields: str) -> None:
         """Count the record's `fields` as lost, where they hold something."""
-        for field in fields:
-            if getattr(episode, field) not in (None, {}):
-                self._count(f"Not carried: the record's {field}")
+        for name in fields:
+            if getattr(episode, name) not in (None, {}):
+                self._count(f"Not carried: the record's {name}")
 
     def _review_ending(
         self, episode: Episode, *, unknown: str, cut: str = "", both: str = ""

@@ -33,6 +33,7 @@ class D4rlExporter(Hdf5Exporter):
     def _plan(self, first: Episode) -> None:
         self._lose(["ids", "creation times"])
         self._lose_environment()
+        self._lose_card()
         self._joined: list[str] = []
         infos = list(self._extras)
         if self._options.get("flatten"):

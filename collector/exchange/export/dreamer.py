@@ -25,6 +25,7 @@ class PlanetExporter(NpzExporter):
 
     def _plan(self, first: Episode) -> None:
         self._lose_environment()
+        self._lose_card()
         self._remark_on_extras()
         self._remarks.append(
             "Creation times are kept only in file names, to the second, and are moved forward "

@@ -6,8 +6,10 @@ from datetime import timedelta
 
 import numpy as np
 
+from collector import _args
 from collector._types import Arrays
 from collector.exchange.export.base import last_only
+from collector.exchange.export.dreamerv3_agent import AgentColumns
 from collector.exchange.export.npz import HELD_BYTES, NpzExporter, created
 from collector.exchange.source import CUT_SHORT, Episode
 from collector.formats.containers.lazy import Columns, concatenate, join, view, zeros
@@ -17,19 +19,33 @@ _DIGITS = string.digits + string.ascii_letters
 
 
 class ChunkExporter(NpzExporter):
+    takes = ("for_agent",)
     shift = "actions one row earlier: row t holds the action taken from observation t"
+
+    def _check_options(self) -> None:
+        self._for_agent = _args.flag("for_agent", self._options.get("for_agent", False))
 
     def _plan(self, first: Episode) -> None:
         self._lose(["ids", "creation times"])
         self._lose_environment()
-        self._remark_on_extras()
+        self._lose_card()
+        self._agent = AgentColumns(self._columns, self._layout.action_space)
+        if self._for_agent:
+            self._remarks += self._agent.notes()
+        else:
+            self._remark_on_extras()
+            self._remarks += self._agent.mismatches()
         if "stepid" in self._columns:
             self._remarks.append("Not carried: the column stepid, which is made anew.")
         if not any(name.startswith("dyn/") for name in self._columns):
             self._remarks.append(
-                "The chunks hold no cached model state (dyn/*), which DreamerV3 reads unless "
-                "replay_context is 0."
+                "The chunks hold no cached model state (dyn/*), so DreamerV3 needs "
+                "--replay_context 0."
             )
+        self._remarks.append(
+            "DreamerV3 loads its replay folder only beside a checkpoint. For a new run, start it "
+            "once with --run.steps 0, which saves one."
+        )
         size = sum(column.row_bytes for column in self._columns.values()) + 32
         self._capacity = max(1, min(CHUNK_ROWS, HELD_BYTES // size))
         self._pending: list[Arrays] = []
@@ -47,11 +63,14 @@ class ChunkExporter(NpzExporter):
 
     def _write(self, episode: Episode, columns: Columns) -> None:
         rows = episode.steps + 1
+        actions = self._actions
+        if self._for_agent:
+            columns, actions = self._agent.convert(columns), self._agent.actions
         columns = {**columns, "is_first": np.arange(rows) == 0}
         # DreamerV3 leaves an abandoned episode without is_last too, and sets it when sampling.
         columns["is_last"] = last_only(rows, episode.ending != CUT_SHORT)
         columns["is_terminal"] = last_only(rows, episode.ending[0])
-        for name in self._actions:
+        for name in actions:
             columns[name] = join(view(columns[name], 1, rows), zeros(columns[name]))
         start = 0
         while start < rows:

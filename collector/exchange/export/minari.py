@@ -35,6 +35,10 @@ from collector.schema.columns import HAS_OBSERVATION
 #: Minari refuses a version that it does not know, and older ones may take frames for JPEG.
 MINARI_VERSION = "0.5.4"
 _DATASET_ID = re.compile(r"([-\w]+/)*[-\w]+-v\d+")
+_OWN_METADATA = {
+    *("dataset_id", "minari_version", "data_format", "jpeg_encoding", "dataset_size"),
+    *("total_episodes", "total_steps", "observation_space", "action_space", "env_spec"),
+}
 _STATISTICS = ("sum", "mean", "std", "min", "max")
 _OWN_ATTRIBUTES = {"id", "seed", "total_steps", *(f"rewards_{name}" for name in _STATISTICS)}
 
@@ -83,6 +87,11 @@ class MinariExporter(Hdf5Exporter):
             self._remarks.append(
                 f"Stored in infos, in the row of their observation: {', '.join(moved)}."
             )
+        self._card = {key: value for key, value in layout.card.items() if key not in _OWN_METADATA}
+        self._lose([f"the card's {key}" for key in layout.card if key in _OWN_METADATA])
+        for key in ("author", "author_email"):  # Minari makes a set of each.
+            if key in self._card and not isinstance(self._card[key], list):
+                self._card[key] = [str(self._card[key])]
         self._spec = minari_spaces.spec_json(layout.env_spec) if layout.env_spec else None
         if layout.env_spec and not self._spec:
             self._remarks.append(
@@ -143,6 +152,7 @@ class MinariExporter(Hdf5Exporter):
     def _finish(self) -> None:
         size = self._assemble("data/main_data.hdf5")
         metadata = {
+            **self._card,
             "dataset_id": self._id,
             "minari_version": MINARI_VERSION,
             "data_format": "hdf5",

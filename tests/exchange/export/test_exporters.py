@@ -423,3 +423,13 @@ def test_minari_keeps_the_seed_and_the_metadata_that_suits_attributes(tmp_path):
     assert (found["id"], found["seed"], found["rewards_sum"]) == (0, 2**64 - 1, 60)
     assert {key: found[f"options/{key}"] for key in kept["options"]} == kept["options"]
     assert (found["policy"], found["start/x"]) == ("ppo", 3)
+
+
+@pytest.mark.parametrize("target", ["minari", "d4rl", "dreamer", "dreamerv3"])
+def test_the_card_is_kept_or_its_loss_is_said(tmp_path, target):
+    card = {"license": "MIT", "author": "A Lab", "total_steps": 1}
+    notes = export(target, tmp_path, [counter()], ExportSchema(card=card))
+    assert "the card's total_steps" in notes
+    assert ("the card's license" in notes) == (target != "minari")
+    if target == "minari":
+        assert open_sources(tmp_path)[0].card == {"license": "MIT", "author": ["A Lab"]}
