@@ -18,13 +18,9 @@ from collector.formats.shard import Shard
 
 ARRAY_SUFFIXES = (".npz", ".h5", ".hdf5", ".hdf")
 _PICKLE = r".*\.(pkl|pickle|pt|pth|p|joblib|(pkl|pickle)\.\w+)"
-TFRECORDS = (
-    "stored as TFRecords, which only TensorFlow reads. Pass its episodes from Python: collector."
-    'convert(tfds.as_numpy(tfds.builder_from_directory(path).as_dataset("train")), target)'
-)
 _UNREADABLE = {
     _PICKLE: f"a pickle. {PICKLE_ADVICE[:-1]}",
-    r".*\.tfrecord.*": TFRECORDS,
+    r".*\.tfrecord.*": "TFRecords. Give their folder, with dataset_info.json and features.json",
     r".*\.lance|_versions": "a Lance store. Save it as HDF5 or Parquet first",
     r".*\.(xlsx?|ods)": "a spreadsheet. Save it as CSV first",
     r".*\.(zip|tar|tgz|tar\.gz)": "an archive. Unpack it first",

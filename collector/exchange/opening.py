@@ -18,6 +18,7 @@ from collector.errors import (
 )
 from collector.exchange.align import ALIGNMENTS
 from collector.exchange.importer import ARRAY_SUFFIXES, Importer, Probe, why_unreadable
+from collector.exchange.importers.diffusion_policy import is_store
 from collector.exchange.importers.native import FAMILY, Native
 from collector.exchange.importers.rlds import RLDS
 from collector.exchange.importers.table.source import Table, passed_over
@@ -113,6 +114,8 @@ def _datasets_below(folders: list[SourcePath]) -> Iterable[SourcePath]:
         if (
             (folder / "meta/info.json").is_file()
             or (folder / "data/metadata.json").is_file()
+            or is_store(folder)
+            or (folder / "features.json").is_file()
             or any(format_of(file.name) for file in folder.files())
         ):
             yield folder

@@ -10,8 +10,9 @@ from collector.exchange.importer import Importer
 ENTRY_POINT = "collector.importers"
 #: Modules of `exchange.importers`, each with a tuple `IMPORTERS`. `table` takes what is left.
 _BUILT_IN = (
-    *("lerobot", "minari", "dreamer_v3", "robomimic", "stable_worldmodel", "d3rlpy", "d4rl"),
-    *("imitation", "stable_baselines", "rlds", "native", "table.source"),
+    *("lerobot", "minari", "diffusion_policy", "tfds"),
+    *("dreamer_v3", "robomimic", "stable_worldmodel", "d3rlpy", "d4rl"),
+    *("imitation", "stable_baselines", "maniskill", "aloha", "native", "table.source"),
 )
 
 

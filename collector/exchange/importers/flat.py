@@ -28,8 +28,8 @@ ENDINGS: tuple[Ending, ...] = (CUT_SHORT, TERMINATED, TRUNCATED, (True, True), U
 ENDS_CUT_SHORT, ENDS_TERMINATED, ENDS_TRUNCATED, ENDS_BOTH, ENDS_UNKNOWN = range(5)
 
 
-def open_flat(file: SourcePath) -> AbstractContextManager[NamedArrays]:
-    return open_npz(file) if file.head(2) == b"PK" else open_hdf5(file)
+def open_flat(file: SourcePath, *, cameras: bool = False) -> AbstractContextManager[NamedArrays]:
+    return open_npz(file) if file.head(2) == b"PK" else open_hdf5(file, cameras=cameras)
 
 
 def cut(steps: Steps, start: int, stop: int) -> Steps:
@@ -53,10 +53,13 @@ class FlatSource(Source):
     def __init__(self, file: SourcePath, format: str) -> None:
         super().__init__(file, format, SHIFTS[self.alignment])
         self.file = file
-        with open_flat(file) as arrays:
+        with self._open() as arrays:
             self._scan(arrays)
             self.notes += arrays.notes() + left_out([*arrays.scalars], "not per step")
         self.count = len(self.stops)
+
+    def _open(self) -> AbstractContextManager[NamedArrays]:
+        return open_flat(self.file)
 
     @abstractmethod
     def _scan(self, arrays: NamedArrays) -> None:
@@ -70,7 +73,7 @@ class FlatSource(Source):
         return cut(steps, int(self.starts[position]), int(self.stops[position]))
 
     def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:
-        with open_flat(self.file) as arrays:
+        with self._open() as arrays:
             steps = self._steps(arrays) if self.count else Steps({}, {})
             for position in self._positions(start, stop):
                 label = f"{self.file}, rows {self.starts[position]} to {self.stops[position] - 1}"

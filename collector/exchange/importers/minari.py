@@ -23,14 +23,16 @@ from collector.formats.containers.lazy import (
     join,
     length,
     mapped,
+    packets_of,
     reshaped,
     squeezed,
+    with_packets,
 )
 from collector.formats.containers.path import SourcePath
 
 _DERIVED = re.compile(r"id|seed|total_steps|rewards_(max|min|mean|std|sum)")
 _USED = {"observation_space", "action_space", "env_spec", "data_format", "jpeg_encoding"}
-_USED |= {"total_episodes", "total_steps", "dataset_size", "dataset_id"}
+_USED |= {"total_episodes", "total_steps", "dataset_size", "dataset_id", "minari_version"}
 _JPEG = "The frames are stored as JPEG, which is lossy: they are decoded as they are."
 
 
@@ -112,7 +114,7 @@ class Minari(Source):
                 f"The metadata counts {described['total_episodes']} episodes, but {self.count} "
                 "are there."
             )
-        self.notes += left_out(sorted(described.keys() - _USED), "metadata of the whole dataset")
+        self.card = metadata_of({k: v for k, v in described.items() if k not in _USED}, self.notes)
 
     def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:
         positions = self._positions(start, stop)
@@ -212,7 +214,8 @@ def _restored(
         and np.prod(column.shape[1:]) == np.prod(shape)
     ):
         column = reshaped(column, shape)
-    return mapped(column, np.ma.getdata)  # a null is the filler of the last row, or a missing info
+    # A null is the filler of the last row, or a missing info.
+    return with_packets(mapped(column, np.ma.getdata), packets_of(column))
 
 
 def _detect(probe: Probe) -> bool:

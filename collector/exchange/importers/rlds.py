@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from collector._args import counted
 from collector._types import Array
 from collector.errors import ConversionError
 from collector.exchange.align import SHIFTS, Steps, align, holds_value
-from collector.exchange.importer import TFRECORDS, Importer
 from collector.exchange.source import (
     CUT_SHORT,
     TERMINATED,
@@ -25,43 +24,25 @@ from collector.exchange.source import (
 )
 from collector.formats.containers.arrays import NamedArrays
 from collector.formats.containers.lazy import BLOCK_BYTES, LazyColumn, join, length
-from collector.formats.containers.path import SourcePath
 from collector.formats.containers.spool import Spool
 from collector.schema.records import Ending
 
 _STATED = {2: "from-final", 3: "into", 4: "mixed"}  # RLDS calls them SAR, ARS and RSA
 
 
-class RLDS(Source):
-    """An episode is a mapping with `steps`: an iterable of step dicts, or a dict of arrays."""
+class RldsSource(Source):
+    """What sources of RLDS share: making an episode of the columns of its steps."""
 
-    uses = ("alignment",)
+    uses: ClassVar[tuple[str, ...]] = ("alignment",)
 
-    def __init__(self, episodes: Iterable[Any], options: Options) -> None:
-        super().__init__("the RLDS episodes", "rlds", SHIFTS[options.alignment or "from-final"])
-        self._episodes, self._alignment = episodes, options.alignment
+    def __init__(self, name: object, options: Options) -> None:
+        super().__init__(name, "rlds", SHIFTS[options.alignment or "from-final"])
+        self._alignment = options.alignment
 
-    def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:
-        invalid = 0
-        for position, episode in enumerate(self._episodes):
-            label = f"RLDS episode {position}"
-            if not isinstance(episode, Mapping) or "steps" not in episode:
-                found = list(episode) if isinstance(episode, Mapping) else type(episode).__name__
-                raise ConversionError(
-                    f"{label} should be a mapping with 'steps', but is {found}. To store episodes "
-                    "that are dicts of arrays, use collector.Writer."
-                )
-            fields = dict(_leaves({k: v for k, v in episode.items() if k != "steps"}, ""))
-            if np.any(fields.pop("invalid", False)):
-                invalid += 1
-                continue
-            with closing(Spool()) as spool:
-                yield self._episode(position, _gather(episode["steps"], spool, label), fields)
-        if invalid:
-            self.notes.append(f"Not carried: {counted(invalid, 'episode')} flagged invalid.")
-
-    def _episode(self, position: int, arrays: NamedArrays, fields: dict[str, Any]) -> Episode:
-        label, notes = f"RLDS episode {position}", arrays.notes()
+    def _episode(
+        self, position: int, label: str, arrays: NamedArrays, fields: dict[str, Any]
+    ) -> Episode:
+        notes = arrays.notes()
         if not arrays.names():
             return Episode({"reward": np.zeros(1, np.float32)}, position, label)
         ending = _ending(arrays, label)
@@ -85,12 +66,42 @@ class RLDS(Source):
         ):
             notes.append(
                 "Not carried: the action and reward of each last step, which are not zero although "
-                'RLDS gives them no meaning. If they are real, pass alignment="from".'
+                'RLDS gives them no meaning. If they are real, pass alignment="from" '
+                "(--alignment from)."
             )
         metadata = metadata_of(fields, notes)
         return Episode(
             align(steps, alignment, label, notes), position, label, ending, notes, metadata
         )
+
+
+class RLDS(RldsSource):
+    """An episode is a mapping with `steps`: an iterable of step dicts, or a dict of arrays."""
+
+    def __init__(self, episodes: Iterable[Any], options: Options) -> None:
+        super().__init__("the RLDS episodes", options)
+        self._episodes = episodes
+
+    def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:
+        invalid = 0
+        for position, episode in enumerate(self._episodes):
+            label = f"RLDS episode {position}"
+            if not isinstance(episode, Mapping) or "steps" not in episode:
+                found = list(episode) if isinstance(episode, Mapping) else type(episode).__name__
+                raise ConversionError(
+                    f"{label} should be a mapping with 'steps', but is {found}. To store episodes "
+                    "that are dicts of arrays, use collector.Writer."
+                )
+            fields = dict(_leaves({k: v for k, v in episode.items() if k != "steps"}, ""))
+            if np.any(fields.pop("invalid", False)):
+                invalid += 1
+                continue
+            with closing(Spool()) as spool:
+                yield self._episode(
+                    position, label, _gather(episode["steps"], spool, label), fields
+                )
+        if invalid:
+            self.notes.append(f"Not carried: {counted(invalid, 'episode')} flagged invalid.")
 
 
 def _ending(arrays: NamedArrays, label: str) -> Ending:
@@ -175,10 +186,3 @@ def _gather(steps: Any, spool: Spool, label: str) -> NamedArrays:
     arrays.unreadable = [name for name, shape in shapes.items() if shape is None]
     arrays.columns = {name: join(*pieces) for name, pieces in kept.items()}
     return arrays
-
-
-def _open(path: SourcePath, options: Options) -> Source:
-    raise ConversionError(f"{path}: RLDS is {TFRECORDS}.")
-
-
-IMPORTERS = (Importer("rlds", lambda probe: False, _open),)

@@ -38,6 +38,9 @@ class Demonstrations(Source):
             name = plain(data.attrs.get("env"))
             with suppress(KeyError, TypeError, ValueError):
                 name = json.loads(data.attrs["env_args"])["env_name"]
+            with suppress(AttributeError, KeyError, TypeError, ValueError):
+                env = json.loads(data.attrs.get("env_args") or data.attrs["env_info"])
+                self.card["fps"] = float(env.get("env_kwargs", env)["control_freq"])
             self._shared = {"env": name} if name else {}
             attributes = sorted(set(data.attrs) - {"env", "total"})
             self.notes += left_out(attributes, "attributes of the whole file")

@@ -12,12 +12,14 @@ from collector._optional import require
 from collector._types import Array
 from collector.errors import ConversionError
 from collector.formats.containers.arrays import NamedArrays
+from collector.formats.containers.images import decoded
 from collector.formats.containers.lazy import Lazy, LazyColumn, block_rows, buffered, row_bytes
 from collector.formats.containers.path import SourcePath
 from collector.schema.columns import TEXT, text_array
 from collector.storage import codecs
 
 ZSTD_FILTER = 32015
+_IMAGE_STARTS, _IMAGE_ENDS = (b"\xff\xd8\xff", b"\x89PNG"), (b"\xff\xd9", b"IEND\xaeB`\x82")
 _BAND_BYTES = 48 << 20  # the most that is read at once so as to decode each chunk only once
 #: What `flock` fails with on NFS, Lustre and the like. 524 is the kernel's own ENOTSUPP.
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, 524)
@@ -53,9 +55,47 @@ def _open(handle: Any) -> Any:
 
 
 @contextmanager
-def open_hdf5(file: SourcePath) -> Iterator[NamedArrays]:
+def open_hdf5(file: SourcePath, *, cameras: bool = False) -> Iterator[NamedArrays]:
     with open_file(file) as root:
-        yield arrays_of(file, root)
+        arrays = arrays_of(file, root)
+        if cameras:
+            decode_cameras(file, root, arrays)
+        yield arrays
+
+
+def decode_cameras(file: SourcePath, group: Any, arrays: NamedArrays) -> list[str]:
+    """Make frames of the arrays of `group` whose rows are JPEG or PNG files, and name them."""
+    found = []
+    for name in (*arrays.columns, *arrays.unreadable):
+        with file.reading(name):
+            encoded = _image_files(file, group[name])
+        if encoded is not None:
+            arrays.columns[name] = decoded(file, name, encoded)
+            found.append(name)
+    arrays.unreadable = [name for name in arrays.unreadable if name not in found]
+    if found:
+        arrays.columns.pop("compress_len", None)  # ALOHA's sizes of the files, before padding
+    return found
+
+
+def _image_files(file: SourcePath, dataset: Any) -> LazyColumn | None:
+    """The files in rows of any length, or padded with zeros, which neither format ends in."""
+    import h5py
+
+    dtype, shape = dataset.dtype, dataset.shape or ()
+    is_ragged = h5py.check_string_dtype(dtype) or h5py.check_vlen_dtype(dtype) == np.uint8
+    if not all(shape) or len(shape) != (1 if is_ragged else 2 if dtype == np.uint8 else -1):
+        return None
+    if not bytes(dataset[0] if is_ragged else dataset[0, :8]).startswith(_IMAGE_STARTS):
+        return None
+    rows = _column(file, dataset, dtype)
+
+    def read(start: int, stop: int) -> Array:
+        return np.array([bytes(row).rstrip(b"\0") for row in rows[start:stop]], object)
+
+    files = Lazy(shape[:1], object, read)
+    # Numbers may begin like a JPEG file by chance, but will not end like one too.
+    return files if is_ragged or read(0, 1)[0].endswith(_IMAGE_ENDS) else None
 
 
 def arrays_of(file: SourcePath, group: Any, *, encoded: bool = False) -> NamedArrays:
@@ -121,11 +161,15 @@ def _column(file: SourcePath, dataset: Any, dtype: np.dtype) -> LazyColumn:
     column = Lazy(dataset.shape, dtype, read)
     # Strings of a fixed width are read with their padding.
     stored = Lazy(column.shape, dataset.dtype, read) if dataset.dtype.kind == "S" else column
-    step = 64 if dtype.kind == "O" else block_rows(stored)
-    if dataset.chunks:
-        band = dataset.chunks[0]
-        step = min(max(band, step - step % band), max(1, _BAND_BYTES // row_bytes(stored)))
-    return buffered(column, step)
+    return in_bands(column, (dataset.chunks or (1,))[0], stored)
+
+
+def in_bands(column: LazyColumn, band: int, stored: LazyColumn | None = None) -> LazyColumn:
+    """Read blocks of whole chunks, which have `band` rows each, sized by `stored`."""
+    stored = column if stored is None else stored
+    step = 64 if column.dtype.kind == "O" else block_rows(stored)
+    most = max(1, _BAND_BYTES // row_bytes(stored))
+    return buffered(column, min(max(band, step - step % band), most))
 
 
 def _refuse_unwritten(file: SourcePath, dataset: Any) -> None:
@@ -135,12 +179,20 @@ def _refuse_unwritten(file: SourcePath, dataset: Any) -> None:
     declared, written = math.prod(dataset.shape), dataset.id.get_storage_size()
     if dataset.chunks:
         written = dataset.id.get_num_chunks() * math.prod(dataset.chunks)
-    if written * _MOST_UNWRITTEN_RATIO < declared:
-        raise ConversionError(
-            f"{file}: {dataset.name.lstrip('/')!r} declares the shape {dataset.shape}, but less "
-            f"than 1/{_MOST_UNWRITTEN_RATIO} of it was ever written, which is refused above "
-            f"{_MOST_UNWRITTEN_BYTES >> 30} GiB. Resize it to the rows that it holds."
-        )
+    if is_mostly_unwritten(declared * dataset.dtype.itemsize, written / declared):
+        raise unwritten(file, dataset.name.lstrip("/"), dataset.shape)
+
+
+def is_mostly_unwritten(size: int, written_share: float) -> bool:
+    return size > _MOST_UNWRITTEN_BYTES and written_share * _MOST_UNWRITTEN_RATIO < 1
+
+
+def unwritten(file: SourcePath, name: str, shape: tuple[int, ...]) -> ConversionError:
+    return ConversionError(
+        f"{file}: {name!r} declares the shape {shape}, but less than 1/{_MOST_UNWRITTEN_RATIO} of "
+        f"it was ever written, which is refused above {_MOST_UNWRITTEN_BYTES >> 30} GiB. Resize "
+        "it to the rows that it holds."
+    )
 
 
 def _rows(dataset: Any, start: int, stop: int) -> Array:

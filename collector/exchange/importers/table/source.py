@@ -20,7 +20,16 @@ from collector.exchange.importers.table.text import TextTable, text_suffix
 from collector.exchange.source import Episode, Episodes, Options, Source
 from collector.formats.containers.arrays import PICKLE_ADVICE, NamedArrays, OpenFiles, left_out
 from collector.formats.containers.arrow import open_arrow
-from collector.formats.containers.lazy import Columns, Lazy, LazyColumn, join, length, view, zeros
+from collector.formats.containers.lazy import (
+    Columns,
+    Lazy,
+    LazyColumn,
+    join,
+    length,
+    packets_of,
+    view,
+    zeros,
+)
 from collector.formats.containers.path import SourcePath
 from collector.formats.containers.spool import Spool
 
@@ -41,9 +50,12 @@ def table_files(location: SourcePath) -> list[SourcePath]:
 
 def passed_over(folder: SourcePath, read: Sequence[SourcePath]) -> list[str]:
     """The note for what else in a folder may hold steps."""
-    taken = set(read)
+    taken = {file.name for file in read}
+    taken |= {
+        f"{name.rpartition('.')[0]}.json" for name in taken
+    }  # Such a file describes the other.
     files = [f for f in folder.files() if text_suffix(f) or f.suffix in (*_ARROW, *_FLAT)]
-    others = [file.name for file in files if file not in taken]
+    others = [file.name for file in files if file.name not in taken]
     return left_out(others, "other table files in the folder") + left_out(
         [below.name for below in folder.folders()], "subfolders, which are not searched"
     )
@@ -51,7 +63,7 @@ def passed_over(folder: SourcePath, read: Sequence[SourcePath]) -> list[str]:
 
 def _open(file: SourcePath) -> AbstractContextManager[NamedArrays]:
     is_arrow = file.suffix in _ARROW or file.head(6).startswith((b"PAR1", b"ARROW1"))
-    return open_arrow(file) if is_arrow else open_flat(file)
+    return open_arrow(file) if is_arrow else open_flat(file, cameras=True)
 
 
 class Table(Source):
@@ -233,7 +245,7 @@ class Table(Source):
             self.notes += [note] * (note not in self.notes)
             return np.ma.filled(values, np.nan if is_observation else 0)
 
-        return Lazy(column.shape, column.dtype, read)
+        return Lazy(column.shape, column.dtype, read, packets_of(column))
 
 
 def _detect(probe: Probe) -> bool:
