@@ -3,6 +3,7 @@
 pixels:  open-loop predictions of held-out frames beat two baselines, and need the right actions.
 state:   over three seeds, the planner's worst return beats any of a random or untrained policy.
 waiting: under 2% of training time is spent waiting for data, in short runs of both settings.
+video:   a model that learns from H.264 frames still beats both baselines on lossless ones.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from planet import PIXELS, STATE, Agent, Settings, make_env, play, train
+from planet import PIXELS, STATE, Agent, Settings, fit, make_env, play, train
 
 import collector
 from collector.transforms import PreprocessImages
@@ -153,8 +154,37 @@ def prove_waiting(folder: Path) -> bool:
     return max(shares) < 0.02
 
 
+def prove_video(folder: Path, settings: Settings = PIXELS, episodes: int = 4) -> bool:
+    """Both models see the same episodes in the same order, from the same initial weights."""
+    for name, first, count in (
+        ("lossless", 0, settings.seed_episodes),
+        ("held-out", HELD_OUT, episodes),
+    ):
+        with make_env(settings, folder / name) as env:
+            for index in range(count):
+                play(env, first + index)
+    collector.convert(folder / "lossless", folder / "h264", codecs={"image": "h264"})
+    holds = True
+    for name in ("lossless", "h264"):
+        torch.manual_seed(0)
+        data = collector.Dataset(folder / name)
+        agent, columns = Agent(settings, data, env), ["image", "action", "reward"]
+        options = {"columns": columns, "transform": agent.for_training, "seed": 0}
+        with collector.SequenceLoader(
+            data, settings.batch_size, settings.length, **options
+        ) as loader:
+            fit(agent, loader, settings.rounds * settings.updates)
+        found = errors(open_loop(agent, folder / "held-out"))
+        error = {guess: values.mean() for guess, values in found.items()}
+        size = sum(file.stat().st_size for file in (folder / name).iterdir()) / data.steps
+        print(f"{name}, {size:.0f} bytes a step:", *(f"{k} {v:.5f}," for k, v in error.items()))
+        holds &= error["model"] < min(error["last frame"], error["mean frame"])
+    return bool(holds)
+
+
 def main() -> int:
     proofs = {"pixels": prove_pixels, "state": prove_state, "waiting": prove_waiting}
+    proofs["video"] = prove_video
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -96,9 +96,10 @@ def test_an_untrained_model_fails_the_proofs(notebook, tmp_path):
     pixels, state = replace(notebook.loop.PIXELS, **short), replace(notebook.loop.STATE, **short)
     assert not notebook.proof.prove_pixels(tmp_path, pixels, episodes=1)
     assert not notebook.proof.prove_state(tmp_path, state, episodes=2)
+    assert not notebook.proof.prove_video(tmp_path / "video", pixels, episodes=1)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("proof", ["prove_pixels", "prove_state"])
+@pytest.mark.parametrize("proof", ["prove_pixels", "prove_state", "prove_video"])
 def test_the_proofs_hold(notebook, tmp_path, proof):
     assert getattr(notebook.proof, proof)(tmp_path)
