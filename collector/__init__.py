@@ -10,7 +10,6 @@ from collector.dataset.maintain.freeze import freeze
 from collector.dataset.maintain.layers import LayerReport, add_layer, list_layers, remove_layer
 from collector.dataset.maintain.prune import PruneReport, prune
 from collector.dataset.maintain.tag import describe, tag
-from collector.dataset.maintain.verify import VerifyReport, verify
 from collector.dataset.write.writer import Writer
 from collector.errors import (
     CollectorError,
@@ -32,6 +31,7 @@ from collector.load.loader import SequenceLoader
 from collector.record.parallel import CollectParallelDataset
 from collector.record.single import CollectDataset
 from collector.record.vector.recorder import CollectVectorDataset
+from collector.run.verify import VerifyReport, verify
 from collector.schema.columns import Column
 from collector.schema.records import EpisodeRecord
 from collector.schema.schema import Schema

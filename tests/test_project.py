@@ -21,7 +21,7 @@ RETURNED = [
     "dataset.maintain.alignment.Alignment",
     "dataset.maintain.quarantine.Quarantined",
     "dataset.statistics.ColumnStatistics",
-    "dataset.maintain.verify.Problem",
+    "run.verify.Problem",
     "exchange.report.SourceReport",
     "run.replay.Difference",
 ]

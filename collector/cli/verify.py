@@ -1,16 +1,29 @@
 """`collector verify DIR`."""
 
 import argparse
+import os
+import sys
 
 from collector.cli import options
 from collector.cli.options import add_workers
-from collector.dataset.maintain.verify import verify
+from collector.run.verify import verify
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="DIR", nargs="+", help="folders, shards or URLs")
     parser.add_argument(
         "--alignment", action="store_true", help="also test whether the actions lie one row off"
+    )
+    parser.add_argument(
+        "--env", help="replay in this environment for --alignment (default: the stored one)"
+    )
+    parser.add_argument(
+        "--env-option",
+        type=options.key_and_value,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="passed to the environment, over the stored ones; repeatable",
     )
     parser.add_argument(
         "--quarantine",
@@ -23,10 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.env and os.getcwd() not in sys.path:  # So that module:callable finds a file here.
+        sys.path.append(os.getcwd())
     with options.progress_bar("shards") as progress:
         report = verify(
             args.path,
             alignment=args.alignment,
+            env=args.env,
+            env_options=dict(args.env_option),
             quarantine=args.quarantine,
             storage_options=options.storage_options(args),
             sidecar=args.sidecar,

@@ -4,6 +4,7 @@ import orjson
 import pytest
 
 import collector
+from collector.cli.main import main
 from collector.dataset.dataset import view_of
 from collector.run.alignment import check_alignment
 from collector.schema.environment import environment_from_json
@@ -98,3 +99,13 @@ def test_code_is_run_only_if_the_caller_names_it(tmp_path, monkeypatch):
     assert (result.shift, result.method) == (1, "replay") and (tmp_path / "ran").exists()
     with pytest.raises(collector.UsageError, match="Pendullum"):
         check_alignment(unnamed, "Pendullum-v1")
+
+
+def test_verify_replays_in_the_stored_environment_or_the_one_given(tmp_path, capsys):
+    data = record(tmp_path / "recorded", "Pendulum-v1", episodes=2, g=5, max_episode_steps=20)
+    assert collector.verify(tmp_path / "recorded", alignment=True).alignment.method == "replay"
+    rewritten(data, tmp_path / "early", [-1, -1], named=False)
+    command = ["verify", str(tmp_path / "early"), "--env", "Pendulum-v1", "--env-option", "g=5"]
+    assert main([*command, "--alignment"]) == 1
+    assert "one row early" in capsys.readouterr().out
+    assert main(command) == 1 and "--alignment" in capsys.readouterr().err

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,12 +17,18 @@ from collector.dataset.dataset import Dataset
 from collector.dataset.index_view import IndexView
 from collector.dataset.joining import StoredPart, conflict_message, join, parts_by_id
 from collector.dataset.listing import FolderSource, Scan, Sources, find_sources
-from collector.dataset.maintain.alignment import Alignment, check_dataset_alignment
+from collector.dataset.maintain.alignment import Alignment
 from collector.dataset.maintain.freeze import Comparison, compare_with_frozen
 from collector.dataset.maintain.integrity import Outcome, check_file
 from collector.dataset.maintain.layers import stored_layers
 from collector.dataset.maintain.quarantine import Quarantined, quarantine_shard
-from collector.errors import CollectorError, CorruptShardError, NotFoundError, SchemaError
+from collector.errors import (
+    CollectorError,
+    CorruptShardError,
+    NotFoundError,
+    SchemaError,
+    UsageError,
+)
 from collector.formats.shard import Shard
 from collector.schema.columns import Column, merge_columns
 from collector.storage.locate import locate
@@ -86,6 +92,8 @@ def verify(
     path: Sources,
     *,
     alignment: bool = False,
+    env: str | None = None,
+    env_options: Mapping[str, Any] | None = None,
     quarantine: bool = False,
     storage_options: StorageOptions = None,
     sidecar: PathOrUrl | None = None,
@@ -101,6 +109,7 @@ def verify(
 
     Args:
         alignment: Also test whether the actions lie one row off. If so, that is a problem.
+        env, env_options: The environment in which that test replays episodes, as for `replay`.
         quarantine: Move damaged shards to the subfolder `quarantine`, and keep their intact
             episodes in new shards.
         sidecar: As for `Dataset`.
@@ -108,6 +117,8 @@ def verify(
         workers, ray: Check shards in this many processes, or on a Ray cluster, as for `collect`.
             By default, on threads.
     """
+    if (env or env_options) and not alignment:
+        raise UsageError("env and env_options (--env, --env-option) need alignment (--alignment).")
     sources = find_sources(path, storage_options)
     outcomes: dict[str, Outcome] = {}
     problems: list[Problem] = []
@@ -148,9 +159,10 @@ def verify(
             fingerprint, new = compared.fingerprint, new + compared.new
     verdict = None
     if alignment and not problems:
-        verdict = check_dataset_alignment(
-            Dataset(path, cache_bytes=0, storage_options=storage_options)
-        )
+        from collector.run.alignment import check_alignment  # It imports the environments.
+
+        data = Dataset(path, sidecar=sidecar, cache_bytes=0, storage_options=storage_options)
+        verdict = check_alignment(data, env, env_options)
         if verdict.verdict == "shifted":
             problems.append(Problem(where, str(verdict)))
     steps = sum(stored.part.stop - 1 for stored in episodes)
