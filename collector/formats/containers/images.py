@@ -1,14 +1,12 @@
-"""Frames out of encoded images and videos."""
+"""Frames out of encoded images."""
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
-from collector._optional import require
 from collector._types import Array
-from collector.errors import ConversionError
-from collector.formats.containers.lazy import Lazy, LazyColumn, ReadPackets, length, streamed
+from collector.formats.containers.lazy import Lazy, LazyColumn, ReadPackets, length
 from collector.formats.containers.path import SourcePath
 from collector.formats.frames.codec import suits
 from collector.formats.frames.packets import FrameFormat, Packets
@@ -75,36 +73,3 @@ def image_packets(
     codec = str(first[0]).lower()
     fits = codec in ("jpeg", "png") and suits(codec, Column(name, like.dtype, like.shape))
     return packets if fits else None
-
-
-def video_layout(file: SourcePath) -> tuple[tuple[int, ...], np.dtype]:
-    """The shape and dtype of a video's frames."""
-    frame = next(_frames(file, np.zeros(1), np.inf))
-    return frame.shape[1:], frame.dtype
-
-
-def video(
-    file: SourcePath, times: Array, fps: float, layout: tuple[tuple[int, ...], np.dtype]
-) -> LazyColumn:
-    """The frames shown at `times`, in seconds. One that the video lacks is an error."""
-    return streamed((len(times), *layout[0]), layout[1], lambda: _frames(file, times, 0.5 / fps))
-
-
-def _frames(file: SourcePath, times: Array, tolerance: float) -> Iterator[Array]:
-    av = require("av", purpose=f"Decoding {file} (--no-videos leaves videos out)")
-    with file.open() as handle, file.reading(), av.open(handle, format="mp4") as container:
-        stream = container.streams.video[0]
-        if times[0] > 0:
-            container.seek(int(times[0] / stream.time_base), stream=stream)
-        frames = container.decode(stream)
-        frame = next(frames, None)
-        for time in times:
-            while frame is not None and frame.time < time - tolerance:
-                frame = next(frames, None)
-            if frame is None or frame.time > time + tolerance:
-                raise ConversionError(
-                    f"{file} has no frame at {time:.3f} s, where the episode has a row. Download "
-                    "it again, or leave the videos out with --no-videos (videos=False)."
-                )
-            depth = frame.format.name.startswith("gray1")  # more than 8 bits: RGB would round
-            yield (frame.to_ndarray() if depth else frame.to_ndarray(format="rgb24"))[None]

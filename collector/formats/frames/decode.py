@@ -18,7 +18,7 @@ from collector.storage.folder import Buffer
 Targets: TypeAlias = Mapping[int, Sequence[Array]]
 Shape: TypeAlias = tuple[int, ...]
 
-_DECODERS = {"h264": "h264", "av1": "libdav1d", "hevc": "hevc"}
+_DECODERS = {"av1": "libdav1d"}
 _DECODERS_KEPT = 8
 
 
@@ -83,16 +83,18 @@ def _decode_delta(packet: Buffer, shape: Shape, out: Array) -> None:
         _store(frame, out)
 
 
-class _VideoDecoder:
+class VideoDecoder:
     """Opening a decoder costs more than a frame, so each thread keeps its own."""
 
     def __init__(self, format: FrameFormat) -> None:
         self.av = av = library(format.codec)
-        self._context = context = av.CodecContext.create(_DECODERS[format.codec], "r")
+        self._context = context = av.CodecContext.create(
+            _DECODERS.get(format.codec, format.codec), "r"
+        )
         context.thread_count, context.extradata = 1, format.extradata or None
         context.color_range, context.colorspace = format.color_range, format.colorspace
         height, width = format.size
-        context.options = {"max_pixels": str((height + 128) * (width + 128))}
+        context.options = {"max_pixels": str((height + 320) * (width + 192))}
         self._converters = [av.video.reformatter.VideoReformatter() for _ in range(2)]
 
     def frames(self, packets: Iterable[tuple[int, Buffer]]) -> Iterator[Any]:
@@ -123,7 +125,7 @@ class _VideoDecoder:
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.decoders: dict[FrameFormat, _VideoDecoder] = {}
+        self.decoders: dict[FrameFormat, VideoDecoder] = {}
 
 
 _local = _PerThread()
@@ -137,7 +139,7 @@ def decode_video(
     if (decoder := decoders.get(format)) is None:
         if len(decoders) >= _DECODERS_KEPT:
             del decoders[next(iter(decoders))]
-        decoder = decoders[format] = _VideoDecoder(format)
+        decoder = decoders[format] = VideoDecoder(format)
     missing = set(targets)
     try:
         for frame in decoder.frames(packets):

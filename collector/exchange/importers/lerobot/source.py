@@ -1,0 +1,104 @@
+"""A LeRobot dataset as a source for `convert`."""
+
+from contextlib import closing
+
+import numpy as np
+
+from collector import _args
+from collector.errors import ConversionError
+from collector.exchange.align import SHIFTS
+from collector.exchange.importers.lerobot import steps
+from collector.exchange.importers.lerobot.cameras import Camera, drifts, frames_of_rows
+from collector.exchange.importers.lerobot.files import WITHOUT_VIDEOS, Files
+from collector.exchange.importers.lerobot.meta import Meta
+from collector.exchange.source import Episode, Episodes, Options, Source
+from collector.formats.containers.arrays import OpenFiles, left_out
+from collector.formats.containers.arrow import open_arrow
+from collector.formats.containers.lazy import Columns, packets_of, views
+from collector.formats.containers.path import SourcePath
+from collector.formats.containers.video import Video
+from collector.formats.frames.codec import KEEP
+
+_CLOCK = "The timestamp column does not count frames at the stated fps."
+
+
+class LeRobot(Source):
+    uses = ("videos", "partial")
+
+    def __init__(self, folder: SourcePath, options: Options) -> None:
+        self._meta = meta = Meta(folder, videos=options.videos)
+        super().__init__(folder, f"lerobot_v{meta.version}", SHIFTS["from"])
+        self.count, self._codecs = len(meta.listed), options.codecs
+        wanted = list(filter(options.wants, meta.cameras))
+        self._files = files = Files(meta, wanted)
+        there = [episode for episode in meta.listed if not files.lacks(episode)]
+        if missing := files.missing():
+            what, only_videos = missing
+            if not (options.partial and there):
+                partial = f"take the {_args.counted(len(there), 'whole episode')} with --partial"
+                ways = ["Download it", *[f"{partial} (partial=True)"] * bool(there)]
+                raise ConversionError(
+                    f"{what} {', or '.join(ways + [WITHOUT_VIDEOS] * only_videos)}."
+                )
+            lost = _args.counted(self.count - len(there), "episode")
+            self.notes.append(f"Not carried: {lost} whose files are not all there. {what}")
+        first = next((episode for episode in there if episode.rows), None)
+        self._cameras = {
+            key: Camera.found(meta, key, Video(files[first.clips[key].path]))
+            for key in wanted
+            if first is not None
+        }
+        self.card = meta.card({k: new for k, (_, new) in steps.roles(meta, meta.features).items()})
+        if decoded := [k for k in wanted if self._codecs.get(k, self._codecs.get("*")) != KEEP]:
+            self.notes.append(f"From lossy video: {', '.join(decoded)}.")
+        if not options.videos:
+            self.notes += left_out(meta.videos, "videos, as asked")
+        self.notes += left_out(steps.COUNTERS[::2], "counters")
+
+    def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:
+        videos: dict[str, Video] = {}
+        with closing(OpenFiles(open_arrow, limit=1)) as opened:
+            for position in self._positions(start, stop):
+                listed = self._meta.listed[position]
+                if not listed.rows:
+                    label = steps.label_of(self._meta, position)
+                    yield Episode({"reward": np.zeros(1, np.float32)}, position, label)
+                elif not self._files.lacks(listed):
+                    data = self._files.data_file(listed)
+                    arrays = opened.arrays(data.file)
+                    table = views(arrays.columns, *data.rows_of(listed))
+                    paths = [listed.clips[key].path for key in self._cameras]
+                    videos = {p: videos.get(p) or Video(self._files[p]) for p in paths}
+                    yield self._episode(position, table, videos, arrays.notes())
+
+    def _episode(
+        self, position: int, table: Columns, videos: dict[str, Video], notes: list[str]
+    ) -> Episode:
+        meta, listed = self._meta, self._meta.listed[position]
+        found = steps.in_memory(steps.shaped(meta, table))
+        times = steps.timestamps(meta, found, listed.rows)
+        cameras = steps.unread_cameras(meta, listed.rows)
+        for key, camera in self._cameras.items():
+            video = videos[listed.clips[key].path]
+            frames = frames_of_rows(video, listed, key, meta.fps, lambda: times)
+            cameras[key] = camera.rows(video, np.asarray(frames))
+            notes += self._video_notes(camera, video, packets_of(cameras[key]) is not None)
+            if drifts(times, meta.fps):
+                counted = "Its video has a frame for each row, so row n got frame n."
+                timed = f"Each row got the frame of {key} that is shown at its timestamp."
+                notes.append(f"{_CLOCK} {counted if isinstance(frames, range) else timed}")
+        episode = steps.episode_of(meta, position, found, cameras, notes)
+        if steps.TASK in episode.unhashed and meta.tasks is not None:
+            unknown = set(np.unique(found["task_index"][0 : listed.rows])) - meta.tasks.keys()
+            if unknown:
+                notes.append(f"{steps.TASK} is empty where meta/tasks lacks a row's task_index.")
+        return episode
+
+    def _video_notes(self, camera: Camera, video: Video, keepable: bool) -> list[str]:
+        key = camera.column.name
+        notes = [f"{key} holds millimetres, from its video's depth codes."]
+        notes *= camera.millimetres is not None
+        if self._codecs.get(key, self._codecs.get("*")) == KEEP and not keepable:
+            why = video.why_not_kept if camera.column.dtype == np.uint8 else "it is depth"
+            notes.append(f"{key} cannot be kept as it is, since {why}. It is stored decoded.")
+        return notes

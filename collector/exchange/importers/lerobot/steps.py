@@ -1,0 +1,154 @@
+"""From the rows of a data file to canonical columns, for an import and for reading in place."""
+
+from collections.abc import Iterable
+from functools import partial
+
+import numpy as np
+
+from collector._types import Array
+from collector.errors import ConversionError
+from collector.exchange.align import Steps, align
+from collector.exchange.importers.lerobot.meta import Meta
+from collector.exchange.source import CUT_SHORT, UNKNOWN, Episode
+from collector.formats.containers.lazy import (
+    Columns,
+    Lazy,
+    LazyColumn,
+    mapped,
+    packets_of,
+    reshaped,
+    squeezed,
+    whole,
+    with_packets,
+)
+from collector.schema.columns import TEXT, text_array
+from collector.schema.records import Ending
+
+COUNTERS = ("frame_index", "episode_index", "index")
+TASK = "info/task"
+_SCALARS = ("timestamp", "next.done", "next.truncated", "next.terminated")
+
+
+def shaped(meta: Meta, table: Columns) -> Columns:
+    """The table without its counters. Shape [1] is stored as a scalar, and gets its axis back."""
+
+    def filled(name: str, values: Array) -> Array:
+        if np.ma.is_masked(values) and name.startswith(("observation", "action", "next.")):
+            raise ConversionError(f"{meta.folder}: {name!r} holds nulls. Fill them in.")
+        return np.ma.getdata(values)
+
+    found = {}
+    for name, stored in table.items():
+        if name in COUNTERS:
+            continue
+        column = with_packets(mapped(stored, partial(filled, name)), packets_of(stored))
+        declared = tuple(meta.features.get(name, {}).get("shape") or ())
+        is_vector = name.startswith(("observation", "action")) and column.dtype.kind == "f"
+        if declared == (1,) and is_vector and not column.shape[1:]:
+            column = reshaped(column, (1,))
+        found[name] = squeezed(column) if name in _SCALARS else column
+    return found
+
+
+def roles(meta: Meta, names: Iterable[str]) -> dict[str, tuple[str, str]]:
+    """For each feature, its field of `Steps` and its name there."""
+    names, found = list(names), dict[str, tuple[str, str]]()
+    reward = next((name for name in ("next.reward", "reward") if name in names), None)
+    action = next((name for name in names if name in ("action", "actions")), None)
+    has_observations = any(name.startswith("observation") for name in (*names, *meta.cameras))
+    for name in names:
+        if name == reward:
+            found[name] = "reward", "reward"
+        elif name == action:
+            found[name] = "actions", "action"
+        elif name.startswith(("action.", "action/")):
+            found[name] = "actions", f"info/{name}" if "action" in names else f"action/{name[7:]}"
+        elif name.startswith("next."):
+            found[name] = "outcomes", f"info/{name[5:]}"
+        elif name.startswith("observation") or not (
+            has_observations or name in ("timestamp", "task_index")
+        ):
+            found[name] = "observations", name
+        else:
+            found[name] = "infos", f"info/{name}"
+    return found
+
+
+def canonical(meta: Meta, found: Columns, videos: Columns, label: str, notes: list[str]) -> Columns:
+    """`found` comes from `shaped`. The result lacks `task_column`."""
+    steps = Steps(dict(videos), {})
+    for name, (role, new) in roles(meta, found).items():
+        if role == "reward":
+            steps.reward = found[name]
+        else:
+            getattr(steps, role)[new] = found[name]
+    if not steps.observations:
+        raise ConversionError(f"{label} has no observations but its videos. Convert with them.")
+    return align(steps, "from", label, notes)
+
+
+def task_column(meta: Meta, found: Columns) -> LazyColumn | None:
+    """The instruction of each row; the added last row repeats the one before."""
+    if meta.tasks is None or "task_index" not in found:
+        return None
+    tasks, indices = meta.tasks, squeezed(found["task_index"])
+    if indices.shape[1:] or indices.dtype.kind not in "iuf":
+        return None
+    numbers = whole(indices)
+
+    def read(start: int, stop: int) -> Array:
+        own, rows = np.unique(numbers.take(np.arange(start, stop), mode="clip"), False, True)
+        return text_array(
+            np.array([tasks.get(number, "") for number in own.tolist()], object)[rows]
+        )
+
+    return Lazy((len(numbers) + 1,), TEXT, read)
+
+
+def timestamps(meta: Meta, found: Columns, rows: int) -> Array:
+    if "timestamp" in found:
+        return whole(found["timestamp"]).astype(np.float64)
+    return np.arange(rows) / meta.fps
+
+
+def label_of(meta: Meta, position: int) -> str:
+    return f"{meta.folder}, episode {meta.listed[position].number}"
+
+
+def episode_of(
+    meta: Meta, position: int, found: Columns, videos: Columns, notes: list[str]
+) -> Episode:
+    """Its id depends on neither the videos nor the tasks' texts."""
+    listed, label = meta.listed[position], label_of(meta, position)
+    columns, unhashed = canonical(meta, found, videos, label, notes), set(videos)
+    if TASK not in columns and (tasks := task_column(meta, found)) is not None:
+        columns[TASK] = tasks
+        unhashed.add(TASK)
+    metadata = {"episode_index": listed.number, "tasks": listed.tasks, "fps": meta.fps}
+    ending = ending_of(found)
+    return Episode(columns, position, label, ending, notes, metadata, unhashed=frozenset(unhashed))
+
+
+def in_memory(found: Columns) -> Columns:
+    """With the columns that are read more than once as arrays: a stream cannot go back cheaply."""
+    return found | {n: whole(found[n]) for n in (*_SCALARS, "task_index") if n in found}
+
+
+def ending_of(found: Columns) -> Ending:
+    """`next.done` merges both endings, so it tells them apart only beside `next.truncated`."""
+    done, terminated, truncated = (
+        bool(whole(found[name])[-1:].any()) if name in found else None
+        for name in ("next.done", "next.terminated", "next.truncated")
+    )
+    if truncated is None:
+        return (True, False) if terminated else UNKNOWN
+    if terminated is not None:
+        return terminated, truncated
+    if truncated:
+        return False, True
+    return UNKNOWN if done is None else (True, False) if done else CUT_SHORT
+
+
+def unread_cameras(meta: Meta, rows: int) -> Columns:
+    """Stand-ins for the videos, where they take part in an episode but are never read."""
+    return dict.fromkeys(meta.cameras, np.zeros(rows, np.uint8))
