@@ -31,11 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--fps", type=float, default=30, help="frames a second (default: 30)")
     add("--scale", type=int, metavar="N", help="enlarge N times (default: small frames only)")
+    options.add_layers(parser)
     options.add_storage_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    data = Dataset(args.path, cache_bytes=0, storage_options=options.storage_options(args))
+    data = options.open_dataset(args, args.path, cache_bytes=0)
     with options.progress_bar("frames") as progress:
         count = write_video(
             data,

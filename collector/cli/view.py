@@ -8,7 +8,6 @@ import webbrowser
 
 from collector import _args
 from collector.cli import options
-from collector.dataset.dataset import Dataset
 from collector.view.server import DEFAULT_PORT, Viewer
 
 _CACHE_BYTES = 2**28
@@ -23,18 +22,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"0 takes any free one (default: {DEFAULT_PORT}, or any if that is taken)",
     )
     parser.add_argument("--open", action="store_true", help="open the page in your browser")
+    parser.add_argument("--edit", action="store_true", help="let the page tag episodes")
+    options.add_layers(parser)
     options.add_storage_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    data = Dataset(
-        args.path,
-        cache_bytes=_CACHE_BYTES,
-        on_error="skip",  # The page lists what was skipped.
-        storage_options=options.storage_options(args),
-    )
+    # The page lists what was skipped.
+    data = options.open_dataset(args, args.path, cache_bytes=_CACHE_BYTES, on_error="skip")
     gc.freeze()  # The records stay to the end; walking them would delay the first table.
-    with Viewer(data, args.port) as viewer, contextlib.suppress(KeyboardInterrupt):
+    with Viewer(data, args.port, edit=args.edit) as viewer, contextlib.suppress(KeyboardInterrupt):
         episodes = _args.counted(len(data), "episode")
         print(f"Showing {episodes} at {viewer.url} (Ctrl-C stops)", flush=True)
         if args.open:

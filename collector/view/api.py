@@ -17,6 +17,7 @@ from collector.schema.values import spell
 from collector.view import series, strips
 from collector.view.pictures import MAX_PLANES, Levels, Picture, picture_of
 from collector.view.table import EpisodeList
+from collector.view.tagging import Tagging
 from collector.view.text import as_text
 
 Query = Mapping[str, str]
@@ -38,9 +39,10 @@ def as_json(value: Any) -> Response:
 class Api:
     """Answers from any number of threads."""
 
-    def __init__(self, data: Dataset) -> None:
-        self._data, self._view = data, view_of(data)
+    def __init__(self, data: Dataset, edit: bool = False) -> None:
+        self._view = view_of(data)
         self._table = EpisodeList(data)
+        self.tagging = Tagging(data, self._table) if edit else None
         # Remembered, so that a running episode keeps one brightness until it has doubled.
         self._levels = functools.lru_cache(256)(self._choose_levels)
         self.routes: dict[str, Callable[[Query], Response]] = {
@@ -55,20 +57,21 @@ class Api:
 
     def _episodes(self, query: Query) -> Response:
         news = self._table.since(query.get("version", "")[:40], query.get("filter", "").strip())
-        return as_json(news | {"editable": False})
+        return as_json(news | {"editable": self.tagging is not None})
 
     def _columns(self, query: Query) -> Response:
         return as_json(summary.as_tables(summary.summarize(self._view.index))[1])
 
     def _describe(self, query: Query) -> Response:
         episode = self._episode(query.get("id", ""))
-        part, card = episode.part, getattr(self._data, "card", {})
+        part, card = episode.part, self._view.card()
         columns = [
             column
             for column in self._view.index.columns.values()
             if column.name not in FLAGS and 0 not in column.shape and episode.stores(column)
         ]
         columns.sort(key=_rank)
+        layers = {name: layer.name for name, layer in episode.index.additions.holders.items()}
         return as_json(
             {
                 "id": part.id,
@@ -86,7 +89,7 @@ class Api:
                     (as_text(part.metadata[k]) for k in _INSTRUCTIONS if part.metadata.get(k)), None
                 ),
                 "fps": next(filter(_is_rate, [card.get("fps"), part.metadata.get("fps")]), None),
-                "columns": [_described(column, card) for column in columns],
+                "columns": [_described(c, card) | {"layer": layers.get(c.name)} for c in columns],
             }
         )
 
@@ -180,14 +183,22 @@ def _described(column: Column, card: JsonObject) -> JsonObject:
             "planes": picture.planes,
             "shownPlanes": min(picture.planes, MAX_PLANES),
         }
-    size, named = math.prod(column.shape), card.get("names")
-    names = named.get(column.name) if isinstance(named, dict) else None
     return {
         **common,
         "kind": "text" if column.text else "plot",
-        "size": size,
+        "size": math.prod(column.shape),
         "lines": series.LINES,
         "maxLines": series.MAX_LINES,
         "chunk": _VALUE_ROWS,
-        "names": names if isinstance(names, list) and len(names) == size else None,
+        "names": _names(column, card),
     }
+
+
+def _names(column: Column, card: JsonObject) -> list[str] | None:
+    """The card names every component, or those along the last axis."""
+    names, size = (card.get("names") or {}).get(column.name), math.prod(column.shape)
+    if not names or len(names) not in (size, *column.shape[-1:]):
+        return None
+    if len(names) == size:
+        return list(names)
+    return [f"{name}[{number}]" for number in range(size // len(names)) for name in names]

@@ -1,9 +1,10 @@
-"""The viewer's HTTP server: loopback only, read-only, and for its own page alone."""
+"""The viewer's HTTP server: loopback only, and for its own page alone."""
 
 import errno
 import re
 import socketserver
 import sys
+from collections.abc import Callable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from importlib import resources
@@ -13,6 +14,7 @@ from urllib.parse import parse_qsl
 from collector.dataset.dataset import Dataset
 from collector.errors import CollectorError, NotFoundError, SchemaError, UsageError
 from collector.view.api import Api, Response, as_json
+from collector.view.tagging import MAX_TAG_BYTES
 from collector.view.text import for_page
 
 DEFAULT_PORT = 8377
@@ -41,17 +43,18 @@ _HEADERS = {
 class Viewer(socketserver.ThreadingTCPServer):
     """Listens from the moment it is made; `serve_forever` answers.
 
-    Port 0 is any free one, and None is `DEFAULT_PORT` unless that is taken.
+    Port 0 is any free one, and None is `DEFAULT_PORT` unless that is taken. Without `edit`,
+    nothing can be changed.
     """
 
     daemon_threads = True
     allow_reuse_address = sys.platform != "win32"  # There it would share a port in use.
     request_queue_size = 64
 
-    def __init__(self, data: Dataset, port: int | None = None) -> None:
+    def __init__(self, data: Dataset, port: int | None = None, *, edit: bool = False) -> None:
         if port is not None and not 0 <= port < 2**16:
             raise UsageError(f"The port must be from 0 to 65535, got {port}.")
-        self.api = Api(data)
+        self.api = Api(data, edit)
         self.files = _static_files()
         try:
             super().__init__(("127.0.0.1", DEFAULT_PORT if port is None else port), _Handler)
@@ -98,11 +101,29 @@ class _Handler(BaseHTTPRequestHandler):
         elif path in self.server.files:
             self._send(HTTPStatus.OK, self.server.files[path])
         elif path in self.server.api.routes:
-            self._answer(path, dict(parse_qsl(query)))
+            self._answer(lambda: self.server.api.routes[path](dict(parse_qsl(query))))
         else:
             self._refuse(HTTPStatus.NOT_FOUND, "There is no such page.")
 
     do_HEAD = do_GET
+
+    def do_POST(self) -> None:
+        """A browser sends `Origin` with every POST, and lets no other page send JSON unasked."""
+        tagging, length = self.server.api.tagging, self.headers.get("Content-Length", "")
+        self.close_connection = True
+        if self.path != "/api/tag":
+            return self._refuse(HTTPStatus.NOT_IMPLEMENTED, "Only /api/tag takes a POST.")
+        if not (length.isdecimal() and len(length) < 9 and int(length) <= MAX_TAG_BYTES):
+            message = f"A tag needs a Content-Length of at most {MAX_TAG_BYTES} bytes."
+            return self._refuse(HTTPStatus.BAD_REQUEST, message)
+        body = self.rfile.read(int(length))
+        is_json = self.headers.get_content_type() == "application/json"
+        if not (self._is_own(self.path) and "Origin" in self.headers and is_json):
+            self._refuse(HTTPStatus.FORBIDDEN, f"Only the page at {self.server.url} may tag.")
+        elif tagging is None:
+            self._refuse(HTTPStatus.FORBIDDEN, "Tagging is off. Start `collector view --edit`.")
+        else:
+            self._answer(lambda: as_json(tagging.apply(body)))
 
     def _is_own(self, path: str) -> bool:
         hosts = self.headers.get_all("Host", [])
@@ -116,9 +137,9 @@ class _Handler(BaseHTTPRequestHandler):
             "none",
         )
 
-    def _answer(self, path: str, query: dict[str, str]) -> None:
+    def _answer(self, make: Callable[[], Response]) -> None:
         try:
-            reply = self.server.api.routes[path](query)
+            reply = make()
         except NotFoundError as error:
             self._refuse(HTTPStatus.NOT_FOUND, str(error))
         except (UsageError, SchemaError) as error:
@@ -135,6 +156,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Type", reply.type)
         self.send_header("Content-Length", str(len(reply.body)))
+        if self.close_connection:
+            self.send_header("Connection", "close")
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(reply.body)

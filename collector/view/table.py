@@ -50,6 +50,10 @@ class EpisodeList:
         self._summary: JsonObject = {}
         self._search = Search([])
 
+    def catch_up(self) -> None:
+        with self._lock:
+            self._refresh()
+
     def look_again(self) -> None:
         """Let the next answer look at the folder, however recent the last look is."""
         with self._lock:
@@ -115,7 +119,7 @@ class EpisodeList:
         self._summary = {
             "name": ", ".join(os.path.basename(source.rstrip("/")) or source for source in sources),
             "where": ", ".join(sources),
-            "layers": [],
+            "layers": [layer.name for layer in index.additions.layers],
             "size": summary.human_bytes(found["bytes"]),
             **{key: found[key] for key in ("steps", "shards", "formats", "environments")},
         }

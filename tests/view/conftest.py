@@ -20,9 +20,9 @@ def serve(monkeypatch):
     monkeypatch.setattr(table, "REFRESH_SECONDS", 0)
     with contextlib.ExitStack() as stack:
 
-        def start(path, **options):
-            data = collector.Dataset(path, on_error="skip")
-            viewer = stack.enter_context(Viewer(data, 0, **options))
+        def start(path, edit=False, **options):
+            data = collector.Dataset(path, on_error="skip", **options)
+            viewer = stack.enter_context(Viewer(data, 0, edit=edit))
             threading.Thread(target=viewer.serve_forever, args=[0.01], daemon=True).start()
             stack.callback(viewer.shutdown)
             return viewer

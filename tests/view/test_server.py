@@ -11,14 +11,14 @@ from toys import Counter, make_episode
 
 import collector
 from collector.dataset import index_view as reading
-from collector.view import server
+from collector.view import server, table
 
 
-def get(viewer, path, headers=None, method="GET", **query):
+def get(viewer, path, headers=None, method="GET", body=None, **query):
     connection = http.client.HTTPConnection(*viewer.server_address, timeout=60)
     try:
         target = f"{path}?{urlencode(query)}" if query else path
-        connection.request(method, target, headers=headers or {})
+        connection.request(method, target, body, headers=headers or {})
         response = connection.getresponse()
         response.body = response.read()
         return response
@@ -214,3 +214,58 @@ def test_a_taken_port_is_an_error_only_if_it_was_asked_for(viewer, tmp_path, mon
     monkeypatch.setattr(server, "DEFAULT_PORT", port)
     with server.Viewer(data) as second:
         assert second.server_address[1] != port
+
+
+def post_tag(viewer, headers=None, body=None, **asked):
+    own = {"Origin": viewer.url.rstrip("/"), "Content-Type": "application/json"}
+    headers = {name: value for name, value in (own | (headers or {})).items() if value}
+    body = body or json.dumps({"id": "one", "key": "bad", "value": "true"} | asked)
+    return get(viewer, "/api/tag", headers, "POST", body)
+
+
+def test_a_tag_is_taken_only_with_edit_and_from_its_own_page(viewer, tmp_path, serve):
+    refused = post_tag(viewer)
+    assert refused.status == 403 and b"--edit" in refused.body
+    viewer = serve(tmp_path, edit=True)
+    for headers in [
+        {"Origin": None},
+        {"Origin": "null"},
+        {"Origin": "http://other.test"},
+        {"Origin": "http://127.0.0.1:1"},
+        {"Host": "other.test", "Origin": "http://other.test"},
+        {"Sec-Fetch-Site": "same-site"},
+        {"Content-Type": "text/plain"},
+    ]:
+        assert post_tag(viewer, headers).status == 403, headers
+    assert get(viewer, "/api/tag", id="one", key="bad", value="true").status == 404
+    assert post_tag(viewer, id="other").status == 404
+    for asked in [
+        {"key": ""},
+        {"key": 1},
+        {"value": "yes"},
+        {"value": True},
+        {"value": "[" * 5000},
+    ]:
+        assert post_tag(viewer, **asked).status == 400, asked
+    assert post_tag(viewer, body="[1]").status == 400
+    assert post_tag(viewer, {"Content-Length": str(2**20)}, " ").status == 400
+    assert collector.Dataset(tmp_path).records[0].metadata == {}
+    assert post_tag(viewer).status == 200
+    assert collector.Dataset(tmp_path).records[0].metadata == {"bad": True}
+
+
+def test_a_tag_returns_the_value_that_undoes_it(viewer, tmp_path, serve, monkeypatch):
+    viewer = serve(tmp_path, edit=True)
+    monkeypatch.setattr(table, "REFRESH_SECONDS", 1000)
+    values = ["null", str(2**53 + 1), '{"a": [1.5]}', "null"]
+    for before, value in zip(values, values[1:], strict=False):
+        assert json.loads(post_tag(viewer, key="path", value=value).body) == {"previous": before}
+    assert ask(viewer, "episodes")["tags"] == []
+
+
+def test_previews_skip_rows_and_shrink(tmp_path, serve):
+    shades = np.arange(20, 240, 10, dtype=np.uint8)
+    (id,) = write(tmp_path, plain(np.broadcast_to(shades[:, None, None, None], (22, 131, 141, 3))))
+    jpeg = get(serve(tmp_path), "/api/preview", id=id, column="observ", start=4, step=8, shrink=2)
+    frames = np.asarray(Image.open(io.BytesIO(jpeg.body))).reshape(3, 65, 70, 3)
+    np.testing.assert_allclose(frames.mean((1, 2, 3)), shades[4::8], atol=1)

@@ -77,7 +77,8 @@ export function moment(milliseconds) {
 /** An import numbers undated episodes in seconds from 1970. No recording is older than 2000. */
 export const isDated = (milliseconds) => milliseconds >= Date.UTC(2000);
 
-export const typeOf = ({ dtype, shape }) => (shape.length ? `${dtype}[${shape.join("×")}]` : dtype);
+export const typeOf = ({ dtype, shape, layer }) =>
+  (shape.length ? `${dtype}[${shape.join("×")}]` : dtype) + (layer ? ` · layer ${layer}` : "");
 
 /** The length of the whole words with which all of these different texts begin. */
 export function sharedStart(texts) {

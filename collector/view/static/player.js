@@ -181,7 +181,7 @@ export class Player {
     this.stage.build(columns.filter(({ kind }) => kind === "picture"));
     this.plots = columns
       .filter((column) => column.kind !== "picture" && column !== spoken)
-      .sort((a, b) => !a.names - !b.names)
+      .sort((a, b) => !a.layer - !b.layer || !a.names - !b.names)
       .map((column) => new (column.kind === "text" ? Text : Plot)(this, column));
     $("#plots").replaceChildren(...this.plots.map(({ node }) => node));
     for (const plot of this.plots) {
