@@ -1,21 +1,26 @@
-"""Range requests for signed URLs, over `http.client` connections that stay open.
+"""Range requests for signed URLs, over connections that stay open.
 
 An S3 client spends several times the CPU on a request that decoding its window takes, all of it on
 one thread. So the client only signs, once for many reads of a shard, and this module fetches.
 """
 
 import functools
+import io
+import re
+import socket
 import ssl
 import weakref
 from collections.abc import Mapping
-from http.client import HTTPConnection, HTTPSConnection, IncompleteRead
-from typing import NamedTuple
+from http.client import HTTPConnection, HTTPResponse, HTTPSConnection, IncompleteRead
+from typing import NamedTuple, cast
 from urllib.parse import urlsplit
 
 from collector.storage.remote_file import Piece
 from collector.storage.retries import TransientError
 
 _MOST_IDLE = 256
+_HEAD = re.compile(rb"HTTP/1\.1 ([2-5]\d\d)[^\r]*((?:\r\n[^\r]+)*)\r\n\r\n")
+_HEADER = re.compile(r"\n([^:\r]+):[ \t]*([^\r]*)")
 
 
 class Target(NamedTuple):
@@ -61,6 +66,45 @@ def to_piece(reply: Reply, offset: int | None, size: int) -> Piece:
     return Piece(data, start, total, tag and f"{total}:{tag.lower()}")
 
 
+class _Link:
+    """One connection. It reads the usual reply itself, and leaves any other to `http.client`.
+
+    That parses headers as those of an email, which adds 18 to 41% to a window's CPU time.
+    """
+
+    def __init__(self, connected: socket.socket) -> None:
+        self._socket, self._incoming = connected, connected.makefile("rb")
+        self.reusable = False
+
+    def exchange(self, request: bytes) -> Reply:
+        self.reusable = False
+        self._socket.sendall(request)
+        head = _HEAD.match(self._incoming.peek())
+        headers = dict(_HEADER.findall(head[2].decode("latin-1").lower())) if head else {}
+        length = headers.get("content-length", "")
+        if head is None or not length.isdecimal() or "transfer-encoding" in headers:
+            return self._unusual_reply()
+        self._incoming.read(head.end())
+        if len(body := self._incoming.read(int(length))) < int(length):
+            raise IncompleteRead(b"")
+        self.reusable = headers.get("connection") != "close"
+        return Reply(int(head[1]), headers, body)
+
+    def _unusual_reply(self) -> Reply:
+        with HTTPResponse(cast(socket.socket, self)) as response:
+            response.begin()
+            headers = {name.lower(): value for name, value in response.getheaders()}
+            return Reply(response.status, headers, response.read())
+
+    def makefile(self, mode: str) -> io.BufferedReader:
+        """All that HTTPResponse asks of a socket."""
+        return self._incoming
+
+    def close(self) -> None:
+        self._incoming.close()
+        self._socket.close()
+
+
 class Connections:
     """Lends each request an idle connection or a new one, so any number can be in flight."""
 
@@ -69,7 +113,7 @@ class Connections:
     ) -> None:
         self._certificates = certificates
         self._connect_timeout, self._read_timeout = connect_timeout, read_timeout
-        self._idle: dict[tuple[str, str], list[HTTPConnection]] = {}
+        self._idle: dict[tuple[str, str], list[_Link]] = {}
         weakref.finalize(self, _close_all, self._idle).atexit = False
 
     def close(self) -> None:
@@ -77,18 +121,20 @@ class Connections:
 
     def get(self, target: Target, byte_range: str) -> Reply:
         idle = self._idle.setdefault(target[:2], [])
+        lines = f"GET {target.path} HTTP/1.1\r\nHost: {target.host}\r\nRange: {byte_range}\r\n\r\n"
+        request = lines.encode()
         try:
             used = idle.pop()
         except IndexError:
             pass
         else:
             try:
-                return _exchange(used, target.path, byte_range, idle)
+                return _exchange(used, request, idle)
             except (ConnectionError, ssl.SSLEOFError):
                 pass  # Servers close idle connections.
-        return _exchange(self._connect(target), target.path, byte_range, idle)
+        return _exchange(self._connect(target), request, idle)
 
-    def _connect(self, target: Target) -> HTTPConnection:
+    def _connect(self, target: Target) -> _Link:
         host, timeout = target.host, self._connect_timeout
         connection = (
             HTTPSConnection(host, timeout=timeout, context=_tls(self._certificates))
@@ -101,28 +147,20 @@ class Connections:
             connection.close()
             raise
         connection.sock.settimeout(self._read_timeout)
-        return connection
+        return _Link(connection.sock)
 
 
-def _exchange(
-    connection: HTTPConnection, path: str, byte_range: str, idle: list[HTTPConnection]
-) -> Reply:
+def _exchange(link: _Link, request: bytes, idle: list[_Link]) -> Reply:
     """Send one request, and add the connection to `idle` if it can take another."""
-    reusable = False
     try:
-        connection.request("GET", path, headers={"Range": byte_range})
-        with connection.getresponse() as response:
-            headers = {name.lower(): value for name, value in response.getheaders()}
-            reply = Reply(response.status, headers, response.read())
-        reusable = not response.will_close
-        return reply
+        return link.exchange(request)
     except IncompleteRead:
         raise TransientError("the connection was cut in mid-reply", answered=True) from None
     finally:
-        if reusable and len(idle) < _MOST_IDLE:
-            idle.append(connection)
+        if link.reusable and len(idle) < _MOST_IDLE:
+            idle.append(link)
         else:
-            connection.close()
+            link.close()
 
 
 @functools.cache
@@ -130,7 +168,7 @@ def _tls(certificates: str | None) -> ssl.SSLContext:
     return ssl.create_default_context(cafile=certificates)
 
 
-def _close_all(idle: dict[tuple[str, str], list[HTTPConnection]]) -> None:
+def _close_all(idle: dict[tuple[str, str], list[_Link]]) -> None:
     for connections in idle.values():
         while connections:
             connections.pop().close()

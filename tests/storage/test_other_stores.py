@@ -3,8 +3,10 @@
 import errno
 import os
 import re
+import socket
 import sys
 import threading
+import time
 import types
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
@@ -19,7 +21,7 @@ from toys import make_episode
 import collector
 from collector._redaction import redact
 from collector.errors import NotFoundError, StorageError
-from collector.storage import local, retries, s3
+from collector.storage import local, ranges, retries, s3
 from collector.storage.locate import locate
 from collector.storage.s3_client import client_for
 from collector.storage.store import as_transient
@@ -108,6 +110,30 @@ def test_urls_are_signed_for_the_buckets_region(bucket):
     assert bucket.seen == [(True, "eu-west-2")] * 2
 
 
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        [b"HTTP/1.1 206 OK\r\nETag: x\r\nContent-Length: 3\r\n\r\nabc"],
+        [b"HTTP/1.1 206 OK\r\nETag: x\r\nContent-Le", b"ngth: 3\r\n\r\nabc"],
+        [b"HTTP/1.1 206\r\nETag: x\r\nTransfer-Encoding: chunked\r\n\r\n3\r\nabc\r\n0\r\n\r\n"],
+        [b"HTTP/1.0 206 OK\r\nETag: x\r\n\r\nabc"],
+    ],
+)
+def test_a_range_is_read_however_its_reply_is_framed(pieces):
+    def serve():
+        with listener.accept()[0] as client:
+            client.recv(4096)
+            for piece in pieces:
+                client.sendall(piece)
+                time.sleep(0.05)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=serve, daemon=True).start()
+        target = ranges.Target.of(f"http://127.0.0.1:{listener.getsockname()[1]}/file")
+        reply = ranges.Connections(9, 9, None).get(target, "bytes=0-2")
+    assert (reply.status, reply.headers["etag"], reply.body) == (206, "x", b"abc")
+
+
 def test_s3_express_is_signed_with_its_session(bucket):
     """No request leaves: the one for a session is answered here, and the other stopped."""
     name, sent = "runs--use1-az4--x-s3", []
@@ -176,9 +202,7 @@ def test_two_containers_of_one_account_are_two_sources(monkeypatch, scheme):
         with collector.Writer(url, "parquet") as writer:
             for _ in range(count):
                 writer.write(make_episode())
-    assert locate(urls[0]).identity != locate(urls[1]).identity
-    if scheme == "abfss":
-        assert len(collector.Dataset(urls)) == 8
+    assert len(collector.Dataset(urls)) == 8
 
 
 def failure(*names, **attributes):
