@@ -279,7 +279,9 @@ def from_s3(tmp: Path, args: Any) -> None:
 
     write(tmp / "one", [episode_of(footage("rgb224"))], "parquet", codecs={"image": "h264"})
     local = repeat(tmp / "one", tmp / "local", args.megabytes * 10**6 // folder_bytes(tmp / "one"))
-    with s3_server.running(tmp) as server, contextlib.closing(Link(server)) as link:
+    os.environ.update(s3_server.isolating_environment())
+    (home := tmp / "server").mkdir()
+    with s3_server.Server(home) as server, contextlib.closing(Link(server)) as link:
         url = f"s3://{s3_server.BUCKET}/frames"
         for file in local.iterdir():
             server.put(f"{url}/{file.name}", file.read_bytes())

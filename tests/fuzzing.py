@@ -1,7 +1,7 @@
 """Fuzzes the parsers of this library. Every input must give right data or a CollectorError.
 
     pip install atheris
-    python tests/fuzzing.py manifest|trailer|pages SECONDS
+    python tests/fuzzing.py manifest|trailer|pages|packets SECONDS
 
 A target returns whether its input could be read. `test_fuzzing.py` runs each on seeded inputs; add
 to it whatever the fuzzer finds.
@@ -31,12 +31,17 @@ with _instrumented:
     from collector.dataset.dataset import view_of
     from collector.dataset.summary import summarize
     from collector.formats import locator
+    from collector.formats.frames.decode import decode_group
+    from collector.formats.frames.packets import Group
+    from collector.formats.opening import open_shard
     from collector.formats.parquet.thrift import data_pages
+    from collector.storage.codecs import DECODE_ERRORS
     from collector.storage.folder import Folder
 
 GOLDEN = Path(__file__).parents[1] / "schema" / "golden"
 #: Of each kind, the shard that holds a whole episode.
 SHARDS = [next(GOLDEN.glob(f"v1/{kind}/*-[46].*")) for kind in ("npz", "hdf5-zstd", "parquet-lz4")]
+SHARDS += GOLDEN.glob("v2/npz/*")
 BODIES = [file.read_bytes() for file in SHARDS]
 ARCHIVES = [SHARDS[0], *sorted((GOLDEN / "v0").iterdir())]
 
@@ -108,13 +113,29 @@ def pages(data):
     return False
 
 
+def packets(data):
+    """Any bytes under a right checksum; the first picks the column whose first block they are."""
+    reader = ENCODED[(data[0] if data else 0) % len(ENCODED)]
+    rows, skip = reader.block(0)[3::2]
+    frames = np.empty((rows, *reader.shape), reader.column.dtype)
+    with contextlib.suppress(*DECODE_ERRORS):
+        group = Group.parse(memoryview(data[1:]), rows, skip)
+        decode_group(reader.format, reader.shape, group, {n: [f] for n, f in enumerate(frames)})
+        return True
+    return False
+
+
+_VERSION_2 = open_shard(OneFile(SHARDS[3].name, BODIES[3]), SHARDS[3].name)
+ENCODED = [reader for c in _VERSION_2.columns if (reader := _VERSION_2.frames(c.name))]
 SOUND = {rows.tobytes() for file in ARCHIVES for rows in np.load(file).values()}
-TARGETS = {"manifest": manifest, "trailer": trailer, "pages": pages}
+TARGETS = {"manifest": manifest, "trailer": trailer, "pages": pages, "packets": packets}
 
 
 def seeds(target):
     if target == "trailer":
         return [file.read_bytes() for file in ARCHIVES]
+    if target == "packets":
+        return [bytes([n, *next(r.stored_blocks(0, 1))[1]]) for n, r in enumerate(ENCODED)]
     if target == "pages":
         return [BODIES[2][4:1500]]
     found = [locator.find(body, len(body), at_end=False) for body in BODIES]
@@ -124,6 +145,7 @@ def seeds(target):
 ODD = [None, True, -1, 0, 1, 2, 7, 2**31, 2**62, 2**64, 1e308, "", "nan", "9" * 5000, [], {}, [[]]]
 ODD += ["text", "bool", "int8", "float64", "strings", "utf8", "utf32", "bits", "int32", "raw"]
 ODD += ["lz4", "zstd", "zlib", "deflate", "Box", "Dict", "Text", "Discrete", "reward", "is_last"]
+ODD += ["none", "packets", "jpeg", "png", "h264", "av1", "hevc", "delta", "uint16", "AAAA", 16, 64]
 
 
 def change_a_value(data, seed):

@@ -5,6 +5,8 @@ import random
 import fuzzing
 import pytest
 
+pytest.importorskip("av"), pytest.importorskip("simplejpeg")
+
 
 def change_bytes(data, rng):
     changed, at = bytearray(data), rng.randrange(len(data))
@@ -18,6 +20,7 @@ def test_the_seeds_are_sound():
     for file in {*fuzzing.SHARDS, *fuzzing.ARCHIVES}:
         assert fuzzing.read_everything(file.name, file.read_bytes())
     assert all(fuzzing.manifest(seed) for seed in fuzzing.seeds("manifest"))
+    assert all(fuzzing.packets(seed) for seed in fuzzing.seeds("packets"))
 
 
 @pytest.mark.parametrize("target", fuzzing.TARGETS)
@@ -29,5 +32,5 @@ def test_changed_bytes_give_right_data_or_our_error(target):
 
 def test_changed_values_of_a_manifest_give_right_data_or_our_error():
     seeds = fuzzing.seeds("manifest")
-    read = [fuzzing.manifest(fuzzing.change_a_value(seeds[n % 3], n)) for n in range(300)]
+    read = [fuzzing.manifest(fuzzing.change_a_value(seeds[min(n % 6, 3)], n)) for n in range(600)]
     assert any(read) and not all(read)

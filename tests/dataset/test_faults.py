@@ -72,6 +72,20 @@ def test_kill_9_keeps_every_episode_that_was_reported(tmp_path, format):
         assert_same(episode, make_episode(60, int(episode["observ"][0, 0])))
 
 
+def test_kill_9_keeps_every_video_that_was_reported(tmp_path, format):
+    pytest.importorskip("av")
+    script = """
+        writer = collector.Writer(*sys.argv[1:3], flush_seconds=0, codecs={"image": "h264"})
+        for mark in range(10**6):
+            writer.write(make_episode(20, mark))
+            print(mark, flush=True)"""
+    with start(script, tmp_path, format) as process:
+        reported = [int(process.stdout.readline()) for _ in range(3)]
+        process.kill()
+        reported += map(int, process.stdout.read().split())
+    assert collector.verify(tmp_path).ok and set(reported) <= set(marks(Dataset(tmp_path)))
+
+
 def test_a_normal_exit_publishes_without_close(tmp_path, format):
     script = """
         folder, format = sys.argv[1:]

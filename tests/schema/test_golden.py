@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import re
+import shutil
 import zlib
 from pathlib import Path
 
@@ -94,3 +96,50 @@ def test_the_specification_suffices_to_read_them(folder):
         for name, column in expected["columns"].items():
             versions = [cells.get((key, name, row), {0: 0.0}) for row in range(rows)]
             assert describe(name, np.array([v[max(v)] for v in versions])) == column
+
+
+FINGERPRINT = "27da80b7c3830329aff51ac7a79e55ad6ea246636104209085acd157e68e9cfb"
+
+
+@pytest.mark.parametrize("format", ["npz", "hdf5", "parquet"])
+def test_golden_shards_of_version_2_hold_their_known_values(format):
+    pytest.importorskip("av"), pytest.importorskip("simplejpeg")
+    jsonschema = pytest.importorskip("jsonschema")
+    (episode,) = collector.Dataset(folder := GOLDEN / "v2" / format)
+    for name, expected in np.load(GOLDEN / "expected-v2.npz").items():
+        assert episode[name].dtype == expected.dtype
+        # Decoders round differently on other processors.
+        slack = 3 * (name in ("h264", "av1", "jpeg"))
+        np.testing.assert_allclose(episode[name] * 1.0, expected * 1.0, 0, slack, err_msg=name)
+    assert episode["say"][2].tolist() == ["é"] * 3 + ["x" * 40_000] + ["é"] * 17
+    assert collector.verify(folder).ok
+
+    manifest = manifest_of(next(folder.glob("2*")))
+    schema = json.loads((GOLDEN.parent / "v2.schema.json").read_text())
+    jsonschema.validate(manifest, schema)
+    del manifest["layouts"][0]["frames"]
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(manifest, schema)
+
+
+def test_golden_additions_mean_what_they_meant():
+    pytest.importorskip("av"), pytest.importorskip("simplejpeg")
+    data = collector.Dataset(GOLDEN / "v2/parquet", layers=["double"])
+    assert (data.records[0].total_reward, data.records[0].metadata) == (20, {"bad": True})
+    assert data.card == {"license": "MIT", "fps": 9, "names": {"state": ["a", "b"]}}
+    report = collector.verify(GOLDEN / "v2/parquet")
+    assert report.ok and report.fingerprint == FINGERPRINT
+
+
+def test_the_specifications_example_gets_a_frame(tmp_path, monkeypatch):
+    pytest.importorskip("av")
+    frames = np.load(GOLDEN / "expected-v2.npz")["png"][:, :14]
+    with collector.Writer(tmp_path, "parquet", codecs={"image": "h264"}) as writer:
+        writer.write({"image": frames, "action": range(5), "reward": np.zeros(5)})
+    expected = collector.Dataset(tmp_path)[0]["image"]
+    monkeypatch.chdir(tmp_path)
+    shutil.move(*tmp_path.iterdir(), "shard.parquet")
+    text = (GOLDEN.parent / "README.md").read_text("utf-8")
+    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], found := {})
+    assert len(found["frames"]) == 5
+    np.testing.assert_array_equal(found["first"], expected[0])
