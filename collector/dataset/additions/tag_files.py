@@ -1,5 +1,6 @@
 """The files in `_tags`. Each holds changes, and for one episode and key the latest change holds."""
 
+import functools
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
@@ -28,11 +29,15 @@ class TagFiles:
     """Reads each file once."""
 
     def __init__(self, home: Folder) -> None:
-        self._folder = home.child(TAGS)
+        self._home = home
         self._read: dict[str, list[Change]] = {}
         self.tags: Tags = {}
         #: The files that are not valid.
         self.failures: dict[str, CorruptShardError] = {}
+
+    @functools.cached_property
+    def _folder(self) -> Folder:
+        return self._home.child(TAGS)
 
     def refresh(self) -> None:
         """`tags` stays the same object unless a file has come or gone."""
