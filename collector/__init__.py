@@ -30,6 +30,7 @@ from collector.formats.frames.codec import Codec
 from collector.load.loader import SequenceLoader
 from collector.record.parallel import CollectParallelDataset
 from collector.record.single import CollectDataset
+from collector.record.step_writer import StepWriter
 from collector.record.vector.recorder import CollectVectorDataset
 from collector.run.verify import VerifyReport, verify
 from collector.schema.columns import Column
@@ -69,6 +70,7 @@ __all__ = [
     "SchemaError",
     "SequenceLoader",
     "SplitReport",
+    "StepWriter",
     "StorageError",
     "TimedOutError",
     "UsageError",

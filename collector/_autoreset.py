@@ -3,14 +3,45 @@
 from collections.abc import Mapping
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
 
 from collector import _args
 from collector._types import Flags
 from collector.errors import UsageError
 
 _MODES = "'next_step', 'same_step' or 'disabled'"
+
+
+def is_batched(env: Any, alone: bool = True) -> bool:
+    """Whether `env` is a `gymnasium.Env` that steps a batch, as Isaac Lab's and ManiSkill's do.
+
+    With `alone`, a batch of one does not count if it takes its action without that axis.
+    """
+    if not isinstance(env, gymnasium.Env):
+        return False
+    count, single = (inherited(env, name) for name in ("num_envs", "single_action_space"))
+    if not isinstance(count, int | np.integer) or single is None:
+        return False
+    return bool(count > 1 or not alone or env.action_space == batch_space(single, 1))
+
+
+def inherited(env: Any, name: str) -> Any:
+    """The attribute of a wrapper, or else of the first one inside it that has it, or None."""
+    while not (name in vars(env) or hasattr(type(env), name)) and "env" in vars(env):
+        env = env.env
+    return getattr(env, name) if name in vars(env) or hasattr(type(env), name) else None
+
+
+def resets_in_next_step(env: Any) -> "gymnasium.wrappers.Autoreset[Any, Any] | None":
+    """Gymnasium's `Autoreset` among the wrappers of `env`."""
+    while isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, gymnasium.wrappers.Autoreset):
+            return env
+        env = env.env
+    return None
 
 
 def find_mode(envs: VectorEnv, stated: AutoresetMode | str | None = None) -> AutoresetMode:
@@ -25,6 +56,8 @@ def find_mode(envs: VectorEnv, stated: AutoresetMode | str | None = None) -> Aut
     # ale-py writes its own mode into the dict of the base class.
     declared = {} if envs.metadata is VectorEnv.metadata else envs.metadata
     mode = own or stated or declared.get("autoreset_mode")
+    if mode is None and isinstance(resets := inherited(envs, "auto_reset"), bool):  # ManiSkill
+        mode = "same_step" if resets else "disabled"
     if mode is None:
         raise UsageError(
             f"{envs} does not say when it resets. Set its `autoreset_mode` attribute, or pass the "
@@ -42,6 +75,8 @@ def as_mode(mode: Any) -> AutoresetMode:
 
 def reset_mask(options: Mapping[str, Any] | None, count: int) -> Flags:
     """Which environments `reset` restarts. Call it first: `reset` removes the mask."""
+    if options and options.get("env_idx") is not None:  # ManiSkill
+        return np.isin(np.arange(count), _args.as_numpy("env_idx", options["env_idx"]))
     if not options or "reset_mask" not in options:
         return np.ones(count, bool)
     mask = _args.as_numpy("reset_mask", options["reset_mask"])

@@ -30,6 +30,15 @@ def start_thread(target: Callable[[], object], name: str) -> threading.Thread:
     return thread
 
 
+def uninterrupted(call: Callable[..., object], *args: object) -> None:
+    """Make a call that is harmless to repeat; if Ctrl-C stops it, make it again before raising."""
+    try:
+        call(*args)
+    except (KeyboardInterrupt, SystemExit):
+        call(*args)
+        raise
+
+
 class Waiters:
     """A condition variable of plain locks. `add` and `wake` are called under the owner's lock."""
 

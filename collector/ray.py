@@ -14,9 +14,9 @@ from collector.dataset.index_view import StoredEpisode
 from collector.dataset.listing import FolderSource, ShardSource, Sources
 from collector.errors import NotFoundError, SchemaError, UsageError
 from collector.formats.shard import Shard
-from collector.schema.columns import Column
+from collector.schema.columns import Column, concatenate_rows
 from collector.schema.records import EpisodeRecord
-from collector.schema.values import is_text, join_rows
+from collector.schema.values import is_text
 from collector.storage.cache import BlockCache, stream_cache
 from collector.workers.pool import check_shared
 from collector.workers.ray_cluster import import_ray, keep_connected
@@ -229,7 +229,7 @@ def _window_block(group: list[Arrays]) -> Any:
     tensors = import_ray("ray.data.extensions").ArrowTensorArray
     table = {}
     for name in group[0]:
-        values = join_rows([piece[name] for piece in group])
+        values = concatenate_rows([piece[name] for piece in group])
         plain = values.ndim == 1 or is_text(values)  # Ray's tensors have a fixed width.
         table[name] = pa.array(values.tolist()) if plain else tensors.from_numpy(values)
     return pa.table(table)

@@ -65,6 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=["npz", "hdf5", "parquet"], help="(default: the folder's, else npz)")
     add("--info-key", metavar="KEY", help="store this key of info; repeatable", **repeated)
     add("--exclude", metavar="COLUMN", help="leave out this column; repeatable", **repeated)
+    add("--max-length", help="pad this Sequence or Graph to a length; repeatable", **pairs)
     add("--tag", help="metadata of each episode; repeatable", **pairs)
     add(
         "--flush-seconds",
@@ -74,6 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="publish an episode this long after its end; more makes larger shards (default: 2)",
     )
     options.add_compression(parser)
+    options.add_codecs(parser)
     options.add_storage_options(parser)
 
 
@@ -104,7 +106,9 @@ def run(args: argparse.Namespace) -> int:
             tags=dict(args.tag),
             info_keys=args.info_key,
             exclude=args.exclude,
+            max_lengths=dict(args.max_length),
             compression=args.compression,
+            codecs=dict(args.codec),
             flush_seconds=args.flush_seconds,
             storage_options=options.storage_options(args),
         )

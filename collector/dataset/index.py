@@ -63,6 +63,9 @@ class ShardSet:
         self.placement: Any = None
         #: The same for `MemoryMaps`.
         self.mapped: Any = None
+        #: Which shards are `in_memory`; None if none is.
+        held = [shard.in_memory for shard in shards]
+        self.in_memory: Flags | None = np.array(held) if any(held) else None
 
 
 class Layer(NamedTuple):

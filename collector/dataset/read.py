@@ -144,17 +144,14 @@ class _Reading:
                 if count is not None:
                     each = shard[..., None], row[..., None] + _steps(count, step)
                 self._arrays |= mapped.gather(gatherers, *each, real)
-            columns = self._gather(resident, shard, row, count, step, real, columns)
+            gather = self._gather if index.stored.in_memory is None else self._gather_from_files
+            columns = gather(resident, shard, row, count, step, real, columns)
             if not columns:
                 return
         if count is None:
             self.add_spans(_spans_of_rows(index, shard, row, real), row.shape, columns)
             return
-        shards, numbers = index.stored.shards, np.broadcast_to(shard, row.shape).ravel().tolist()
-        spans: list[_Span] = [
-            (shards[number], first, step, at * count, (at + 1) * count)
-            for at, (number, first) in enumerate(zip(numbers, row.ravel().tolist(), strict=True))
-        ]
+        spans = _spans_of_windows(index, shard, row, count, step)
         self.add_spans(spans, (*row.shape, count), columns)
 
     def add_spans(
@@ -170,6 +167,41 @@ class _Reading:
         for array, absent, values in self._patches:
             array[absent] = values
         return {c.name: finished_rows(c, self._arrays[c.name]) for c in columns}
+
+    def _gather_from_files(
+        self,
+        resident: ResidentColumns,
+        shard: Array,
+        row: Integers,
+        count: int | None,
+        step: int,
+        real: Flags | None,
+        columns: Sequence[Column],
+    ) -> Sequence[Column]:
+        """As `_gather`, but the rows of shards that are in memory are read where they are."""
+        stored = self._index.stored
+        held = np.take(stored.in_memory, shard)  # type: ignore[arg-type]
+        if not held.any():
+            return self._gather(resident, shard, row, count, step, real, columns)
+        if held.all():
+            return columns
+        if shard.shape != row.shape:
+            shard, held = np.broadcast_to(shard, row.shape), np.broadcast_to(held, row.shape)
+        other = held.argmin()
+        filed = np.where(held, shard.flat[other], shard), np.where(held, row.flat[other], row)
+        left = self._gather(resident, *filed, count, step, real, columns)
+        if count is None:
+            own = None if real is None else np.broadcast_to(real, row.shape)[held]
+            spans = _spans_of_rows(self._index, shard[held], row[held], own)
+        else:
+            spans = _spans_of_windows(self._index, shard[held], row[held], count, step)
+        shape = (np.count_nonzero(held), *(() if count is None else (count,)))
+        for column in columns:
+            if not left or column not in left:
+                taken = self._arrays[column.name]
+                values = self._request(spans, column).reshape(shape + column.shape)
+                self._patches.append((taken, held, values))
+        return left
 
     def _gather(
         self,
@@ -244,6 +276,16 @@ def _spans_of_run(index: Index, run: Run) -> list[_Span]:
         if low < high:
             spans.append((shard, row + start + low * step - first, step, low, high))
     return spans
+
+
+def _spans_of_windows(
+    index: Index, shard: Array, row: Integers, count: int, step: int
+) -> list[_Span]:
+    shards, numbers = index.stored.shards, np.broadcast_to(shard, row.shape).ravel().tolist()
+    return [
+        (shards[number], first, step, at * count, (at + 1) * count)
+        for at, (number, first) in enumerate(zip(numbers, row.ravel().tolist(), strict=True))
+    ]
 
 
 def _spans_of_rows(index: Index, shard: Array, row: Integers, real: Flags | None) -> list[_Span]:

@@ -3,13 +3,15 @@
 import contextlib
 import operator
 import struct
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 from numpy import float64, int64, ndarray  # Looking these up in `np` on every step is measurable.
 
 from collector import _args, _fork
+from collector._threads import uninterrupted
+from collector.dataset.live import Live
 from collector.dataset.write.draft import Chunk
 from collector.dataset.write.parts import Stored
 from collector.dataset.write.publisher import DEFAULT_PART_BYTES, Publisher
@@ -54,7 +56,7 @@ class EpisodeBuffer:
         self._on_episode, self._keep_partial = on_episode, keep_partial
         self._wants_record = wants_record(on_episode)
         self._part_bytes = _args.whole_number("part_bytes", part_bytes)
-        tracks = self.tracks = TrackSet(layout, publisher)
+        tracks = self.tracks = TrackSet(layout.plan, publisher)
         self._observation, self._action = tracks.observation, tracks.action
         self._reward, self._tracks = tracks.reward, tracks.all
         #: The columns that `_part_rows` was worked out for.
@@ -68,22 +70,27 @@ class EpisodeBuffer:
         self._spare_ids: list[str] = []
         #: Whether `step` may be called, and whether the episode may be annotated and tagged.
         self.running = self.current = False
-        self._forget()
         self._register()
+        self._forget()
 
     def limit(self, part_bytes: int) -> None:
         """Change `part_bytes`, from the next step on."""
         self._part_bytes, self._sized, self._plain_rows = part_bytes, False, 0
 
     def _register(self) -> None:
+        #: Keeps a loader's thread out while rows move. Adding a row needs no lock.
+        self._lock = threading.RLock()
+        self._live: Live | None = None
         _fork.watch(self)
         finish_at_exit(self)
 
     def _forget(self) -> None:
         # The tracks hold the `_rows` rows after those of `_stored`, which is None before any part.
         # These go before the ending, or Ctrl-C could leave a finished episode looking cut short.
-        self._rows = 0
+        self._rows = self._shown = 0
         self._stored: Stored | None = None
+        #: The id and the time of an episode that a loader saw before any part was stored.
+        self._origin: Stored | None = None
         self.running = self.current = self._annotated = self._called_back = False
         self._ending: Ending | None = None
         self._sent: Chunk | None = None
@@ -97,12 +104,13 @@ class EpisodeBuffer:
 
     def _after_fork(self) -> None:
         """The original stores what it has. A copy stores the episode only if it goes on with it."""
+        self._lock, self._live, self._origin = threading.RLock(), None, None
         if self._stored or not self.running:
             self._forget()
         self._inherited_rows, self._spare_ids = self._rows, []
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_plain_rows": 0, "_sent": None, "_for_callback": []}
+        return vars(self) | {"_plain_rows": 0, "_sent": None, "_lock": None, "_for_callback": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -129,14 +137,15 @@ class EpisodeBuffer:
                 layout.check_echoes(observation, **FIRST_ROW)
             if layout.info_keys:
                 self._put_infos(info, stepping=False)
-        except SchemaError:
+            for track in self._action:
+                track.resize(1)
+            self._reward.resize(1)
+            if self._live is not None:
+                self._origin = self._new_origin()
+        except BaseException:
             self._forget()
             raise
-        for track in self._action:
-            track.resize(1)
-        self._reward.resize(1)
-        self._rows = 1
-        self.running = self.current = True
+        self._rows, self.running, self.current = 1, True, True
 
     def encode_action(self, action: Any) -> list[Any]:
         """Copy an action for `step`, before the environment can change it."""
@@ -167,9 +176,10 @@ class EpisodeBuffer:
         frames.data += observation.tobytes()
         actions.data += encoded
         rewards.data += _pack_float32(reward)
-        self._rows += 1
         if terminated or truncated:
             self._end(terminated, truncated)
+        else:
+            self._rows += 1
         return result
 
     def step(
@@ -220,15 +230,15 @@ class EpisodeBuffer:
             with contextlib.suppress(SchemaError):
                 self.finish()
             raise
-        self._rows += 1
-        self._sent, self._plain_rows = None, self._part_rows if self._plain else 0
+        self._plain_rows = self._part_rows if self._plain else 0
         if terminated or truncated:
-            self._end(terminated, truncated)
-        elif full:
+            return self._end(terminated, truncated)
+        self._sent, self._rows = None, self._rows + 1
+        if full:
             self._wait_for_room()
 
     def _end(self, terminated: bool, truncated: bool) -> None:
-        self._ending, self.running = (terminated, truncated), False
+        self._rows, self._ending, self.running = self._rows + 1, (terminated, truncated), False
         self._send(True)
         if self._publisher is not None:
             self._publisher.wait_for_room()
@@ -242,9 +252,12 @@ class EpisodeBuffer:
         self._annotated = True
         if self.tracks.columns is None:
             self._plain_rows = 0
-        with self._amending():
+
+        def put() -> None:
             for track, item in encoded.items():
                 track.put(self._rows - 1, item)
+
+        self._amend(put)
 
     def annotate_action(self, values: Mapping[str, Any]) -> None:
         """Add values to the row that the next step makes."""
@@ -255,32 +268,66 @@ class EpisodeBuffer:
     def tag(self, values: Mapping[str, Any]) -> None:
         self._require_episode("tag")
         metadata = as_metadata({**self._metadata, **values})
-        with self._amending():
-            self._metadata = metadata
+        self._amend(lambda: setattr(self, "_metadata", metadata))
 
     def flush(self, partial: bool) -> None:
         """Queue what there is: with `partial`, the rows of the running episode too."""
-        if self.running and partial and self._publisher and self._rows and self._has_own_step():
-            self._send()
+        if self.running and partial and self._publisher and self._has_own_step():
+            uninterrupted(lambda: self._send() if self._rows else None)
         if self._for_callback and not self.running:
             self._call_back()
 
     def finish(self) -> None:
         """End the current episode: one that is still running is cut short."""
         try:
-            # Parts that are already stored cannot be dropped, so their episode is closed.
-            keep = self._keep_partial or (self._stored and self._publisher)
-            if self._ending is None and keep and self._has_own_step():
-                self._reopen()
-                self._ending = CUT_SHORT
-            if self._ending is not None and self._rows:
-                self._send()
-            elif self._sent is not None and self._publisher:
-                self._publisher.release(self._sent)
+            uninterrupted(self._hand_over)
             if self._for_callback and self._ending is not None:
                 self._call_back()
         finally:
-            self._forget()
+            with self._lock:
+                uninterrupted(self._forget)
+
+    def _hand_over(self) -> None:
+        # Parts that are already stored cannot be dropped, so their episode is closed.
+        keep = self._keep_partial or (self._stored and self._publisher)
+        if self._ending is None and keep and self._has_own_step():
+            with self._lock:
+                self._reopen()
+                self._ending, self.running = CUT_SHORT, False
+        if self._ending is not None and self._rows:
+            self._send()
+        elif self._sent is not None and self._publisher:
+            self._publisher.release(self._sent)
+        elif self._live is not None and self._origin is not None:
+            with self._lock:
+                self._rows = 0
+                self._live.drop(self._origin.id)
+
+    def show_to(self, live: Live, publisher: Publisher) -> None:
+        """Let a loader see the publisher's episodes and the running one."""
+        with self._lock:
+            if live.add(publisher):
+                publisher.flush()
+            self._live, self._shown = live, 0
+        live.pulls.append(self._show)
+
+    def _show(self) -> None:
+        if self._shown >= self._rows:
+            return
+        with self._lock:
+            rows, ending, low = self._rows, self._ending, self._shown
+            columns, live, publisher = self._sized, self._live, self._publisher
+            before = self._stored or self._origin
+            if low >= rows or (rows < 2 and not self._stored) or not (live and publisher):
+                return
+            if before is None:
+                before = self._origin = self._new_origin()
+            columns = columns if isinstance(columns, tuple) else self._admit()
+            pairs = zip(self._tracks, columns, strict=False)
+            arrays = {track.name: track.copy_rows(column, low, rows) for track, column in pairs}
+            part, _ = before.add(arrays["reward"], self._metadata, ending)
+            live.put(publisher, Chunk(columns, arrays, [part._replace(start=part.start + low)]))
+            self._shown = rows
 
     def warn_of_unseen_keys(self) -> None:
         self.tracks.warn_of_unseen_keys()
@@ -311,8 +358,8 @@ class EpisodeBuffer:
                 value = info[key]
                 items = flatten({key: value}) if isinstance(value, Mapping) else ((key, value),)
                 for name, leaf in items:
-                    track, encoded = self.tracks.encode_optional(f"info/{name}", leaf, stepping)
-                    track.put(self._rows, encoded)
+                    if found := self.tracks.encode_info(f"info/{name}", leaf, stepping):
+                        found[0].put(self._rows, found[1])
 
     def _repeat_observation(self) -> None:
         for track in self._observation:
@@ -345,55 +392,66 @@ class EpisodeBuffer:
         if self._publisher:
             self._publisher.wait_for_room()
 
+    def _new_origin(self) -> Stored:
+        self._spare_ids = self._spare_ids or records.new_ids(64)
+        return Stored(
+            self._spare_ids.pop(), records.now(), self._seed, self._group, self._environment
+        )
+
     def _send(self, hold: bool = False) -> None:
         """Hand over the buffered rows. Until they are queued, nothing is changed or lost."""
-        columns, rows = self.tracks.columns or self._admit(), self._rows
-        arrays = {}
-        for track in self._tracks:
-            arrays[track.name] = track.rows(rows)
-        if (before := self._stored) is None:
-            self._spare_ids = self._spare_ids or records.new_ids(64)
-            origin = self._spare_ids.pop(), records.now(), self._seed, self._group
-            before = self._stored = Stored(*origin, self._environment)
-        part, after = before.add(arrays["reward"], self._metadata, self._ending)
-        chunk = Chunk(columns, arrays, [part])
+        with self._lock:
+            columns, rows = self.tracks.columns or self._admit(), self._rows
+            if self._live is not None:
+                self._sized, self._shown = columns, min(self._shown, rows - 1)
+                self._show()
+            arrays = {}
+            for track in self._tracks:
+                arrays[track.name] = track.rows(rows)
+            before = self._stored or self._origin or self._new_origin()
+            part, after = before.add(arrays["reward"], self._metadata, self._ending)
+            uninterrupted(self._commit, Chunk(columns, arrays, [part]), before, after, hold)
+
+    def _commit(self, chunk: Chunk, before: Stored, after: Stored, hold: bool) -> None:
         if self._publisher is not None:
             self._publisher.enqueue(chunk, hold=hold)
-        # One statement, so that Ctrl-C comes before it or after.
-        self._sent, self._before_sent, self._stored, self._rows = chunk, before, after, 0
+        self._sent, self._before_sent, self._stored = chunk, before, after
+        self._rows = self._shown = 0
         for track in self._tracks:
             track.clear()
-        if self._on_episode is not None and not self._called_back:
+        if self._on_episode and not self._called_back and chunk not in self._for_callback[-1:]:
             self._for_callback.append(chunk)
 
-    @contextlib.contextmanager
-    def _amending(self) -> Iterator[None]:
-        """Put the newest row back into the tracks; send it again if its episode has ended."""
-        self._reopen()
-        yield
+    def _amend(self, change: Callable[[], None]) -> None:
+        """Change the newest row or the record; send the row again if its episode has ended."""
+
+        def amend() -> None:
+            with self._lock:
+                self._reopen()
+                change()
+                if self._live is not None and (self._stored or self._rows > 1):
+                    self._admit()
+                self._shown = min(self._shown, self._rows - 1)
+                if self._ending is not None:
+                    self._send(hold=True)
+
+        uninterrupted(amend)
         if self._ending is not None:
-            self._send(hold=True)
             self._wait_for_room()
 
     def _reopen(self) -> None:
-        chunk = self._sent
+        """Put the newest row back into the tracks, if it was handed over."""
+        chunk, publisher = self._sent, self._publisher
         if self._rows or chunk is None or self._stored is None:
             return
-        try:
-            if self._publisher is None or self._publisher.retract(chunk):
-                rows, before = chunk.parts[0].rows, self._before_sent
-            else:
-                rows, before = 1, self._stored.without_last_row()
-            for track in self._tracks:
-                stored = chunk.arrays.get(track.name)
-                track.restore(None if stored is None else stored[-rows:])
-            self._sent, self._stored, self._rows = None, before, rows
-        except BaseException:  # Ctrl-C must not cost the chunk. If it is stored twice, one counts.
-            if self._publisher:
-                self._publisher.enqueue(Chunk(chunk.columns, chunk.arrays, chunk.parts))
-            for track in self._tracks:
-                track.clear()
-            raise
+        if publisher is None or not chunk.number or publisher.retract(chunk):
+            rows, before = chunk.parts[0].rows, self._before_sent
+        else:
+            rows, before = 1, self._stored.without_last_row()
+        for track in self._tracks:
+            stored = chunk.arrays.get(track.name)
+            track.restore(None if stored is None else stored[-rows:])
+        self._sent, self._stored, self._rows, self._shown = None, before, rows, rows - 1
 
     def _call_back(self) -> None:
         chunks, self._for_callback, self._called_back = self._for_callback, [], True
@@ -411,7 +469,7 @@ def _five(result: Any) -> Any:
 
 
 def _flag(name: str, value: Any) -> bool:
-    array = np.asarray(value)
+    array = _args.to_numpy(value)
     if array.size != 1 or array.dtype.kind not in "biuf":
         raise SchemaError(f"The step's {name!r} must be one bool, got {value!r}.")
     return bool(array.item())

@@ -9,11 +9,11 @@ from typing import Protocol
 import numpy as np
 
 from collector import _exit
-from collector._types import Arrays
+from collector._types import Array, Arrays
 from collector.dataset.write.draft import Chunk
 from collector.errors import UsageError
 from collector.schema import records
-from collector.schema.columns import filler
+from collector.schema.columns import Column, concatenate_rows, filler
 
 OnEpisode = Callable[..., object]
 
@@ -36,18 +36,23 @@ def call_back(on_episode: OnEpisode, with_record: bool, chunks: list[Chunk]) -> 
     starts = [chunk.parts[0].start for chunk in chunks]
     counts = [max(0, min(starts[i + 1 :], default=final.stop) - at) for i, at in enumerate(starts)]
     episode: Arrays = {
-        column.name: np.concatenate(
+        column.name: _joined(
+            column,
             [
                 chunk.arrays[column.name][:count]
                 if column.name in chunk.arrays
                 else filler(column, count)
                 for chunk, count in zip(chunks, counts, strict=True)
-            ]
+            ],
         )
         for column in chunks[-1].columns
     }
     episode |= records.flag_arrays([final._replace(start=0, rows=final.stop)])
     on_episode(episode, **({"record": final.record()} if with_record else {}))
+
+
+def _joined(column: Column, pieces: list[Array]) -> Array:
+    return concatenate_rows(pieces).copy() if column.text else np.concatenate(pieces)
 
 
 class _Finishing(Protocol):

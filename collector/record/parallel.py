@@ -1,10 +1,9 @@
 """CollectParallelDataset: records an environment in which several agents act."""
 
-import contextlib
 import functools
 import numbers
 import warnings
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from collector import _args
 from collector._types import PathOrUrl, StorageOptions
+from collector.dataset.live import Live
 from collector.dataset.write.publisher import (
     DEFAULT_PART_BYTES,
     DEFAULT_SHARD_BYTES,
@@ -20,6 +20,8 @@ from collector.dataset.write.publisher import (
     Publisher,
 )
 from collector.errors import CollectorWarning, SchemaError, UsageError
+from collector.formats.frames.codec import Codecs
+from collector.record.base import Recorder, storing
 from collector.record.buffer import (
     DEFAULT_BUFFER_BYTES,
     UNOBSERVED,
@@ -27,9 +29,19 @@ from collector.record.buffer import (
 )
 from collector.record.episode_end import OnEpisode, wants_record
 from collector.record.layout import RowLayout
-from collector.record.parallel_api import ALL, agent_spaces, folder_name, split_reset, split_step
+from collector.record.parallel_api import (
+    ALL,
+    Failures,
+    agent_spaces,
+    ended_agents,
+    folder_name,
+    naming,
+    of_this_turn,
+    split_reset,
+    split_step,
+    turn_taking,
+)
 from collector.schema import records
-from collector.schema.environment import describe_environment
 from collector.schema.values import as_array, as_metadata
 from collector.storage.folder import Folder
 
@@ -45,11 +57,11 @@ class _Agent:
     reward: Any = None
 
 
-class CollectParallelDataset:
+class CollectParallelDataset(Recorder):
     """Stores one episode for each agent of a game, in a subfolder for each agent.
 
-    `env` has PettingZoo's parallel API, or RLlib's with `"__all__"`; the wrapper passes for one of
-    its class. The episodes of a game share `group` and `seed`, and have `metadata["agent"]`. An
+    `env` has one of PettingZoo's two APIs, or RLlib's with `"__all__"`; the wrapper passes for one
+    of its class. The episodes of a game share `group` and `seed`, and have `metadata["agent"]`. An
     agent that joins late has `metadata["joined_at"]`, the number of game steps before its row 0.
 
     An agent gets a row whenever it gets an observation, with the rewards since its action summed.
@@ -58,10 +70,12 @@ class CollectParallelDataset:
 
     Args:
         buffer_bytes: The agents share this much for running episodes, and as much for shards.
-        path, format, info_keys, exclude, dtypes, keep_partial, on_episode, compression,
-            shard_bytes, flush_seconds, part_bytes, block_rows, storage_options: As for
-            `CollectDataset`, for every agent.
+        path, format, info_keys, exclude, dtypes, max_lengths, keep_partial, on_episode,
+            compression, codecs, shard_bytes, flush_seconds, part_bytes, block_rows,
+            storage_options: As for `CollectDataset`, for every agent.
     """
+
+    _RECORDING = ("_agents", "_in_game", "_on_episode", "_folder")
 
     def __init__(
         self,
@@ -72,9 +86,11 @@ class CollectParallelDataset:
         info_keys: Iterable[str] = (),
         exclude: Iterable[str] = (),
         dtypes: Mapping[str, Any] | None = None,
+        max_lengths: Mapping[str, int] | None = None,
         keep_partial: bool = True,
         on_episode: OnEpisode | None = None,
         compression: str | None = None,
+        codecs: Codecs = None,
         shard_bytes: int = DEFAULT_SHARD_BYTES,
         flush_seconds: float | None = None,
         part_bytes: int = DEFAULT_PART_BYTES,
@@ -82,12 +98,13 @@ class CollectParallelDataset:
         block_rows: int | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        if hasattr(env, "agent_iter") or not (hasattr(env, "reset") and hasattr(env, "step")):
+        if not (hasattr(env, "reset") and hasattr(env, "step")):
             raise UsageError(
-                f"CollectParallelDataset wraps an environment with PettingZoo's parallel API or "
-                f"RLlib's, got {type(env).__name__}. For a PettingZoo game, use its parallel_env()."
+                f"CollectParallelDataset wraps an environment with one of PettingZoo's APIs or "
+                f"RLlib's, got {type(env).__name__}."
             )
         self.env = env
+        self._turns = turn_taking(env)
         wants_record(on_episode)
         self._on_episode, self._keep_partial = on_episode, keep_partial
         self._shard_bytes = _args.whole_number("shard_bytes", shard_bytes)
@@ -98,14 +115,17 @@ class CollectParallelDataset:
             info_keys=_args.names("info_keys", info_keys),
             exclude=_args.names("exclude", exclude),
             dtypes=dtypes,
+            max_lengths=max_lengths,
+            codecs=codecs,
         )
         for agent in getattr(env, "possible_agents", None) or ():
-            with _naming(agent):
+            with naming(agent):
                 self._layout(*agent_spaces(env, agent))
         self._publisher = functools.partial(
             Publisher,
             format=format,
             compression=compression,
+            codecs=codecs,
             flush_seconds=flush_seconds,
             block_rows=block_rows,
             threads=1,
@@ -114,13 +134,15 @@ class CollectParallelDataset:
         if path is not None:  # This checks the options, and makes the folder.
             self._folder = self._publisher(path, storage_options=storage_options).folder
         self._agents: dict[Hashable, _Agent] = {}
-        self._folder_names: dict[str, Hashable] = {}
+        self._folder_names: dict[Hashable, str] = {}
         #: The agents that have an episode in this game.
         self._in_game: dict[Hashable, _Agent] = {}
         self._group: str | None = None
         self._seed: int | None = None
         self._tags: dict[str, Any] = {}
         self._steps = 0
+        #: In a game of turns, what the agents have earned before their first one.
+        self._early_rewards: dict[Hashable, Any] = {}
         #: `_stepping` is still true if the last step was interrupted, so that a row may be missing.
         self._running = self._stepping = False
 
@@ -148,63 +170,106 @@ class CollectParallelDataset:
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         """Start a game. The episodes of the one before that are still running are cut short."""
-        self._prepare()
+        given = {"seed": seed, "options": options}
+        given = {key: value for key, value in given.items() if value is not None}
+        if not self._prepare():
+            return self.env.reset(**given)
         self._end_game()
         for own in self._agents.values():
             if own.publisher:
                 own.publisher.wait_for_room()
-        given = {"seed": seed, "options": options}
-        result = self.env.reset(**{key: value for key, value in given.items() if value is not None})
-        observations, infos = split_reset(result)
+        result = self.env.reset(**given)
+        if (game := self._turns) is None:
+            observations, infos = split_reset(result)
+        else:
+            observe = game.observe if game is self.env else result[0].__getitem__
+            observations, infos = of_this_turn(game, observe, ()), game.infos
         self._group, self._seed, self._tags, self._steps = records.new_id(), seed, {}, 0
-        self._running = True
-        with _Failures() as failures:
+        self._running, self._stepping, self._early_rewards = True, True, {}
+        with Failures() as failures:
             for agent, observation in observations.items():
-                with failures, _naming(agent):
+                with failures, naming(agent):
                     self._join(agent, observation, infos.get(agent, {}), None)
+            self._stepping = False
         return result
 
-    def step(self, actions: Mapping[Any, Any]) -> Any:
+    def step(self, actions: Any) -> Any:
         """Take and record a step. Actions that cannot be stored are refused before it is taken."""
-        self._prepare()
+        if not self._prepare():
+            return self.env.step(actions)
+        if self._turns is self.env:
+            return self._take_turn(actions)
         if not isinstance(actions, Mapping):
             raise UsageError(f"step takes a dict of actions by agent, got {actions!r}.")
         if not self._running:
-            warnings.warn(
-                "This step is not recorded, because no game is running: call reset() first.",
-                CollectorWarning,
-                stacklevel=2,
-            )
-            return self.env.step(actions)
+            return self._step_unrecorded(actions)
+        game, given = self._turns, actions
+        if game is not None:
+            given = {agent: actions[agent] for agent in actions if agent == game.agent_selection}
+        result = self._send(given, actions)
+        observations, rewards, terminated, truncated, infos = split_step(result)
+        if game is not None:
+            ended = [agent for agent in observations if terminated[agent] or truncated[agent]]
+            observations = of_this_turn(game, observations.__getitem__, ended)
+        self._record(observations, rewards, terminated, truncated, infos)
+        return result
+
+    def _take_turn(self, action: Any) -> Any:
+        """A step of the AEC API. One that only removes an ended agent may pass the turn on."""
+        game = self.env
+        agent, over = game.agent_selection, ended_agents(game)
+        if not self._running and agent not in over:
+            return self._step_unrecorded(action)
+        result = self._send({} if agent in over else {agent: action}, action)
+        now_over = ended_agents(game)
+        ended = [other for other in now_over if other not in over]
+        observations = dict(of_this_turn(game, game.observe, ended))
+        for other in list(observations):
+            own = self._in_game.get(other)
+            waiting = own is not None and own.playing and own.action is None
+            if other not in ended and (other in now_over or waiting):
+                del observations[other]
+        rewards = {} if agent in over else game.rewards
+        self._steps -= agent in over
+        self._record(observations, rewards, game.terminations, game.truncations, game.infos)
+        return result
+
+    def _send(self, actions: Mapping[Any, Any], argument: Any) -> Any:
         sent = []
         for agent, action in actions.items():
             own = self._in_game.get(agent)
             if own is not None and own.buffer.running and own.action is None:
-                with _naming(agent):
+                with naming(agent):
                     sent.append((own, own.buffer.encode_action(action)))
         self._stepping = True
-        result = self.env.step(actions)
+        result = self.env.step(argument)
         for own, copy in sent:
             own.action = copy
-        self._record(*split_step(result))
         return result
+
+    def _step_unrecorded(self, actions: Any) -> Any:
+        message = "This step is not recorded, because no game is running: call reset() first."
+        warnings.warn(message, CollectorWarning, stacklevel=3)
+        return self.env.step(actions)
 
     def annotate(self, **values: Mapping[Any, Any]) -> None:
         """Store values, each a dict by agent, beside those agents' latest observations."""
         for agent, own in self._by_agent("annotate", values).items():
-            with _naming(agent):
+            with naming(agent):
                 self._in_game[agent].buffer.annotate(own)
 
     def annotate_action(self, **values: Mapping[Any, Any]) -> None:
         """Store values, each a dict by agent, beside the actions that are about to be sent."""
         for agent, own in self._by_agent("annotate_action", values).items():
-            with _naming(agent):
+            with naming(agent):
                 self._in_game[agent].buffer.annotate_action(own)
 
     def tag(self, which: Any = None, /, **metadata: Any) -> None:
         """Add JSON metadata to all episodes of this game, or to those of one agent or a list."""
         if "agent" in metadata:
             raise SchemaError("The recorder sets the tag 'agent' itself. Choose another name.")
+        if not self._records:
+            return
         named = () if which is None else which if isinstance(which, list | set) else [which]
         self._require("tag", named)
         if which is None:
@@ -215,8 +280,8 @@ class CollectParallelDataset:
 
     def flush(self, partial: bool = False) -> None:
         """Publish every finished episode; with `partial`, the running ones' rows so far too."""
-        with _Failures() as failures:
-            for own in self._agents.values():
+        with Failures() as failures:
+            for own in self._agents.values() if self._records else ():
                 with failures:
                     own.buffer.flush(partial)
                     if own.publisher:
@@ -224,7 +289,10 @@ class CollectParallelDataset:
 
     def close(self) -> None:
         """Publish everything and close the environment. If writing fails, `flush` tries again."""
-        with _Failures() as failures:
+        if not self._records:
+            getattr(self.env, "close", lambda: None)()
+            return
+        with Failures() as failures:
             with failures:
                 self._end_game()
             for own in self._agents.values():
@@ -236,18 +304,30 @@ class CollectParallelDataset:
         if everyone := [own.buffer.tracks for own in self._agents.values()]:
             everyone[0].unseen = set.intersection(*(tracks.unseen for tracks in everyone))
             everyone[0].unused = set.intersection(*(tracks.unused for tracks in everyone))
+            everyone[0].unused_codecs = set.intersection(*(t.unused_codecs for t in everyone))
+            everyone[0].unused_lengths = set.intersection(*(t.unused_lengths for t in everyone))
             everyone[0].warn_of_unseen_keys()
 
-    def _prepare(self) -> None:
+    def _attach(self, live: Live) -> None:
+        if self._folder is None:
+            storing(None)
+        for own in list(self._agents.values()):
+            own.buffer.show_to(live, storing(own.publisher))
+
+    def _prepare(self) -> bool:
+        """Returns whether this is the recorder itself, and not a deep copy."""
+        if not self._records:
+            return False
         if self._stepping:
             self._end_game()
         for own in self._in_game.values():
             if own.publisher is not None and own.publisher.alert:
                 own.publisher.check()
+        return True
 
     def _end_game(self) -> None:
         self._running = False
-        with _Failures() as failures:
+        with Failures() as failures:
             for own in self._in_game.values():
                 with failures:
                     own.playing = False
@@ -267,6 +347,8 @@ class CollectParallelDataset:
 
     def _by_agent(self, method: str, values: Mapping[str, Any]) -> dict[Any, dict[str, Any]]:
         turned: dict[Any, dict[str, Any]] = {}
+        if not self._records:
+            return turned
         for name, by_agent in values.items():
             if not isinstance(by_agent, Mapping):
                 raise UsageError(f"{method}() takes {name}= as a dict by agent, got {by_agent!r}.")
@@ -288,20 +370,23 @@ class CollectParallelDataset:
         # PettingZoo lists who is left. RLlib's `agents` need not be kept up to date.
         listed = None if ALL in terminated else getattr(self.env, "agents", None)
         present = None if listed is None else set(listed)
-        with _Failures() as failures:
+        with Failures() as failures:
             playing = [agent for agent, own in self._in_game.items() if own.playing]
             for agent in dict.fromkeys([*playing, *observations]):
                 own, info = self._in_game.get(agent), infos.get(agent, {})
                 ending = bool(terminated.get(agent)), bool(truncated.get(agent))
                 ending = ending if any(ending) else game
                 stays = not any(ending) and (present is None or agent in present)
-                with failures, _naming(agent):
+                with failures, naming(agent):
                     if own is not None and own.playing:
                         own.playing = stays
                         observation = observations.get(agent, UNOBSERVED)
                         self._advance(agent, observation, rewards.get(agent), ending, info)
                     elif stays:
-                        self._join(agent, observations[agent], info, rewards.get(agent))
+                        reward = _sum(self._early_rewards.pop(agent, None), rewards.get(agent))
+                        self._join(agent, observations[agent], info, reward)
+            for agent in rewards.keys() - self._in_game.keys() if self._turns is not None else ():
+                self._early_rewards[agent] = _sum(self._early_rewards.get(agent), rewards[agent])
             self._running = not any(game) and (present is None or bool(present))
             self._stepping = False
 
@@ -311,9 +396,7 @@ class CollectParallelDataset:
         own = self._in_game[agent]
         if not own.buffer.running:
             return
-        if reward is not None and own.reward is not None:
-            reward = np.add(own.reward, as_array("reward", reward), dtype=np.float64)
-        reward = own.reward if reward is None else reward
+        reward = _sum(own.reward, reward)
         if observation is UNOBSERVED and own.playing:
             own.reward = None if reward is None else as_array("reward", reward).copy()
             return
@@ -347,19 +430,21 @@ class CollectParallelDataset:
         spaces: tuple[gymnasium.Space[Any], gymnasium.Space[Any]] = agent_spaces(self.env, agent)
         layout, publisher = self._layout(*spaces), None
         if self._folder is not None:
-            name = folder_name(agent)
-            if (other := self._folder_names.setdefault(name.lower(), agent)) != agent:
-                raise SchemaError(
-                    f"It would share the folder {name!r} with agent {other!r}. Rename one of them."
-                )
+            taken = self._folder_names.values()
+            name = self._folder_names.get(agent) or folder_name(
+                agent, self._folder.subfolders(), taken
+            )
+            self._folder_names[agent] = name
             publisher = self._publisher(self._folder.child(name))
         buffer = EpisodeBuffer(
             layout,
             publisher,
-            describe_environment(*spaces, self.env, layout.excluded),
+            layout.describe(self.env),
             on_episode=self._on_episode,
             keep_partial=self._keep_partial,
         )
+        if self._live is not None and self._live.attached:
+            buffer.show_to(self._live, storing(publisher))
         own = self._agents[agent] = _Agent(buffer, publisher)
         return own
 
@@ -375,33 +460,7 @@ class CollectParallelDataset:
                 own.publisher.queue_bytes = QUEUE_BYTES // ways
 
 
-@contextlib.contextmanager
-def _naming(agent: Any) -> Iterator[None]:
-    try:
-        yield
-    except SchemaError as error:
-        raise SchemaError(f"Agent {agent!r}: {error}") from error
-
-
-class _Failures:
-    """Nested in itself, it holds back errors until the outer block ends, then raises the first.
-
-    So one agent's failure costs the others nothing.
-    """
-
-    def __init__(self) -> None:
-        self._depth = 0
-        self._first: BaseException | None = None
-
-    def __enter__(self) -> "_Failures":
-        self._depth += 1
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        self._depth -= 1
-        if self._depth and isinstance(error, Exception):
-            self._first = self._first or error
-            return True
-        if not self._depth and error is None and self._first is not None:
-            raise self._first
-        return False
+def _sum(earlier: Any, reward: Any) -> Any:
+    if earlier is None or reward is None:
+        return earlier if reward is None else reward
+    return np.add(as_array("reward", earlier), as_array("reward", reward), dtype=np.float64)

@@ -1,31 +1,46 @@
 """All the tracks of one recorder, and the columns that they make."""
 
 import warnings
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from collector.dataset.write.publisher import Publisher
 from collector.errors import CollectorWarning, SchemaError
-from collector.record.layout import RowLayout
 from collector.record.tracks import Track
 from collector.schema.columns import DTYPES, RESERVED, Column, check_columns
+
+
+def is_absent(info: Any) -> bool:
+    return info is None or (type(info) in (list, tuple) and not info)
+
+
+class TrackPlan(NamedTuple):
+    """The columns that every row has, and the options that name others."""
+
+    observation: Sequence[Column]
+    action: Sequence[Column]
+    dtypes: Mapping[str, np.dtype]
+    info_keys: Collection[str] = ()
+    #: The keys of `max_lengths` that name no Sequence or Graph.
+    unused_lengths: Collection[str] = ()
 
 
 class TrackSet:
     """The tracks of a layout, and those that infos and annotations add as they first occur."""
 
     def __init__(
-        self, layout: RowLayout, publisher: Publisher | None, kind: type[Track] = Track
+        self, plan: TrackPlan, publisher: Publisher | None, kind: type[Track] = Track
     ) -> None:
-        self._publisher, self._kind, self._dtypes = publisher, kind, layout.dtypes
-        chosen = layout.dtypes
+        self._publisher, self._kind, self._dtypes = publisher, kind, plan.dtypes
+        chosen = plan.dtypes
         self.observation = [
             kind(c.name, chosen.get(c.name), c.shape, rounding=c.name in chosen)
-            for c in layout.observation.columns
+            for c in plan.observation
         ]
         self.action = [
-            kind(c.name, chosen.get(c.name, c.dtype), c.shape, rounding=True)
-            for c in layout.action.columns
+            kind(c.name, chosen.get(c.name, c.dtype), c.shape, rounding=True) for c in plan.action
         ]
         self.reward = kind("reward", chosen.get("reward", DTYPES["float32"]), rounding=True)
         self.all = [*self.observation, *self.action, self.reward]
@@ -33,9 +48,13 @@ class TrackSet:
         #: For each annotation, whether it belongs to the action.
         self.of_action: dict[str, bool] = {}
         #: The `info_keys` that no info has held yet.
-        self.unseen = set(layout.info_keys)
+        self.unseen = set(plan.info_keys)
         #: The names in `dtypes` that no track has yet.
         self.unused = chosen.keys() - {track.name for track in self.all}
+        self.unused_lengths = set(plan.unused_lengths)
+        self.unused_codecs = set(publisher.options.codecs if publisher else ())
+        self.unused_codecs -= {track.name for track in self.all}
+        self._uneven: set[str] = set()
         #: The columns as the publisher admitted them; None whenever a track may have changed.
         self.columns: tuple[Column, ...] | None = None
 
@@ -47,6 +66,8 @@ class TrackSet:
     ) -> dict[Track, Any]:
         encoded = {}
         for name, value in values:
+            if value is None:
+                continue
             if name not in self.of_action and name.partition("/")[0].lower() in RESERVED:
                 raise SchemaError(f"The annotation name {name!r} is reserved. Choose another.")
             if self.of_action.get(name, of_action) != of_action:
@@ -58,10 +79,30 @@ class TrackSet:
             self.of_action[name] = of_action
         return encoded
 
+    def encode_info(self, name: str, value: Any, stepping: bool) -> tuple[Track, Any] | None:
+        """None if the value counts as absent, or if it is left out because it does not fit."""
+        if is_absent(value):
+            return None
+        try:
+            return self.encode_optional(name, value, stepping)
+        except SchemaError as error:
+            if name in self._dtypes:
+                raise
+            if name not in self._uneven:
+                self._uneven.add(name)
+                message = f"Leaving out the values of {name!r} that do not fit its column. {error}"
+                warnings.warn(message, CollectorWarning, stacklevel=6)
+            return None
+
     def encode_optional(self, name: str, value: Any, stepping: bool) -> tuple[Track, Any]:
         track = self._optional.get(name)
         if track is not None and track.settled:
-            return track, track.encode(value)
+            column = track.column
+            try:
+                return track, track.encode(value)
+            finally:
+                if track.column is not column:
+                    self.columns = None
         self.columns = None
         if track is not None:
             return track, track.encode(value, stepping=stepping)
@@ -71,8 +112,9 @@ class TrackSet:
         check_columns([t.column or Column(t.name, DTYPES["bool"], ()) for t in (*self.all, track)])
         if stepping and self._publisher and self.reward.column is not None:
             self._publisher.admit([t.column for t in (*self.all, track) if t.column])
-        self._optional[name] = track
         self.unused.discard(name)
+        self.unused_codecs.discard(name)
+        self._optional[name] = track
         self.all.append(track)
         return track, encoded
 
@@ -92,6 +134,8 @@ class TrackSet:
         if self.reward.column is None:
             return
         unseen = {"info_keys": (self.unseen, "info"), "dtypes": (self.unused, "episode")}
+        unseen["codecs"] = self.unused_codecs, "episode"
+        unseen["max_lengths"] = self.unused_lengths, "Sequence or Graph space"
         for option, (names, holder) in unseen.items():
             if names:
                 listed = ", ".join(map(repr, sorted(names)))

@@ -16,7 +16,9 @@ from collector.dataset.write.publisher import (
     DEFAULT_SHARD_BYTES,
 )
 from collector.errors import UsageError
+from collector.formats.frames.codec import Codecs, chosen_codecs
 from collector.formats.registry import format_named
+from collector.record.layout import checked_lengths
 from collector.run.collection import Collection
 from collector.run.loop import CollectionSettings
 from collector.run.policy import Policy, policy_name
@@ -48,7 +50,9 @@ def collect(
     info_keys: Iterable[str] = (),
     exclude: Iterable[str] = (),
     dtypes: Mapping[str, Any] | None = None,
+    max_lengths: Mapping[str, int] | None = None,
     compression: str | None = None,
+    codecs: Codecs = None,
     shard_bytes: int = DEFAULT_SHARD_BYTES,
     flush_seconds: float = DEFAULT_FLUSH_SECONDS,
     part_bytes: int = DEFAULT_PART_BYTES,
@@ -77,8 +81,8 @@ def collect(
         background: Return at once, and collect on workers until the limit, if any, or `stop()`.
         progress: Called with the episodes done and wanted, or the steps if `steps` is given.
         tags: JSON metadata for every episode.
-        format, info_keys, exclude, dtypes, compression, shard_bytes, flush_seconds, part_bytes,
-            storage_options: As for `CollectDataset`.
+        format, info_keys, exclude, dtypes, max_lengths, compression, codecs, shard_bytes,
+            flush_seconds, part_bytes, storage_options: As for `CollectDataset`.
     """
     if not isinstance(env, str) and not callable(env):
         raise UsageError(
@@ -114,10 +118,13 @@ def collect(
             "info_keys": _args.names("info_keys", info_keys),
             "exclude": _args.names("exclude", exclude),
             "dtypes": dtypes,
+            "codecs": codecs,
+            "max_lengths": checked_lengths(max_lengths),
         },
         publishing={
             "format": format,
             "compression": compression,
+            "codecs": chosen_codecs(codecs),
             "shard_bytes": shard_bytes,
             "flush_seconds": flush_seconds,
         },

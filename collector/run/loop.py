@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
+from collector._autoreset import is_batched
 from collector.dataset.write.draft import Chunk
 from collector.dataset.write.publisher import Publisher
 from collector.envs.factory import make
@@ -17,7 +18,6 @@ from collector.errors import UsageError
 from collector.record.buffer import EpisodeBuffer
 from collector.record.layout import RowLayout
 from collector.run.policy import Actor, Policy, PolicyEpisode
-from collector.schema.environment import describe_environment
 from collector.schema.records import Part
 from collector.storage.folder import Folder
 
@@ -130,7 +130,7 @@ class Loop:
                 buffer = EpisodeBuffer(
                     layout,
                     self._outbox,
-                    describe_environment(*self._spaces, env, layout.excluded),
+                    layout.describe(env),
                     keep_partial=job.episodes is None or job.steps is not None,
                     part_bytes=job.part_bytes,
                 )
@@ -206,9 +206,10 @@ def _build(job: CollectionSettings) -> gymnasium.Env:
     if isinstance(job.env, str):
         return make(job.env, **job.env_options)
     env = job.env(**job.env_options)
-    if not isinstance(env, gymnasium.Env):
+    if not isinstance(env, gymnasium.Env) or is_batched(env):
         raise UsageError(
             f"env must return one gymnasium.Env, got {type(env).__name__}. Use envs= for several, "
+            f"CollectVectorDataset for a batched simulator, "
             f"or an adapter from collector.envs for old Gym and dm_env."
         )
     return env

@@ -11,20 +11,26 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from collector._args import counted
+from collector._args import counted, to_numpy
 from collector._types import Array, Arrays, Progress, StorageOptions
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index_view import StoredEpisode
 from collector.dataset.listing import Sources
-from collector.errors import CollectorError, UsageError
+from collector.errors import CollectorError, SchemaError, UsageError
+from collector.formats.frames.codec import LOSSY
 from collector.run.rebuild import EnvBuilder, describe_failure
 from collector.schema import spaces
 from collector.schema.columns import HAS_OBSERVATION, Column, is_action, is_observation
 from collector.schema.environment import Environment
+from collector.schema.padding import VARIABLE, Padded, stored_lengths
 from collector.schema.records import Part
 from collector.schema.values import as_array, flatten, is_text
 
 _LISTED = 10
+#: A lossy frame may be this many dB worse than the sample that was measured while writing.
+_PSNR_MARGIN = 6.0
+#: The most that is asked of it, and what is asked if nothing was measured.
+_HIGHEST_PSNR, _UNMEASURED_PSNR = 36.0, 24.0
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,7 @@ class ReplayReport:
 
     `skipped` gives the reason why a seeded episode was not replayed. `steps` counts those of the
     episodes that matched. `notes` names what was stored but left out of the environment.
+    `lossy` has the least PSNR, in dB, that passed for a frame of each lossily stored column.
     """
 
     matched: list[int] = field(default_factory=list)
@@ -57,6 +64,7 @@ class ReplayReport:
     steps: int = 0
     tolerance: float = 0.0
     notes: list[str] = field(default_factory=list)
+    lossy: dict[str, float] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -77,6 +85,12 @@ class ReplayReport:
         counts = {"different": self.differences, "skipped": self.skipped, "unseeded": self.unseeded}
         total = len(self.matched) + sum(map(len, counts.values()))
         how = f"within {self.tolerance:g}" if self.tolerance else "exactly"
+        for name, psnr in self.lossy.items():
+            lines.append(
+                f"Column {name!r} is stored lossily: a frame matches if its PSNR against the "
+                f"replay is at least {psnr:.1f} dB."
+            )
+        how += " but for lossy frames" if self.lossy else ""
         rest = "".join(f", {len(found):,} {word}" for word, found in counts.items() if found)
         lines.append(
             f"{len(self.matched):,} of {counted(total, 'episode')} replayed {how} "
@@ -228,10 +242,23 @@ class _Player:
         except CollectorError as error:
             raise _Failure(describe_failure(error)) from error
 
+    def _psnr_floors(self, episode: StoredEpisode) -> dict[str, float]:
+        floors, stated = {}, self._report.lossy
+        try:
+            for column in self._compared:
+                if any(reader.format.codec in LOSSY for reader in episode.frames(column)):
+                    psnr = episode.psnr(column)
+                    floor = _UNMEASURED_PSNR if psnr is None else psnr - _PSNR_MARGIN
+                    floor = floors[column.name] = min(floor, _HIGHEST_PSNR)
+                    stated[column.name] = min(floor, stated.get(column.name, floor))
+        except CollectorError as error:
+            raise _Failure(describe_failure(error)) from error
+        return floors
+
     def _first_difference(
         self, env: gymnasium.Env, episode: StoredEpisode
     ) -> tuple[int, str, str] | None:
-        space = env.observation_space
+        space, floors = env.observation_space, self._psnr_floors(episode)
         for row, stored in self._rows(episode):
             values: dict[str, Any] = {}
             action = stored_action(env.action_space, "action", stored) if row else None
@@ -241,7 +268,9 @@ class _Player:
                 else:
                     observation, info = env.reset(seed=episode.part.seed)
                     terminated = truncated = False
-                values.update(observation_leaves(space, spaces.root_name(space), observation))
+                values.update(
+                    observation_leaves(space, spaces.root_name(space), observation, stored)
+                )
                 values["reward"] = reward if row else np.zeros_like(stored.get("reward", 0))
                 values.update(flatten(info, "info/") if self._with_info else ())
             except Exception as error:
@@ -254,7 +283,10 @@ class _Player:
                 if name not in values and not column.optional:
                     return row, name, "the environment has no such observation"
                 value = values.get(name, np.zeros_like(stored[name]))
-                if unlike := compare_value(name, stored[name], value, self._report.tolerance):
+                unlike = compare_value(name, stored[name], value, self._report.tolerance)
+                if unlike and name in floors:
+                    unlike = _compare_lossy(stored[name], value, floors[name], unlike)
+                if unlike:
                     return row, name, unlike
             if ending := _compare_ending(episode.part, row, bool(terminated), bool(truncated)):
                 return row, *ending
@@ -270,13 +302,23 @@ def _has_effect_on_env(name: str) -> bool:
 
 
 def observation_leaves(
-    space: gymnasium.Space[Any], name: str, value: Any
+    space: gymnasium.Space[Any], name: str, value: Any, stored: Arrays | None = None
 ) -> Iterator[tuple[str, Any]]:
+    """A value of varying size is padded as in the row `stored`, if that has it."""
     members = spaces.children(space)
-    if members is None:
+    if isinstance(space, VARIABLE) and stored and (padding := _padding(space, name, stored)):
+        yield from padding.pad(value).items()
+    elif members is None:
         yield name, value
     for key, member in members or ():
-        yield from observation_leaves(member, spaces.child_name(name, key), value[key])
+        yield from observation_leaves(member, spaces.child_name(name, key), value[key], stored)
+
+
+def _padding(space: gymnasium.Space[Any], name: str, stored: Arrays) -> Padded | None:
+    try:
+        return Padded(space, name, stored_lengths(stored))
+    except SchemaError:
+        return None
 
 
 def stored_action(space: gymnasium.Space[Any], name: str, stored: Arrays) -> Any:
@@ -285,6 +327,9 @@ def stored_action(space: gymnasium.Space[Any], name: str, stored: Arrays) -> Any
             key: stored_action(one, spaces.child_name(name, key), stored) for key, one in members
         }
         return parts if isinstance(space, gymnasium.spaces.Dict) else tuple(parts.values())
+    padding = _padding(space, name, stored) if isinstance(space, VARIABLE) else None
+    if padding and stored.keys() >= padding.spaces.keys():
+        return padding.restore(stored)
     if name not in stored:
         raise _Failure(f"The environment needs the column {name!r}, which the dataset lacks.")
     if isinstance(space, gymnasium.spaces.Text):
@@ -321,6 +366,14 @@ def compare_value(name: str, stored: Array, value: Any, tolerance: float) -> str
         f"stored {old}, replayed {new} at {list(map(int, at))}; {unlike.sum():,} of "
         f"{stored.size:,} values differ{most}"
     )
+
+
+def _compare_lossy(stored: Array, value: Any, floor: float, exactly: str) -> str | None:
+    found = to_numpy(value)
+    if found.shape != stored.shape or found.dtype.kind not in "iuf":
+        return exactly
+    psnr = 10 * math.log10(255**2 / np.square(found.astype(float) - stored).mean())
+    return None if psnr >= floor else f"its PSNR is {psnr:.1f} dB, below {floor:.1f}; {exactly}"
 
 
 def _compare_ending(

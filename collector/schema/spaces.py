@@ -46,9 +46,10 @@ def leaf_columns(
     elif isinstance(space, _LEAVES):
         yield Column(name, storable_dtype(name, space.dtype), tuple(map(int, space.shape or ())))
     else:
+        other = "" if name == "action" else f", or leave it out with exclude=[{name!r}]"
         raise SchemaError(
             f"{name!r} is a {type(space).__name__} space, which has no fixed shape and cannot be "
-            f"stored. Pad it to a fixed shape, or leave it out with exclude=[{name!r}]."
+            f"stored. Pad it to a fixed shape{other}."
         )
 
 

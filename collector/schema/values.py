@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,12 @@ import orjson
 from collector._args import first_item, to_numpy
 from collector._types import Array, JsonObject
 from collector.errors import SchemaError, UsageError
-from collector.schema.columns import FLAGS, HAS_OBSERVATION, storable_dtype, text_array
+from collector.schema.columns import DTYPES, FLAGS, HAS_OBSERVATION, storable_dtype, text_array
 
 MAX_METADATA_BYTES = 2**20
 MAX_JSON_DEPTH = 32
+_NUMBERS = frozenset(dtype for dtype in DTYPES.values() if dtype.kind != "U")
+_SCALARS = frozenset({bool, float, *(dtype.type for dtype in _NUMBERS)})
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -22,6 +24,10 @@ def as_array(name: str, value: Any) -> Array:
 
     Text comes as `text_array` gives it: as objects where a `U` array would be mostly padding.
     """
+    if type(value) is np.ndarray and value.dtype in _NUMBERS:
+        return value
+    if type(value) in _SCALARS:
+        return np.array(value)
     try:
         array = np.array(value, object) if isinstance(first_item(value), str) else to_numpy(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -40,15 +46,6 @@ def as_array(name: str, value: Any) -> Array:
 def is_text(array: Array) -> bool:
     """Whether an array that `as_array` or a reader gave holds text."""
     return array.dtype.kind in "UO"
-
-
-def join_rows(pieces: Sequence[Array]) -> Array:
-    """Concatenate rows of one column. One long text does not make every row as long."""
-    if len(pieces) == 1:
-        return pieces[0]
-    if any(map(is_text, pieces)):
-        return text_array(np.concatenate(pieces, dtype=object))
-    return np.concatenate(pieces)
 
 
 def _check_integers_survived(name: str, value: Any, array: Array) -> None:
@@ -132,7 +129,7 @@ def chosen_dtypes(dtypes: Mapping[str, Any] | None) -> dict[str, np.dtype]:
 def flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield the leaves of nested mappings under names joined with '/'."""
     for key, value in values.items():
-        if isinstance(value, Mapping):
+        if type(value) is not np.ndarray and isinstance(value, Mapping):
             yield from flatten(value, f"{prefix}{key}/")
         else:
             yield f"{prefix}{key}", value

@@ -143,8 +143,51 @@ def test_it_passes_for_a_pettingzoo_environment(tmp_path):
         assert isinstance(env, pettingzoo.ParallelEnv) and isinstance(env, CollectParallelDataset)
         pytest.importorskip("pettingzoo.test").parallel_api_test(env, num_cycles=20)
     assert Dataset([tmp_path / "player_0", tmp_path / "player_1"]).steps == 60
-    with pytest.raises(UsageError, match="parallel_env"):
-        CollectParallelDataset(rps.env(), tmp_path)
+
+
+@pytest.mark.filterwarnings("error::collector.CollectorWarning")
+@pytest.mark.parametrize("how", ["to the end", "until it is decided", "converted"])
+def test_each_player_of_a_turn_based_game_has_its_own_moves(tmp_path, how):
+    game = pytest.importorskip("pettingzoo.classic.tictactoe_v3").env()
+    conversions = pytest.importorskip("pettingzoo.utils.conversions")
+    inner = conversions.turn_based_aec_to_parallel(game) if how == "converted" else game
+    seen = {"player_1": [], "player_2": []}
+    with CollectParallelDataset(inner, tmp_path) as env:
+        env.reset(seed=0)
+        for move in [0, 3, 1, 4, 2]:
+            seen[game.agent_selection].append(game.last()[0]["observation"].tolist())
+            env.step(dict.fromkeys(seen, move) if how == "converted" else move)
+        for _ in env.agent_iter() if how == "to the end" else ():
+            env.step(None)
+    for agent, moves, result in [("player_1", [0, 1, 2], 1), ("player_2", [3, 4], -1)]:
+        (episode,), (record,) = Dataset(tmp_path / agent), Dataset(tmp_path / agent).records
+        assert episode["action"][1:].tolist() == moves
+        assert episode["observation"][:-1].tolist() == seen[agent]
+        assert episode["observation"][-1].sum() == 5
+        assert (record.total_reward, record.terminated) == (result, True)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_turn_based_game_is_stored_as_its_own_loop_sees_it(tmp_path):
+    rps = pytest.importorskip("pettingzoo.classic.rps_v2")
+    with CollectParallelDataset(rps.env(), None) as env:
+        pytest.importorskip("pettingzoo.test").api_test(env, num_cycles=20)
+    rng, seen = np.random.default_rng(0), {"player_0": [], "player_1": []}
+    with CollectParallelDataset(rps.env(), tmp_path) as env:
+        env.reset(seed=0)
+        for agent in env.agent_iter():
+            observation, reward, terminated, truncated, _ = env.last()
+            action = None if terminated or truncated else int(rng.integers(3))
+            seen[agent].append((int(observation), reward, action))
+            env.step(action)
+    for agent, rows in seen.items():
+        observations, rewards, actions = map(list, zip(*rows, strict=True))
+        (episode,) = Dataset(tmp_path / agent)
+        assert episode["observ"].tolist() == observations
+        assert (episode["reward"].tolist(), episode["action"].tolist()) == (
+            rewards,
+            [0, *actions[:-1]],
+        )
 
 
 class Script:
@@ -302,8 +345,17 @@ def test_what_cannot_be_recorded_is_refused_early(tmp_path):
         CollectParallelDataset(inner, tmp_path)
     with pytest.raises(UsageError, match="CollectDataset"):
         CollectParallelDataset(Counter(), tmp_path).reset()
-    with pytest.raises(SchemaError, match="share the folder"):
-        CollectParallelDataset(Game(a=(0, 1), A=(0, 1)), tmp_path).reset()
+
+
+def test_folder_names_suit_macos_and_windows_and_stay(tmp_path):
+    (tmp_path / "nul").mkdir()
+    names = {"Red": "Red", "red": "%72%65%64", "aux": "%61ux", "nul": "nul"}
+    for order in (names, reversed(names)):
+        with CollectParallelDataset(Game(**dict.fromkeys(order, (0, 1))), tmp_path) as env:
+            play(env)
+    assert len(list(tmp_path.iterdir())) == len(names)
+    for agent, folder in names.items():
+        assert [r.metadata["agent"] for r in Dataset(tmp_path / folder).records] == [agent] * 2
 
 
 def test_any_name_gives_a_subfolder(tmp_path):

@@ -301,7 +301,7 @@ def test_a_bad_value_fails_at_its_step_and_costs_no_finished_episode(tmp_path, f
     assert [e["observ"].tolist() for e in Dataset(tmp_path)] == [[0, 1, 2, 3], [0, 1], [0, 1, 2, 3]]
 
 
-@pytest.mark.parametrize("bad", [1.5, [1], "left", 2**70])
+@pytest.mark.parametrize("bad", [1.5, [1, 2], "left", 2**70])
 def test_a_bad_action_is_refused_before_it_is_taken(tmp_path, bad):
     with CollectDataset(Counter(), tmp_path) as env:
         env.reset()

@@ -448,7 +448,7 @@ def test_any_use_stores_what_single_recorders_store(
     inner = SyncVectorEnv(makers, autoreset_mode=mode)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(vector_log, "_LOG_ROWS", log_rows)
-        patch.setattr(vector_cut, "_HOLD_ROWS", 3)
+        patch.setattr(vector_cut, "CUT_BYTES", log_rows * 50)
         options = {**options, "info_keys": ["x"], "on_episode": note if call else None}
         with CollectVectorDataset(inner, path, "parquet", **options) as envs:
             envs.reset(seed=0)
@@ -545,7 +545,7 @@ def test_bad_actions_annotations_and_tags_are_refused(tmp_path):
             with pytest.raises(UsageError, match="reset"):
                 early(a=[1, 2])
         envs.reset()
-        for bad in (1, [1], [1.5, 1], [[1], [2]], ["a", "b"]):
+        for bad in (1, [1], [1.5, 1], [[1, 1], [2, 2]], ["a", "b"]):
             with pytest.raises(SchemaError, match="'action'"):
                 envs.step(bad)
         for name, value in [("value", 1.0), ("reward", [1, 2]), ("observ", [1, 2])]:
@@ -565,7 +565,7 @@ def test_bad_actions_annotations_and_tags_are_refused(tmp_path):
 @pytest.mark.parametrize("mode", [NEXT, SAME])
 def test_after_a_bad_value_recording_resumes_with_the_next_episodes(tmp_path, mode):
     inner = counters((4, 3), mode, inform=lambda t: {"x": t})
-    with CollectVectorDataset(inner, tmp_path, info_keys=["x"]) as envs:
+    with CollectVectorDataset(inner, tmp_path, info_keys=["x"], dtypes={"info/x": int}) as envs:
         run(envs, 1)
         inner.envs[0].inform = lambda t: {"x": t + 0.5}
         with pytest.raises(SchemaError, match="'info/x'"):

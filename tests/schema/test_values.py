@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from collector.schema import spaces
-from collector.schema.columns import DTYPES
-from collector.schema.values import as_array, fit, join_rows, lossless
+from collector.schema.columns import DTYPES, concatenate_rows
+from collector.schema.values import as_array, fit, lossless
 
 NUMERIC = [dtype for name, dtype in DTYPES.items() if name != "text"]
 
@@ -73,7 +73,7 @@ def test_one_long_text_pads_no_other():
     texts = ["a"] * 5000 + ["x" * 200_000]
     pieces = [as_array("say", texts[:-1]), as_array("say", texts[-1:])]
     assert [piece.dtype.kind for piece in pieces] == ["U", "U"]
-    for array in (as_array("say", texts), join_rows(pieces)):
+    for array in (as_array("say", texts), concatenate_rows(pieces)):
         assert array.dtype == object and array.tolist() == texts
         assert fit("say", array, DTYPES["text"]) is array
         assert lossless(array, DTYPES["float32"]) is None

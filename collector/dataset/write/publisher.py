@@ -190,18 +190,16 @@ class Publisher:
         self,
         on_queued: Callable[[Chunk], object],
         on_published: Callable[[str, list[Part]], object],
-    ) -> None:
+    ) -> bool:
         """Name the chunks that are queued now, and from now on every shard that is published.
 
-        When this returns, every other chunk is in the folder.
+        Returns whether there are others, which only a `flush` brings to the folder.
         """
         with self._lock:
             for chunk in self._queue:
                 on_queued(chunk)
             self.on_published.append(on_published)
-            encoded = self._drafted > self._published
-        if encoded:
-            self.flush()
+            return self._drafted > self._published
 
     def wait_for_room(self) -> None:
         """Wait for room in the queue, or with `flush_seconds=0` for the disk; raise any failure."""

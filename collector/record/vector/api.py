@@ -15,8 +15,9 @@ from collector._types import Array
 from collector.errors import SchemaError
 from collector.record.layout import Tree
 from collector.record.tracks import as_batch
-from collector.schema.columns import Column
-from collector.schema.values import as_array, fit
+from collector.record.trackset import is_absent
+from collector.schema.columns import TEXT, Column
+from collector.schema.values import as_array, fit, is_text
 
 _BOOL, _OBJECT = np.dtype(bool), np.dtype(object)
 _OF_MAKE_VEC = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers")
@@ -80,7 +81,7 @@ def as_flags(name: str, value: Any, count: int) -> Array:
     if type(value) is np.ndarray and value.dtype is _BOOL and value.shape == (count,):
         return value.copy()
     array = as_array(name, value)
-    if array.size != count or array.dtype.kind == "U":
+    if array.size != count or is_text(array):
         raise SchemaError(f"{name!r} must hold a bool for each of {count} environments: {value!r}.")
     return array.reshape(count).astype(bool)
 
@@ -97,21 +98,62 @@ def info_leaves(
             if not (str(inner).startswith("_") and str(inner)[1:] in map(str, value)):
                 yield from info_leaves(value, inner, wanted, f"{name}/")
     elif wanted.any():
-        if isinstance(value, list | tuple) and len(value) == len(wanted):
-            yield name, wanted, as_array(name, [value[row] for row in np.flatnonzero(wanted)])
-        else:
+        listed = isinstance(value, list | tuple) or getattr(value, "dtype", None) is _OBJECT
+        if not listed or len(value) != len(wanted):
             yield name, wanted, as_batch(name, value, len(wanted))[wanted]
+            return
+        items = [value[row] if own else None for row, own in enumerate(wanted.tolist())]
+        if any(isinstance(item, Mapping) for item in items):
+            yield from info_leaves({key: _by_key(items)}, key, wanted, prefix)
+            return
+        wanted = np.array([not is_absent(item) for item in items])
+        try:
+            leaves = [(wanted, as_array(name, [items[row] for row in wanted.nonzero()[0]]))]
+        except SchemaError:  # They are uneven, so each is kept or left out by itself.
+            leaves = [
+                (np.arange(len(items)) == row, _boxed(items[row])) for row in wanted.nonzero()[0]
+            ]
+        yield from ((name, rows, leaf) for rows, leaf in leaves if len(leaf))
 
 
-def final_leaves(
-    tree: Tree, info: Mapping[str, Any], rows: Array, batch: list[Array]
-) -> list[Array]:
+def _boxed(item: Any) -> Array:
+    array = np.empty(1, object)
+    array[0] = item
+    return array
+
+
+def _by_key(infos: Sequence[Any]) -> dict[str, list[Any]]:
+    dicts = [info if isinstance(info, Mapping) else {} for info in infos]
+    keys = dict.fromkeys(key for info in dicts for key in info)
+    return {key: [info.get(key) for info in dicts] for key in keys}
+
+
+def as_mapping(info: Any) -> Mapping[str, Any]:
+    """An info, also after `DictInfoToList`, with a value for each environment under each key."""
+    if isinstance(info, list | tuple | np.ndarray):
+        return _by_key(info)  # type: ignore[arg-type]
+    return info if isinstance(info, Mapping) else {}
+
+
+def final_observations(info: Mapping[str, Any]) -> Any:
+    """None if there are none. ManiSkill has the name that Gymnasium had before 1.0."""
+    return info.get("final_obs", info.get("final_observation"))
+
+
+def may_lack_finals(envs: VectorEnv, stated: object) -> bool:
+    """Otherwise their absence means a wrong mode, or a wrapper that dropped them."""
+    inner = envs.unwrapped
+    if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
+        return False
+    return stated is None or isinstance(inner, gymnasium.Env)
+
+
+def final_leaves(tree: Tree, finals: Any, rows: Array, batch: list[Array]) -> list[Array]:
     """The leaves of the final observations in `rows`, in the dtypes of those in `batch`."""
-    finals = info.get("final_obs") if isinstance(info, Mapping) else None
     if finals is None:
         raise _no_final()
     if not isinstance(finals, list) and getattr(finals, "dtype", None) is not _OBJECT:
-        dense = zip(tree.columns, tree.leaves(finals), batch, strict=True)
+        dense = zip(tree.columns, tree.leaves(finals, True), batch, strict=True)
         return [as_batch(column.name, leaf, len(like))[rows] for column, leaf, like in dense]
     singles = [finals[row] for row in rows.tolist()]
     if any(single is None for single in singles):
@@ -125,13 +167,16 @@ def _stacked(column: Column, leaves: Sequence[Any], like: Array) -> Array:
     dtype, shape = like.dtype, column.shape
     if all(type(x) is np.ndarray and x.dtype == dtype and x.shape == shape for x in leaves):
         return np.array(leaves)
-    return fit(column.name, as_array(column.name, leaves), dtype, rounding=True)
+    return fit(
+        column.name, as_array(column.name, leaves), TEXT if column.text else dtype, rounding=True
+    )
 
 
 def _no_final() -> SchemaError:
     return SchemaError(
         "An episode ended, but info['final_obs'] lacks its last observation, which same-step "
-        "autoreset puts there. Check autoreset_mode, and the wrappers that change the info."
+        "autoreset puts there. Check autoreset_mode, and the wrappers that change the info. If "
+        "the environment has none, set its own attribute `autoreset_mode` in place of the argument."
     )
 
 
@@ -139,7 +184,7 @@ def overwrote_final(envs: VectorEnv, tree: Tree, info: Mapping[str, Any], env: i
     """Whether the reset wrote into the arrays of `final_obs`. That shows only in this process."""
     inner = envs.unwrapped
     latest = getattr(inner, "_env_obs", None)
-    if inner is not envs or not isinstance(inner, SyncVectorEnv) or latest is None:
+    if inner is not envs or not isinstance(inner, SyncVectorEnv) or latest is None or tree.padded:
         return False
     pairs = zip(tree.leaves(info["final_obs"][env]), tree.leaves(latest[env]), strict=True)
     shared = [np.may_share_memory(old, new) for old, new in pairs if isinstance(old, np.ndarray)]

@@ -1,104 +1,32 @@
-"""Cutting episodes out of a log in which the rows of many environments alternate.
+"""Cutting episodes out of a log in which the rows of many streams alternate.
 
-A cut changes nothing that it is given, so Ctrl-C in the middle of one loses nothing.
+A cut changes no row that the log has, so Ctrl-C in the middle of one loses nothing.
 """
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from collector._types import Array, Arrays
+from collector._types import Array, Flags, Integers
 from collector.dataset.write.draft import Chunk
-from collector.dataset.write.parts import Stored
+from collector.record.vector.rows import Log, LogRows, RowStore
 from collector.schema import records
-from collector.schema.columns import Column, filler
+from collector.schema.columns import HAS_OBSERVATION, Column
 from collector.schema.environment import Environment
 from collector.schema.records import Part
 
-#: A running episode with more than this in the log moves out of it, and is not sorted again.
-_HOLD_ROWS = 128
-_HOLD_BYTES = 2**14
-
-
-class LogRows(NamedTuple):
-    """Consecutive rows of the log, up to number `stop`. A column not in `values` is zeros.
-
-    Row i belongs to environment `envs[i]`. Where `first` is true, it starts an episode.
-    """
-
-    stop: int
-    envs: Array
-    first: Array
-    terminated: Array
-    truncated: Array
-    values: Arrays
-    #: For each row, the seed of the episode that it starts.
-    seeds: Sequence[int | None] | None = None
-
-
-class Note(NamedTuple):
-    """What was added afterwards to the log's rows `rows`, and to their episodes."""
-
-    rows: Array
-    values: Arrays
-    metadata: dict[str, Any]
-
-
-class EpisodeState(NamedTuple):
-    """What is known of an episode besides its rows in the log.
-
-    Its first `start` rows were handed over, `held` are the next ones, and the log has the rest.
-    """
-
-    metadata: dict[str, Any]
-    seed: int | None = None
-    stored: Stored | None = None
-    #: 1 if the log's first row is the last that was handed over, kept in case it is amended.
-    sent: int = 0
-    held: tuple[Arrays, ...] = ()
-    held_rows: int = 0
-    ended: bool = False
-    #: What `on_episode` is yet to get; None if it is not to be called.
-    chunks: tuple[Chunk, ...] | None = None
-    #: The rows that the episode had when the recorder was copied.
-    inherited: int = 0
-
-    @property
-    def start(self) -> int:
-        return self.stored.rows if self.stored else 0
-
-    def revised(self) -> "EpisodeState":
-        """Take back the last row that was handed over."""
-        stored = self.stored and self.stored.without_last_row()
-        return self._replace(stored=stored, sent=0, ended=False)
-
-
-class Log(NamedTuple):
-    """Appending to one of these lists, or replacing the whole log, is a single step.
-
-    `heads` describes, by environment, the episode of its first row. The last two lists are what
-    earlier cuts have left for the publisher and for `on_episode`.
-    """
-
-    rows: list[LogRows]
-    notes: list[Note]
-    heads: dict[int, EpisodeState]
-    outbox: list[Chunk]
-    calls: list[list[Chunk]]
-
-    @property
-    def size(self) -> int:
-        return self.rows[-1].stop if self.rows else 0
+#: One cut hands over about this much at most, so that memory does not double when all streams end.
+CUT_BYTES = 2**25
 
 
 class CutRules(NamedTuple):
     """How a recorder cuts. `stored` are the admitted ones of the log's `columns`."""
 
-    blanks: Sequence[EpisodeState]
     environment: Environment | None
     keep_partial: bool
+    calls_back: bool
     columns: Sequence[Column] = ()
     stored: tuple[Column, ...] = ()
     #: The columns that are zero in an episode's first row.
@@ -106,252 +34,311 @@ class CutRules(NamedTuple):
     row_bytes: int = 1
     part_rows: int = 2**62
     buffer_rows: int = 2**62
-
-
-def scatter(column: Array, rows: Any, values: Array) -> Array:
-    """Assign to rows of `column`, or of a wider copy if its text would be cut."""
-    if column.dtype.kind == "U" and values.itemsize > column.itemsize:
-        column = column.astype(values.dtype)
-    column[rows] = values
-    return column
+    #: False if the flags say that an episode ended, but not how.
+    endings_known: bool = True
+    #: Whether a loader watches, so that an episode gets its id and its time when it begins.
+    watched: bool = False
 
 
 class Cut:
-    """The log, sorted into stretches: the rows that it has of one episode.
+    """Moves the log's rows into the store, and then episodes out of it.
 
-    `running` says for each environment whether its newest episode may go on.
+    `running` says for each stream whether its newest episode may go on. `more` rows follow the
+    log's; they may be the caller's memory.
     """
 
-    def __init__(self, log: Log, rules: CutRules, running: Array) -> None:
-        self._log, self._rules = log, rules
-        _, envs, first, terminated, truncated, values, _ = zip(*log.rows, strict=True)
-        self._envs, self._first = np.concatenate(envs), np.concatenate(first)
-        self._flags = np.concatenate(terminated), np.concatenate(truncated)
-        self._table = {c.name: self._join(c, values, envs) for c in rules.columns}
-        self._order = self._envs.argsort(kind="stable")
-        owners = self._envs[self._order]
-        opening = np.ones(len(owners), bool)
-        np.not_equal(owners[1:], owners[:-1], out=opening[1:])
-        self._starts = np.flatnonzero(opening | self._first[self._order])
-        self._stops = np.append(self._starts[1:], len(owners))
-        self._lengths = self._stops - self._starts
-        self._owners, opening = owners[self._starts], opening[self._starts]
-        self._tails = self._order[self._stops - 1]
-        self._terminated, self._truncated = (flags[self._tails] for flags in self._flags)
-        self._newest = np.append(opening[1:], True)
-        self._over = self._terminated | self._truncated | ~self._newest | ~running[self._owners]
-        self._heads: dict[int, EpisodeState] = {}
-        if log.heads:
-            firsts = np.flatnonzero(opening)
-            stretch_of = dict(zip(self._owners[firsts].tolist(), firsts.tolist(), strict=True))
-            self._heads = {stretch_of[env]: head for env, head in log.heads.items()}
-        self._apply_notes()
-        #: How many of each stretch's last rows stay in the log.
-        self._kept = np.where(self._newest, self._lengths, 0)
+    def __init__(
+        self, log: Log, store: RowStore, rules: CutRules, running: Flags, more: Sequence[LogRows]
+    ) -> None:
+        self._log, self._store, self._rules = log, store, rules
         self._outbox, self._calls = list(log.outbox), list(log.calls)
+        self._newest, self._earlier = log.newest.copy(), log.earlier
+        if pieces := [*log.rows, *more]:
+            self._absorb(pieces)
+        else:
+            store.prepare(rules.columns, len(log.owner), 0, 0)
+            self._episodes, self._owner = log.episodes.extended(0), log.owner.copy()
+            self._amend_older_rows()
+            self._apply_notes(log.owner[:0])
+        e = self._episodes
+        self._is_newest = self._newest.take(e.stream) == np.arange(len(e))
+        self._ended = e.terminated | e.truncated
+        self._over = self._ended | ~(self._is_newest & running.take(e.stream))
+        self._real = (e.rows > 1) & (e.rows != e.inherited)
+        #: Whether any episode is over and still in the buffer, and whether `take` left some due.
+        self.waiting = self.unfinished = False
+
+    def _absorb(self, pieces: Sequence[LogRows]) -> None:
+        log, store, rules, count = self._log, self._store, self._rules, pieces[-1].stop
+        marks: Sequence[Array] = pieces[0][1:5]
+        if len(pieces) > 1:
+            marks = tuple(map(np.concatenate, list(zip(*pieces, strict=True))[1:5]))
+        envs, first, terminated, truncated = marks
+        when, order = _stream_order(pieces, envs)
+        addresses = self._allocate(count)
+
+        # A stretch is what the log has of one episode.
+        sorted_envs, begins = envs.take(order), first.take(order)
+        begins[0] = True
+        begins[1:] |= sorted_envs[1:] != sorted_envs[:-1]
+        starts = begins.nonzero()[0]
+        stops = np.empty_like(starts)
+        stops[:-1], stops[-1] = starts[1:], count
+        heads, tails, streams = order.take(starts), order.take(stops - 1), sorted_envs.take(starts)
+        episode = log.newest.take(streams)
+        new = (first.take(heads) | (episode < 0)).nonzero()[0]
+        e = self._episodes = log.episodes.extended(len(new))
+        self._amend_older_rows()
+        if len(new):
+            new = new[when[heads[new]].argsort()]
+            episode[new] = np.arange(len(log.episodes), len(e))
+            e.stream[len(log.episodes) :] = streams[new]
+            np.maximum.at(self._newest, streams[new], episode[new])
+            if rules.watched:
+                self._name(episode[new])
+
+        before, lengths, placed = e.rows.take(episode), stops - starts, addresses.take(order)
+        older_tails = e.tail.take(episode)
+        if e.sent.any():
+            self._owner[older_tails[(e.sent.take(episode) == before) & (before > 0)]] = -1
+        self._owner[placed] = episode.repeat(lengths)
+        store.step[placed] = np.arange(count) + (before - starts).repeat(lengths)
+        e.rows[episode], e.tail[episode] = before + lengths, addresses.take(tails)
+        e.terminated[episode], e.truncated[episode] = terminated.take(tails), truncated.take(tails)
+        e.moment[episode] = when.take(tails) + 2 * log.earlier
+        self._earlier += count
+
+        firsts = addresses[first] if len(new) else None
+        for column in rules.columns:
+            store.write(column, pieces, addresses)
+            if firsts is not None and column.name in rules.of_action:
+                store.arrays[column.name][firsts] = "" if column.text else 0
+        previous = None
+        for piece in [piece for piece in pieces if piece.seeds or piece.repeat]:
+            own = slice(piece.stop - len(piece.envs), piece.stop)
+            if piece.seeds:
+                for at, seed in zip(self._owner[addresses[own]].tolist(), piece.seeds, strict=True):
+                    e.seed[at] = e.seed[at] if seed is None else seed
+            if piece.repeat:
+                if previous is None:
+                    previous = np.empty(count, np.intp)
+                    previous[order[1:]], previous[heads] = placed[:-1], older_tails
+                lacking = ~piece.values[HAS_OBSERVATION]
+                for array in map(store.arrays.__getitem__, piece.repeat):
+                    array[addresses[own][lacking]] = array[previous[own][lacking]]
+        self._apply_notes(addresses)
+
+    def _allocate(self, count: int) -> Integers:
+        """The lowest free addresses, so that the store's memory is that of its fullest moment."""
+        owner, rules = self._log.owner, self._rules
+        addresses, used = (owner < 0).nonzero()[0][:count], len(owner)
+        if (lacking := count - len(addresses)) > 0:
+            addresses = np.concatenate([addresses, np.arange(used, used + lacking)])
+        self._owner = np.empty(used + lacking, np.int64)
+        self._owner[:used] = owner
+        likely = min(rules.buffer_rows, 2**28 // rules.row_bytes) + 2 * count
+        self._store.prepare(rules.columns, used, used + lacking, likely)
+        return addresses
+
+    def _amend_older_rows(self) -> None:
+        if not self._log.notes:
+            return
+        rows, e = np.concatenate([note.rows for note in self._log.notes]), self._episodes
+        amended = np.unique(self._log.newest[~rows[rows < 0]])
+        self._revise(amended[e.sent[amended] == e.rows[amended]])
+        e.shown_closed[amended] = False
+        e.shown[amended] = np.minimum(e.shown[amended], e.rows[amended] - 1)
+
+    def _apply_notes(self, addresses: Integers) -> None:
+        log, e = self._log, self._episodes
+        if not log.notes:
+            return
+        # A negative row counts from the end of this array.
+        targets = np.concatenate([addresses, np.append(log.episodes.tail, 0)[log.newest[::-1]]])
+        for note in log.notes:
+            own = targets[note.rows]
+            for name, values in note.values.items():
+                self._store.arrays[name][own] = values
+            if note.metadata:
+                older = log.newest[~note.rows.clip(max=-1)]
+                for at in np.where(note.rows < 0, older, self._owner[own]).tolist():
+                    e.tags[at] = (e.tags[at] or {}) | note.metadata
+
+    def _revise(self, chosen: Integers) -> None:
+        """Take back the last row that was handed over."""
+        e = self._episodes
+        e.sent[chosen] -= 1
+        e.revision[chosen] += 1
+        e.counted[chosen], e.closed[chosen] = True, False
+
+    def _name(self, chosen: Integers) -> None:
+        """Give an id and a time, in this order, to those that have none."""
+        e = self._episodes
+        if count := len(unnamed := chosen[e.created[chosen] == 0]):
+            e.id[unnamed] = records.new_ids(count)
+            e.created[unnamed] = records.now(count) + np.arange(count)
+
+    def _wanted(self) -> Flags:
+        """Parts that are already stored cannot be dropped, so their episode is closed."""
+        e = self._episodes
+        wanted: Flags = self._real
+        if not self._rules.keep_partial:
+            wanted = wanted & (self._ended | (e.sent > 0) | (e.revision > 0))
+        return wanted
+
+    def show(self) -> tuple[Chunk | None, list[str]]:
+        """The rows that a loader has yet to see, and the ids of the episodes that are dropped."""
+        e, over = self._episodes, self._over
+        due = (e.shown < e.rows) | (over & ~e.shown_closed)
+        chosen = (due & self._real & ~e.closed).nonzero()[0]
+        dropped: list[str] = []
+        if not self._rules.keep_partial:
+            unwanted = (over & ~self._wanted())[chosen]
+            dropped, chosen = list(filter(None, e.id[chosen[unwanted]])), chosen[~unwanted]
+        if not len(chosen):
+            return None, dropped
+        if not e.created.all():
+            self._name(np.lexsort((np.where(over, e.moment, 0), ~over)))
+        high, last = e.rows.take(chosen), over.take(chosen)
+        low = np.minimum(np.maximum(e.shown, e.sent).take(chosen), high - 1)
+        e.shown[chosen], e.shown_closed[chosen] = high, last
+        return self._chunk(chosen, low, high, last)[0], dropped
 
     def take(self, *, newest: bool, partial: bool = False, call_newest: bool = False) -> Log:
         """Return the log that is left when the episodes that are over have moved to its outbox.
 
-        An environment's newest episode can still be amended: it goes only with `newest`, and to
+        A stream's newest episode can still be amended: it goes only with `newest`, and to
         `on_episode` only with `call_newest`. `partial` takes the rows of running episodes too.
         """
-        leaving = np.flatnonzero(self._over if newest else ~self._newest)
-        leaving = leaving[self._tails[leaving].argsort()]
-        created = records.now(len(leaving) or 1)
-        # Episodes that nothing more is known of go in bulk, between those that need attention.
-        apart = self._newest | (self._rules.blanks[0].chunks is not None)
-        apart[list(self._heads)] = True
-        done = 0
-        for position in np.flatnonzero(apart[leaving]).tolist():
-            self._end_many(leaving[done:position], created + done)
-            self._end(int(leaving[position]), created + position, call_newest)
-            done = position + 1
-        self._end_many(leaving[done:], created + done)
-        self._spill_long_episodes(partial)
-        return self._rest()
+        e, is_newest = self._episodes, self._is_newest
+        leaving, wanted = (self._over if newest else ~is_newest) & ~e.closed, self._wanted()
+        ending = (leaving & wanted).nonzero()[0]
+        ending = ending[e.moment[ending].argsort()]
+        chosen = np.concatenate([ending, self._too_long(partial)])
+        sizes = (e.rows - e.sent)[chosen].cumsum()
+        room = int(sizes.searchsorted(CUT_BYTES // self._rules.row_bytes)) + 1
+        self.unfinished = room < len(chosen)
+        if len(chosen):
+            self._send(chosen[:room], partial)
+        if self._rules.calls_back:
+            called = (e.closed & (call_newest | ~is_newest)).nonzero()[0]
+            called = called[e.moment[called].argsort()]
+            self._calls += [list(chunks) for chunks in e.chunks[called] if chunks]
+            for at in called.tolist():
+                e.chunks[at] = ()
+        kept = ~((leaving & ~wanted) | (e.closed & ~is_newest))
+        self.waiting = bool((self._over & kept).any())
+        return self.rest(kept)
 
-    def inherit(self) -> tuple[Log, Array]:
-        """Return the log for a copy of the recorder, and the environments that it has rows of.
+    def inherit(self) -> Log:
+        """Return the log for a copy of the recorder.
 
-        These are the running episodes of which the original has stored nothing.
+        It has the running episodes of which the original has stored nothing.
         """
-        self._kept[self._over] = 0
-        for stretch in np.flatnonzero(self._kept).tolist():
-            head = self._head(stretch)
-            self._heads[stretch] = head._replace(inherited=self._rows_of(stretch, head))
-            if head.stored:
-                self._kept[stretch] = 0
+        e = self._episodes
+        e.inherited[:], e.created[:], e.shown[:] = e.rows, 0, 0
         self._outbox, self._calls = [], []
-        return self._rest(), self._owners[self._kept > 0]
+        return self.rest(~self._over & (e.sent == 0) & (e.revision == 0))
 
-    def _join(self, column: Column, values: Sequence[Arrays], envs: Sequence[Array]) -> Array:
-        name = column.name
-        pieces: list[Any] = [own.get(name) for own in values]
-        blank = filler(column, len(self._rules.blanks))
-        for number in [number for number, piece in enumerate(pieces) if piece is None]:
-            count = len(envs[number])
-            pieces[number] = blank[:count] if count <= len(blank) else filler(column, count)
-        # A reset's values may have another dtype; the track has checked that they fit.
-        joined = np.concatenate(
-            pieces, dtype=None if column.text else column.dtype, casting="unsafe"
-        )
-        if name in self._rules.of_action:
-            joined[self._first.nonzero()] = np.zeros((), joined.dtype)
-        return joined
+    def rest(self, kept: Flags | None = None) -> Log:
+        """The log after this cut, with these episodes."""
+        e, newest, owner = self._episodes, self._newest, self._owner
+        if kept is not None and not kept.all():
+            renumbered = np.append(np.where(kept, kept.cumsum() - 1, -1), -1)
+            e, newest, owner = e.take(kept.nonzero()[0]), renumbered[newest], renumbered.take(owner)
+        return Log([], [], e, newest, owner, self._earlier, self._outbox, self._calls)
 
-    def _head(self, stretch: int) -> EpisodeState:
-        return self._heads.get(stretch) or self._rules.blanks[self._owners[stretch]]
+    def _too_long(self, partial: bool) -> Integers:
+        """The running episodes of which a part is due: the longest, until the others fit."""
+        e, rules = self._episodes, self._rules
+        held = np.where(self._over | ~self._real, 0, e.rows - e.sent - (not partial))
+        if partial:
+            return held.nonzero()[0]
+        excess = int(held.sum()) - rules.buffer_rows
+        if excess <= 0 and held.max(initial=0) < rules.part_rows:
+            return held[:0]
+        order = (-held).argsort(kind="stable")
+        sizes = held[order]
+        due = (sizes >= rules.part_rows) | (sizes.cumsum() - sizes < excess)
+        chosen: Integers = order[due & (sizes > 1)]
+        return chosen
 
-    def _rows_of(self, stretch: int, head: EpisodeState) -> int:
-        return head.start + head.held_rows + int(self._lengths[stretch]) - head.sent
+    def _send(self, chosen: Integers, partial: bool) -> None:
+        """Hand over one part of each episode. The store keeps its newest row, to be amended."""
+        e, last = self._episodes, self._over[chosen]
+        self._revise(chosen[e.sent[chosen] == e.rows[chosen]])
+        self._name(chosen)
+        low, high = e.sent[chosen], e.rows[chosen] - ~(last | partial)
+        chunk, addresses, totals = self._chunk(chosen, low, high, last)
+        self._owner[addresses] = -1
+        self._owner[e.tail[chosen]] = chosen
+        e.sent[chosen], e.total[chosen] = high, totals
+        e.closed[chosen], e.counted[chosen] = last, False
+        self._outbox.append(chunk)
+        row = 0
+        for at, part in zip(chosen, chunk.parts, strict=True) if self._rules.calls_back else ():
+            own = {name: array[row : row + part.rows] for name, array in chunk.arrays.items()}
+            row += part.rows
+            if e.chunks[at] != ():  # Else it has been called back, and this is an amendment.
+                e.chunks[at] = (*(e.chunks[at] or ()), Chunk(chunk.columns, own, [part]))
 
-    def _apply_notes(self) -> None:
-        seeded = [rows for rows in self._log.rows if rows.seeds]
-        if not seeded and not self._log.notes:
-            return
-        stretch_of = np.empty(len(self._order), np.intp)
-        stretch_of[self._order] = np.arange(len(self._starts)).repeat(self._lengths)
-        for rows in seeded:
-            stretches = stretch_of[rows.stop - len(rows.envs) : rows.stop].tolist()
-            for stretch, seed in zip(stretches, rows.seeds or (), strict=True):
-                if seed is not None:
-                    self._heads[stretch] = self._head(stretch)._replace(seed=seed)
-        amended = np.zeros(len(self._order), bool)
-        tagged: dict[int, dict[str, Any]] = {}
-        for note in self._log.notes:
-            amended[note.rows] = True
-            for name, values in note.values.items():
-                self._table[name] = scatter(self._table[name], note.rows, values)
-            for stretch in stretch_of[note.rows].tolist() if note.metadata else ():
-                tagged.setdefault(stretch, {}).update(note.metadata)
-        for stretch, metadata in tagged.items():
-            head = self._head(stretch)
-            self._heads[stretch] = head._replace(metadata=head.metadata | metadata)
-        for stretch, head in self._heads.items():
-            if head.sent and amended[self._order[self._starts[stretch]]]:
-                self._heads[stretch] = head.revised()
-
-    def _last_rows(self, stretches: Array, counts: Array) -> Array:
-        """The log's numbers of the last `counts` rows of these stretches, end to end."""
-        ends = counts.cumsum()
-        return cast(
-            Array, self._order[np.arange(ends[-1]) + (self._stops[stretches] - ends).repeat(counts)]
-        )
-
-    def _gather(self, rows: Array, columns: Sequence[Column]) -> Arrays:
-        return {column.name: self._table[column.name].take(rows, axis=0) for column in columns}
-
-    def _end_many(self, stretches: Array, created: int) -> None:
-        """Hand over whole episodes as one chunk."""
-        if not len(stretches):
-            return
-        rules = self._rules
-        ended = self._terminated[stretches] | self._truncated[stretches]
-        stretches = stretches[(self._lengths[stretches] > 1) & (ended | rules.keep_partial)]
-        if not (count := len(stretches)):
-            return
-        lengths = self._lengths[stretches]
-        arrays = self._gather(self._last_rows(stretches, lengths), rules.stored)
+    def _chunk(
+        self, chosen: Integers, low: Integers, high: Integers, last: Flags
+    ) -> tuple[Chunk, Integers, Array]:
+        """Rows `low` to `high` of these episodes, with their addresses and the rewards so far."""
+        e, rules, lengths = self._episodes, self._rules, high - low
+        offsets = lengths.cumsum() - lengths
+        addresses = self._addresses(chosen, low, high, offsets)
+        arrays = self._store.read(rules.stored, addresses)
+        rewards = arrays["reward"]
+        if (counted := e.counted.take(chosen)).any():
+            rewards = rewards.copy()
+            rewards[offsets[counted]] = 0
         with np.errstate(all="ignore"):
-            totals = np.add.reduceat(arrays["reward"], lengths.cumsum() - lengths, dtype=np.float64)
-            totals = totals.reshape(count, -1).sum(1)
-        same = itertools.repeat
+            totals = np.add.reduceat(rewards, offsets, dtype=np.float64)
+            totals = totals.reshape(len(chosen), -1).sum(1) if totals.ndim > 1 else totals
+            totals += e.total.take(chosen)
+        endings: list[Any] = [flags.take(chosen).tolist() for flags in (e.terminated, e.truncated)]
+        if not rules.endings_known:
+            endings = [[None if ended else False for ended in endings[1]]] * 2
+        streams = zip(e.stream.take(chosen).tolist(), e.tags.take(chosen).tolist(), strict=True)
         fields = zip(
-            records.new_ids(count),
-            *(itertools.count(created), same(0), lengths.tolist(), same(True), same(0)),
-            totals.tolist(),
-            *(self._terminated[stretches].tolist(), self._truncated[stretches].tolist()),
-            *(same(None), same(None)),
-            [rules.blanks[env].metadata for env in self._owners[stretches].tolist()],
-            same(rules.environment),
+            *(e.id.take(chosen).tolist(), e.created.take(chosen).tolist()),
+            *(low.tolist(), lengths.tolist(), last.tolist(), e.revision.take(chosen).tolist()),
+            *(totals.tolist(), *endings, e.seed.take(chosen).tolist(), itertools.repeat(None)),
+            [{"env_index": env, **tags} if tags else {"env_index": env} for env, tags in streams],
+            itertools.repeat(rules.environment),
             strict=False,
         )
-        self._outbox.append(Chunk(rules.stored, arrays, list(map(Part._make, fields))))
+        parts = list(map(tuple.__new__, itertools.repeat(Part), fields))
+        return Chunk(rules.stored, arrays, parts), addresses, totals
 
-    def _end(self, stretch: int, created: int, call_newest: bool) -> None:
-        """Hand over what is missing of one episode that is over."""
-        head, newest = self._head(stretch), bool(self._newest[stretch])
-        ending = bool(self._terminated[stretch]), bool(self._truncated[stretch])
-        if not head.ended:
-            rows = self._rows_of(stretch, head)
-            # Parts that are already stored cannot be dropped, so their episode is closed.
-            wanted = self._rules.keep_partial or head.stored or any(ending)
-            if not wanted or rows in (1, head.inherited):
-                self._kept[stretch] = 0
-                return
-            if rows == head.start:
-                head = head.revised()
-            head = self._send(self._hold(stretch, head, 0), created, ending)
-        if head.chunks and (call_newest or not newest):
-            self._calls.append(list(head.chunks))
-            head = head._replace(chunks=None)
-        self._heads[stretch], self._kept[stretch] = head, newest
+    def _addresses(
+        self, chosen: Integers, low: Integers, high: Integers, offsets: Integers
+    ) -> Integers:
+        e = self._episodes
+        count = int(offsets[-1] + high[-1] - low[-1])
+        if count == len(chosen) and (high == e.rows.take(chosen)).all():
+            tails: Integers = e.tail.take(chosen)
+            return tails
+        place = np.full(len(e) + 1, -1)
+        place[chosen] = np.arange(len(chosen))
+        held = (place >= 0).take(self._owner).nonzero()[0]
+        at, step = place.take(self._owner.take(held)), self._store.step.take(held)
+        if len(held) != count:
+            inside = (step >= low.take(at)) & (step < high.take(at))
+            held, at, step = held[inside], at[inside], step[inside]
+        addresses = np.empty(count, np.int64)
+        addresses[(offsets - low).take(at) + step] = held
+        return addresses
 
-    def _spill_long_episodes(self, partial: bool) -> None:
-        """Move long running episodes out of the log, and send parts of the longest."""
-        rules = self._rules
-        share = min(rules.part_rows, rules.buffer_rows // len(rules.blanks))
-        most = max(1, min(_HOLD_ROWS, _HOLD_BYTES // rules.row_bytes, share // 4))
-        for stretch in np.flatnonzero(~self._over & (partial or self._lengths > most)).tolist():
-            head = self._head(stretch)
-            if not partial:
-                self._heads[stretch] = self._hold(stretch, head, 1)
-            elif self._rows_of(stretch, head) not in (1, head.start, head.inherited):
-                self._heads[stretch] = self._send(self._hold(stretch, head, 0), records.now())
-        holding = [
-            (head.held_rows, stretch)
-            for stretch, head in self._heads.items()
-            if head.held_rows > 1 and not self._over[stretch]
-        ]
-        total = sum(rows for rows, _ in holding)
-        for rows, stretch in sorted(holding, reverse=True):
-            if rows < rules.part_rows and total <= rules.buffer_rows:
-                break
-            self._heads[stretch] = self._send(self._heads[stretch], records.now())._replace(sent=0)
-            total -= rows
 
-    def _hold(self, stretch: int, head: EpisodeState, leave: int) -> EpisodeState:
-        """Move all but `leave` rows of a stretch to its head. The log keeps the last either way."""
-        rows = self._order[self._starts[stretch] + head.sent : self._stops[stretch] - leave]
-        self._kept[stretch] = 1
-        held = (*head.held, self._gather(rows, self._rules.stored)) if len(rows) else head.held
-        return head._replace(held=held, held_rows=head.held_rows + len(rows), sent=0)
-
-    def _send(
-        self, head: EpisodeState, created: int, ending: tuple[bool, bool] | None = None
-    ) -> EpisodeState:
-        """Hand over the held rows as a part."""
-        rules, arrays = self._rules, {}
-        for column in rules.stored:
-            name = column.name
-            pieces = [
-                piece[name] if name in piece else filler(column, len(piece["reward"]))
-                for piece in head.held
-            ]
-            arrays[name] = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-        before = head.stored or Stored(
-            records.new_id(), created, head.seed, None, rules.environment
-        )
-        part, after = before.add(arrays["reward"], head.metadata, ending)
-        chunk = Chunk(rules.stored, arrays, [part])
-        self._outbox.append(chunk)
-        return EpisodeState(
-            head.metadata,
-            head.seed,
-            after,
-            sent=1,
-            ended=part.last,
-            chunks=None if head.chunks is None else (*head.chunks, chunk),
-        )
-
-    def _rest(self) -> Log:
-        stretches = np.flatnonzero(self._kept)
-        left = []
-        if len(stretches):
-            rows = self._last_rows(stretches, self._kept[stretches])
-            marks = self._envs[rows], self._first[rows], self._flags[0][rows], self._flags[1][rows]
-            left.append(LogRows(len(rows), *marks, self._gather(rows, self._rules.columns)))
-        owners, kept = self._owners.tolist(), self._kept.tolist()
-        heads = {owners[stretch]: head for stretch, head in self._heads.items() if kept[stretch]}
-        return Log(left, [], heads, self._outbox, self._calls)
+def _stream_order(pieces: Sequence[LogRows], envs: Array) -> tuple[Integers, Integers]:
+    """Twice the place of each row in time, and the rows by stream and then by time."""
+    when = np.arange(0, 2 * len(envs), 2)
+    if not (moved := [(p.stop, p.when) for p in pieces if p.when is not None]):
+        return when, envs.argsort(kind="stable")
+    for stop, own in moved:
+        when[stop - len(own) : stop] = own
+    by_time = when.argsort(kind="stable")
+    return when, by_time.take(envs.take(by_time).argsort(kind="stable"))

@@ -1,45 +1,56 @@
 """CollectVectorDataset: records a Gymnasium vector environment."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from collector._autoreset import find_mode, reset_mask
+from collector._autoreset import find_mode, is_batched, reset_mask
 from collector._types import Array, Arrays, PathOrUrl, StorageOptions
+from collector.dataset.live import Live
 from collector.dataset.write.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
-from collector.errors import CollectorWarning, SchemaError, UsageError
+from collector.errors import CollectorWarning, UsageError
+from collector.formats.frames.codec import Codecs
+from collector.record.base import Recorder
 from collector.record.buffer import DEFAULT_BUFFER_BYTES
 from collector.record.episode_end import OnEpisode
 from collector.record.layout import ECHOES, FIRST_ROW, RowLayout
 from collector.record.tracks import as_batch
 from collector.record.vector import api
-from collector.record.vector.cut import scatter
+from collector.record.vector.batched import BatchedEnv
 from collector.record.vector.log import VectorLog
-from collector.schema.environment import describe_environment
+from collector.record.vector.rows import blank_like, scatter
+from collector.schema.columns import HAS_OBSERVATION
 from collector.storage.folder import Folder
 
 
-class CollectVectorDataset(VectorWrapper):
+class CollectVectorDataset(Recorder, VectorWrapper):
     """Stores every episode of every sub-environment, and changes nothing that `envs` returns.
 
     In every autoreset mode an episode is stored as `CollectDataset` stores it: with its true final
     observation, and without the step that only resets. Its record has `metadata["env_index"]`, and
     a seed if a `reset` gave that sub-environment one of its own.
 
+    `envs` may also be a `gymnasium.Env` with `num_envs` and single spaces, as Isaac Lab's are. If
+    it resets within the step and gives no final observation, that row lacks `has_observation`.
+
     Args:
         autoreset_mode: "next_step", "same_step" or "disabled", if `envs` does not say.
         buffer_bytes: When the running episodes together outgrow this, the longest go in parts.
         on_episode: As for `CollectDataset`. Once `annotate` was used, calls come one step later.
-        path, format, info_keys, exclude, dtypes, keep_partial, compression, shard_bytes,
-            flush_seconds, part_bytes, block_rows, storage_options: As for `CollectDataset`.
+        path, format, info_keys, exclude, dtypes, max_lengths, keep_partial, compression, codecs,
+            shard_bytes, flush_seconds, part_bytes, block_rows, storage_options: As for
+            `CollectDataset`.
     """
+
+    _RECORDING = ("_log", "_publisher")
 
     def __init__(
         self,
-        envs: VectorEnv,
+        envs: VectorEnv | gymnasium.Env,
         path: PathOrUrl | Folder | None,
         format: str | None = None,
         *,
@@ -47,9 +58,11 @@ class CollectVectorDataset(VectorWrapper):
         info_keys: Iterable[str] = (),
         exclude: Iterable[str] = (),
         dtypes: Mapping[str, Any] | None = None,
+        max_lengths: Mapping[str, int] | None = None,
         keep_partial: bool = True,
         on_episode: OnEpisode | None = None,
         compression: str | None = None,
+        codecs: Codecs = None,
         shard_bytes: int = DEFAULT_SHARD_BYTES,
         flush_seconds: float | None = None,
         part_bytes: int = DEFAULT_PART_BYTES,
@@ -57,9 +70,12 @@ class CollectVectorDataset(VectorWrapper):
         block_rows: int | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
+        if not isinstance(envs, VectorEnv) and is_batched(envs, alone=False):
+            envs = BatchedEnv(envs, autoreset_mode)
         if not isinstance(envs, VectorEnv):
             raise UsageError(
-                f"CollectVectorDataset wraps a gymnasium.vector.VectorEnv, got "
+                f"CollectVectorDataset wraps a gymnasium.vector.VectorEnv or a batched simulator, "
+                f"got "
                 f"{type(envs).__name__}. For any other kind, such as Stable-Baselines3's VecEnv, "
                 f"wrap each environment in CollectDataset."
             )
@@ -67,13 +83,21 @@ class CollectVectorDataset(VectorWrapper):
         self._same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
         self._disabled = self.autoreset_mode is AutoresetMode.DISABLED
         spaces = envs.single_observation_space, envs.single_action_space
-        self._layout = RowLayout(*spaces, info_keys=info_keys, dtypes=dtypes, exclude=exclude)
+        self._layout = RowLayout(
+            *spaces,
+            info_keys=info_keys,
+            dtypes=dtypes,
+            exclude=exclude,
+            max_lengths=max_lengths,
+            codecs=codecs,
+        )
         self._publisher = None
         if path is not None:
             self._publisher = Publisher(
                 path,
                 format,
                 compression=compression,
+                codecs=codecs,
                 shard_bytes=shard_bytes,
                 flush_seconds=flush_seconds,
                 block_rows=block_rows,
@@ -81,9 +105,9 @@ class CollectVectorDataset(VectorWrapper):
             )
         self._log = VectorLog(
             envs.num_envs,
-            self._layout,
+            self._layout.plan,
             self._publisher,
-            describe_environment(*spaces, api.made_from(envs), self._layout.excluded),
+            self._layout.describe(api.made_from(envs)),
             on_episode=on_episode,
             keep_partial=keep_partial,
             part_bytes=part_bytes,
@@ -102,6 +126,7 @@ class CollectVectorDataset(VectorWrapper):
         #: The environments that are about to reset themselves, although `reset` just did.
         self._resetting: Array | None = None
         self._checked_final = False
+        self._may_lack_finals = api.may_lack_finals(envs, autoreset_mode)
         #: Still true if the last step was interrupted, so that the log may lack it.
         self._stepping = False
         # Last, or in Gymnasium 1.1 a wrapper that refuses its arguments would close `envs`.
@@ -109,7 +134,8 @@ class CollectVectorDataset(VectorWrapper):
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         """Start new episodes, in all environments or in those of `options["reset_mask"]`."""
-        self._prepare()
+        if not self._prepare():
+            return self.env.reset(seed=seed, options=options)
         log, mask = self._log, reset_mask(options, self.num_envs)
         seeds = api.reset_seeds(self.env, seed, mask)
         if (self._never_reset & mask).any():
@@ -122,6 +148,7 @@ class CollectVectorDataset(VectorWrapper):
         log.abandon(mask)
         observation, info = result = self.env.reset(seed=seed, options=options)
         with log.lock:
+            self._stepping = True
             batch = self._batch = self._whose(info)
             self._seeds |= {env: seeds[env] for env in np.flatnonzero(mask).tolist()}
             if len(rows := np.flatnonzero(mask[batch])):
@@ -132,17 +159,22 @@ class CollectVectorDataset(VectorWrapper):
             late[batch] = False
             log.set_state(log.starting | late, None if log.idle is None else log.idle & ~mask)
         for values in self._annotations.values():
-            values[mask[batch]] = np.zeros((), values.dtype)
+            values[mask[batch]] = _zero(values)
+        self._stepping = False
         log.after_change()
         return result
 
     def step(self, actions: Any) -> Any:
         """Take and record a step. Actions that cannot be stored are refused before it is taken."""
         log, publisher, count = self._log, self._publisher, self._count
+        if not self._records:
+            return self.env.step(actions)
         if self._stepping or (publisher is not None and publisher.alert):
             self._prepare()
         values = {}
-        for track, leaf in zip(log.tracks.action, self._layout.action.leaves(actions), strict=True):
+        for track, leaf in zip(
+            log.tracks.action, self._layout.action.leaves(actions, True), strict=True
+        ):
             values[track.name] = track.encode(as_batch(track.name, leaf, count))
         if self._annotations:
             values |= self._annotations
@@ -165,12 +197,13 @@ class CollectVectorDataset(VectorWrapper):
 
     def annotate(self, **values: Any) -> None:
         """Store values, one for each environment, beside the observations just returned."""
-        self._prepare()
-        self._log.annotate(values, self._batch)
+        if self._prepare():
+            self._log.annotate(values, self._batch)
 
     def annotate_action(self, **values: Any) -> None:
         """Store values, one for each environment, beside the actions that are about to be sent."""
-        self._prepare()
+        if not self._prepare():
+            return
         with self._log.lock:
             self._annotations |= self._log.encode_annotations(values, self._count, of_action=True)
 
@@ -179,27 +212,20 @@ class CollectVectorDataset(VectorWrapper):
 
         `which` narrows that to some environments: an index, a list of them, or a mask.
         """
-        self._prepare()
-        if "env_index" in metadata:
-            raise SchemaError("The recorder sets the tag 'env_index' itself. Choose another name.")
-        envs = self._log.everyone
-        try:
-            chosen = envs if which is None else np.ravel(envs[which])
-        except IndexError:
-            raise UsageError(
-                f"tag() takes an index, indices or a mask of {len(envs)} environments, got "
-                f"{which!r}. Give the metadata as keywords."
-            ) from None
-        self._log.tag(metadata, chosen)
+        if self._prepare():
+            self._log.tag(metadata, which)
 
     def flush(self, partial: bool = False) -> None:
         """Publish every finished episode; with `partial`, the running ones' rows so far too."""
-        self._log.flush(partial)
+        if self._records:
+            self._log.flush(partial)
         if self._publisher:
             self._publisher.flush()
 
     def close(self, **kwargs: Any) -> None:
         """Publish everything and close the environments. If writing fails, `flush` tries again."""
+        if not self._records:
+            return super().close(**kwargs)
         try:
             self._log.finish()
         finally:
@@ -216,12 +242,17 @@ class CollectVectorDataset(VectorWrapper):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _prepare(self) -> None:
-        if self._stepping:
+    def _attach(self, live: Live) -> None:
+        self._log.show_to(live)
+
+    def _prepare(self) -> bool:
+        """Returns whether this is the recorder itself, and not a deep copy."""
+        if self._stepping and self._records:
             self._log.abandon(~self._log.nobody)
             self._stepping = False
         if self._publisher:
             self._publisher.check()
+        return self._records
 
     def _whose(self, info: Mapping[str, Any]) -> Array:
         return self._log.everyone[info["env_id"]] if self._in_turns else self._log.everyone
@@ -232,7 +263,7 @@ class CollectVectorDataset(VectorWrapper):
             return [as_batch(tree.name, observation, self._count)]
         return [
             as_batch(column.name, leaf, self._count)
-            for column, leaf in zip(tree.columns, tree.leaves(observation), strict=True)
+            for column, leaf in zip(tree.columns, tree.leaves(observation, True), strict=True)
         ]
 
     def _record(
@@ -259,8 +290,9 @@ class CollectVectorDataset(VectorWrapper):
         for track, leaf in zip(tracks.observation, leaves, strict=True):
             values[track.name] = track.encode(leaf)
         restarted = ended.nonzero()[0] if self._same_step and 1 in ended.tobytes() else None
+        repeat: Sequence[str] = ()
         if restarted is not None:
-            self._put_finals(values, leaves, info, ended, restarted)
+            repeat = self._put_finals(values, leaves, api.as_mapping(info), ended, restarted)
         elif layout.info_keys:
             self._put_infos(values, info, np.ones(count, bool))
         if layout.may_echo:
@@ -268,7 +300,7 @@ class CollectVectorDataset(VectorWrapper):
         if tracks.columns is None:
             log.admit()
         seeds = self._take_seeds(batch, first) if self._seeds else None
-        log.append(batch, first, terminated, truncated, values, seeds)
+        log.append(batch, first, terminated, truncated, values, seeds, repeat)
         self._advance(batch, first, ended)
         if restarted is not None:
             self._begin(ended, restarted, leaves, info)
@@ -306,10 +338,10 @@ class CollectVectorDataset(VectorWrapper):
     def _take_turns(self, sent: Arrays, info: Mapping[str, Any]) -> Arrays:
         """Remember the actions of the last batch's environments, and return this batch's."""
         for name in self._actions.keys() - sent.keys():
-            self._actions[name][self._batch] = np.zeros((), self._actions[name].dtype)
+            self._actions[name][self._batch] = _zero(self._actions[name])
         for name, array in sent.items():
             if name not in self._actions:
-                self._actions[name] = np.zeros((self.num_envs, *array.shape[1:]), array.dtype)
+                self._actions[name] = blank_like(array, self.num_envs)
             self._actions[name] = scatter(self._actions[name], self._batch, array)
         self._batch = self._whose(info)
         return {name: array[self._batch] for name, array in self._actions.items()}
@@ -321,15 +353,26 @@ class CollectVectorDataset(VectorWrapper):
         info: Any,
         ended: Array,
         rows: Array,
-    ) -> None:
-        """Under same-step autoreset, put the old episodes' ends in place of the new starts."""
-        tree = self._layout.observation
-        finals = api.final_leaves(tree, info, rows, leaves)
-        for track, final in zip(self._log.tracks.observation, finals, strict=True):
-            values[track.name] = scatter(values[track.name], rows, track.encode(final))
+    ) -> list[str]:
+        """Under same-step autoreset, put the old episodes' ends in place of the new starts.
+
+        Returns the columns that must repeat the row before, for want of a final observation.
+        """
+        tree, tracks, finals = (
+            self._layout.observation,
+            self._log.tracks,
+            api.final_observations(info),
+        )
         if self._layout.info_keys:
             self._put_infos(values, info, ~ended)
-            self._put_infos(values, info.get("final_info", {}), ended)
+            self._put_infos(values, info.get("final_info"), ended)
+        if finals is None and self._may_lack_finals:
+            values[HAS_OBSERVATION] = tracks.encode_optional(HAS_OBSERVATION, ~ended, True)[1]
+            return [track.name for track in tracks.observation]
+        for track, final in zip(
+            tracks.observation, api.final_leaves(tree, finals, rows, leaves), strict=True
+        ):
+            values[track.name] = scatter(values[track.name], rows, track.encode(final))
         if not self._checked_final:
             self._checked_final = True
             if api.overwrote_final(self.env, tree, info, int(rows[0])):
@@ -340,23 +383,21 @@ class CollectVectorDataset(VectorWrapper):
                     CollectorWarning,
                     stacklevel=4,
                 )
+        return []
 
     def _put_infos(self, values: Arrays, info: Any, mask: Array, stepping: bool = True) -> None:
-        if not isinstance(info, Mapping):
-            raise SchemaError(
-                f"info_keys needs the info as a dict of arrays, got {type(info).__name__}. Put "
-                f"CollectVectorDataset inside the wrapper that changes it."
-            )
-        tracks = self._log.tracks
+        info, tracks = api.as_mapping(info), self._log.tracks
         for key in self._layout.info_keys:
             if key not in info:
                 continue
             tracks.unseen.discard(key)
             for name, rows, leaf in api.info_leaves(info, key, mask):
-                _, array = tracks.encode_optional(name, leaf, stepping)
+                if (found := tracks.encode_info(name, leaf, stepping)) is None:
+                    continue
+                array = found[1]
                 if len(array) < len(rows):
                     if name not in values:
-                        values[name] = np.zeros((len(rows), *array.shape[1:]), array.dtype)
+                        values[name] = blank_like(array, len(rows))
                     array = scatter(values[name], rows, array)
                 values[name] = array
 
@@ -375,3 +416,7 @@ class CollectVectorDataset(VectorWrapper):
         reward[first] = 0
         flags = {"is_first": first, "is_last": ended & ~first, "is_terminal": terminated & ~first}
         self._layout.check_echoes(observation, reward=reward, **flags)
+
+
+def _zero(values: Array) -> Any:
+    return "" if values.dtype.kind in "UO" else 0

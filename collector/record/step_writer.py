@@ -1,0 +1,315 @@
+"""StepWriter: stores the steps of many streams as they come, and finds the episodes in them."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from collector import _args
+from collector._types import Array, Arrays, Flags, PathOrUrl, StorageOptions
+from collector.dataset.live import Live
+from collector.dataset.write.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
+from collector.errors import CollectorWarning, SchemaError, UsageError
+from collector.formats.frames.codec import Codecs
+from collector.record.base import Watchable
+from collector.record.tracks import BatchTrack
+from collector.record.trackset import TrackPlan, TrackSet
+from collector.record.vector.cut import CUT_BYTES
+from collector.record.vector.steps import ALIGNMENTS, FLAG_NAMES, Marks, StepLog, read_marks
+from collector.schema import spaces
+from collector.schema.columns import DTYPES, always_optional, column_of, is_action
+from collector.schema.environment import describe_environment
+from collector.schema.values import as_array, chosen_dtypes, flatten, lossless
+from collector.storage.folder import Folder
+
+_BUFFER_BYTES = 2**27
+#: A larger call goes straight from the caller's arrays into the buffer.
+_COPIED_BYTES = 2**22
+
+
+class StepWriter(Watchable):
+    """Takes rows of `streams` environments, and stores each episode as a recorder would.
+
+    A `SequenceLoader` over it sees every row that it has taken. Each record has the number of its
+    stream as `metadata["env_index"]`. A call that is refused changes nothing.
+
+    Args:
+        alignment: Where a row has its action and reward. With "from" they are those taken from its
+            observation; `terminated` and `truncated` say how that step ended, and `next/<name>` is
+            the final observation there. With "into" they led into it. With "mixed" the reward led
+            into it and the action is taken from it. These two use `is_first`, `is_last` and
+            `is_terminal`. "from-final" and "into-no-reset" are as for `convert`.
+        optional: Columns that some calls may lack, as `info/...` always may. They are zero there.
+        with_action: Optional columns that go into the row of their action, such as "log_prob".
+        keep_partial: Whether to keep an episode that `is_first` or `close` cuts short.
+        buffer_bytes: When the running episodes together outgrow this, the longest go in parts.
+        format, compression, codecs, dtypes, shard_bytes, flush_seconds, part_bytes, block_rows,
+            threads, observation_space, action_space, storage_options: As for `Writer`.
+    """
+
+    def __init__(
+        self,
+        path: PathOrUrl | Folder,
+        format: str | None = None,
+        *,
+        alignment: str,
+        streams: int = 1,
+        optional: Iterable[str] = (),
+        with_action: Iterable[str] = (),
+        keep_partial: bool = True,
+        compression: str | None = None,
+        codecs: Codecs = None,
+        dtypes: Mapping[str, Any] | None = None,
+        shard_bytes: int = DEFAULT_SHARD_BYTES,
+        flush_seconds: float | None = None,
+        part_bytes: int = DEFAULT_PART_BYTES,
+        buffer_bytes: int = _BUFFER_BYTES,
+        block_rows: int | None = None,
+        threads: int | None = None,
+        observation_space: gymnasium.Space[Any] | None = None,
+        action_space: gymnasium.Space[Any] | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        if alignment not in ALIGNMENTS:
+            raise UsageError(
+                f"alignment must be one of {', '.join(ALIGNMENTS)}; got {alignment!r}."
+            )
+        self.alignment = alignment
+        self.streams = _args.whole_number("streams", streams, 1, _args.MAX_STREAMS)
+        self._with_action = frozenset(_args.names("with_action", with_action))
+        self._optional = self._with_action.union(_args.names("optional", optional))
+        leaves = [] if action_space is None else spaces.leaf_columns(action_space, "action")
+        self._dtypes = {column.name: column.dtype for column in leaves} | chosen_dtypes(dtypes)
+        environment = describe_environment(observation_space, action_space)
+        self._publisher = Publisher(
+            path,
+            format,
+            compression=compression,
+            codecs=codecs,
+            shard_bytes=shard_bytes,
+            flush_seconds=flush_seconds,
+            block_rows=block_rows,
+            threads=threads,
+            storage_options=storage_options,
+        )
+        self._publisher.queue_bytes = CUT_BYTES
+        self._log = StepLog(
+            self.streams,
+            TrackPlan([], [], {}),
+            self._publisher,
+            environment,
+            alignment=alignment,
+            with_action=self._with_action,
+            on_episode=None,
+            keep_partial=_args.flag("keep_partial", keep_partial),
+            part_bytes=part_bytes,
+            buffer_bytes=buffer_bytes,
+        )
+        #: The tracks of the columns that every call has; empty until a call was taken.
+        self._required: dict[str, Any] = {}
+        self._closed = self._warned = False
+
+    @property
+    def format(self) -> str:
+        return self._publisher.format.name
+
+    def extend(self, rows: Mapping[str, Any], stream: int | None = None) -> None:
+        """Take `[time, streams, ...]` arrays, or with `stream` the `[time, ...]` of that one.
+
+        They may be overwritten as soon as this returns.
+        """
+        self._take(rows, stream, timed=True)
+
+    def add(self, row: Mapping[str, Any], stream: int | None = None) -> None:
+        """Take one row of `stream`. Of several streams, without it: `[streams, ...]` arrays."""
+        self._take(row, 0 if stream is None and self.streams == 1 else stream, timed=False)
+
+    def tag(self, which: Any = None, /, **metadata: Any) -> None:
+        """Add JSON metadata to the episodes of the newest rows: of all streams, or of `which`."""
+        self._prepare()
+        self._log.tag(metadata, which)
+
+    def flush(self, partial: bool = False) -> None:
+        """Publish every finished episode; with `partial`, the running ones' rows so far too."""
+        self._log.flush(partial)
+        self._publisher.flush()
+
+    def close(self) -> None:
+        """Cut the running episodes short and publish everything. If that fails, call it again."""
+        self._log.finish()
+        self._publisher.close()
+        self._closed = True
+        self._log.tracks.warn_of_unseen_keys()
+
+    def __enter__(self) -> "StepWriter":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        path = self._publisher.folder.path
+        return f"StepWriter({path!r}, alignment={self.alignment!r}, streams={self.streams})"
+
+    def _attach(self, live: Live) -> None:
+        self._log.show_to(live)
+
+    def _prepare(self) -> None:
+        if self._closed:
+            path = self._publisher.folder.path
+            raise UsageError(f"The writer of {path} is closed. Open a new one.")
+        if self._publisher.alert:
+            self._publisher.check()
+
+    def _take(self, rows: Mapping[str, Any], stream: int | None, timed: bool) -> None:
+        self._prepare()
+        log, envs = self._log, self._log.everyone
+        if stream is not None:
+            stream = _args.whole_number("stream", stream, 0, self.streams - 1)
+            envs = envs[stream : stream + 1]
+        given, later = _split(rows)
+        axes: tuple[int, ...] = () if stream is not None else (self.streams,)
+        if timed:
+            given["reward"] = reward = as_array("reward", given["reward"])
+            axes = (len(reward) if reward.ndim else 1, *axes)
+        arrays = {name: _as_rows(name, value, axes) for name, value in given.items()}
+        if not (times := len(arrays["reward"]) // len(envs)):
+            return
+        shape = times, len(envs)
+        flags = {n: _as_flags(n, arrays.pop(n), shape) for n in FLAG_NAMES if n in arrays}
+        marks = read_marks(flags, self.alignment)
+        finals = self._finals(later, arrays, marks.last, axes)
+        size = sum([array.nbytes for array in arrays.values()])
+        with log.lock:
+            if not self._required:
+                log.start(
+                    self._tracks(arrays), endings_known=flags.keys() - {"is_first"} != {"is_last"}
+                )
+            values, finals = self._encode(arrays, finals, copy=size < _COPIED_BYTES)
+            if size < _COPIED_BYTES:
+                log.add(envs, values, finals, marks, own=True)
+        if size < _COPIED_BYTES:
+            log.after_change()
+        else:
+            self._add_in_slices(envs, values, finals, marks, max(1, times * CUT_BYTES // size))
+
+    def _add_in_slices(
+        self, envs: Array, values: Arrays, finals: Arrays, marks: Marks, times: int
+    ) -> None:
+        """A failure to publish is raised only after the last, so that the call is taken whole."""
+        ends, log = np.append(0, marks.last.sum(1).cumsum()), self._log
+        for low in range(0, len(marks.last), times):
+            high = min(low + times, len(marks.last))
+            some = {name: rows[low * len(envs) : high * len(envs)] for name, rows in values.items()}
+            last = {name: rows[ends[low] : ends[high]] for name, rows in finals.items()}
+            with log.lock:
+                log.add(envs, some, last, marks.times(slice(low, high)), own=False)
+            if high < len(marks.last):
+                log.make_room()
+        log.after_change()
+
+    def _finals(self, later: Mapping[str, Any], arrays: Arrays, last: Flags, axes: Any) -> Arrays:
+        """The rows of each `next/<name>` at which an episode ends."""
+        if not later:
+            return {}
+        for name in later:
+            stepwise = name == "reward" or is_action(name) or name in self._with_action
+            if (
+                self.alignment != "from"
+                or stepwise
+                or not (name in arrays or self._is_optional(name))
+            ):
+                raise SchemaError(
+                    f"'next/{name}' is not the final value of an observation column. That takes "
+                    f"alignment='from' and an observation {name!r}. Leave it out, or rename it."
+                )
+        if 1 not in last.tobytes():
+            return {}
+        required = [
+            n for n in arrays if not (self._is_optional(n) or n == "reward" or is_action(n))
+        ]
+        if not self._warned and (lacking := [name for name in required if name not in later]):
+            self._warned = True
+            warnings.warn(
+                f"There is no 'next/{lacking[0]}', so last rows have has_observation false. Give "
+                f"it, or name the column in optional= or with_action= if it is no observation.",
+                CollectorWarning,
+                stacklevel=4,
+            )
+        rows = last.ravel().nonzero()[0]
+        return {n: _as_rows(f"next/{n}", value, axes).take(rows, 0) for n, value in later.items()}
+
+    def _is_optional(self, name: str) -> bool:
+        return always_optional(name) or name in self._optional
+
+    def _tracks(self, arrays: Arrays) -> TrackSet:
+        names = [name for name in arrays if name != "reward" and not self._is_optional(name)]
+        columns = [column_of(name, arrays[name]) for name in names]
+        actions = [column for column in columns if is_action(column.name)]
+        if not actions:
+            raise SchemaError(f"The rows need a column 'action', got {', '.join(arrays)}.")
+        plan = TrackPlan([c for c in columns if c not in actions], actions, self._dtypes)
+        return TrackSet(plan, self._publisher, BatchTrack)
+
+    def _encode(self, arrays: Arrays, finals: Arrays, copy: bool) -> tuple[Arrays, Arrays]:
+        tracks = self._log.tracks
+        required = self._required or {t.name: t for t in tracks.all if not t.optional}
+        if arrays.keys() != required.keys():
+            for name in arrays.keys() ^ required.keys():
+                if not self._is_optional(name) or name in required:
+                    raise SchemaError(
+                        f"Column {name!r} is in only some calls. Give it in all, or name it in "
+                        f"optional=."
+                    )
+        encoded: tuple[Arrays, Arrays] = {}, {}
+        for source, target in zip((arrays, finals), encoded, strict=True):
+            for name, array in source.items():
+                if (track := required.get(name)) is not None:
+                    target[name] = track.encode(array, True, copy)
+                else:
+                    target[name] = tracks.encode_optional(name, array, True)[1]
+                    tracks.of_action[name] = name in self._with_action
+        if tracks.columns is None:
+            self._log.admit()
+        self._required = required
+        return encoded
+
+
+def _split(rows: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values by column, and those under `next/`. None counts as absent."""
+    if not isinstance(rows, Mapping):
+        raise SchemaError(f"The rows must be a dict of arrays, got {type(rows).__name__}.")
+    given: dict[str, Any] = {}
+    later: dict[str, Any] = {}
+    for name, value in flatten(rows):
+        target, key = (later, name[5:]) if name.startswith("next/") else (given, name)
+        if key in target:
+            raise SchemaError(f"Two columns are named {name!r}. Rename one of them.")
+        if value is not None:
+            target[key] = value
+    if "reward" not in given:
+        raise SchemaError(f"The rows need a column 'reward', got {', '.join(given) or 'none'}.")
+    return given, later
+
+
+def _as_rows(name: str, value: Any, axes: tuple[int, ...]) -> Array:
+    """Join the leading `axes` into one."""
+    array = as_array(name, value)
+    if not axes:
+        return array[None]
+    if array.shape[: len(axes)] != axes:
+        raise SchemaError(
+            f"Column {name!r} has shape {array.shape}, but must begin with {axes}. extend takes "
+            f"[time, streams, ...] and add takes [streams, ...]; stream= drops that axis."
+        )
+    return array.reshape(axes[0] * axes[1], *array.shape[2:]) if len(axes) == 2 else array
+
+
+def _as_flags(name: str, array: Array, shape: tuple[int, int]) -> Flags:
+    if array.size != len(array):
+        raise SchemaError(f"Column {name!r} must hold one bool a row, got {array.shape[1:]}.")
+    if (flags := lossless(array, DTYPES["bool"])) is None:
+        raise SchemaError(f"Column {name!r} must hold only true and false, or 1 and 0.")
+    return flags.reshape(shape)

@@ -1,0 +1,193 @@
+"""What the buffer of many streams holds: a log of new rows, and older rows with their episodes."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from collector._types import Array, Arrays, Integers
+from collector.dataset.write.draft import Chunk
+from collector.schema.columns import Column, empty_rows, filler, finished_rows
+
+#: Pieces smaller than this are joined before they are copied into the store.
+_SMALL_PIECE_BYTES = 2**15
+
+
+class LogRows(NamedTuple):
+    """Consecutive rows of the log, up to number `stop`. A column not in `values` is zeros.
+
+    Row i belongs to stream `envs[i]`. Where `first` is true, it starts an episode.
+    """
+
+    stop: int
+    envs: Array
+    first: Array
+    terminated: Array
+    truncated: Array
+    values: Arrays
+    #: For each row, the seed of the episode that it starts.
+    seeds: Sequence[int | None] | None = None
+    #: The columns in which a row without `has_observation` repeats the row before it.
+    repeat: Sequence[str] = ()
+    #: For rows that are out of order: 2n+1 is just after the log's row n, and 2n-1 just before.
+    when: Integers | None = None
+
+
+class Note(NamedTuple):
+    """What was added afterwards to rows of the log, and to their episodes.
+
+    `~stream` in `rows` stands for the newest row of that stream before the log's.
+    """
+
+    rows: Array
+    values: Arrays
+    metadata: dict[str, Any]
+
+
+class Episodes:
+    """Arrays with an entry for each episode in the buffer, in the order in which they began."""
+
+    def __init__(self, numbers: Array, flags: Array, total: Array, objects: Array) -> None:
+        self._tables = numbers, flags, total, objects
+        #: All rows so far, how many were handed over, and how many a loader has seen.
+        self.rows, self.sent, self.shown = numbers[0], numbers[1], numbers[2]
+        #: The address of the newest row, and its place in the order of all rows.
+        self.tail, self.moment = numbers[3], numbers[4]
+        self.stream, self.created, self.revision = numbers[5], numbers[6], numbers[7]
+        #: The rows that the episode had when the recorder was copied.
+        self.inherited = numbers[8]
+        self.terminated, self.truncated = flags[0], flags[1]
+        #: Whether the last part was handed over, and whether a loader has seen the end.
+        self.closed, self.shown_closed = flags[2], flags[3]
+        #: The rewards that were handed over, and whether they include that of row `sent`.
+        self.total, self.counted = total, flags[4]
+        #: Each is None where there is none. `chunks` are what `on_episode` is yet to get.
+        self.id, self.seed, self.tags, self.chunks = objects[0], objects[1], objects[2], objects[3]
+
+    @classmethod
+    def blank(cls, count: int) -> "Episodes":
+        numbers, flags = np.zeros((9, count), np.int64), np.zeros((5, count), bool)
+        return cls(numbers, flags, np.zeros(count), np.empty((4, count), object))
+
+    def __len__(self) -> int:
+        return len(self.total)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Episodes, self._tables
+
+    def extended(self, count: int) -> "Episodes":
+        """A copy with `count` blank entries at its end."""
+        if not count:
+            return Episodes(*[table.copy() for table in self._tables])
+        pairs = zip(self._tables, self.blank(count)._tables, strict=True)
+        return Episodes(*[np.concatenate(pair, -1) for pair in pairs])
+
+    def take(self, chosen: Integers) -> "Episodes":
+        return Episodes(*[table.take(chosen, -1) for table in self._tables])
+
+
+class Log(NamedTuple):
+    """Appending to one of these lists, or replacing the whole log, is a single step.
+
+    Its arrays never change. The last two lists are what earlier cuts have left for the publisher
+    and for `on_episode`.
+    """
+
+    rows: list[LogRows]
+    notes: list[Note]
+    episodes: Episodes
+    #: For each stream its newest episode, and for each address of the store its episode; or -1.
+    newest: Integers
+    owner: Integers
+    #: How many rows came before those in `rows`.
+    earlier: int
+    outbox: list[Chunk]
+    calls: list[list[Chunk]]
+
+    @classmethod
+    def empty(cls, streams: int) -> "Log":
+        return cls([], [], Episodes.blank(0), np.full(streams, -1), np.full(0, -1), 0, [], [])
+
+    @property
+    def size(self) -> int:
+        return self.rows[-1].stop if self.rows else 0
+
+
+class RowStore:
+    """An array for each column. A row is copied in once, stays at its address, and is copied out.
+
+    The log says which addresses are in use, so writing to the others changes nothing.
+    """
+
+    def __init__(self) -> None:
+        self.arrays: Arrays = {}
+        #: For each address, the number of its row within the episode.
+        self.step = np.empty(0, np.int64)
+        self._used = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        arrays = {name: array[: self._used] for name, array in self.arrays.items()}
+        return {"arrays": arrays, "step": self.step[: self._used], "_used": self._used}
+
+    def prepare(self, columns: Sequence[Column], used: int, needed: int, likely: int) -> None:
+        """Keep `used` addresses, and make room for `needed`. Spare room takes no memory yet."""
+        if needed > (room := len(self.step)):
+            room = max(2 * needed, min(16 * needed, likely))
+            step = np.empty(room, np.int64)
+            step[:used] = self.step[:used]
+            self.step = step
+        for column in columns:
+            old = self.arrays.get(column.name)
+            if old is None or len(old) < room or not (column.text or old.dtype == column.dtype):
+                new = empty_rows(column, room)
+                new[:used] = filler(column, 1) if old is None else old[:used]
+                self.arrays[column.name] = new
+        self._used = max(used, needed)
+
+    def write(self, column: Column, pieces: Sequence[LogRows], addresses: Integers) -> None:
+        name, array = column.name, self.arrays[column.name]
+        parts: list[Any] = [piece.values.get(name) for piece in pieces]
+        if len(parts) > 1 and len(addresses) * column.row_bytes < len(parts) * _SMALL_PIECE_BYTES:
+            blanks: dict[int, Array] = {}
+            for number in [number for number, part in enumerate(parts) if part is None]:
+                if (count := len(pieces[number].envs)) not in blanks:
+                    blanks[count] = filler(column, count)
+                parts[number] = blanks[count]
+            # A reset's values may have another dtype; the track has checked that they fit.
+            joined = np.concatenate(parts, dtype=array.dtype, casting="unsafe")
+            return _scatter_rows(array, addresses, joined)
+        for piece, part in zip(pieces, parts, strict=True):
+            own = addresses[piece.stop - len(piece.envs) : piece.stop]
+            _scatter_rows(array, own, filler(column, 1) if part is None else part)
+
+    def read(self, columns: Sequence[Column], addresses: Integers) -> Arrays:
+        arrays = {}
+        for column in columns:
+            rows = self.arrays[column.name].take(addresses, 0)
+            if rows.dtype != column.dtype:
+                rows = finished_rows(column, rows) if column.text else rows.astype(column.dtype)
+            arrays[column.name] = rows
+        return arrays
+
+
+def _scatter_rows(array: Array, addresses: Integers, values: Array) -> None:
+    """Taken as single items, many short rows are copied in half the time."""
+    plain = values.dtype == array.dtype != object and values.flags.c_contiguous
+    if len(values) > 256 and values.ndim > 1 and values.size and plain:
+        item = np.dtype((np.void, values[0].nbytes))
+        array, values = (rows.reshape(-1).view(item) for rows in (array, values))
+    array[addresses] = values
+
+
+def scatter(column: Array, rows: Any, values: Array) -> Array:
+    """Assign to rows of `column`, or of a wider copy if it cannot hold the values."""
+    if column.dtype != values.dtype:
+        text = column.dtype.kind in "UO"
+        column = column.astype(object if text else np.result_type(column, values), copy=False)
+    column[rows] = values
+    return column
+
+
+def blank_like(rows: Array, count: int) -> Array:
+    shape = (count, *rows.shape[1:])
+    return np.full(shape, "", object) if rows.dtype.kind in "UO" else np.zeros(shape, rows.dtype)
