@@ -28,6 +28,9 @@ from collector.schema.records import sum_rewards
 from collector.storage.cache import stream_cache
 from collector.storage.folder import Folder
 
+#: A plain copy of episodes that have no card gets none, so its folder holds only shards.
+_SELECTING = {"min_return", "max_return", "min_steps", "max_steps", "ids", "where", "layers"}
+
 
 def card_of(sources: Sequence[Source], selection: Selection) -> JsonObject:
     """What the sources' cards have in common, with the target's column names."""
@@ -57,7 +60,8 @@ def carry(
     sources: Sequence[Source], selection: Selection, target: Folder, settings: Mapping[str, Json]
 ) -> None:
     """Running it again adds nothing twice. `settings` are the arguments that were given."""
-    _carry_card(sources, selection, target, settings)
+    if settings.keys() & _SELECTING or any(source.card for source in sources):
+        _carry_card(sources, selection, target, settings)
     tags = [s.view.index.additions.tags for s in sources if isinstance(s, Native)]
     layers = list(_layers(sources))
     if not any(tags) and not layers:

@@ -280,7 +280,9 @@ def _export(
         selection.space(sources[0].observation_space),
         selection.space(sources[0].action_space, "action"),
     )
-    layout = export.ExportSchema(job.columns() or None, *spaces, sources[0].env_spec)
+    layout = export.ExportSchema(
+        job.columns() or None, *spaces, sources[0].env_spec, additions.card_of(sources, selection)
+    )
     exporter = export.open_exporter(format, folder, layout, dry_run=dry_run, **options)
     destination = None if dry_run else destination
     if destination is not None:

@@ -242,4 +242,4 @@ def test_stock_tools_pass_over_additions_and_join_a_layer(tmp_path):
     query = """select count(*) from read_parquet(?) join read_parquet(?) using (episode_id, step)
                where code = 100 * observ[1] + observ[2]"""
     files = [f"{tmp_path}/*.parquet", f"{tmp_path}/_layers/c/*.parquet"]
-    assert duckdb.execute(query, files).fetchone() == (38,)
+    assert duckdb.execute(query, files).fetchall() == [(38,)]
