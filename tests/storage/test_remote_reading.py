@@ -139,10 +139,13 @@ def test_the_disk_cache_serves_a_later_dataset(twins, s3_proxy, tmp_path):
         assert (not s3_proxy.requests) == cached
 
 
-@pytest.mark.parametrize("format", ["parquet"])
 def test_a_warm_cache_is_read_on_few_threads_and_a_miss_fans_out_at_once(
-    twins, s3_proxy, tmp_path, monkeypatch
+    s3, s3_url, s3_proxy, tmp_path, monkeypatch
 ):
+    # A file for each episode, so that a batch's windows cannot share a few requests.
+    write(tmp_path / "data", "npz", (make_episode(64, mark, side=20) for mark in range(24)))
+    s3.upload(tmp_path / "data", s3_url)
+
     def noting(*arguments):
         threads.add(threading.current_thread())
         time.sleep(0.002)  # Any other thread gets its chance.
@@ -151,8 +154,8 @@ def test_a_warm_cache_is_read_on_few_threads_and_a_miss_fans_out_at_once(
     threads, get = set(), DiskCache.get
     monkeypatch.setattr(pool, "computing_threads", lambda: 2)
     options = {**s3_proxy.options, "disk_cache": tmp_path / "cache"}
-    data = collector.Dataset(twins[1], cache_bytes=0, storage_options=options)
-    expected = batches(twins[0], 4)
+    data = collector.Dataset(s3_url, cache_bytes=0, storage_options=options)
+    expected = batches(tmp_path / "data", 4)
     for _ in range(2):
         batches(data, 4)
     monkeypatch.setattr(DiskCache, "get", noting)
