@@ -183,6 +183,9 @@ export class Plot extends Values {
     this.busy = true;
     try {
       this.series = await json("series", query, signal);
+      // Row 0 holds no action, and its zeros would set the scale.
+      if (/^action(\/|$)/.test(query.column) && start === 0 && this.series.stride === 1)
+        this.series.low.forEach((line) => (line[0] = null));
       this.note.textContent = this.series.broken.length ? "NaN or ∞" : "";
       this.report("series");
       this.draw();

@@ -21,7 +21,7 @@ export class Picture {
     Object.assign(this, { stage, player, column, id: player.id, signal: player.signal });
     this.canvas = Object.assign(element("canvas"), { width, height });
     this.failure = Object.assign(element("p", "error"), { hidden: true });
-    this.view = element("div", "view", this.canvas, this.failure);
+    this.view = element("div", "view", this.canvas);
     const alone = Object.assign(
       element("button", "", element("span", "muted", name.slice(0, shared)), name.slice(shared)),
       { title: `${name}: ${typeOf(column)}. Show it alone, or all (C)` },
@@ -29,7 +29,13 @@ export class Picture {
     alone.onclick = () => stage.showAlone(stage.alone === name ? "" : name);
     const part = shownPlanes < planes ? `, ${shownPlanes} of ${planes} planes` : "";
     const about = element("span", "muted about", typeOf(column) + part);
-    this.node = element("figure", "", this.view, element("figcaption", "", alone, about));
+    this.node = element(
+      "figure",
+      "",
+      this.view,
+      this.failure,
+      element("figcaption", "", alone, about),
+    );
     this.node.dataset.column = name;
     this.listen();
     this.zoomBy(1);

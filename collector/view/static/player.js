@@ -125,7 +125,7 @@ export class Player {
     if (this.failed) return this.open(this.wanted);
     if (!this.id) return;
     [...this.stage.pictures, ...this.plots, this.instruction].forEach((panel) => panel.retry());
-    if (!this.playing) this.seek(this.row);
+    this.seek(this.row);
   }
 
   close(message) {

@@ -17,7 +17,7 @@ function markBroken({ pen, colour, x, top, bottom }, series) {
 export function isSmooth({ low, high }) {
   const [least, most] = extent([...low, ...(high ?? [])]);
   const jumps = low.flatMap((line, i) =>
-    line.slice(1).map((value, point) => Math.abs(value - (high ?? low)[i][point])),
+    line.slice(2).map((value, point) => Math.abs(value - (high ?? low)[i][point + 1])),
   );
   return jumps.reduce((sum, jump) => sum + jump, 0) <= 0.01 * jumps.length * (most - least);
 }

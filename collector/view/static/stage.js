@@ -26,6 +26,7 @@ export class Stage {
     const shared = sharedStart(columns.map(({ name }) => name));
     this.pictures = columns.map((column) => new Picture(this, column, shared));
     $("#stage").hidden = !columns.length;
+    if (columns.some(({ previewChunk }) => previewChunk)) document.body.classList.add("cameras");
     $("#pictures").replaceChildren(...this.pictures.map(({ node }) => node));
   }
 

@@ -159,6 +159,7 @@ export class Table {
         const cell = element("span", className, value === null ? "" : text(value));
         cell.setAttribute("role", "gridcell");
         cell.title = key === "created" && value ? moment(value) : (value ?? "");
+        if (key === "tag:bad" && value) cell.className = value === "true" ? "bad" : "good";
         if (key === "ending") cell.dataset.ending = value;
         if (key === "return") {
           const [low, high] = this.range;
