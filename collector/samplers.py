@@ -6,6 +6,7 @@ A sampler chooses rows and reads none. One object can serve any number of loader
 from collector.load.goals import Goals
 from collector.load.samplers.epoch import Epoch
 from collector.load.samplers.independent import Around, Episodes, Recent, Uniform
+from collector.load.samplers.online import Online
 from collector.load.samplers.prioritized import Prioritized
 from collector.load.samplers.stream import Stream
 from collector.load.windows import Draw, Sampler, Windows
@@ -16,6 +17,7 @@ __all__ = [
     "Episodes",
     "Epoch",
     "Goals",
+    "Online",
     "Prioritized",
     "Recent",
     "Sampler",

@@ -7,12 +7,11 @@ import numpy as np
 
 from collector import _args
 from collector._optional import require
-from collector.dataset.dataset import Dataset
-from collector.dataset.listing import Sources
 from collector.errors import UsageError
 from collector.load.drawing import Cursor
 from collector.load.indexed import IndexedWindows
 from collector.load.loader import SequenceLoader
+from collector.load.sources import Data
 
 if TYPE_CHECKING:
     import torch
@@ -39,7 +38,7 @@ class SequenceDataset(torch.utils.data.IterableDataset[Any]):
 
     def __init__(
         self,
-        data: Dataset | Sources | Sequence[Dataset | Sources],
+        data: Data | Sequence[Data],
         batch_size: int,
         length: int | None = None,
         **options: Any,
@@ -86,9 +85,13 @@ class SequenceDataset(torch.utils.data.IterableDataset[Any]):
                 "Workers iterate over this dataset, so state_dict needs taken=, the number of "
                 "batches taken from the DataLoader in this pass."
             )
-        number, states, skip = self._beginning(latest - 1)
-        skip += _args.whole_number("taken", taken, 0)
-        return state | {"cursor": [number, list(states)], "skip": skip, "ended": False}
+        cursor = self._beginning(latest - 1)
+        skip = cursor.skip + _args.whole_number("taken", taken, 0)
+        return state | {
+            "cursor": self.loader._drawer.save_cursor(cursor),
+            "skip": skip,
+            "ended": False,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next pass go on from `state`. Call it before persistent workers are started."""

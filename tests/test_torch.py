@@ -194,3 +194,29 @@ def test_without_torch_the_error_says_what_to_install():
     script = "import sys, collector.samplers; sys.modules['torch'] = None; import collector.torch"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "MissingDependencyError: collector.torch needs torch" in done.stderr
+
+
+def test_both_datasets_take_offsets_goals_and_metadata(tmp_path):
+    with collector.Writer(tmp_path) as writer:
+        note = np.array(["a"] * 99 + ["b" * 200_000], object)
+        episode = {"observ": np.arange(100), "action": np.arange(100), "reward": np.zeros(100)}
+        writer.write(episode | {"note": note}, metadata={"task": "lift", "level": 3})
+    options = {
+        "offsets": {"action": [1, 2]},
+        "pad": "edge",
+        "metadata": ["task", "level"],
+        "seed": 0,
+    }
+    options["goals"] = {"goal": collector.samplers.Goals("observ")}
+    windows = WindowDataset(tmp_path, **options)
+    assert len(windows) == 99 and isinstance(windows[3]["goal/distance"], torch.Tensor)
+    collated = next(iter(DataLoader(pickle.loads(pickle.dumps(windows)), batch_size=8)))
+    assert collated["goal/observ"][3] == windows[3]["goal/observ"]
+    whole = next(iter(DataLoader(SequenceDataset(tmp_path, 8, **options), None, num_workers=1)))
+    for batch in (collated, whole):
+        now = batch["observ"][:, 0]
+        assert (batch["action"][:, 0] == now + 1).all() and batch["mask/action"].dtype == torch.bool
+        assert (batch["goal/observ"] == now + batch["goal/distance"]).all()
+        assert list(batch["metadata/task"]) == ["lift"] * 8 and (batch["metadata/level"] == 3).all()
+    long = next(iter(DataLoader(WindowDataset(tmp_path, 99), batch_size=2)))
+    assert [list(row) for row in long["note"]] == [list(note[at : at + 2]) for at in range(99)]

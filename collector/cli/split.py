@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--by", metavar="KEY", help="a metadata key; each of its values gets that count or share")
     add("--seed", type=int, default=0, help="chooses another split")
     add("--format", choices=list(FORMATS), help="default: that of the source")
+    options.add_layers(parser)
     options.add_compression(parser)
     add("--dry-run", action="store_true", help="only count each side")
     options.add_storage_options(parser)
@@ -33,6 +34,8 @@ def run(args: argparse.Namespace) -> int:
             count=args.count,
             by=args.by,
             seed=args.seed,
+            layers=args.layers,
+            sidecar=args.sidecar,
             format=args.format,
             compression=args.compression,
             dry_run=args.dry_run,

@@ -1,14 +1,16 @@
 """split: copies a dataset into a training and a test folder."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from collector._args import counted
-from collector._types import PathOrUrl, Progress, StorageOptions
+from collector._types import JsonObject, PathOrUrl, Progress, StorageOptions
 from collector.dataset import marker
+from collector.dataset.additions.card import update_card
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.listing import Sources
-from collector.errors import ConversionError
+from collector.errors import ConversionError, UsageError
 from collector.exchange.convert import convert
 from collector.exchange.destination import held_names, identity, refuse_overlap, stored_index
 from collector.exchange.report import ConversionReport
@@ -37,6 +39,8 @@ def split(
     count: int | None = None,
     by: str | None = None,
     seed: int = 0,
+    layers: Iterable[str] = (),
+    sidecar: PathOrUrl | None = None,
     format: str | None = None,
     compression: str | None = None,
     dry_run: bool = False,
@@ -47,12 +51,18 @@ def split(
 
     The sides are those of `Dataset.split`, and the source stays as it is. The same call again
     resumes, or adds what the source has gained; a folder that holds anything else is refused.
-    `format` is by default the source's.
+    `format` is by default the source's. `layers` and `sidecar` are as for `convert`. Each side's
+    card says under "split" how it was made.
     """
-    data = (
-        source if isinstance(source, Dataset) else Dataset(source, storage_options=storage_options)
-    )
+    if not isinstance(source, Dataset):
+        data = Dataset(source, layers=layers, sidecar=sidecar, storage_options=storage_options)
+    elif layers or sidecar is not None:
+        raise UsageError("layers and sidecar apply to paths. Give them to a Dataset itself.")
+    else:
+        data = source
     sides = data.split(fraction, seed, count=count, by=by)
+    how: JsonObject = {"fraction": float(fraction or 0)} if count is None else {"count": int(count)}
+    how |= {"seed": int(seed)} | ({} if by is None else {"by": by})
     places = [SourcePath.of(target, storage_options) for target in (train, test)]
     if identity(places[0].folder) == identity(places[1].folder):
         raise ConversionError(f"Both sides would go to {places[0]}. Give each its own folder.")
@@ -68,7 +78,7 @@ def split(
             if progress is not None:
                 progress(done + index * len(sides[0]), len(data))
 
-        return convert(
+        report = convert(
             sides[index],
             (train, test)[index],
             format,
@@ -78,6 +88,9 @@ def split(
             progress=advance,
             storage_options=storage_options,
         )
+        if len(sides[index]) and not dry_run:
+            update_card(places[index].folder, {"split": {"side": SplitReport._fields[index]} | how})
+        return report
 
     return SplitReport(copy(0), copy(1))
 

@@ -1,5 +1,6 @@
 """Which rows batch k holds. Drawing changes nothing, so it can be done ahead and done again."""
 
+import copy
 import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
@@ -13,6 +14,7 @@ from collector.load.offer import Offer, WindowRules
 from collector.load.rows import CHANCE
 from collector.load.samplers.epoch import Epoch
 from collector.load.samplers.independent import Around, Episodes, Recent, Uniform
+from collector.load.samplers.online import Online
 from collector.load.samplers.prioritized import KEY, Prioritized
 from collector.load.samplers.stream import Stream
 from collector.load.windows import Draw, Hooks, Sampler, Windows
@@ -23,6 +25,7 @@ NAMED: dict[str, type] = {
     "recent": Recent,
     "around": Around,
     "prioritized": Prioritized,
+    "online": Online,
     "epoch": Epoch,
     "stream": Stream,
 }
@@ -115,6 +118,12 @@ class Drawer:
         keys, owners = np.divmod(keys, len(setters))
         for index, setter in enumerate(setters):
             setter(keys[owners == index], priorities[owners == index])
+
+    def save_cursor(self, cursor: Cursor) -> list[Any]:
+        """The batch's number and the samplers' states, as a copy in plain data."""
+        pairs = zip(self.hooks, cursor.states, strict=True)
+        states = [hooks.save_state(s) if hooks.save_state and s else s for hooks, s in pairs]
+        return [cursor.number, copy.deepcopy(states)]
 
     def save_priorities(self) -> list[Any]:
         return [hooks.save_priorities() for hooks in self.hooks if hooks.save_priorities]

@@ -20,7 +20,7 @@ from collector.load.batches import (
 )
 from collector.load.goals import Goals
 from collector.load.layout import Offsets, Padding, checked_layout
-from collector.load.offer import Offer, WindowRules
+from collector.load.offer import Offer, WindowRules, checked_capacity
 from collector.load.rows import CHANCE, RowPlan
 from collector.load.samplers.epoch import strided_counts
 from collector.load.sources import LoaderDatasets, mixture
@@ -57,10 +57,11 @@ class IndexedWindows:
         self._transforms = Transforms(transform)
         rules = WindowRules(
             checked_layout(length, pad, offsets, frame_skip, goals, metadata),
-            _args.optional_whole_number("capacity", capacity, 1),
+            checked_capacity(capacity),
         )
         names = None if columns is None else _args.names("columns", columns)
-        datasets = LoaderDatasets(mixture(data, None)[0], rules, names, False, 0, storage_options)
+        members = mixture(data, None, rules.layout.columns_to_open(names))[0]
+        datasets = LoaderDatasets(members, rules, names, False, 0, storage_options)
         (self._member,), (offer,) = datasets.members, datasets.offers()
         options = names, bool(indices), bool(self._transforms)
         self._plan = RowPlan(rules.layout, [offer], [self._member.where], *options)

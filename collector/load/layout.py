@@ -114,6 +114,11 @@ def checked_layout(
     length = 1 if length is None else _args.whole_number("length", length, 1, MAX_ROWS)
     if frame_skip is not None:
         frame_skip = _args.whole_number("frame_skip", frame_skip, 1, MAX_ROWS // length)
+        if pad in ("before", "after", "both") and length * frame_skip > MAX_OFFSETS:
+            raise UsageError(
+                f"With pad={pad!r}, length * frame_skip may be at most {MAX_OFFSETS:,}, got "
+                f"{length * frame_skip:,}."
+            )
         if own:
             raise UsageError(
                 "frame_skip cannot go with offsets. Space the offsets out, as in range(0, 20, 5)."

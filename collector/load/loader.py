@@ -14,7 +14,6 @@ from collector import _args, _fork
 from collector._types import StorageOptions
 from collector.dataset.batch_memory import BatchMemory
 from collector.dataset.dataset import Dataset
-from collector.dataset.listing import Sources
 from collector.errors import CollectorError, CollectorWarning, UsageError
 from collector.load import checkpoint
 from collector.load.batches import (
@@ -25,11 +24,11 @@ from collector.load.batches import (
 from collector.load.drawing import Cursor, Drawer, as_sampler
 from collector.load.goals import Goals
 from collector.load.layout import Offsets, Padding, checked_layout
-from collector.load.offer import WindowRules
+from collector.load.offer import WindowRules, checked_capacity
 from collector.load.prefetch import Prefetcher, default_depth
 from collector.load.rows import RowPlan
 from collector.load.samplers.prioritized import checked_update
-from collector.load.sources import LoaderDatasets, mixture
+from collector.load.sources import Data, LoaderDatasets, mixture
 from collector.load.windows import Hooks, Sampler
 from collector.load.written import Written
 from collector.storage.pool import Pool, computing_threads
@@ -44,10 +43,11 @@ class SequenceLoader:
     values given before it is asked for; never on format, sharding, cache, threads or prefetch.
 
     Args:
-        data: A Dataset or whatever opens one; with `weights`, a list of them.
+        data: A Dataset or whatever opens one; with `weights`, a list of them. A `StepWriter` or a
+            recorder gives its folder and every row that it has taken, with no refresh.
         length: The rows in a window. An episode of T steps has T+1. By default 1 with `offsets`.
-        sampler: "uniform", "episodes", "recent", "around", "prioritized", "epoch" or "stream", or
-            an object from `collector.samplers` or like them. All but "epoch" go on for ever.
+        sampler: "uniform", "episodes", "recent", "around", "prioritized", "online", "epoch" or
+            "stream", or an object like those in `collector.samplers`. Only "epoch" ends.
         transform: A function from batch to batch, or a list of them. It may run on several threads
             at once. One with an `rng` parameter gets the batch's own generator.
         pad: True keeps short episodes, followed by zeros. "before", "after" and "both" let windows
@@ -63,7 +63,7 @@ class SequenceLoader:
         indices: Add `episode_id` and `step`, which say where each row is from.
         follow: Refresh while iterating: about once a second, or after this many seconds.
         timeout: How many seconds `next` may wait for the first window. By default 60 with
-            `follow`. Otherwise 0, and a dataset without a window is refused here.
+            `follow` or a writer. Else 0, and a dataset without a window is refused here.
         rank, world_size: Ranks get different batches, and disjoint ones in an epoch.
         threads: By default the cores, up to 8; for an object store, the requests worth overlapping.
         prefetch: Batches to make ahead; 0 makes each inside `next`. By default 2, none for small
@@ -72,7 +72,7 @@ class SequenceLoader:
 
     def __init__(
         self,
-        data: Dataset | Sources | Sequence[Dataset | Sources],
+        data: Data | Sequence[Data],
         batch_size: int,
         length: int | None = None,
         *,
@@ -101,9 +101,11 @@ class SequenceLoader:
         hooks = Hooks.of(self._sampler)
         self._rules = WindowRules(
             checked_layout(length, pad, offsets, frame_skip, goals, metadata),
-            _args.optional_whole_number("capacity", capacity, 1),
+            checked_capacity(capacity),
             bool(hooks.crosses_episodes),
-            *_args.place("rank", rank, "world_size", world_size),
+            *_args.place(
+                "rank", rank, "world_size", _args.whole_number("world_size", world_size, 1, 2**31)
+            ),
         )
         self._given_seed = _args.optional_whole_number("seed", seed, 0)
         self._threads, self._prefetch = threads, prefetch
@@ -113,7 +115,9 @@ class SequenceLoader:
             self._prefetch = _args.whole_number("prefetch", prefetch, 0, MAX_PREFETCH)
         self._names = None if columns is None else _args.names("columns", columns)
         self._transforms, self._indices = Transforms(transform), bool(indices)
-        members, self._weights = mixture(data, weights)
+        members, self._weights = mixture(
+            data, weights, self._rules.layout.columns_to_open(self._names)
+        )
         if hooks.check_loader:
             hooks.check_loader(self.length, len(members))
         if hooks.crosses_episodes and offsets:
@@ -140,7 +144,8 @@ class SequenceLoader:
         self._memory, self._ahead, self._lock = BatchMemory(), Prefetcher(), threading.RLock()
         self._reader: BatchReader | None = None
         self._plan: RowPlan | None = None
-        self._depth = 0
+        #: How many batches to make ahead, and how many were served since the episodes changed.
+        self._depth = self._unchanged = 0
         _fork.watch(self)
 
     @property
@@ -185,8 +190,10 @@ class SequenceLoader:
                 # Written values may change until the last moment, and transforms must see them.
                 late = self._written.columns
                 early = None if late else self._transforms
+                # A writer's next row would drop what was made ahead, so wait until it pauses.
+                depth = self._depth * (not self._datasets.live or self._unchanged > 1)
                 try:
-                    taken = self._ahead.take(self._drawer, reader, early, self._cursor, self._depth)
+                    taken = self._ahead.take(self._drawer, reader, early, self._cursor, depth)
                     if taken is None:
                         self._ended = True
                         break
@@ -199,6 +206,7 @@ class SequenceLoader:
                     if not self._recover(error, reader):
                         raise
                 else:
+                    self._unchanged += 1
                     self._cursor = cursor
                     return batch
             raise StopIteration
@@ -267,7 +275,7 @@ class SequenceLoader:
                 "version": checkpoint.VERSION,
                 "arguments": self._arguments(),
                 "seed": self._drawer.seed,
-                "cursor": copy.deepcopy([self._cursor.number, list(self._cursor.states)]),
+                "cursor": self._drawer.save_cursor(self._cursor),
                 "skip": self._cursor.skip,
                 "ended": self._ended,
                 "episodes": [member.state_dict() for member in self._datasets.members],
@@ -353,6 +361,11 @@ class SequenceLoader:
         """As one of `count` copies that take turns, make every `count`-th batch from `cursor`."""
         independent = self._hooks.independent_batches
         prioritized = self._hooks.set_priorities is not None
+        if self._datasets.live:
+            raise UsageError(
+                "DataLoader workers cannot see the rows that a writer holds in this process. Use "
+                "num_workers=0, or give the loader the writer's folder with follow=True."
+            )
         if prioritized or (count > 1 and self._datasets.follows and not independent):
             what = "priorities" if prioritized else "episodes as they follow the folder"
             raise UsageError(
@@ -386,13 +399,13 @@ class SequenceLoader:
 
     def _look(self) -> BatchReader:
         """Take in the episodes that are visible now. Prefetched batches are dropped."""
-        self._reader = None
+        self._reader, self._unchanged = None, 0
         self._ahead.clear()
         offers = self._datasets.offers()
         plan = self._plan
         if plan is None or not plan.fits(offers):
             places = [member.where for member in self._datasets.members]
-            options = self._names, self._indices, bool(self._transforms)
+            options = self._names, self._indices, bool(self._transforms), self._datasets.live
             plan = self._plan = RowPlan(self._rules.layout, offers, places, *options)
         windows = self._batch_size
         if self._hooks.count_batches:  # A pass that ends gives no more windows than there are.

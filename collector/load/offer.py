@@ -5,6 +5,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from collector import _args
 from collector._types import Array, Arrays, Flags, Integers
 from collector.dataset.index import Index
 from collector.dataset.read import ReadResources, Runs, read
@@ -25,6 +26,10 @@ class WindowRules(NamedTuple):
     crosses_episodes: bool = False
     rank: int = 0
     world_size: int = 1
+
+
+def checked_capacity(capacity: int | None) -> int | None:
+    return None if capacity is None else _args.whole_number("capacity", capacity, 1, 2**63 - 1)
 
 
 class Offer(NamedTuple):

@@ -36,7 +36,7 @@ class RowPlan:
     """A layout, applied to the columns of some datasets. Those that are mixed must agree in them.
 
     `for_transforms` adds `mask/<column>` to each column whose rows are not the window's, since a
-    transform has no other way to tell.
+    transform has no other way to tell. `live` says that the episodes change with most batches.
     """
 
     def __init__(
@@ -47,8 +47,9 @@ class RowPlan:
         names: Sequence[str] | None,
         indices: bool,
         for_transforms: bool,
+        live: bool = False,
     ) -> None:
-        self.layout, self.indices = layout, indices
+        self.layout, self.indices, self._live = layout, indices, live
         self._stored = [offer.index.columns for offer in offers]
         self._masks = for_transforms or layout.pad == "edge"
         self.columns = self._choose(places, names)
@@ -136,7 +137,7 @@ class RowPlan:
         if real is not None:
             batch["mask"] = real
         if self.indices:
-            ids = np.broadcast_to(_ids(offer, each), rows.shape)
+            ids = np.broadcast_to((_some_ids if self._live else _ids)(windows, each), rows.shape)
             batch["episode_id"] = ids.copy() if real is None else np.where(real, ids, "")
             batch["step"] = rows.copy() if real is None else np.where(real, rows, -1)
         for name, values in offer.metadata.items():
@@ -244,6 +245,10 @@ def _summed(rewards: Array) -> Array:
     return np.asarray(rewards.sum(2, np.float64), rewards.dtype)
 
 
-def _ids(offer: Offer, episode: Array) -> Array:
-    ids: Array = offer.windows.cached("text", lambda windows: windows.ids.astype(str)).take(episode)
-    return ids
+def _ids(windows: Windows, episode: Array) -> Array:
+    return np.asarray(windows.cached("text", lambda own: own.ids.astype(str)).take(episode))
+
+
+def _some_ids(windows: Windows, episode: Array) -> Array:
+    used = np.unique(episode)
+    return np.array([windows.id_of(at) for at in used.tolist()]).take(used.searchsorted(episode))

@@ -7,7 +7,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from collector.dataset.batch_memory import BatchMemory
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index import Index
 from collector.dataset.listing import Sources, find_sources
+from collector.dataset.live import watched
 from collector.dataset.read import ReadResources
 from collector.errors import (
     CollectorError,
@@ -38,10 +39,21 @@ _LONGEST_PAUSE = 60.0
 _POLL_SECONDS = 0.05
 
 
-def mixture(data: Any, weights: Any) -> tuple[list[Any], tuple[float, ...]]:
+class Watchable(Protocol):
+    """A `StepWriter` or a recorder."""
+
+    def _watch(self, columns: Sequence[str] | None) -> Dataset: ...
+
+
+Data: TypeAlias = Dataset | Sources | Watchable
+
+
+def mixture(
+    data: Any, weights: Any, columns: Sequence[str] | None
+) -> tuple[list[Any], tuple[float, ...]]:
     """Return the datasets to draw from, and their weights."""
     several = isinstance(data, Iterable) and not isinstance(data, str | bytes | dict | Dataset)
-    members = list(data) if several else [data]
+    members = [watched(member, columns) for member in (data if several else [data])]
     if weights is None:
         if len(members) > 1 and any(isinstance(member, Dataset) for member in members):
             raise UsageError(
@@ -223,8 +235,12 @@ class LoaderDatasets:
     ) -> None:
         self.follows = follow is not False
         self._interval = None if isinstance(follow, bool) else _args.number("follow", follow)
+        #: Whether some dataset shows a writer's rows, and so changes without a refresh.
+        self.live = any(
+            isinstance(m, Dataset) and getattr(view_of(m), "live", False) for m in members
+        )
         if timeout is None:
-            timeout = _FOLLOW_TIMEOUT if self.follows else 0
+            timeout = _FOLLOW_TIMEOUT if self.follows or self.live else 0
         self.timeout = _args.number("timeout", timeout)
         self.members = [LoaderDataset(data, rules, columns, storage_options) for data in members]
         for member in self.members:
@@ -265,7 +281,7 @@ class LoaderDatasets:
                     f"{member.where} no longer has {gone} of the state's {len(state['ids'])} "
                     f"episodes, so the batches will differ from those that would have come."
                 )
-            if newer and not self.follows:
+            if newer and not (self.follows or self.live):
                 messages.append(
                     f"{member.where} has {newer} episodes that are newer than the state. They are "
                     f"left out until refresh(), so that the batches go on exactly."
@@ -313,8 +329,9 @@ class LoaderDatasets:
 
     def _report(self, offers: Sequence[Offer]) -> None:
         """Warn of short episodes at once, and again whenever their number has doubled."""
+        growing = self.follows or self.live
         short = sum(
-            int(o.skipped.table.finished.sum()) if self.follows else len(o.skipped) for o in offers
+            int(o.skipped.table.finished.sum()) if growing else len(o.skipped) for o in offers
         )
         if short and short >= 2 * self._reported:
             self._reported = short

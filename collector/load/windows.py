@@ -68,6 +68,17 @@ class Windows:
         """Each episode's index by its id. Indices change on a refresh; ids do not."""
         return {key: index for index, key in enumerate(self.ids.tolist())}
 
+    @property
+    def keys(self) -> Array:
+        """The `hash` of each id, for comparing many episodes without making their ids."""
+        ids = vars(self)["ids"]
+        return ids.table.key if isinstance(ids, Index) else np.fromiter(map(hash, ids), np.int64)
+
+    def id_of(self, episode: int) -> str:
+        """One of `ids`, without making the others."""
+        ids = vars(self)["ids"]
+        return ids.part(episode).id if isinstance(ids, Index) else str(ids[episode])
+
     def cached(self, key: Hashable, make: Callable[["Windows"], Value]) -> Value:
         """Return `make(windows)`, called with this object, and only once for each `key`."""
         try:
@@ -129,6 +140,8 @@ class Hooks(NamedTuple):
     #: `()` and `(state)`: its own data as plain data, and back, for the loader's `state_dict`.
     save_priorities: Callable[[], Any] | None = None
     load_priorities: Callable[[Any], None] | None = None
+    #: `(state)`: a `Draw.state` that is not plain data as such, in a form that `sample` takes too.
+    save_state: Callable[[Any], Any] | None = None
 
     @classmethod
     def of(cls, sampler: Sampler) -> "Hooks":

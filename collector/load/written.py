@@ -1,5 +1,6 @@
 """Values that the trainer writes back for rows. They live in memory, by episode id and row."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from collector import _args
 from collector._types import Array, Arrays
+from collector.dataset.index import match
 from collector.errors import SchemaError, UsageError
 from collector.load.rows import RowPlan
 from collector.load.windows import Windows
@@ -79,7 +81,10 @@ class Written:
             )
         known = {column.name: column for column in plan.columns} | self.columns
         columns = [_fitting(name, array, steps.shape, known) for name, array in arrays.items()]
-        runs = [r for r in _runs(ids, steps) if any(r[0][0] in w.positions for w in offered)]
+        runs = list(_runs(ids, steps))
+        keys = np.array([hash(place[0]) for place, _, _ in runs], np.int64)
+        there = np.any([match(windows.keys, keys) >= 0 for windows in offered], 0)
+        runs = list(itertools.compress(runs, there))
         for column, array in zip(columns, arrays.values(), strict=True):
             pages = self._pages.setdefault(column.name, {})
             self.columns[column.name] = column

@@ -18,7 +18,9 @@ def check(root, fraction=0.3):
     expected = collector.Dataset(root / "all").split(fraction)
     for name, side in zip(("train", "test"), expected, strict=True):
         assert len(side) and collector.Dataset(root / name).records == side.records
-        assert {file.suffix for file in (root / name).iterdir()} == {".h5"}
+        assert {file.suffix for file in (root / name).glob("[!_]*")} == {".h5"}
+        how = {"side": name, "fraction": fraction, "seed": 0}
+        assert collector.Dataset(root / name).card["split"] == how
 
 
 @pytest.fixture
@@ -118,3 +120,19 @@ def test_the_command_takes_count_and_warns_of_an_empty_side(tmp_path, capsys):
     assert main([*words, "--count", "1", "--by", "task"]) == 0
     assert tasks(collector.Dataset(tmp_path / "test")) == [1] * 5
     assert "warning" not in capsys.readouterr().err
+
+
+def test_a_split_goes_by_tags_and_takes_layers_along(folders):
+    source, train, test = folders
+    for odd in (0, 1):
+        collector.tag(source, [f"e{mark}" for mark in range(20) if mark // 2 % 2 == odd], odd=odd)
+    collector.add_layer(
+        source, "twice", lambda rows: {"twice": 2 * rows["reward"]}, reads=["reward"]
+    )
+    assert (
+        main(["split", *map(str, folders), "--count", "2", "--by", "odd", "--layer", "twice"]) == 0
+    )
+    held = collector.Dataset(test)
+    assert sorted(record.metadata["odd"] for record in held.records) == [0, 0, 1, 1]
+    assert held[0]["twice"].tolist() == [0, 1, 2]
+    assert held.card["split"] == {"side": "test", "count": 2, "by": "odd", "seed": 0}

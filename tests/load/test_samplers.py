@@ -1,4 +1,5 @@
 import collections
+import json
 
 import numpy as np
 import pytest
@@ -430,3 +431,28 @@ def test_a_wrong_draw_is_refused_and_never_read(tmp_path, draw, message):
 def test_bad_options_are_refused(make):
     with pytest.raises(UsageError, match="must be"):
         make()
+
+
+def test_online_serves_each_stretch_once_new_ones_first_and_then_draws_uniformly(tmp_path):
+    options = {"sampler": "online", "seed": 0, "prefetch": 2}
+    loader = SequenceLoader(fill(tmp_path, [13, 3, 8]), 2, 4, pad=True, **options)
+    assert starts(take(loader, 1)) == [(0, 0), (0, 4)]
+    fill(tmp_path, [8], first=3)
+    loader.refresh()
+    resumed = SequenceLoader(tmp_path, 2, 4, pad=True, **options)
+    resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    batches = take(loader, 600)
+    assert starts(batches)[:7] == [(3, 0), (3, 4), (0, 8), (0, 12), (1, 0), (2, 0), (2, 4)]
+    windows = {(mark, at): 1 for mark, count in enumerate([10, 1, 5, 5]) for at in range(count)}
+    assert_distribution(starts(batches)[7:], windows)
+    assert_same_batches(take(resumed, 9), batches[:9])
+
+
+def test_online_gives_each_stretch_within_capacity_to_one_rank(tmp_path):
+    fill(tmp_path, [50, 25, 25])
+    options = {"sampler": "online", "capacity": 48 + 27, "frame_skip": 2, "world_size": 3}
+    served = [starts(take(SequenceLoader(tmp_path, 1, 2, rank=r, **options), 6)) for r in range(3)]
+    expected = [(0, at) for at in range(24, 48, 4)] + [
+        (m, at) for m in (1, 2) for at in range(0, 24, 4)
+    ]
+    assert sorted(sum(served, [])) == expected

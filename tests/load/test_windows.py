@@ -198,7 +198,7 @@ def folders(tmp_path_factory):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("sampler", [*SAMPLERS, "around"])
+@pytest.mark.parametrize("sampler", [*SAMPLERS, "around", "online"])
 def test_every_sampler_mixes_prefetches_and_resumes(folders, sampler, layout):
     options = {"sampler": sampler, "goals": GOALS, "metadata": ["task", "mark"], **LAYOUTS[layout]}
     options |= {"weights": None if sampler == "epoch" else [2, 1], "capacity": 80, "seed": 0}
