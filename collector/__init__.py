@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from collector._version import __version__
+from collector.dataset import listing as _listing
 from collector.dataset.dataset import Dataset
 from collector.dataset.maintain.compact import CompactReport, compact
 from collector.dataset.maintain.freeze import freeze
@@ -93,6 +94,15 @@ __all__ = [
     "tag",
     "verify",
 ]
+
+
+def _in_place_formats() -> list[_listing.InPlace]:
+    from collector.exchange.registry import importers
+
+    return [importer.in_place for importer in importers() if importer.in_place]
+
+
+_listing.in_place_formats = _in_place_formats
 
 #: Imported when first used, by the module that holds each.
 _LAZY = {

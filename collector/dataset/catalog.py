@@ -38,6 +38,9 @@ from collector.schema.columns import Column, merge_columns
 from collector.storage.cache import BlockCache
 from collector.storage.folder import Folder
 
+#: In `shard_names`, stands for all shards of another library's dataset, which do not open alone.
+_WHOLE = "/"
+
 
 class CatalogOptions(NamedTuple):
     """What `Dataset` was told, checked."""
@@ -108,10 +111,11 @@ class Catalog:
         """
 
         def scan(number: int) -> Scan:
-            listed = None if names is None else [n for n in names[number] if n not in ADDED]
+            own = None if names is None or _WHOLE in names[number] else names[number]
+            listed = None if own is None else [name for name in own if name not in ADDED]
             found = self.sources[number].scan(self._known[number], listed)
-            if names is not None:
-                found = found._replace(names=found.names | ADDED.intersection(names[number]))
+            if own is not None:
+                found = found._replace(names=found.names | ADDED.intersection(own))
             if not self._changed:
                 return found
             return found._replace(shards={n: self._changed.of(s) for n, s in found.shards.items()})
@@ -140,7 +144,8 @@ class Catalog:
         names = [[name for name, shard in known.items() if shard in used] for known in self._known]
         for listed, home in zip(names, self.homes, strict=False):
             listed += ADDED & home.names
-        return names
+        foreign = {number for number, home in enumerate(self.homes) if home.foreign}
+        return [[_WHOLE] if number in foreign else listed for number, listed in enumerate(names)]
 
     def discard(self, error: CorruptShardError) -> bool:
         """Leave out the shard that a read found damaged. False if that is not allowed."""
@@ -168,6 +173,8 @@ class Catalog:
             if not self.options.skip and not job.get("append"):
                 raise marker.unfinished(source.folder)
             self._warn(source.folder.path, str(marker.unfinished(source.folder)))
+        if found.card is not None and (first or found.warning is None):
+            self._warn(source.folder.path, found.warning)
         for name, failure in found.failures.items():
             if not self.options.skip or (isinstance(failure, StorageError) and not failure.errno):
                 raise failure

@@ -74,7 +74,9 @@ class Dataset:
             layers=_args.names("layers", layers or ()),
             sidecar=None if sidecar is None else locate(sidecar, storage_options),
         )
-        self._view = IndexView(Catalog(find_sources(path, storage_options), options))
+        stored = None if options.only is None else (*options.only, *(rename or ()))
+        sources = [own._replace(columns=stored) for own in find_sources(path, storage_options)]
+        self._view = IndexView(Catalog(sources, options))
         self.refresh()
 
     def __len__(self) -> int:
@@ -88,7 +90,7 @@ class Dataset:
     @property
     def schema(self) -> Schema:
         index = self._view.index
-        first = index.part(0).environment if len(index) else None
+        first = index.part(0).environment if len(index) and not index.stored.lazy else None
         first = first or next(filter(None, index.field("environment")), None)
         return Schema(index.columns, self._view.environment(first))
 
@@ -188,7 +190,7 @@ class Dataset:
             return {
                 "catalog": (catalog.sources, catalog.options),
                 "shards": catalog.shard_names(),
-                "ids": view.index.ids.tolist(),
+                "ids": view.index.handles(),
                 "predicates": cloudpickle.dumps(view.predicates),  # Lambdas, too.
             }
 

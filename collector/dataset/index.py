@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
@@ -11,8 +11,10 @@ import numpy as np
 
 from collector._types import Array, Flags, Integers, Json, JsonObject
 from collector.dataset.joining import Stretch
+from collector.dataset.listing import concurrently
 from collector.formats.shard import Shard
 from collector.schema.columns import Column
+from collector.schema.parts import LazyParts, Parts
 from collector.schema.records import Part, tagged
 
 
@@ -21,7 +23,7 @@ class EpisodeTable(NamedTuple):
 
     #: Counts the episodes in the order in which the catalog found them, and never changes.
     number: Integers
-    #: The 64-bit hash of the id, which stands for it within this process.
+    #: The 64-bit hash of the handle (see `Parts.handles`), which stands for it within this process.
     key: Integers
     created: Integers
     rows: Integers
@@ -66,6 +68,11 @@ class ShardSet:
         #: Which shards are `in_memory`; None if none is.
         held = [shard.in_memory for shard in shards]
         self.in_memory: Flags | None = np.array(held) if any(held) else None
+
+    @functools.cached_property
+    def lazy(self) -> bool:
+        """Whether the ids of some episodes are computed from their rows."""
+        return any(isinstance(shard.parts, LazyParts) for shard in self.shards)
 
 
 class Layer(NamedTuple):
@@ -150,8 +157,21 @@ class Index:
         return replace(self, table=self.table.take(episodes))
 
     def find(self, ids: Iterable[str]) -> Integers:
-        """The position of each id; -1 for one that is not here."""
-        return match(self.table.key, np.fromiter(map(hash, ids), np.int64))
+        """The position of each id or handle; -1 for one that is not here."""
+        wanted = np.fromiter(map(hash, ids), np.int64)
+        found = match(self.table.key, wanted)
+        if self.stored.lazy and (found < 0).any():
+            return np.where(found < 0, match(self.id_keys, wanted), found)
+        return found
+
+    @functools.cached_property
+    def id_keys(self) -> Integers:
+        """The hash of each id."""
+        return np.fromiter(map(hash, self.ids), np.int64) if self.stored.lazy else self.table.key
+
+    def handles(self) -> list[str]:
+        """What `find` takes, in any process that opens the same folders. No row is read."""
+        return list(self._of_parts(lambda parts: parts.handles()).tolist())
 
     def stored_part(self, episode: int) -> Part:
         """The part that holds an episode's record, as its shard has it."""
@@ -162,6 +182,8 @@ class Index:
         return self._amended(self.stored_part(episode), episode)
 
     def parts(self) -> Iterator[Part]:
+        if self.stored.lazy:
+            self._of_parts(list)
         lists = [shard.parts for shard in self.stored.shards]
         places = zip(self.table.shard.tolist(), self.table.part.tolist(), strict=True)
         stored = (lists[shard][number] for shard, number in places)
@@ -177,7 +199,8 @@ class Index:
 
     def field(self, name: str) -> Array:
         """One field of every episode's record as objects, without making the records."""
-        values, tags, layer = self._stored_field(name), self.additions.tags, self.additions.rewards
+        values = self._of_parts(lambda parts: parts.field(name))
+        tags, layer = self.additions.tags, self.additions.rewards
         if name == "metadata" and tags:
             for at, own in zip(self.find(tags).tolist(), tags.values(), strict=True):
                 if at >= 0:
@@ -187,12 +210,15 @@ class Index:
             values[there >= 0] = layer.index.field(name)[there[there >= 0]]
         return values
 
-    def _stored_field(self, name: str) -> Array:
+    def _of_parts(self, get: Callable[[Parts], Sequence[Any]]) -> Array:
+        """Each episode's item of what `get` gives for the parts of its shard."""
         used = np.flatnonzero(np.bincount(self.table.shard)).tolist()
         lists = [self.stored.shards[number].parts for number in used]
         sizes = np.zeros(len(self.stored.shards), np.int64)
         sizes[used] = list(map(len, lists))
-        values = itertools.chain.from_iterable(parts.field(name) for parts in lists)
+        folders = [shard.folder for shard in self.stored.shards] if self.stored.lazy else []
+        found = concurrently(folders, get, lists) if folders else map(get, lists)
+        values = itertools.chain.from_iterable(found)
         firsts = sizes.cumsum() - sizes
         every: Array = np.fromiter(values, object, int(sizes.sum()))
         return cast(Array, every.take(firsts.take(self.table.shard) + self.table.part))

@@ -2,12 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from collector._types import Json, PathOrUrl, StorageOptions
+from collector._types import Json, PathOrUrl, Progress, StorageOptions
 from collector.dataset import marker
 from collector.errors import CollectorError, NotFoundError, StorageError, UsageError
+from collector.formats.containers.path import SourcePath
 from collector.formats.opening import open_shard
 from collector.formats.registry import format_of
 from collector.formats.shard import Shard
@@ -15,6 +16,17 @@ from collector.storage.folder import Folder
 from collector.storage.locate import locate, locate_file
 from collector.storage.pool import Item, Pool, Result
 from collector.storage.remote_file import remembering
+
+#: Applies a function to tasks, in any process, and gives the results in the tasks' order.
+Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
+
+
+class Findings(NamedTuple):
+    """Each problem's file and message, and the size of what can be read."""
+
+    problems: list[tuple[str, str]]
+    episodes: int
+    steps: int
 
 
 class Scan(NamedTuple):
@@ -28,6 +40,46 @@ class Scan(NamedTuple):
     pruned: frozenset[str]
     #: For another library's dataset, what its files say of it, in the keys of a card.
     card: Mapping[str, Json] | None = None
+    #: What its user should know, such as that some episodes were not downloaded.
+    warning: str | None = None
+    #: How `verify` checks it.
+    check: Callable[[Mapper, Progress | None], Findings] | None = None
+
+
+class InPlace(NamedTuple):
+    """How `Dataset` opens another library's folder, which it knows by the file `sign` in it."""
+
+    title: str
+    sign: str
+    #: Takes the folder, the shards that are open already, and the wanted columns if not all are.
+    scan: Callable[[SourcePath, Mapping[str, Shard], Collection[str] | None], Scan]
+
+
+#: Gives the importers' ways to read in place. They lie above this package, so `collector` sets it.
+in_place_formats: Callable[[], Iterable[InPlace]] = tuple
+
+
+def foreign_format(folder: Folder, names: Collection[str]) -> InPlace | None:
+    """For a folder without shards. Asks a server only if `names`, its listing, leave a doubt."""
+    if all(name[0] in "._" or name == marker.MARKER for name in names):
+        return None
+    for format in in_place_formats():
+        if format.sign.split("/")[0] in names and (_as_path(folder) / format.sign).is_file():
+            return format
+    return None
+
+
+def _as_path(folder: Folder) -> SourcePath:
+    return SourcePath(folder, None, "", folder.path)
+
+
+def refuse_foreign(folder: Folder, names: Collection[str]) -> None:
+    """Raise if this folder, which has no shards, is another library's dataset."""
+    if (format := foreign_format(folder, names)) is not None:
+        raise UsageError(
+            f"{folder.path} is a {format.title} dataset, which is only read and never changed. Use "
+            "another folder; `collector convert` makes a copy that can be changed."
+        )
 
 
 class ShardSource(Protocol):
@@ -52,6 +104,8 @@ class FolderSource(NamedTuple):
 
     folder: Folder
     name: str | None = None
+    #: If given, no other column will be read.
+    columns: tuple[str, ...] | None = None
 
     def __str__(self) -> str:
         return self.folder.where(self.name) if self.name else self.folder.path
@@ -63,7 +117,10 @@ class FolderSource(NamedTuple):
             if len(shards) == len(names):
                 return Scan(shards, {}, {}, set(names), frozenset())
             known = {**known, **shards}
-        return _scan(self, known)
+        found = _scan(self, known)
+        if self.name or found.shards or not (format := foreign_format(self.folder, found.names)):
+            return found
+        return format.scan(_as_path(self.folder), known, self.columns)
 
 
 Sources: TypeAlias = PathOrUrl | Folder | Iterable[PathOrUrl | Folder]

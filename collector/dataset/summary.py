@@ -75,7 +75,7 @@ def summarize(index: Index) -> JsonObject:
         "episodes": len(index),
         "steps": index.steps,
         "shards": len(shards),
-        "bytes": sum(shard.size for shard in shards),
+        "bytes": sum(map(_size, shards)),
         "formats": sorted({shard.format.name for shard in shards}),
         "versions": sorted({shard.version for shard in shards}),
         "environments": list(dict.fromkeys(str(label) for label in labels if label)),
@@ -95,6 +95,11 @@ def _tag_counts(index: Index) -> dict[str, dict[str, int]]:
             if value is not None:
                 counts.setdefault(key, Counter())[orjson.dumps(value).decode()] += 1
     return {key: dict(own.most_common()) for key, own in sorted(counts.items())}
+
+
+def _size(shard: Shard) -> int:
+    """A shard that is no file of its own has the size 0."""
+    return shard.size or sum(shard.stored_bytes(column.name) for column in shard.columns)
 
 
 def _encoding(name: str, shards: Sequence[Shard]) -> JsonObject:

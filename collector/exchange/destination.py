@@ -10,7 +10,7 @@ import orjson
 from collector.dataset import marker
 from collector.dataset.catalog import Catalog, CatalogOptions
 from collector.dataset.index import Index
-from collector.dataset.listing import FolderSource, ShardSource, shard_names
+from collector.dataset.listing import FolderSource, ShardSource, refuse_foreign, shard_names
 from collector.errors import ConversionError, NotFoundError
 from collector.formats.containers.path import SourcePath
 from collector.schema.columns import FLAGS, Column
@@ -74,6 +74,8 @@ class Destination:
                     f"({', '.join(keys)}; see {marker.MARKER} there). Run that one again to "
                     "finish it, or choose another folder."
                 )
+        elif append and not shard_names(self._names):
+            refuse_foreign(folder, self._names)
         elif not append and (held := held_names(folder)):
             raise ConversionError(
                 f"{folder.path} is not empty (it holds {min(held)}). Choose another folder, or add "

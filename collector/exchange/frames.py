@@ -48,7 +48,7 @@ class FrameReading:
             name: Codec("h264" if codec == "hevc" else codec)
             for name, codec in episode.encoded.items()
             if name in kept.keys() - self._packets.keys()
-            and codec != "png"
+            and codec in (*LOSSY, "delta")
             and suits(codec, Column(name, kept[name].dtype, kept[name].shape[1:]))
         }
         codecs = [c for c in (*choices.values(), *self._again.values()) if isinstance(c, Codec)]

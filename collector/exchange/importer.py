@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
-from collector.dataset.listing import try_open
+from collector.dataset.listing import InPlace, try_open
 from collector.errors import CollectorError, ConversionError, SchemaError
 from collector.exchange.source import Options, Source
 from collector.formats.containers import hdf5
@@ -110,3 +110,5 @@ class Importer(NamedTuple):
     one_file: bool = False
     #: Its arrays are read as a table instead, if the user states an alignment and no format.
     table_like: bool = False
+    #: For a format that `Dataset` opens without a copy.
+    in_place: InPlace | None = None

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from collector.dataset.conflicts import value_conflict
 from collector.dataset.dataset import Dataset
 from collector.dataset.index_view import IndexView
 from collector.dataset.joining import StoredPart, conflict_message, join, parts_by_id
-from collector.dataset.listing import FolderSource, Scan, Sources, find_sources
+from collector.dataset.listing import FolderSource, Mapper, Scan, Sources, find_sources
 from collector.dataset.maintain.alignment import Alignment
 from collector.dataset.maintain.freeze import Comparison, compare_with_frozen
 from collector.dataset.maintain.integrity import Outcome, check_file
@@ -35,8 +35,6 @@ from collector.storage.locate import locate
 from collector.storage.pool import Pool
 from collector.workers.pool import open_pool
 
-#: Applies a function to tasks, in any process, and gives the results in the tasks' order.
-Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 _LISTED = 10
 
 
@@ -124,7 +122,12 @@ def verify(
     problems: list[Problem] = []
     moved: list[Quarantined] = []
     with open_pool(workers, ray, [source.folder for source in sources]) as pool:
-        scans = _check_files(sources, outcomes, pool.map if pool else _map_on_threads, progress)
+        apply: Mapper = pool.map if pool else _map_on_threads
+        scans = _check_files(sources, outcomes, apply, progress)
+        if quarantine and any(found.card is not None for found in scans):
+            raise UsageError("Another library's dataset is never changed. Leave out quarantine.")
+        foreign = [found.check(apply, progress) for found in scans if found.check]
+    problems += [Problem(*problem) for found in foreign for problem in found.problems]
     if quarantine:
         for source, found in zip(sources, scans, strict=True):
             for name, error in _failures(found, outcomes).items():
@@ -141,7 +144,7 @@ def verify(
         problems += [
             Problem(folder.where(n), str(e)) for n, e in _failures(found, outcomes).items()
         ]
-        sound += [shard for shard in found.shards.values() if outcomes[shard.where] is None]
+        sound += [shard for shard in _ours(found).values() if outcomes[shard.where] is None]
     pruned = frozenset().union(*(found.pruned for found in scans))
     episodes = _check_together(sound, pruned, problems)
     count, where = sum(len(f.shards) + len(f.failures) for f in scans), ", ".join(map(str, sources))
@@ -166,7 +169,9 @@ def verify(
         if verdict.verdict == "shifted":
             problems.append(Problem(where, str(verdict)))
     steps = sum(stored.part.stop - 1 for stored in episodes)
-    return VerifyReport(count, len(episodes), steps, problems, moved, verdict, fingerprint, new)
+    steps += sum(found.steps for found in foreign)
+    total = len(episodes) + sum(found.episodes for found in foreign)
+    return VerifyReport(count, total, steps, problems, moved, verdict, fingerprint, new)
 
 
 def _note(problems: list[Problem], where: str, error: Exception | None) -> None:
@@ -201,8 +206,12 @@ def _check_frozen(
     return compared
 
 
+def _ours(found: Scan) -> dict[str, Shard]:
+    return {} if found.check else found.shards
+
+
 def _failures(found: Scan, outcomes: dict[str, Outcome]) -> dict[str, Exception]:
-    checked = {name: outcomes[shard.where] for name, shard in found.shards.items()}
+    checked = {name: outcomes[shard.where] for name, shard in _ours(found).items()}
     return {**found.failures, **{name: e for name, e in checked.items() if e is not None}}
 
 
@@ -215,7 +224,7 @@ def _check_files(
     """Add the shards that `outcomes` lacks; again if housekeeping took one away meanwhile."""
     while True:
         scans = [source.scan({}) for source in sources]
-        todo = [s for found in scans for s in found.shards.values() if s.where not in outcomes]
+        todo = [s for found in scans for s in _ours(found).values() if s.where not in outcomes]
         results = apply(check_file, [(s.folder, s.name) for s in todo])
         for done, (shard, outcome) in enumerate(zip(todo, results, strict=True), 1):
             outcomes[shard.where] = outcome

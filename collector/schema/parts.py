@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -18,6 +18,8 @@ _NUMBERS = struct.Struct("<qqq?")
 _OTHER_FIELDS = tuple(name for name in Part._fields[1:] if name not in (NUMBERS.names or ()))
 #: `Part._make`, without a Python call for each of what may be millions.
 _as_part: Any = functools.partial(tuple.__new__, Part)
+
+_OF_WHOLE_EPISODES = {"start": 0, "last": True, "revision": 0}
 
 Environments = Mapping[int | None, Environment | None]
 
@@ -53,11 +55,49 @@ class Parts(Sequence[Part]):
         return b"".join([_NUMBERS.pack(p.created, p.start, p.rows, p.last) for p in self])
 
     def keys(self) -> bytes:
-        """An int64 array of each id's `hash`, as bytes."""
-        return struct.pack(f"{self._count}q", *map(hash, self.field("id")))
+        """An int64 array of each handle's `hash`, as bytes."""
+        return struct.pack(f"{self._count}q", *map(hash, self.handles()))
+
+    def handles(self) -> Sequence[str]:
+        """A text that stands for each episode in any process: its id, unless that is costly."""
+        return self.field("id")
 
     def _made(self) -> Sequence[Part]:
         return ()
+
+
+class LazyParts(Parts):
+    """Whole episodes, for whose other fields `compute(name)` may have to read rows."""
+
+    __slots__ = ("_compute", "_fields", "_handles")
+
+    def __init__(
+        self,
+        handles: Sequence[str],
+        created: Sequence[int],
+        rows: Sequence[int],
+        compute: Callable[[str], Sequence[Any]],
+    ) -> None:
+        self._list, self._count, self.rows = None, len(rows), sum(rows)
+        self._handles, self._compute = handles, compute
+        self._fields: dict[str, Sequence[Any]] = {"created": created, "rows": rows}
+
+    def field(self, name: str) -> Sequence[Any]:
+        if name in _OF_WHOLE_EPISODES:
+            return [_OF_WHOLE_EPISODES[name]] * self._count
+        if name not in self._fields:
+            self._fields[name] = self._compute(name)
+        return self._fields[name]
+
+    def numbers(self) -> bytes:
+        return b"".join(map(_NUMBERS.pack, *map(self.field, NUMBERS.names or ())))
+
+    def handles(self) -> Sequence[str]:
+        return self._handles
+
+    def _made(self) -> Sequence[Part]:
+        self._list = list(map(_as_part, zip(*map(self.field, Part._fields), strict=True)))
+        return self._list
 
 
 def parts_from_table(table: JsonObject, environments: Environments) -> list[Part]:

@@ -76,7 +76,7 @@ def all_tags(homes: Sequence[Home]) -> Tags:
 
 def positions_in(layer: Index, index: Index, numbers: int) -> Integers:
     """By episode number, where the layer has all of the episode's rows; else -1."""
-    positions, found = np.full(numbers, -1), match(layer.table.key, index.table.key)
+    positions, found = np.full(numbers, -1), match(layer.table.key, index.id_keys)
     if len(layer):
         own, table = layer.table, index.table
         same = own.finished[found] & (own.rows[found] == table.rows) & table.finished

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from collector import _args
 from collector.dataset import marker
 from collector.dataset.joining import StoredPart, stored_parts
-from collector.dataset.listing import FolderSource, Scan
+from collector.dataset.listing import FolderSource, Scan, refuse_foreign
 from collector.dataset.read import row_ranges
 from collector.dataset.write.draft import Chunk, Draft
 from collector.formats.base import BuildOptions
@@ -112,6 +112,8 @@ def delete_from(folder: Folder, ids: frozenset[str]) -> None:
 
 def sound_scan(folder: Folder) -> Scan:
     found = FolderSource(folder).scan({})
+    if found.card is not None:
+        refuse_foreign(folder, folder.names())
     for error in found.failures.values():
         raise error
     return found

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
-from collector.dataset.listing import shard_names, try_open_all
+from collector.dataset.listing import refuse_foreign, shard_names, try_open_all
 from collector.errors import CollectorWarning, VersionError
 from collector.formats.registry import FORMATS, Format, format_of
 from collector.formats.shard import Shard
@@ -20,7 +20,8 @@ _ADVICE = "Write to another folder, or make the columns agree (dtypes= chooses a
 
 def existing_format(folder: Folder) -> Format:
     """The format of a folder's newest shard, else npz."""
-    names = shard_names(folder.names())
+    if not (names := shard_names(listed := folder.names())):
+        refuse_foreign(folder, listed)
     return (format_of(names[-1]) if names else None) or FORMATS["npz"]
 
 
@@ -50,7 +51,7 @@ class Admission:
 
     def _read_folder(self) -> dict[tuple[Column, ...], str]:
         """Damaged shards are left to readers to report: they must not stop a recording."""
-        names = shard_names(self._folder.names())
+        names = shard_names(listed := self._folder.names())
         self.files = len(names)
         most = _SAMPLED_SHARDS if self._folder.concurrency == 1 else _SAMPLED_REMOTELY
         sample = names[:: -(len(names) // most + 1)]
@@ -60,6 +61,8 @@ class Admission:
                 raise result
             if isinstance(result, Shard):
                 members[result.columns] = result.where
+        if not members:
+            refuse_foreign(self._folder, listed)
         return members
 
 

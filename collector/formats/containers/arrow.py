@@ -41,13 +41,23 @@ def open_arrow(file: SourcePath) -> Iterator[NamedArrays]:
                 table = stack.enter_context(open_ipc(file)).read_all()
                 schema, rows = table.schema, table.num_rows
                 batches = _table_batches(table)
-            arrays = NamedArrays()
-            for path, field in _leaves(schema, ()):
-                try:
-                    arrays.columns["/".join(path)] = _column(file, batches, path, field, rows)
-                except UnevenError:
-                    arrays.unreadable.append("/".join(path))
+            arrays = _arrays(file, schema, rows, batches)
         yield arrays
+
+
+def arrays_of(file: SourcePath, table: Any) -> NamedArrays:
+    """As `open_arrow`, for a table that was read from `file`."""
+    return _arrays(file, table.schema, table.num_rows, _table_batches(table))
+
+
+def _arrays(file: SourcePath, schema: Any, rows: int, batches: _Batches) -> NamedArrays:
+    arrays = NamedArrays()
+    for path, field in _leaves(schema, ()):
+        try:
+            arrays.columns["/".join(path)] = _column(file, batches, path, field, rows)
+        except UnevenError:
+            arrays.unreadable.append("/".join(path))
+    return arrays
 
 
 @contextmanager

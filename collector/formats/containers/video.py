@@ -64,13 +64,10 @@ class Video:
             return len(self) if tick > 0 else 0
         return int(self._ticks.searchsorted(self._ticks.dtype.type(tick)))
 
-    def stored_bytes(self, start: int, stop: int) -> int:
-        return int(self._sizes[start + self._hidden : stop + self._hidden].sum())
-
-    def end_of(self, frames: Integers) -> int:
-        """How long the file must be to hold these frames."""
-        last = int(self._packets_of(frames).max())
-        return int(self._offsets[last]) + int(self._sizes[last])
+    @property
+    def nbytes(self) -> int:
+        """About the memory that the table takes."""
+        return (32 if self.reordered else 16) * len(self._sizes) + 2**11
 
     @property
     def why_not_kept(self) -> str | None:

@@ -1,6 +1,8 @@
 """LeRobot datasets, versions 2 and 3, with their videos."""
 
+from collector.dataset.listing import InPlace
 from collector.exchange.importer import Importer, Probe
+from collector.exchange.importers.lerobot.in_place import scan
 from collector.exchange.importers.lerobot.source import LeRobot
 
 
@@ -8,4 +10,7 @@ def _detect(probe: Probe) -> bool:
     return probe.is_folder and (probe.path / "meta/info.json").is_file()
 
 
-IMPORTERS = (Importer("lerobot", _detect, LeRobot, ("lerobot_v2", "lerobot_v3")),)
+_IN_PLACE = InPlace("LeRobot", "meta/info.json", scan)
+IMPORTERS = (
+    Importer("lerobot", _detect, LeRobot, ("lerobot_v2", "lerobot_v3"), in_place=_IN_PLACE),
+)

@@ -16,6 +16,9 @@ from collector.formats.containers.video import Video
 from collector.formats.frames.codec import MAX_SIDE
 from collector.schema.columns import DTYPES, Column
 
+DRIFT = "The timestamp column does not count frames at the stated fps."
+BY_COUNT = "The video has a frame for each row, so row n got frame n."
+BY_TIME = "The video has more or fewer frames than rows, so each row got that of its timestamp."
 _DEPTH_CODES = 2**12
 #: LeRobot's, for a feature that states none. Lengths are in metres.
 _DEPTH_DEFAULTS = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}
@@ -73,6 +76,10 @@ class Camera(NamedTuple):
         if self.millimetres is None:
             return column
         return mapped(column, partial(self.millimetres.take, mode="clip"))
+
+
+def declared_codec(meta: Meta, key: str) -> str:
+    return str(_info(meta.features[key]).get("video.codec") or "video")
 
 
 def _info(feature: JsonObject) -> JsonObject:

@@ -2,6 +2,7 @@
 
 import contextlib
 import posixpath
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from collector.errors import ConversionError, NotFoundError, StorageError
 from collector.exchange.importers.lerobot.meta import Listed, Meta, parquet_files
 from collector.formats.containers.path import SourcePath
 
-WITHOUT_VIDEOS = "leave the videos out with --no-videos (videos=False)"
+WITHOUT_VIDEOS = "leave the videos out with --no-videos (videos=False) or columns="
 
 
 class DataFile(NamedTuple):
@@ -37,6 +38,17 @@ class DataFile(NamedTuple):
                 f"the metadata says {listed.rows}. Download it again."
             )
         return first, end
+
+    def stored_bytes(self) -> Counter[str]:
+        """By feature."""
+        footer, sizes = self.footer, Counter[str]()
+        names = sorted(footer.schema.to_arrow_schema().names, key=len, reverse=True)
+        for number in range(footer.num_columns):
+            path = f"{footer.schema.column(number).path}."
+            chunks = (footer.row_group(g).column(number) for g in range(footer.num_row_groups))
+            name = next((name for name in names if path.startswith(f"{name}.")), "")
+            sizes[name] += sum(chunk.total_compressed_size for chunk in chunks)
+        return sizes
 
 
 @contextlib.contextmanager
@@ -134,7 +146,10 @@ class Files:
             files = parquet_files(self._meta.folder / "data")
         except NotFoundError:
             return []
-        return [str(file).removeprefix(f"{self._meta.folder}/") for file in files]
+        return list(map(self.path_of, files))
+
+    def path_of(self, file: SourcePath) -> str:
+        return str(file).removeprefix(f"{self._meta.folder}/")
 
     def _find_episodes(self, named: list[str]) -> None:
         """`data/file_index` may be stale, which LeRobot's reader never notices."""

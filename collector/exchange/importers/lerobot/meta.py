@@ -1,7 +1,9 @@
 """What the folder `meta` says: the features, the episodes and the tasks."""
 
+import hashlib
 import json
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -38,6 +40,10 @@ class Meta:
     def __init__(self, folder: SourcePath, *, videos: bool = True) -> None:
         self.folder, described = folder, folder / "meta/info.json"
         self.info = described.json()
+        #: Stands for the place, in every process. The place's own identity may hold keys.
+        self.handle = hashlib.blake2b(
+            os.fsencode(folder.folder.identity), digest_size=8
+        ).hexdigest()
         with described.reading():
             version = str(self.info["codebase_version"])
             if not version.startswith(("v2", "v3")):

@@ -8,7 +8,14 @@ from collector import _args
 from collector.errors import ConversionError
 from collector.exchange.align import SHIFTS
 from collector.exchange.importers.lerobot import steps
-from collector.exchange.importers.lerobot.cameras import Camera, drifts, frames_of_rows
+from collector.exchange.importers.lerobot.cameras import (
+    BY_COUNT,
+    BY_TIME,
+    DRIFT,
+    Camera,
+    drifts,
+    frames_of_rows,
+)
 from collector.exchange.importers.lerobot.files import WITHOUT_VIDEOS, Files
 from collector.exchange.importers.lerobot.meta import Meta
 from collector.exchange.source import Episode, Episodes, Options, Source
@@ -18,8 +25,6 @@ from collector.formats.containers.lazy import Columns, packets_of, views
 from collector.formats.containers.path import SourcePath
 from collector.formats.containers.video import Video
 from collector.formats.frames.codec import KEEP
-
-_CLOCK = "The timestamp column does not count frames at the stated fps."
 
 
 class LeRobot(Source):
@@ -48,7 +53,7 @@ class LeRobot(Source):
             for key in wanted
             if first is not None
         }
-        self.card = meta.card({k: new for k, (_, new) in steps.roles(meta, meta.features).items()})
+        self.card = steps.card_of(meta)
         if decoded := [k for k in wanted if self._codecs.get(k, self._codecs.get("*")) != KEEP]:
             self.notes.append(f"From lossy video: {', '.join(decoded)}.")
         if not options.videos:
@@ -84,15 +89,10 @@ class LeRobot(Source):
             cameras[key] = camera.rows(video, np.asarray(frames))
             notes += self._video_notes(camera, video, packets_of(cameras[key]) is not None)
             if drifts(times, meta.fps):
-                counted = "Its video has a frame for each row, so row n got frame n."
-                timed = f"Each row got the frame of {key} that is shown at its timestamp."
-                notes.append(f"{_CLOCK} {counted if isinstance(frames, range) else timed}")
-        episode = steps.episode_of(meta, position, found, cameras, notes)
-        if steps.TASK in episode.unhashed and meta.tasks is not None:
-            unknown = set(np.unique(found["task_index"][0 : listed.rows])) - meta.tasks.keys()
-            if unknown:
-                notes.append(f"{steps.TASK} is empty where meta/tasks lacks a row's task_index.")
-        return episode
+                notes.append(f"{DRIFT} {BY_COUNT if isinstance(frames, range) else BY_TIME}")
+        if steps.unknown_tasks(meta, found):
+            notes.append(f"{steps.TASK} is empty where meta/tasks lacks a row's task_index.")
+        return steps.episode_of(meta, position, found, cameras, notes)
 
     def _video_notes(self, camera: Camera, video: Video, keepable: bool) -> list[str]:
         key = camera.column.name

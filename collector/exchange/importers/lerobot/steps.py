@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from collector._types import Array
+from collector._types import Array, JsonObject
 from collector.errors import ConversionError
 from collector.exchange.align import Steps, align
-from collector.exchange.importers.lerobot.meta import Meta
+from collector.exchange.importers.lerobot.meta import Listed, Meta
 from collector.exchange.source import CUT_SHORT, UNKNOWN, Episode
 from collector.formats.containers.lazy import (
     Columns,
@@ -105,6 +105,13 @@ def task_column(meta: Meta, found: Columns) -> LazyColumn | None:
     return Lazy((len(numbers) + 1,), TEXT, read)
 
 
+def unknown_tasks(meta: Meta, found: Columns) -> list[int]:
+    """The values of `task_index` that have no text, where others do."""
+    if meta.tasks is None or task_column(meta, found) is None:
+        return []
+    return [n for n in np.unique(whole(found["task_index"])).tolist() if n not in meta.tasks]
+
+
 def timestamps(meta: Meta, found: Columns, rows: int) -> Array:
     if "timestamp" in found:
         return whole(found["timestamp"]).astype(np.float64)
@@ -124,9 +131,16 @@ def episode_of(
     if TASK not in columns and (tasks := task_column(meta, found)) is not None:
         columns[TASK] = tasks
         unhashed.add(TASK)
-    metadata = {"episode_index": listed.number, "tasks": listed.tasks, "fps": meta.fps}
-    ending = ending_of(found)
+    metadata, ending = metadata_of(meta, listed), ending_of(found)
     return Episode(columns, position, label, ending, notes, metadata, unhashed=frozenset(unhashed))
+
+
+def metadata_of(meta: Meta, listed: Listed) -> JsonObject:
+    return {"episode_index": listed.number, "tasks": listed.tasks, "fps": meta.fps}
+
+
+def card_of(meta: Meta) -> JsonObject:
+    return meta.card({key: new for key, (_, new) in roles(meta, meta.features).items()})
 
 
 def in_memory(found: Columns) -> Columns:

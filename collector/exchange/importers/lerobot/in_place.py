@@ -1,0 +1,83 @@
+"""Opening a LeRobot dataset where it lies, as shards."""
+
+from collections.abc import Collection, Iterator, Mapping
+
+from collector import _args
+from collector.dataset.listing import Scan
+from collector.errors import CollectorError, ConversionError
+from collector.exchange.importers.lerobot import steps
+from collector.exchange.importers.lerobot.doctor import Doctor
+from collector.exchange.importers.lerobot.files import DataFile, Files
+from collector.exchange.importers.lerobot.meta import Meta
+from collector.exchange.importers.lerobot.shards import Common, InPlaceShard, corrupt
+from collector.formats.containers.path import SourcePath
+from collector.formats.shard import Shard
+
+#: A shard's light columns are read together. It ends with the first row group after so many rows.
+_SHARD_ROWS = 2**13
+#: The columns come from the first data file that opens, among so many.
+_TRIED_FILES = 8
+
+
+def scan(folder: SourcePath, known: Mapping[str, Shard], columns: Collection[str] | None) -> Scan:
+    """Episodes count as there if they have their rows, and the videos among `columns`."""
+    try:
+        meta = Meta(folder)
+        files = Files(meta, [key for key in meta.cameras if columns is None or key in columns])
+    except ConversionError as error:
+        return Scan(
+            {}, {}, {"meta": corrupt(error, folder.folder.where("meta"))}, set(), frozenset(), {}
+        )
+    failures: dict[str, CollectorError] = {}
+    groups = list(_groups(meta, files, failures))
+    shards: list[InPlaceShard] = []
+    for number, (path, _, positions) in enumerate(groups[:_TRIED_FILES]):
+        try:
+            common = Common(meta, files, positions[0])
+        except ConversionError as error:
+            failures.setdefault(path, corrupt(error, folder.folder.where(path)))
+        else:
+            shards = common.shards = [InPlaceShard(common, *own) for own in groups[number:]]
+            break
+    warning = None
+    if missing := files.missing():
+        lacking = _args.counted(sum(map(files.lacks, meta.listed)), "episode")
+        advice = " Without its cameras in columns=, it needs no video." if missing[1] else ""
+        warning = (
+            f"Leaving out {lacking} of {len(meta.listed):,}, since {folder} was downloaded only in "
+            f"part. {missing[0]}{advice}"
+        )
+    found = {shard.name: known.get(shard.name, shard) for shard in shards}
+    doctor = Doctor(meta, files, shards)
+    return Scan(found, {}, failures, set(), frozenset(), steps.card_of(meta), warning, doctor.check)
+
+
+def _groups(
+    meta: Meta, files: Files, failures: dict[str, CollectorError]
+) -> Iterator[tuple[str, DataFile | None, list[int]]]:
+    """The data file and the episodes' positions of each shard."""
+    by_file: dict[str, list[tuple[int, int, int]]] = {}
+    for position, listed in enumerate(meta.listed):
+        if not listed.rows or files.lacks(listed):
+            continue
+        if meta.version == 2:
+            yield listed.path, None, [position]
+            continue
+        try:
+            data = files.data_file(listed)
+            first, end = data.rows_of(listed)
+            by_file.setdefault(files.path_of(data.file), []).append((first, end, position))
+        except ConversionError as error:
+            name = listed.path if listed.path in files.damaged else f"episode {listed.number}"
+            failures[name] = corrupt(error, meta.folder.folder.where(name))
+    for path, episodes in by_file.items():
+        data = files.data_file(meta.listed[episodes[0][2]])
+        boundaries, positions, rows = set(data.groups), [], 0
+        for first, end, position in sorted(episodes):
+            positions.append(position)
+            rows += end - first
+            if rows >= _SHARD_ROWS and end in boundaries:
+                yield path, data, positions
+                positions, rows = [], 0
+        if positions:
+            yield path, data, positions
