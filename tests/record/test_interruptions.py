@@ -153,3 +153,63 @@ def test_a_worker_writes_each_episode_once(tmp_path, method, flush_seconds):
         assert finished(player) == player.ended + 2 * player.width
         assert all(collector.verify(folder).ok for folder in player.folders())
         assert len(Dataset(player.folders())) <= player.ended + 3 * player.width
+
+
+SIGNALS = """
+import random, signal, sys, warnings
+from pathlib import Path
+import collector
+from collector.dataset.live import watched
+from recorders import KINDS, Player
+
+warnings.simplefilter("ignore")
+rng, package, armed = random.Random(0), str(Path(collector.__file__).parent), False
+
+def ctrl_c(number, frame):
+    global armed
+    while armed and frame is not None:
+        if frame.f_code.co_filename.startswith(package):
+            armed = False
+            raise KeyboardInterrupt
+        frame = frame.f_back
+
+signal.signal(signal.SIGALRM, ctrl_c)
+for kind in KINDS:
+    for number, options in enumerate([{"flush_seconds": 0.002}, {"part_bytes": 70}]):
+        player, hits = Player(kind, f"{sys.argv[1]}/{kind}{number}", "parquet", **options), 0
+        data = watched(player.env) if number else None
+        while hits < int(sys.argv[2]):
+            player.play(rng.randrange(5))
+            try:
+                armed = True
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1.5e-3), 1e-4)
+                while True:
+                    player.play(2, annotate=rng.random() < 0.5)
+                    if rng.random() < 0.01:
+                        player.env.flush(partial=True)
+                    if number and rng.random() < 0.2:
+                        len(data)
+            except KeyboardInterrupt:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                hits, player.over = hits + 1, True
+        player.env.close()
+        assert not number or data.steps == collector.Dataset(player.folders()).steps
+        print(f"{kind}{number}", player.ended)
+"""
+
+
+@pytest.mark.parametrize("hits", [30, pytest.param(1000, marks=pytest.mark.slow)])
+def test_real_signals_at_random_moments_lose_no_finished_episode(tmp_path, hits):
+    paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
+    done = subprocess.run(
+        [sys.executable, "-c", SIGNALS, str(tmp_path), str(hits)],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert (done.returncode, done.stderr, len(done.stdout.splitlines())) == (0, "", 8)
+    for name, ended in map(str.split, done.stdout.splitlines()):
+        player = Player(name[:-1], tmp_path / name)
+        assert 0 < int(ended) <= finished(player) <= int(ended) + hits * player.width
+        assert all(collector.verify(folder).ok for folder in player.folders())

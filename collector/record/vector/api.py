@@ -32,7 +32,7 @@ def made_from(envs: VectorEnv) -> Any:
     if isinstance(spec, EnvSpec):
         kwargs = {key: value for key, value in spec.kwargs.items() if key not in _OF_MAKE_VEC}
         spec = dataclasses.replace(spec, kwargs=kwargs)
-    return types.SimpleNamespace(spec=spec)
+    return types.SimpleNamespace(spec=spec, envs=[envs])
 
 
 def is_atari(envs: VectorEnv) -> bool:
