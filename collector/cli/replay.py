@@ -7,7 +7,6 @@ from typing import Any
 
 from collector.cli import options
 from collector.cli.video import episode_index
-from collector.dataset.dataset import Dataset
 from collector.run.replay import replay
 
 
@@ -37,13 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help="let observations and rewards differ by this much (default: 0)",
     )
+    options.add_layers(parser)
     options.add_storage_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.env and os.getcwd() not in sys.path:  # So that module:callable finds a file here.
         sys.path.append(os.getcwd())
-    data = Dataset(args.path, cache_bytes=0, storage_options=options.storage_options(args))
+    data = options.open_dataset(args, args.path, cache_bytes=0)
     with options.progress_bar("steps") as progress:
         report = replay(
             data,

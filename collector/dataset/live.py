@@ -12,6 +12,7 @@ from typing import Any
 
 from collector import _fork
 from collector._types import Arrays
+from collector.dataset.additions.overlay import Home
 from collector.dataset.catalog import Catalog, CatalogOptions
 from collector.dataset.dataset import DEFAULT_CACHE_BYTES, Dataset
 from collector.dataset.index import Index
@@ -211,8 +212,10 @@ class _LiveCatalog(Catalog):
                 self._show((), self._indexed.pruned)
 
     def _add_sources(self) -> int:
-        count = len(self.sources) - len(self._known)
-        self._known += [{} for _ in range(count)]
+        """A recorder of several agents gains a folder with each new one."""
+        if count := len(self.sources) - len(self._known):
+            self.homes += [Home(source, None) for source in self.sources[len(self.homes) :]]
+            self._known += [{} for _ in range(count)]
         return count
 
     def _grow(self) -> None:
@@ -229,7 +232,7 @@ class _LiveCatalog(Catalog):
                 shard.follow(episode)
                 rows[at], finished[at], changed[at] = episode.part.rows, episode.part.last, version
         table = table._replace(rows=rows, finished=finished, changed=changed)
-        grown_index = Index(table, index.stored, index.columns, version)
+        grown_index = replace(index, table=table, version=version)
         self._indexed, self._behind = replace(self._indexed, index=grown_index), False
 
     def _show(self, shards: Sequence[Shard], pruned: frozenset[int]) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from collector import _args
 from collector._types import Array, Arrays, Flags, PathOrUrl, StorageOptions
+from collector.dataset.dataset import Dataset
 from collector.dataset.live import Live
 from collector.dataset.write.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
 from collector.errors import CollectorWarning, SchemaError, UsageError
@@ -21,6 +22,7 @@ from collector.record.vector.steps import ALIGNMENTS, FLAG_NAMES, Marks, StepLog
 from collector.schema import spaces
 from collector.schema.columns import DTYPES, always_optional, column_of, is_action
 from collector.schema.environment import describe_environment
+from collector.schema.schema import Schema, environment_of
 from collector.schema.values import as_array, chosen_dtypes, flatten, lossless
 from collector.storage.folder import Folder
 
@@ -46,7 +48,7 @@ class StepWriter(Watchable):
         keep_partial: Whether to keep an episode that `is_first` or `close` cuts short.
         buffer_bytes: When the running episodes together outgrow this, the longest go in parts.
         format, compression, codecs, dtypes, shard_bytes, flush_seconds, part_bytes, block_rows,
-            threads, observation_space, action_space, storage_options: As for `Writer`.
+            threads, observation_space, action_space, environment, storage_options: As for `Writer`.
     """
 
     def __init__(
@@ -70,6 +72,7 @@ class StepWriter(Watchable):
         threads: int | None = None,
         observation_space: gymnasium.Space[Any] | None = None,
         action_space: gymnasium.Space[Any] | None = None,
+        environment: Dataset | Schema | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
         if alignment not in ALIGNMENTS:
@@ -80,9 +83,17 @@ class StepWriter(Watchable):
         self.streams = _args.whole_number("streams", streams, 1, _args.MAX_STREAMS)
         self._with_action = frozenset(_args.names("with_action", with_action))
         self._optional = self._with_action.union(_args.names("optional", optional))
+        described = describe_environment(observation_space, action_space)
+        if environment is not None:
+            schema = getattr(environment, "schema", environment)
+            if not isinstance(schema, Schema) or described is not None:
+                raise UsageError(
+                    "environment takes a Dataset or its schema, in place of observation_space and "
+                    f"action_space, got {type(environment).__name__}."
+                )
+            described, action_space = environment_of(schema), schema.action_space
         leaves = [] if action_space is None else spaces.leaf_columns(action_space, "action")
         self._dtypes = {column.name: column.dtype for column in leaves} | chosen_dtypes(dtypes)
-        environment = describe_environment(observation_space, action_space)
         self._publisher = Publisher(
             path,
             format,
@@ -99,7 +110,7 @@ class StepWriter(Watchable):
             self.streams,
             TrackPlan([], [], {}),
             self._publisher,
-            environment,
+            described,
             alignment=alignment,
             with_action=self._with_action,
             on_episode=None,

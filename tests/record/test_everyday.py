@@ -298,3 +298,14 @@ def test_mean_return_leaves_out_what_is_not_finite(tmp_path):
     done = collector.collect(make, tmp_path, episodes=3)
     with pytest.warns(CollectorWarning, match="leaves out 1 episode"):
         assert done.mean_return == 4
+
+
+def test_vector_recordings_and_steps_keep_what_is_known_of_their_environment(tmp_path):
+    with CollectVectorDataset(gymnasium.make_vec("CartPole-v1", 2, "sync"), tmp_path / "a") as envs:
+        envs.reset(seed=0)
+        envs.step(np.array([0, 1]))
+    recorded = Dataset(tmp_path / "a")
+    with collector.StepWriter(tmp_path / "b", alignment="into", environment=recorded) as writer:
+        writer.extend(recorded[0], stream=0)
+    for data in (recorded, Dataset(tmp_path / "b")):
+        assert (data.card["fps"], data.schema.env_spec["id"]) == (50, "CartPole-v1")
