@@ -90,6 +90,12 @@ def test_a_row_is_the_same_in_any_window_order_thread_count_or_cache(tmp_path, c
                 np.testing.assert_array_equal(batch["image"].reshape(expected.shape), expected)
 
 
+def test_jpeg_holds_noise_of_over_a_byte_a_pixel(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 2, (2, 400, 400), np.uint8) * np.uint8(255)
+    (stored,) = write(tmp_path, "npz", collector.Codec("jpeg", 94), [film(2) | {"image": noise}])
+    assert psnr(stored, noise) > 35 and next(tmp_path.iterdir()).stat().st_size > noise.size
+
+
 def test_quality_and_keyframes_change_the_size(tmp_path):
     still = film(12) | {"image": film(1)["image"].repeat(12, 0)}
     sizes = []
@@ -176,7 +182,9 @@ def test_keep_stores_the_image_files_of_a_table_as_they_are(tmp_path, kind):
     assert set(pq.read_table(tmp_path / "kept")["image"].to_pylist()) == set(files)
 
 
-@given(st.sampled_from(["u1", "u2", "i4", "f2", "f4", "f8"]), st.integers(1, 5), st.integers(0, 99))
+@given(
+    st.sampled_from(["u1", "u2", "i4", "f2", "f4", "f8"]), st.integers(1, 30), st.integers(0, 99)
+)
 def test_delta_keeps_every_bit(dtype, height, seed):
     size = height * 3 * np.dtype(dtype).itemsize
     frame = np.frombuffer(np.random.default_rng(seed).bytes(size), dtype).reshape(height, 3)

@@ -93,6 +93,11 @@ def library(codec: str) -> ModuleType:
     return require("simplejpeg" if codec == "jpeg" else "av", purpose=f"The codec {codec!r}")
 
 
+def one_thread(av: ModuleType) -> dict[str, int]:
+    """The options that keep PyAV's scaler on the calling thread, as it is by itself before 17."""
+    return {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else {}
+
+
 def suits(codec: str, column: Column) -> bool:
     shape = column.shape
     if column.text or len(shape) not in (2, 3) or 0 in shape or max(shape) > MAX_SIDE:

@@ -9,7 +9,7 @@ import numpy as np
 
 from collector._types import Array
 from collector.formats.frames import delta
-from collector.formats.frames.codec import VIDEO, library
+from collector.formats.frames.codec import VIDEO, library, one_thread
 from collector.formats.frames.packets import FrameFormat, Group
 from collector.formats.frames.resize import resize_frame
 from collector.storage.folder import Buffer
@@ -95,6 +95,7 @@ class VideoDecoder:
         context.color_range, context.colorspace = format.color_range, format.colorspace
         height, width = format.size
         context.options = {"max_pixels": str((height + 320) * (width + 192))}
+        self._threads = one_thread(av)
         self._converters = [av.video.reformatter.VideoReformatter() for _ in range(2)]
 
     def frames(self, packets: Iterable[tuple[int, Buffer]]) -> Iterator[Any]:
@@ -116,9 +117,9 @@ class VideoDecoder:
         if out.shape != shape and (frame.height, frame.width) == (height, width):
             height, width = out.shape[:2]
             shrinks = height <= shape[0] and width <= shape[1]
-            scaling = {"interpolation": "AREA" if shrinks else "BILINEAR", "threads": 1}
+            scaling = {"interpolation": "AREA" if shrinks else "BILINEAR", **self._threads}
             frame = self._converters[1].reformat(frame, width, height, **scaling)
-        plane = self._converters[0].reformat(frame, format="rgb24", threads=1).planes[0]
+        plane = self._converters[0].reformat(frame, format="rgb24", **self._threads).planes[0]
         pixels: Array = np.ndarray((height, width, 3), np.uint8, plane, 0, (plane.line_size, 3, 1))
         _store(pixels if shape[2:] == (3,) else pixels[..., 1], out)
 

@@ -1,5 +1,7 @@
 """The lossless codec for depth: each line of a frame less the line above, byte planes, zstd."""
 
+import math
+
 import numpy as np
 import zstandard
 
@@ -26,12 +28,21 @@ def decode(packet: Buffer, out: Array) -> None:
     values = out.view(f"u{size}")
     values[...] = planes[-1]
     for plane in planes[-2::-1]:
-        values <<= 8
-        values |= plane
-    signs = -(values & 1)
+        values *= 256
+        values += plane
+    # The lowest bit is the sign. It is taken from its byte, which is the least to read.
+    signs = np.negative((planes[0] & 1).view(np.int8))
     values >>= 1
-    values ^= signs
-    # A line at a time is several times faster than `cumsum` along the first axis.
-    lines = list(values.reshape(len(values), -1))
-    for above, line in zip(lines, lines[1:], strict=False):
-        line += above
+    signed = values.view(f"i{size}")
+    signed ^= signs
+    _accumulate(values.reshape(len(values), -1))
+
+
+def _accumulate(lines: Array) -> None:
+    """As `cumsum` along the first axis, in place. That is several times slower than these steps."""
+    band = math.isqrt(len(lines))
+    for first in range(1, band):
+        below = lines[first::band]
+        below += lines[first - 1 :: band][: len(below)]
+    for first in range(band, len(lines), band):
+        lines[first : first + band] += lines[first - 1]

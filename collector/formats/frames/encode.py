@@ -1,5 +1,6 @@
 """Encoding frames. The packets depend on the frames and the codec, and never on threads."""
 
+import io
 import os
 from collections.abc import Sequence
 from fractions import Fraction
@@ -9,7 +10,7 @@ import numpy as np
 from collector._types import Array
 from collector.errors import MissingDependencyError
 from collector.formats.frames import delta
-from collector.formats.frames.codec import LOSSY, VIDEO, Codec, library
+from collector.formats.frames.codec import LOSSY, VIDEO, Codec, library, one_thread
 from collector.formats.frames.decode import decode_group
 from collector.formats.frames.packets import FrameFormat, Group, Packets, psnr_of
 
@@ -60,9 +61,21 @@ def _sampled_psnr(packets: Packets, frames: Array) -> float:
 
 
 def _encode_jpeg(codec: Codec, frames: Array) -> Sequence[bytes]:
-    frames = np.ascontiguousarray(frames).reshape(*frames.shape[:3], -1)
-    colors = ("RGB", "420") if frames.shape[3] == 3 else ("GRAY", "Gray")
-    return [library("jpeg").encode_jpeg(f, codec.quality, *colors, fastdct=False) for f in frames]
+    """With Pillow, whose files are 3% smaller than simplejpeg's, and closer to the frames."""
+    from PIL import Image
+
+    def save(frame: Array, optimize: bool) -> bytes:
+        file = io.BytesIO()
+        Image.fromarray(frame).save(file, "JPEG", quality=codec.quality, optimize=optimize)
+        return file.getvalue()
+
+    files = []
+    for frame in frames[..., 0] if frames.shape[3:] == (1,) else frames:
+        try:
+            files.append(save(frame, optimize=True))
+        except OSError:  # To optimize, Pillow guesses the file's size, and noise exceeds its guess.
+            files.append(save(frame, optimize=False))
+    return files
 
 
 def _encode_video(codec: Codec, frames: Array) -> Packets:
@@ -86,7 +99,7 @@ def _encode_video(codec: Codec, frames: Array) -> Packets:
             pixels = np.pad(pixels, margins, "edge")
         colored = pixels if pixels.shape[2] == 3 else pixels.repeat(3, 2)
         frame = av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(colored), "rgb24")
-        frame = converter.reformat(frame, format="yuv420p", threads=1)
+        frame = converter.reformat(frame, format="yuv420p", **one_thread(av))
         frame.pts = number
         packets += context.encode(frame)
     packets += context.encode(None)

@@ -87,7 +87,9 @@ class StepLog(VectorLog):
             rows: Integers, side: int, flags: Sequence[Flags], own: Arrays, **more: Any
         ) -> None:
             start, terminal, cut = (flag[rows] for flag in flags)
-            piece = LogRows(pieces[-1].stop + len(rows), rows_of[rows], start, terminal, cut, own, **more)
+            piece = LogRows(
+                pieces[-1].stop + len(rows), rows_of[rows], start, terminal, cut, own, **more
+            )
             pieces.append(piece._replace(when=2 * (at + rows) + side))
 
         if alignment == "from":
