@@ -116,9 +116,11 @@ def replay(folder: str, checkout: str | None) -> list[float]:
 
         writer = collector.StepWriter(folder, "parquet", streams=16, alignment="mixed")
         add, close = writer.add, writer.close
-        make = lambda: (
-            collector.SequenceLoader(writer, 16, 64, sampler=collector.samplers.Online()).__next__
-        )  # noqa: E731
+
+        def make() -> Callable[[], object]:
+            sampler = collector.samplers.Online()
+            return collector.SequenceLoader(writer, 16, 64, sampler=sampler).__next__
+
     else:
         core = sys.modules["core"] = types.ModuleType("core")
         core.__path__ = [f"{checkout}/embodied/core"]

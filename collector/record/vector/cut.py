@@ -52,6 +52,7 @@ class Cut:
     ) -> None:
         self._log, self._store, self._rules = log, store, rules
         self._outbox, self._calls = list(log.outbox), list(log.calls)
+        self._news = list(log.news)
         self._newest, self._earlier = log.newest.copy(), log.earlier
         if pieces := [*log.rows, *more]:
             self._absorb(pieces)
@@ -186,23 +187,23 @@ class Cut:
             wanted = wanted & (self._ended | (e.sent > 0) | (e.revision > 0))
         return wanted
 
-    def show(self) -> tuple[Chunk | None, list[str]]:
-        """The rows that a loader has yet to see, and the ids of the episodes that are dropped."""
+    def show(self) -> None:
+        """Add what a loader has yet to see to the log's `news`."""
         e, over = self._episodes, self._over
         due = (e.shown < e.rows) | (over & ~e.shown_closed)
         chosen = (due & self._real & ~e.closed).nonzero()[0]
-        dropped: list[str] = []
         if not self._rules.keep_partial:
             unwanted = (over & ~self._wanted())[chosen]
-            dropped, chosen = list(filter(None, e.id[chosen[unwanted]])), chosen[~unwanted]
+            self._news += filter(None, e.id[chosen[unwanted]])
+            chosen = chosen[~unwanted]
         if not len(chosen):
-            return None, dropped
+            return
         if not e.created.all():
             self._name(np.lexsort((np.where(over, e.moment, 0), ~over)))
         high, last = e.rows.take(chosen), over.take(chosen)
         low = np.minimum(np.maximum(e.shown, e.sent).take(chosen), high - 1)
         e.shown[chosen], e.shown_closed[chosen] = high, last
-        return self._chunk(chosen, low, high, last)[0], dropped
+        self._news.append(self._chunk(chosen, low, high, last)[0])
 
     def take(self, *, newest: bool, partial: bool = False, call_newest: bool = False) -> Log:
         """Return the log that is left when the episodes that are over have moved to its outbox.
@@ -237,7 +238,7 @@ class Cut:
         """
         e = self._episodes
         e.inherited[:], e.created[:], e.shown[:] = e.rows, 0, 0
-        self._outbox, self._calls = [], []
+        self._outbox, self._calls, self._news = [], [], []
         return self.rest(~self._over & (e.sent == 0) & (e.revision == 0))
 
     def rest(self, kept: Flags | None = None) -> Log:
@@ -246,7 +247,7 @@ class Cut:
         if kept is not None and not kept.all():
             renumbered = np.append(np.where(kept, kept.cumsum() - 1, -1), -1)
             e, newest, owner = e.take(kept.nonzero()[0]), renumbered[newest], renumbered.take(owner)
-        return Log([], [], e, newest, owner, self._earlier, self._outbox, self._calls)
+        return Log([], [], e, newest, owner, self._earlier, self._outbox, self._calls, self._news)
 
     def _too_long(self, partial: bool) -> Integers:
         """The running episodes of which a part is due: the longest, until the others fit."""

@@ -269,16 +269,19 @@ class VectorLog:
         if self._unshown:
             with self.lock:
                 cut = self._sorted()
-                self._show(cut)
-                self._log, self._unshown = cut.rest(), False
+                cut.show()
+                self._log = cut.rest()
+                self._tell()
+                self._unshown = False
 
-    def _show(self, cut: Cut) -> None:
-        if self._live is not None and self._publisher is not None:
-            chunk, dropped = cut.show()
-            for key in dropped:
-                self._live.drop(key)
-            if chunk is not None:
-                self._live.put(self._publisher, chunk)
+    def _tell(self) -> None:
+        news = self._log.news
+        while news and self._live is not None and self._publisher is not None:
+            if isinstance(news[0], str):
+                self._live.drop(news[0])
+            else:
+                self._live.put(self._publisher, news[0])
+            del news[0]
 
     def flush(self, partial: bool = False) -> None:
         """Queue every finished episode; with `partial`, the rows of running ones too."""
@@ -337,7 +340,8 @@ class VectorLog:
         """Returns whether more is due."""
         with self.lock:
             cut, self._unsettled = self._sorted(), True
-            self._show(cut)
+            if self._live is not None:
+                cut.show()
             log = self._log = cut.take(newest=newest, call_newest=call_newest, partial=partial)
             self._enqueue()
             if not cut.unfinished:
@@ -348,6 +352,7 @@ class VectorLog:
             return cut.unfinished
 
     def _enqueue(self) -> None:
+        self._tell()
         outbox = self._log.outbox
         while outbox:
             if self._publisher:

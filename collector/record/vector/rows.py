@@ -89,8 +89,8 @@ class Episodes:
 class Log(NamedTuple):
     """Appending to one of these lists, or replacing the whole log, is a single step.
 
-    Its arrays never change. The last two lists are what earlier cuts have left for the publisher
-    and for `on_episode`.
+    Its arrays never change. The last three lists are what earlier cuts have left for the
+    publisher, for `on_episode`, and for a loader: new rows, and the ids of dropped episodes.
     """
 
     rows: list[LogRows]
@@ -103,10 +103,11 @@ class Log(NamedTuple):
     earlier: int
     outbox: list[Chunk]
     calls: list[list[Chunk]]
+    news: list[Chunk | str]
 
     @classmethod
     def empty(cls, streams: int) -> "Log":
-        return cls([], [], Episodes.blank(0), np.full(streams, -1), np.full(0, -1), 0, [], [])
+        return cls([], [], Episodes.blank(0), np.full(streams, -1), np.full(0, -1), 0, [], [], [])
 
     @property
     def size(self) -> int:
