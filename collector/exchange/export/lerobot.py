@@ -1,39 +1,53 @@
-"""LeRobot v3.0: Parquet files with a row for each step, and pictures as PNG within them."""
+"""LeRobot v3.0: a Parquet row for each step. Pictures lie within it, or in videos if they were."""
 
 import functools
 import json
 import math
 import numbers
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from collector._types import Arrays, JsonObject
-from collector.errors import ConversionError, UsageError
+from collector._types import Array, Arrays, JsonObject
+from collector.errors import UsageError
+from collector.exchange.export import lerobot_statistics as statistics
 from collector.exchange.export import lerobot_tables as tables
+from collector.exchange.export import lerobot_videos as videos
 from collector.exchange.export import states
 from collector.exchange.export.base import Exporter, has_final_observation, last_only
-from collector.exchange.source import Episode
-from collector.formats.containers.arrays import left_out
-from collector.formats.containers.lazy import BLOCK_BYTES, Columns, row_bytes, view
-from collector.schema.columns import DTYPES, Column
+from collector.exchange.export.lerobot_features import DONE, STATE, TASK, TRUNCATED, Features
+from collector.exchange.export.lerobot_statistics import Moments, Quantiles
+from collector.exchange.export.lerobot_videos import FILES_PER_CHUNK, VideoFiles
+from collector.exchange.importers.lerobot.steps import ending_of
+from collector.exchange.source import UNKNOWN, Episode
+from collector.formats.containers.arrow import open_arrow
+from collector.formats.containers.lazy import (
+    BLOCK_BYTES,
+    Columns,
+    LazyColumn,
+    blocks,
+    packets_of,
+    row_bytes,
+    view,
+)
+from collector.formats.containers.path import SourcePath
 
 DEFAULT_FPS = 30
-_FILES_PER_CHUNK = 1000
 _FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-_STATE = "observation.state"
-_OWN = {
-    name: Column(name, DTYPES[dtype], ())
-    for dtype, names in {
-        "bool": ("next.done", "next.truncated"),
-        "float32": ("timestamp",),
-        "int64": ("frame_index", "episode_index", "index", "task_index"),
-    }.items()
-    for name in names
-}
+_CARRIED_CARD = ("fps", "names", "robot_type", "lerobot")
+
+
+@dataclass
+class _Entry:
+    """An episode's row of the metadata, and what its statistics are made of."""
+
+    row: JsonObject
+    quantiles: Quantiles
+    moments: dict[str, Moments] = field(default_factory=dict)
 
 
 class LeRobotExporter(Exporter):
@@ -49,118 +63,115 @@ class LeRobotExporter(Exporter):
             raise UsageError(f"task must be a text that describes the task, got {task!r}.")
 
     def _plan(self, first: Episode) -> None:
+        card = self._layout.card
         self._lose(["ids", "creation times"])
         self._lose_environment()
-        fps: Any = self._options.get("fps", first.metadata.get("fps"))
+        self._lose([f"the card's {key}" for key in card if key not in _CARRIED_CARD])
+        fps: Any = self._options.get("fps", card.get("fps", first.metadata.get("fps")))
         if not _is_rate(fps):
             fps = DEFAULT_FPS
             self._remarks.append(f"Timestamps assume {fps} steps a second; --fps (fps=) sets that.")
         self._fps = int(fps) if fps == int(fps) else float(fps)
-        self._joined: list[str] = []
-        if self._options.get("flatten"):
-            observations = [self._columns[name] for name in self._observations]
-            self._joined, note = states.plan_state(_STATE, observations)
-            self._remarks.append(note)
-        self._name_features()
+        imported = "tasks" in first.metadata
+        if imported and "robot_type" not in card:
+            self._remarks.append("There is no robot_type: the sources state none, or differ in it.")
+        names = *self._observations, *self._actions, "reward", *self._extras
+        columns = [self._columns[name] for name in names]
+        self._features = features = Features(
+            columns, card, self._options.get("flatten", False), imported
+        )
+        self._remarks += features.remarks
+        pictures = [
+            n for n, key in features.keys.items() if tables.is_picture(features.columns[key])
+        ]
+        #: The `info` of each feature that is a video.
+        self._video_infos = {
+            features.keys[name]: info
+            for name in pictures
+            if name in first.columns
+            and (info := videos.feature_info(first.columns[name], self._fps))
+        }
+        if self._video_infos:
+            self._remarks.append(f"Copied into videos as they are: {', '.join(self._video_infos)}.")
         self._writer: pq.ParquetWriter | None = None
         self._tables: list[pa.Table] = []
         self._buffered = 0
         self._index: list[JsonObject] = []
-
-    def _name_features(self) -> None:
-        """Fill `_features`, and `_keys`, which maps columns to them."""
-        self._features, self._keys = {}, {}
-        if self._joined:
-            parts = [self._columns[name] for name in self._joined]
-            width = sum(math.prod(part.shape) for part in parts)
-            dtype = np.result_type(*(part.dtype for part in parts))
-            self._features[_STATE] = Column(_STATE, dtype, (width,))
-        unfit = []
-        # These came from LeRobot, and would be wrong for a selection or a merge.
-        anew = [name for name in ("info/timestamp", "info/task_index") if name in self._extras]
-        self._remarks += left_out(anew, "made anew")
-        for name in (*self._observations, *self._actions, "reward", *self._extras):
-            column = self._columns[name]
-            if name in self._joined or name in anew:
-                continue
-            if 0 in column.shape or (column.text and len(column.shape) > 1):
-                unfit.append(name)
-                continue
-            key = self._key(column)
-            if key in self._features or key in _OWN:
-                raise ConversionError(
-                    f"Column {name!r} would become LeRobot's feature {key!r}, which is taken. "
-                    f"Rename the column, or leave it out."
-                )
-            self._features[key], self._keys[name] = replace(column, name=key), key
-        self._features |= _OWN
-        self._remarks += left_out(unfit, "no LeRobot feature has their shape")
-        if renamed := [f"{name} as {key}" for name, key in self._keys.items() if name != key]:
-            self._remarks.append(f"Stored under other names: {', '.join(renamed)}.")
-        if extras := [name for name in self._extras if name in self._keys]:
-            self._remarks.append(f"Not carried: the first row of {', '.join(extras)}.")
-        for name in self._keys:
-            shape = self._columns[name].shape
-            if shape == (1,) or len(shape) > tables.MAX_AXES:
-                flat = "a scalar" if shape == (1,) else "a vector"
-                self._remarks.append(
-                    f"The column {name} has shape {shape} and is stored as {flat}."
-                )
-        if _STATE not in self._features and any(
-            states.is_state(self._columns[name]) for name in self._observations
-        ):
-            self._remarks.append(
-                f"There is no {_STATE}, which LeRobot's policies read. --flatten (flatten=True) "
-                f"joins the states into it."
-            )
-
-    def _key(self, column: Column) -> str:
-        name, picture = column.name.replace("/", "."), tables.is_picture(column)
-        if column.name in self._actions or name.startswith("observation."):
-            return name
-        if column.name not in self._observations:
-            return "next." + name.removeprefix("info.")
-        if name == "observ":
-            return "observation.image" if picture else _STATE
-        return f"observation.images.{name}" if picture else f"observation.{name}"
+        self._index_tables: list[pa.Table] = []
 
     def _review(self, episode: Episode) -> None:
-        self._review_ending(episode, unknown="not done", both="truncations")
+        if self._features.made == [DONE, TRUNCATED]:
+            self._review_ending(episode, unknown="not done", both="truncations")
+        elif ending_of(self._flags(episode, episode.columns)) != episode.ending:
+            self._count(f"Not carried: an ending that {DONE} and {TRUNCATED} do not show")
         self._lose_record(episode, "seed", "group")
-        carried = {"task", "fps"} | ({"tasks"} if _only_task(episode) else set())
-        if episode.metadata.keys() - carried:
+        metadata, carried = episode.metadata, {"task", "fps"}
+        if "tasks" in metadata and (_only_task(episode) or self._row_tasks(episode) is not None):
+            carried |= {"tasks", "episode_index"}
+            if metadata.get("episode_index", self.episodes) != self.episodes:
+                self._count("Episodes are numbered anew")
+        if metadata.keys() - carried:
             self._count("Not carried: the record's metadata")
+        if "fps" not in self._options and metadata.get("fps", self._fps) != self._fps:
+            self._count(f"Steps at {metadata['fps']} a second are stored as {self._fps} a second")
         if has_final_observation(episode):
             self._count("Not carried: the final observation")
         if not self._task(episode):
-            self._count("The task is stored as 'unknown'; --task (task=) describes it")
+            texts = self._row_tasks(episode)
+            if texts is None or not all(all(block) for _, block in blocks(texts)):
+                self._count("The task is stored as 'unknown'; --task (task=) describes it")
 
     def _task(self, episode: Episode) -> str | None:
+        """The episode's own, and that of its rows which have none."""
         spec = self._layout.env_spec or {}
         found = self._options.get("task"), episode.metadata.get("task"), _only_task(episode)
         return next((text for text in (*found, spec.get("id")) if text and type(text) is str), None)
 
+    def _row_tasks(self, episode: Episode) -> LazyColumn | None:
+        """None if there are none, or if the option or a tag replaces them."""
+        replaced = self._options.get("task") or type(episode.metadata.get("task")) is str
+        if replaced or not self._features.has_tasks or TASK not in episode.columns:
+            return None
+        return view(episode.columns[TASK], 0, episode.steps)
+
+    def _flags(self, episode: Episode, columns: Columns) -> Columns:
+        """The features that say how the episode ended."""
+        features, steps, (terminated, truncated) = self._features, episode.steps, episode.ending
+        done = terminated or truncated or (features.only_done and episode.ending == UNKNOWN)
+        flags: Columns = {
+            k: last_only(steps, done if k == DONE else truncated) for k in features.made
+        }
+        for name, key in features.keys.items():
+            if key in (DONE, TRUNCATED, "next.terminated") and name in columns:
+                flags[key] = view(columns[name], 1, steps + 1)
+        return flags
+
     def _open(self, resumed: bool) -> None:
-        for key, value in {"files": 0, "tasks": {}, "moments": {}}.items():
+        for key, value in {"files": 0, "tasks": {}, "moments": {}, "videos": {}}.items():
             self._state.setdefault(key, value)
         self._totals = dict(self._state["moments"])
+        if resumed and self._done and "version" not in self._state:
+            raise self._changed()  # The first release kept other statistics.
+        self._state["version"] = 2
         self._cleanup.callback(lambda: self._writer and self._writer.close())
+        self._videos: dict[str, VideoFiles] = {}
+        for key in self._video_infos:
+            files = self._state["videos"].get(key, 0)
+            self._videos[key] = VideoFiles(self._workspace, key, self._fps, files)
+            self._cleanup.callback(self._videos[key].close)
 
     def _write(self, episode: Episode, columns: Columns) -> None:
-        steps, task, tasks = episode.steps, self._task(episode) or "unknown", self._state["tasks"]
-        first, (terminated, truncated) = self.steps - steps, episode.ending
-        features: Columns = {}
-        if self._joined:
-            features[_STATE] = states.joined(columns, self._joined)
-        for name, key in self._keys.items():
-            offset = int(name not in self._observations)
+        steps, plan, first = episode.steps, self._features, self.steps - episode.steps
+        features = self._flags(episode, columns)
+        if plan.joined:
+            features[STATE] = states.joined(columns, plan.joined)
+        for name, key in plan.keys.items():
+            offset = int(name not in plan.unshifted)
             features[key] = view(columns[name], offset, offset + steps)
-        features["next.done"] = last_only(steps, terminated or truncated)
-        features["next.truncated"] = last_only(steps, truncated)
-        chunk_index, file_index = divmod(self._state["files"], _FILES_PER_CHUNK)
+        chunk_index, file_index = divmod(self._state["files"], FILES_PER_CHUNK)
         row = {
             "episode_index": self.episodes - 1,
-            "tasks": [task],
+            "tasks": [],
             "length": steps,
             "data/chunk_index": chunk_index,
             "data/file_index": file_index,
@@ -168,9 +179,11 @@ class LeRobotExporter(Exporter):
             "dataset_to_index": first + steps,
             "meta/episodes/chunk_index": chunk_index,
             "meta/episodes/file_index": file_index,
-            "moments": {},
         }
-        self._index.append(row)
+        entry = _Entry(row, Quantiles(plan.columns))
+        for key in self._videos:
+            self._write_video(key, features.pop(key), entry)
+        task, texts = self._task(episode) or "unknown", self._row_tasks(episode)
         stride = max(1, BLOCK_BYTES // (40 + sum(map(row_bytes, features.values()))))
         for start in range(0, steps, stride):
             stop = min(start + stride, steps)
@@ -180,23 +193,79 @@ class LeRobotExporter(Exporter):
             block["frame_index"] = frames
             block["episode_index"] = np.full_like(frames, self.episodes - 1)
             block["index"] = first + frames
-            block["task_index"] = np.full_like(frames, tasks.setdefault(task, len(tasks)))
+            own = [task] if texts is None else [t or task for t in texts[start:stop].tolist()]
+            block["task_index"] = np.resize(self._task_indices(own, row), len(frames))
+            files = {
+                key: [bytes(file) for group in packets.groups for file in group.packets]
+                for key, rows in features.items()
+                if tables.is_picture(plan.columns[key])
+                and (read := packets_of(rows))
+                and (packets := read(start, stop))
+                and packets.format.codec in ("jpeg", "png")
+            }
             size = sum(values.nbytes for values in block.values())
-            job = functools.partial(self._encode, block)
-            self._pipeline.submit(job, size, functools.partial(self._collect, row["moments"]))
+            job = functools.partial(self._encode, block, files)
+            then = functools.partial(self._collect, entry, block, stop == steps)
+            self._pipeline.submit(job, size, then)
 
-    def _encode(self, block: Arrays) -> tuple[pa.Table, dict[str, tables.Moments]]:
-        moments = {k: tables.moments(c, block[k]) for k, c in self._features.items() if not c.text}
-        return tables.to_table(self._features, block), moments
+    def _task_indices(self, texts: list[str], row: JsonObject) -> Array:
+        tasks = self._state["tasks"]
+        row["tasks"] = list(dict.fromkeys([*row["tasks"], *texts]))
+        return np.array([tasks.setdefault(text, len(tasks)) for text in texts], np.int64)
 
-    def _collect(self, own: Any, encoded: tuple[pa.Table, dict[str, tables.Moments]]) -> None:
+    def _write_video(self, key: str, rows: LazyColumn, entry: _Entry) -> None:
+        files, steps = self._videos[key], entry.row["length"]
+        before = files.size
+        place, sample, copied = files.add(rows)
+        entry.row |= place
+        # Files are cut by what is stored, not by what that decodes to.
+        self._unsaved += files.size - before - (steps + 1) * row_bytes(rows)
+        if not copied:
+            self._count(f"{key} could not be copied, and is encoded without loss, as RGB H.264")
+        job = functools.partial(_video_moments, key, sample, steps)
+        self._pipeline.submit(job, row_bytes(rows), functools.partial(self._accumulate, entry))
+
+    def _encode(
+        self, block: Arrays, files: dict[str, list[bytes]]
+    ) -> tuple[pa.Table, dict[str, Moments]]:
+        columns = {key: self._features.columns[key] for key in block}
+        moments = {k: statistics.moments(c, block[k]) for k, c in columns.items() if not c.text}
+        for key, column in columns.items():
+            if key not in files and (tables.is_picture(column) or key in self._features.depth):
+                files[key] = tables.image_files(block[key])
+        return tables.to_table(self._features.columns, {**block, **files}), moments
+
+    def _accumulate(self, entry: _Entry, moments: dict[str, Moments]) -> None:
+        statistics.accumulate(entry.moments, moments)
+        statistics.accumulate(self._totals, moments)
+
+    def _collect(
+        self,
+        entry: _Entry,
+        block: Arrays,
+        is_last: bool,
+        encoded: tuple[pa.Table, dict[str, Moments]],
+    ) -> None:
         table, moments = encoded
-        tables.accumulate(own, moments)
-        tables.accumulate(self._totals, moments)
+        self._accumulate(entry, moments)
+        for key in entry.quantiles.features:
+            entry.quantiles.add(key, block[key])
+        if is_last:
+            found = statistics.statistics(entry.moments, entry.quantiles)
+            listed = {f"stats/{key}/{k}": v for key, own in found.items() for k, v in own.items()}
+            self._index.append(entry.row | listed)
+        if len(self._index) >= 256:
+            self._end_index()
         self._tables.append(table)
         self._buffered += table.nbytes + 8192
         if self._buffered >= 2 * BLOCK_BYTES:
             self._write_row_group()
+
+    def _end_index(self) -> None:
+        """Hold the episodes' rows as a table, which takes far less memory."""
+        if self._index:
+            self._index_tables.append(pa.Table.from_pylist(self._index))
+            self._index = []
 
     def _write_row_group(self) -> None:
         if not self._tables:
@@ -214,42 +283,70 @@ class LeRobotExporter(Exporter):
             return
         self._writer.close()
         self._writer = None
-        chunk_index, file_index = divmod(self._state["files"], _FILES_PER_CHUNK)
-        name = _FILE.format(chunk_index=chunk_index, file_index=file_index)
+        for key, files in self._videos.items():
+            files.seal()
+            self._state["videos"][key] = files.files
+        name = _file_name(self._state["files"])
         self._workspace.publish(self._path, f"data/{name}")
-        batches = [
-            pa.Table.from_pylist(list(map(_with_statistics, self._index[start : start + 256])))
-            for start in range(0, len(self._index), 256)
-        ]
-        index = tables.parquet_bytes(pa.concat_tables(batches))
+        self._end_index()
+        index, self._index_tables = tables.parquet_bytes(pa.concat_tables(self._index_tables)), []
         self._workspace.publish_bytes(index, f"meta/episodes/{name}")
-        self._index = []
         self._state["files"] += 1
-        self._state["moments"] = {key: tables.as_json(found) for key, found in self._totals.items()}
+        self._state["moments"] = {key: statistics.as_json(own) for key, own in self._totals.items()}
+
+    def _statistics(self) -> dict[str, JsonObject]:
+        """The quantiles come from the files, so a resumed export needs to remember none."""
+        quantiles = Quantiles(self._features.columns)
+        for number in range(self._state["files"]):
+            file = SourcePath.within(self._folder, "data") / _file_name(number)
+            with open_arrow(file) as arrays:
+                for key in quantiles.features:
+                    for _, rows in blocks(arrays.columns[key]):
+                        quantiles.add(key, rows)
+        found = statistics.statistics(self._totals, quantiles)
+        if odd := [key for key, own in found.items() if not np.isfinite(own["std"]).all()]:
+            self._remarks.append(
+                f"The statistics of {', '.join(odd)} are NaN or infinite, since some values are. "
+                f"LeRobot's policies normalise with them: leave those episodes out."
+            )
+        return found
 
     def _finish(self) -> None:
         self._seal()
-        tasks = list(self._state["tasks"])
+        tasks, features = list(self._state["tasks"]), self._features
+        robot = self._layout.card.get("robot_type")
         info = {
             "codebase_version": "v3.0",
-            "robot_type": None,
+            "robot_type": None if robot is None else str(robot),
             "total_episodes": self.episodes,
             "total_frames": self.steps,
             "total_tasks": len(tasks),
-            "chunks_size": _FILES_PER_CHUNK,
+            "chunks_size": FILES_PER_CHUNK,
             "data_files_size_in_mb": 100,
             "video_files_size_in_mb": 200,
             "fps": self._fps,
             "splits": {"train": f"0:{self.episodes}"},
             "data_path": f"data/{_FILE}",
-            "video_path": None,
-            "features": {key: tables.feature(column) for key, column in self._features.items()},
+            "video_path": videos.PATH if self._videos else None,
+            "features": {
+                k: features.describe(k, self._video_infos.get(k)) for k in features.columns
+            },
         }
-        statistics = {key: tables.statistics(found) for key, found in self._totals.items()}
         publish = self._workspace.publish_bytes
         publish(tables.parquet_bytes(tables.tasks_table(tasks)), "meta/tasks.parquet")
-        publish(json.dumps(statistics).encode(), "meta/stats.json")
+        publish(json.dumps(self._statistics()).encode(), "meta/stats.json")
         publish(json.dumps(info, indent=4).encode(), "meta/info.json")  # Readers start from it.
+
+
+def _file_name(number: int) -> str:
+    chunk_index, file_index = divmod(number, FILES_PER_CHUNK)
+    return _FILE.format(chunk_index=chunk_index, file_index=file_index)
+
+
+def _video_moments(
+    key: str, sample: Callable[[], Iterator[Array]], rows: int
+) -> dict[str, Moments]:
+    return {key: statistics.of_pictures(sample(), rows)}
 
 
 def _is_rate(value: Any) -> bool:
@@ -260,12 +357,3 @@ def _is_rate(value: Any) -> bool:
 def _only_task(episode: Episode) -> Any:
     tasks = episode.metadata.get("tasks")
     return tasks[0] if isinstance(tasks, list) and len(tasks) == 1 else None
-
-
-def _with_statistics(row: JsonObject) -> JsonObject:
-    statistics = {
-        f"stats/{key}/{kind}": value
-        for key, found in row["moments"].items()
-        for kind, value in tables.statistics(found).items()
-    }
-    return {key: value for key, value in row.items() if key != "moments"} | statistics

@@ -141,9 +141,11 @@ def _parse(movie: memoryview, file_size: int) -> Samples | None:
 
 
 def _format(descriptions: memoryview) -> FrameFormat | None:
-    kind, entry = next(_boxes(descriptions[8:]))
+    (kind, entry), *others = _boxes(descriptions[8:])
     if kind not in _CODECS:
         return None
+    if kind != b"av01" and any(other != entry for _, other in others):  # AV1's packets hold them.
+        raise ValueError("its codec's settings change midway; encode it again as one stream")
     (codec, settings), boxes = _CODECS[kind], _inside(entry[78:])
     width, height = struct.unpack_from(">HH", entry, 24)
     format = FrameFormat(codec, (height, width), bytes(boxes.get(settings, b"")))

@@ -67,7 +67,9 @@ def test_episodes_and_batches_equal_those_of_a_conversion(tmp_path, version, cac
     source = dataset(tmp_path / "in", version, change=change)
     data, copy = Dataset(source, cache_bytes=cache_bytes), converted(source)
     assert_same(data, copy)
+    assert data.card["lerobot"] == copy.card["lerobot"]
     assert data.card == {
+        "lerobot": data.card["lerobot"],
         "fps": FPS,
         "robot_type": "arm",
         "names": {STATE: JOINTS, "action": JOINTS},

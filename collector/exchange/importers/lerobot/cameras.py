@@ -82,6 +82,15 @@ def declared_codec(meta: Meta, key: str) -> str:
     return str(_info(meta.features[key]).get("video.codec") or "video")
 
 
+def depth_unit(meta: Meta, key: str) -> str | None:
+    """That of a feature's column here: "" if it is not known, and None if it is no depth."""
+    info = _info(meta.features.get(key, {}))
+    if not _is_depth(info):
+        return None
+    coded = key in meta.videos and str(info.get("video.pix_fmt", "gray12")).startswith("gray12")
+    return "mm" if coded else str(info.get("depth_unit") or "")
+
+
 def _info(feature: JsonObject) -> JsonObject:
     return {**(feature.get("video_info") or {}), **(feature.get("info") or {})}
 

@@ -49,7 +49,8 @@ def scan(folder: SourcePath, known: Mapping[str, Shard], columns: Collection[str
         )
     found = {shard.name: known.get(shard.name, shard) for shard in shards}
     doctor = Doctor(meta, files, shards)
-    return Scan(found, {}, failures, set(), frozenset(), steps.card_of(meta), warning, doctor.check)
+    card = steps.card_of(meta, shards[0].common.tables.like if shards else ())
+    return Scan(found, {}, failures, set(), frozenset(), card, warning, doctor.check)
 
 
 def _groups(

@@ -53,7 +53,9 @@ class LeRobot(Source):
             for key in wanted
             if first is not None
         }
-        self.card = steps.card_of(meta)
+        if first is not None:
+            with open_arrow(files.data_file(first).file) as arrays:
+                self.card = steps.card_of(meta, arrays.columns)
         if decoded := [k for k in wanted if self._codecs.get(k, self._codecs.get("*")) != KEEP]:
             self.notes.append(f"From lossy video: {', '.join(decoded)}.")
         if not options.videos:

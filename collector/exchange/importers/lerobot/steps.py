@@ -8,6 +8,7 @@ import numpy as np
 from collector._types import Array, JsonObject
 from collector.errors import ConversionError
 from collector.exchange.align import Steps, align
+from collector.exchange.importers.lerobot.cameras import depth_unit
 from collector.exchange.importers.lerobot.meta import Listed, Meta
 from collector.exchange.source import CUT_SHORT, UNKNOWN, Episode
 from collector.formats.containers.lazy import (
@@ -139,8 +140,18 @@ def metadata_of(meta: Meta, listed: Listed) -> JsonObject:
     return {"episode_index": listed.number, "tasks": listed.tasks, "fps": meta.fps}
 
 
-def card_of(meta: Meta) -> JsonObject:
-    return meta.card({key: new for key, (_, new) in roles(meta, meta.features).items()})
+def card_of(meta: Meta, table: Iterable[str]) -> JsonObject:
+    """Under "lerobot", it has what an export needs to give columns their features back."""
+    columns = {key: new for key, (_, new) in roles(meta, [*table, *meta.cameras]).items()}
+    made_anew = (*COUNTERS, "timestamp", "task_index", "task")
+    origin = {
+        "features": {
+            n: k for k, n in columns.items() if n.startswith("info/") and k not in made_anew
+        },
+        "depth": {columns[k]: unit for k in columns if (unit := depth_unit(meta, k)) is not None},
+    }
+    origin = {key: value for key, value in origin.items() if value}
+    return meta.card(columns) | ({"lerobot": origin} if origin else {})
 
 
 def in_memory(found: Columns) -> Columns:
