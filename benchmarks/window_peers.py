@@ -83,7 +83,7 @@ def swm(folder: Path) -> None:
     }
     for name, (writer, reader) in stores.items():
         with writer(folder / name) as opened:
-            opened.write_episodes(episodes)
+            opened.write_episodes([{k: list(v) for k, v in own.items()} for own in episodes])
         if name == "data.h5":
             collector.convert(folder / name, folder / "ours")
         for k, n in ((5, 4), (2, 3), (1, 1)):

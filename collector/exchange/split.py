@@ -7,7 +7,7 @@ from typing import NamedTuple
 from collector._args import counted
 from collector._types import JsonObject, PathOrUrl, Progress, StorageOptions
 from collector.dataset import marker
-from collector.dataset.additions.card import update_card
+from collector.dataset.additions.card import read_card, update_card
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.listing import Sources
 from collector.errors import ConversionError, UsageError
@@ -15,6 +15,7 @@ from collector.exchange.convert import convert
 from collector.exchange.destination import held_names, identity, refuse_overlap, stored_index
 from collector.exchange.report import ConversionReport
 from collector.formats.containers.path import SourcePath
+from collector.formats.registry import FORMATS
 from collector.storage.folder import Folder
 
 
@@ -51,8 +52,8 @@ def split(
 
     The sides are those of `Dataset.split`, and the source stays as it is. The same call again
     resumes, or adds what the source has gained; a folder that holds anything else is refused.
-    `format` is by default the source's. `layers` and `sidecar` are as for `convert`. Each side's
-    card says under "split" how it was made.
+    `format` is by default the source's. `layers` and `sidecar` are as for `convert`. A side that
+    has a card says there, under "split", how it was made.
     """
     if not isinstance(source, Dataset):
         data = Dataset(source, layers=layers, sidecar=sidecar, storage_options=storage_options)
@@ -71,7 +72,8 @@ def split(
     appends = [_continues(place.folder, side) for place, side in zip(places, sides, strict=True)]
     index = view_of(data).index
     formats = Counter(index.shard(episode).format.name for episode in range(len(index)))
-    format = format or max(formats, key=formats.__getitem__, default="npz")
+    usual = max(formats, key=formats.__getitem__, default="npz")
+    format = format or (usual if usual in FORMATS else "parquet")
 
     def copy(index: int) -> ConversionReport:
         def advance(done: int, total: int | None) -> None:
@@ -88,7 +90,7 @@ def split(
             progress=advance,
             storage_options=storage_options,
         )
-        if len(sides[index]) and not dry_run:
+        if len(sides[index]) and not dry_run and read_card(places[index].folder):
             update_card(places[index].folder, {"split": {"side": SplitReport._fields[index]} | how})
         return report
 

@@ -60,7 +60,7 @@ class IndexedWindows:
             checked_capacity(capacity),
         )
         names = None if columns is None else _args.names("columns", columns)
-        members = mixture(data, None, rules.layout.columns_to_open(names))[0]
+        members = mixture(data, None)[0]
         datasets = LoaderDatasets(members, rules, names, False, 0, storage_options)
         (self._member,), (offer,) = datasets.members, datasets.offers()
         options = names, bool(indices), bool(self._transforms)

@@ -115,9 +115,7 @@ class SequenceLoader:
             self._prefetch = _args.whole_number("prefetch", prefetch, 0, MAX_PREFETCH)
         self._names = None if columns is None else _args.names("columns", columns)
         self._transforms, self._indices = Transforms(transform), bool(indices)
-        members, self._weights = mixture(
-            data, weights, self._rules.layout.columns_to_open(self._names)
-        )
+        members, self._weights = mixture(data, weights)
         if hooks.check_loader:
             hooks.check_loader(self.length, len(members))
         if hooks.crosses_episodes and offsets:

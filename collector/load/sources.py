@@ -42,18 +42,16 @@ _POLL_SECONDS = 0.05
 class Watchable(Protocol):
     """A `StepWriter` or a recorder."""
 
-    def _watch(self, columns: Sequence[str] | None) -> Dataset: ...
+    def _watch(self) -> Dataset: ...
 
 
 Data: TypeAlias = Dataset | Sources | Watchable
 
 
-def mixture(
-    data: Any, weights: Any, columns: Sequence[str] | None
-) -> tuple[list[Any], tuple[float, ...]]:
+def mixture(data: Any, weights: Any) -> tuple[list[Any], tuple[float, ...]]:
     """Return the datasets to draw from, and their weights."""
     several = isinstance(data, Iterable) and not isinstance(data, str | bytes | dict | Dataset)
-    members = [watched(member, columns) for member in (data if several else [data])]
+    members = [watched(member) for member in (data if several else [data])]
     if weights is None:
         if len(members) > 1 and any(isinstance(member, Dataset) for member in members):
             raise UsageError(

@@ -1,7 +1,7 @@
 """What a sampler is given, and what it answers with."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar, cast
 
@@ -70,9 +70,15 @@ class Windows:
 
     @property
     def keys(self) -> Array:
-        """The `hash` of each id, for comparing many episodes without making their ids."""
+        """Integers that stand for the ids in this process, and are cheaper to compare."""
         ids = vars(self)["ids"]
         return ids.table.key if isinstance(ids, Index) else np.fromiter(map(hash, ids), np.int64)
+
+    def find(self, ids: Iterable[str]) -> Array:
+        """The index of each id, or -1. For a few ids this is cheaper than `positions`."""
+        if isinstance(own := vars(self)["ids"], Index):
+            return own.find(ids)
+        return np.array([self.positions.get(key, -1) for key in ids], np.int64)
 
     def id_of(self, episode: int) -> str:
         """One of `ids`, without making the others."""

@@ -8,7 +8,6 @@ import numpy as np
 
 from collector import _args
 from collector._types import Array, Arrays
-from collector.dataset.index import match
 from collector.errors import SchemaError, UsageError
 from collector.load.rows import RowPlan
 from collector.load.windows import Windows
@@ -82,8 +81,8 @@ class Written:
         known = {column.name: column for column in plan.columns} | self.columns
         columns = [_fitting(name, array, steps.shape, known) for name, array in arrays.items()]
         runs = list(_runs(ids, steps))
-        keys = np.array([hash(place[0]) for place, _, _ in runs], np.int64)
-        there = np.any([match(windows.keys, keys) >= 0 for windows in offered], 0)
+        keys = [place[0] for place, _, _ in runs]
+        there = np.any([windows.find(keys) >= 0 for windows in offered], 0)
         runs = list(itertools.compress(runs, there))
         for column, array in zip(columns, arrays.values(), strict=True):
             pages = self._pages.setdefault(column.name, {})

@@ -18,9 +18,7 @@ def check(root, fraction=0.3):
     expected = collector.Dataset(root / "all").split(fraction)
     for name, side in zip(("train", "test"), expected, strict=True):
         assert len(side) and collector.Dataset(root / name).records == side.records
-        assert {file.suffix for file in (root / name).glob("[!_]*")} == {".h5"}
-        how = {"side": name, "fraction": fraction, "seed": 0}
-        assert collector.Dataset(root / name).card["split"] == how
+        assert {file.suffix for file in (root / name).iterdir()} == {".h5"}
 
 
 @pytest.fixture
@@ -124,6 +122,7 @@ def test_the_command_takes_count_and_warns_of_an_empty_side(tmp_path, capsys):
 
 def test_a_split_goes_by_tags_and_takes_layers_along(folders):
     source, train, test = folders
+    collector.describe(source, license="MIT")
     for odd in (0, 1):
         collector.tag(source, [f"e{mark}" for mark in range(20) if mark // 2 % 2 == odd], odd=odd)
     collector.add_layer(

@@ -96,14 +96,15 @@ def _counts(state: Any, windows: Windows, present: Integers) -> tuple[Integers, 
     if state is None:
         return np.zeros(len(windows), np.int64), present
     if isinstance(state, _Queue):
-        keys, counts = state.windows.keys, state[1:]
+        keys = state.windows.keys
+        if keys is windows.keys or keys.tobytes() == windows.keys.tobytes():
+            return state[1:]
+        places, counts = match(windows.keys, keys), np.array(state[1:])
     else:
-        keys = np.fromiter(map(hash, state["ids"]), np.int64)
-        counts = np.array(state["served"], np.int64), np.array(state["backlog"], np.int64)
-    if keys is windows.keys or keys.tobytes() == windows.keys.tobytes():
-        return counts
-    found = match(keys, windows.keys)
-    return np.append(counts[0], 0).take(found), np.append(counts[1], 0).take(found)
+        places, counts = windows.find(state["ids"]), np.array([state["served"], state["backlog"]])
+    moved = np.zeros((2, len(windows)), np.int64)
+    moved[:, places[places >= 0]] = counts[:, places >= 0]
+    return moved[0], moved[1]
 
 
 def _continued(

@@ -1,0 +1,132 @@
+"""Loaders over a StepWriter or a recorder."""
+
+import json
+import runpy
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from loading import SAMPLERS, assert_same_batches, fill, marks, starts, take
+from toys import Counter
+
+import collector
+from collector import SequenceLoader, StepWriter
+from collector.samplers import Goals, Online
+
+
+def row(stream, count, rows=30):
+    """`observ` is `(mark, row)`, with another mark for each episode."""
+    mark, at = 100 * stream + count // rows, count % rows
+    values = {"observ": np.array([mark, at]), "action": np.full(2, at, np.float32)}
+    return values | {"reward": np.float32(at / 2), "is_last": at == rows - 1}
+
+
+def opened(folder, streams=2):
+    return StepWriter(folder, "parquet", alignment="into", streams=streams, flush_seconds=600)
+
+
+@pytest.mark.parametrize("sampler", [*SAMPLERS, "around", "online", Online(crosses_episodes=True)])
+def test_publishing_changes_no_batch(tmp_path, sampler):
+    runs = []
+    for every in (1000, 17):
+        with opened(tmp_path / str(every)) as writer:
+            options = {
+                "sampler": sampler,
+                "seed": 0,
+                "capacity": 90,
+                "goals": {"g": Goals("observ")},
+            }
+            loader = SequenceLoader(writer, 3, 4, prefetch=2 * (every < 99), **options)
+            runs.append([])
+            for count in range(70):
+                writer.add(row(0, count), 0), writer.add(row(1, count, 11), 1)
+                if count % every == every - 1:
+                    writer.flush(partial=count % 2 == 0)
+                if count > 3:
+                    runs[-1] += take(loader, 1 + 3 * (count % 9 == 0))
+    assert_same_batches(*runs)
+    assert all((b["reward"] == b["observ"][..., 1] / 2).all() for b in runs[0])
+
+
+def test_a_stretch_is_served_as_soon_as_it_exists_with_no_file(tmp_path):
+    with opened(tmp_path) as writer:
+        loader = SequenceLoader(writer, 2, 8, sampler=Online(), indices=True)
+        for count in range(60):
+            writer.add(row(0, count), 0), writer.add(row(1, count), 1)
+            if count >= 7:
+                batch = next(loader)
+                loader.write_back(batch, {"copy": batch["observ"]})
+            if count % 30 % 8 == 7:
+                at = count % 30 - 7
+                assert starts([batch]) == [(count // 30, at), (100 + count // 30, at)]
+        assert not list(tmp_path.glob("*.parquet"))
+    batches = take(loader, 20)
+    assert all(b["written/copy"][b["step"] < 24].all() for b in batches)
+    assert all((b["copy"] == b["observ"])[b["written/copy"]].all() for b in batches)
+
+
+def test_a_loader_waits_for_another_thread_and_sees_the_folder_too(tmp_path):
+    with (
+        opened(fill(tmp_path / "old", [9], first=77), 1) as old,
+        opened(tmp_path / "new", 1) as new,
+    ):
+        loader = SequenceLoader([old, new], 8, 5, weights=[1, 3], sampler="online")
+        thread = threading.Thread(target=lambda: [new.add(row(0, n)) for n in range(900)])
+        thread.start()
+        batches = [next(loader)]
+        while thread.is_alive():
+            batches.append(next(loader))
+        batches += take(loader, 31)
+    assert set(starts(batches)) >= {(mark, at) for mark in range(30) for at in range(0, 30, 5)}
+    assert 77 in marks(batches) and all(
+        (np.diff(b["observ"], axis=1) == [0, 1]).all() for b in batches
+    )
+
+
+def test_a_state_resumes_over_a_new_writer(tmp_path):
+    with opened(tmp_path) as writer:
+        loader = SequenceLoader(writer, 2, 4, sampler="online")
+        for count in range(45):
+            writer.add(row(0, count), 0)
+        take(loader, 2)
+        writer.flush(partial=True)
+        state, expected = json.loads(json.dumps(loader.state_dict())), take(loader, 6)
+    with opened(tmp_path) as writer:
+        resumed = SequenceLoader(writer, 2, 4, sampler="online")
+        resumed.load_state_dict(state)
+        assert_same_batches(take(resumed, 6), expected)
+        for count in range(4):
+            writer.add(row(1, count), 1)
+        assert starts([next(resumed)])[0] == (100, 0)
+
+
+def test_a_loader_over_a_recorder_sees_each_step(tmp_path):
+    with collector.CollectDataset(Counter(50), tmp_path, flush_seconds=600) as env:
+        loader = SequenceLoader(env, 300, offsets={"action": [1]}, seed=0, timeout=0.01)
+        with pytest.raises(collector.TimedOutError):
+            next(loader)
+        env.reset()
+        for steps in range(1, 6):
+            env.step(steps)
+            batch = next(loader)
+            assert set(batch["observ"].flat) == set(range(steps))
+            assert (batch["action"] == batch["observ"] + 1).all()
+
+
+def test_the_replay_for_dreamer_v3_returns_its_rows_and_takes_updates(tmp_path):
+    make = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "dreamerv3_replay.py"))[
+        "Replay"
+    ]
+    replay = make(5, directory=tmp_path, online=True, streams=1)
+    for count in range(20):
+        more = {"is_first": count % 10 == 0, "is_terminal": False, "log/x": 1, "latent": -1}
+        replay.add(row(0, count, 10) | more)
+    batch = replay.sample(4)
+    assert len(replay) == 20 and starts([batch]) == [(0, 0), (0, 5), (1, 0), (1, 5)]
+    assert (batch["action"][:, :-1, 0] == batch["observ"][:, :-1, 1]).all()
+    replay.update({"stepid": batch["stepid"], "latent": batch["observ"].sum(2)})
+    again = replay.sample(4)
+    assert again.keys() == batch.keys() and (again["latent"] == again["observ"].sum(2)).all()
+    replay.save()
+    assert collector.Dataset(tmp_path).steps == 18
