@@ -18,7 +18,7 @@ from collector.schema.environment import Environment
 from collector.schema.records import Part
 
 #: One cut hands over about this much at most, so that memory does not double when all streams end.
-CUT_BYTES = 2**25
+CUT_BYTES = 2**24
 
 
 class CutRules(NamedTuple):
