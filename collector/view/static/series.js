@@ -19,7 +19,7 @@ export function isSmooth({ low, high }) {
   const jumps = low.flatMap((line, i) =>
     line.slice(2).map((value, point) => Math.abs(value - (high ?? low)[i][point + 1])),
   );
-  return jumps.reduce((sum, jump) => sum + jump, 0) <= 0.01 * jumps.length * (most - least);
+  return jumps.reduce((sum, jump) => sum + jump, 0) / jumps.length <= 0.01 * (most - least);
 }
 
 /** One line a component. `whole` numbers jump, and pass through nothing in between. */
