@@ -184,7 +184,12 @@ def to_numpy(array: Any) -> Array:
     if array.null_count and not types.is_floating(kind):
         raise UnevenError("it has nulls inside its values")
     if types.is_boolean(kind) or types.is_integer(kind) or types.is_floating(kind):
-        return np.asarray(array.to_numpy(zero_copy_only=False))
+        if array.null_count:
+            return np.asarray(array.to_numpy(zero_copy_only=False))
+        # pyarrow's `to_numpy` imports pandas where it is installed, which takes half a second.
+        if types.is_boolean(kind):
+            return to_numpy(array.cast(pa.uint8())).view(bool)
+        return np.from_dlpack(array)
     if types.is_decimal(kind):
         return to_numpy(array.cast(pa.string()).cast(pa.float64()))
     if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):

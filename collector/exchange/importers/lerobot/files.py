@@ -12,6 +12,7 @@ from collector import _args
 from collector.dataset.listing import concurrently
 from collector.errors import ConversionError, NotFoundError, StorageError
 from collector.exchange.importers.lerobot.meta import Listed, Meta, parquet_files
+from collector.formats.containers.arrow import to_numpy
 from collector.formats.containers.path import SourcePath
 
 WITHOUT_VIDEOS = "leave the videos out with --no-videos (videos=False) or columns="
@@ -78,8 +79,7 @@ def index_file(file: SourcePath, reader: Any = None) -> DataFile:
             runs = [(known.min, 0, group.num_rows)]
         else:
             table = reader.read_row_group(number, ["episode_index"], use_threads=False)
-            values = table[0].to_numpy()
-            values = np.concatenate(values) if values.dtype == object else values
+            values = to_numpy(table[0].combine_chunks()).reshape(group.num_rows)
             cuts = [0, *(np.flatnonzero(np.diff(values)) + 1).tolist(), len(values)]
             runs = [(values[a], a, b) for a, b in zip(cuts, cuts[1:], strict=False)]
         for episode, start, stop in runs:

@@ -64,6 +64,7 @@ class Common:
         #: The feature behind each column, and the field of `Steps` that says how it moves.
         self.features = {new: name for name, (_, new) in roles.items()}
         self.roles = {new: role for role, new in roles.values()}
+        self.marks_observations = any(name.endswith(HAS_OBSERVATION) for name in found)
         self.roles |= {"reward": "reward", HAS_OBSERVATION: "infos"}
         columns = [
             self.cameras[name].column
@@ -220,6 +221,8 @@ class InPlaceShard(Shard):
             return np.asarray(np.array(self.parts.field("terminated"), bool)[episode] & is_last)
         if column.name in FLAGS:
             return np.asarray(is_last if column.name == "is_last" else step == 0)
+        if column.name == HAS_OBSERVATION and not self.common.marks_observations:
+            return np.asarray(~is_last)  # A loader may ask for this column of every episode.
         loaded, role = self._load(), self.common.roles.get(column.name, "observations")
         if (aligned := loaded.aligned.get(column.name)) is None and column.optional:
             return filler(column, len(rows))
