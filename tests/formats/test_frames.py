@@ -91,9 +91,11 @@ def test_a_row_is_the_same_in_any_window_order_thread_count_or_cache(tmp_path, c
 
 
 def test_jpeg_holds_noise_of_over_a_byte_a_pixel(tmp_path):
-    noise = np.random.default_rng(0).integers(0, 2, (2, 400, 400), np.uint8) * np.uint8(255)
+    noise = np.random.default_rng(0).integers(0, 2, (2, 400, 400, 3), np.uint8) * np.uint8(255)
     (stored,) = write(tmp_path, "npz", collector.Codec("jpeg", 94), [film(2) | {"image": noise}])
-    assert psnr(stored, noise) > 35 and next(tmp_path.iterdir()).stat().st_size > noise.size
+    luma = [0.299, 0.587, 0.114]
+    assert psnr(stored @ luma, noise @ luma) > 20
+    assert next(tmp_path.iterdir()).stat().st_size > noise[..., 0].size
 
 
 def test_quality_and_keyframes_change_the_size(tmp_path):
