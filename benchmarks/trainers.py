@@ -129,7 +129,9 @@ def dreamerv3_torch(folder: Path, checkout: str) -> None:
             return self.seen(state, False), reward, done, {}
 
     mlp = dreamer.models.networks.MLP  # The encoder's is on "cuda" whatever the settings say.
-    mlp.__init__.__defaults__ = tuple("cpu" if v == "cuda" else v for v in mlp.__init__.__defaults__)
+    mlp.__init__.__defaults__ = tuple(
+        "cpu" if v == "cuda" else v for v in mlp.__init__.__defaults__
+    )
     wrappers = dreamer.wrappers
     dreamer.make_env = lambda config, mode, number: wrappers.UUID(
         wrappers.SelectAction(Pendulum(number), key="action")

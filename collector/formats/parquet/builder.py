@@ -30,6 +30,7 @@ from collector.formats.base import (
 )
 from collector.formats.containers.arrow import open_arrow
 from collector.formats.frames.packets import FrameFormat, Packets, mean_psnr, rows_size
+from collector.formats.parquet import lists
 from collector.formats.parquet.join import JoinedFile, RowGroup
 from collector.formats.parquet.thrift import Page, data_pages
 from collector.formats.unbroken import Block, block_table, moved, packet_blocks, packet_layout
@@ -43,7 +44,7 @@ from collector.storage.folder import Buffer
 ROW_GROUP_BYTES = 2**23
 #: The least that is worth a row group and a thread of its own.
 _SHARE_BYTES = 2**21
-_LEVELS = {"zstd": codecs.ZSTD_LEVEL, "lz4": 9}
+_LEVELS = {"zstd": codecs.ZSTD_LEVEL, "lz4": lists.LZ4_LEVEL}
 _INDEX = (pa.field("episode_id", pa.string(), False), pa.field("step", pa.int64(), False))
 _ID_TYPE = pa.dictionary(pa.int32(), pa.string())
 
@@ -59,10 +60,11 @@ _ONE_PAGE = {
 
 
 class _Rows(NamedTuple):
-    """A row group. In `table`, an encoded column only has empty values."""
+    """A row group. In `table`, encoded columns and lists of numbers only have empty values."""
 
     table: pa.Table
     packets: dict[str, Packets]
+    lists: dict[str, Array]
 
 
 class ParquetBuilder(Builder):
@@ -81,7 +83,9 @@ class ParquetBuilder(Builder):
         types = {c.name: _arrow_type(c) for c in columns}
         fields = [pa.field(c.name, types.get(c.name, pa.binary()), False) for c in self.columns]
         # Ids go in as a dictionary, which spares hashing each row's, and come out as strings.
-        self._schema = pa.schema([*fields, _INDEX[0].with_type(_ID_TYPE), _INDEX[1]])
+        self._lists = {c.name: lists.empty_lists(c, 0).type for c in columns if lists.suits(c)}
+        written = [field.with_type(self._lists.get(field.name, field.type)) for field in fields]
+        self._schema = pa.schema([*written, _INDEX[0].with_type(_ID_TYPE), _INDEX[1]])
         self._stored_schema = base64.b64encode(pa.schema([*fields, *_INDEX]).serialize())
         # A page closes when, after a batch of rows, it has reached the page size. With these two
         # numbers each heavy column closes its pages at its own block length, and light ones later.
@@ -142,15 +146,26 @@ class ParquetBuilder(Builder):
             slices = list(map(slice, [0, *stops], stops))
         for rows in slices:
             own = {column: arrays[column.name][rows] for column in self.columns}
-            columns = [_to_arrow(column, values) for column, values in own.items()]
+            listed = {c.name: np.asarray(v) for c, v in own.items() if c.name in self._lists}
+            columns = [
+                lists.empty_lists(c, len(v)) if c.name in listed else _to_arrow(c, v)
+                for c, v in own.items()
+            ]
             columns += [pa.DictionaryArray.from_arrays(_numbers(owners[rows]), ids)]
             table = pa.Table.from_arrays([*columns, _numbers(steps[rows])], schema=self._schema)
-            yield _Rows(table, {c.name: v for c, v in own.items() if isinstance(v, Packets)})
+            packets = {c.name: v for c, v in own.items() if isinstance(v, Packets)}
+            yield _Rows(table, packets, listed)
 
     def _write(self, rows: _Rows) -> tuple[RowGroup, list["array[int]"]]:
         """Return the row group, and each column's blocks with their offsets within its chunk."""
         group, listed = _row_group(rows.table, self._settings), []
         for number, column in enumerate(self.columns):
+            if (numbers := rows.lists.get(column.name)) is not None:
+                step, like = self.options.rows_per_block(column.row_bytes), group.chunks[number][0]
+                chunk, blocks = lists.column_chunk(column, numbers, self.options.codec, step, like)
+                group.chunks[number] = chunk
+                listed.append(blocks)
+                continue
             if (packets := rows.packets.get(column.name)) is None:
                 listed.append(self._list_pages(column, group.chunks[number][2], group.rows))
                 continue
