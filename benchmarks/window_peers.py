@@ -39,23 +39,20 @@ def compare(what: str, ours: np.ndarray, theirs: np.ndarray, again: np.ndarray) 
 
 
 def lerobot(folder: Path, source: str) -> None:
+    sys.path.pop(0)  # This folder has a lerobot.py.
     from lerobot.datasets.lerobot_dataset import LeRobotDataset
 
-    collector.convert(source, folder / "ours")
-    meta = LeRobotDataset("local/data", root=source).meta
+    ours, meta = collector.Dataset(source), LeRobotDataset("local/data", root=source).meta
     names = {
-        key: key.removeprefix("observation.") for key in ["observation.state", *meta.camera_keys]
-    }
-    stored = collector.Dataset(folder / "ours").schema.columns
-    names = {
-        key: next(n for n in stored if n.endswith(end.split(".")[-1])) for key, end in names.items()
+        key: next(name for name in ours.schema.columns if name.endswith(key.split(".")[-1]))
+        for key in ["observation.state", *meta.camera_keys]
     }
     frames = dict.fromkeys(names, (-2, 0, 3)) | {"action": range(-1, 15)}
     seconds = {key: [at / meta.fps for at in own] for key, own in frames.items()}
     theirs = LeRobotDataset("local/data", root=source, delta_timestamps=seconds)
     offsets = {names[key]: frames[key] for key in names} | {"action": range(16)}
     count, worst = 0, 0.0
-    batches = in_order(folder / "ours", offsets=offsets, pad="edge")
+    batches = in_order(ours, offsets=offsets, pad="edge")
     for count, batch in enumerate((b for b in batches if b["has_observation"].all()), 1):
         item = theirs[count - 1]
         for key, name in (names | {"action": "action"}).items():
@@ -66,7 +63,7 @@ def lerobot(folder: Path, source: str) -> None:
             else:
                 assert_array_equal(batch[name][0], item[key], key)
     assert count == len(theirs)
-    assert len(in_order(folder / "ours", offsets={"action": [1, 2]}, pad="edge")) == len(theirs)
+    assert len(in_order(ours, offsets={"action": [1, 2]}, pad="edge")) == len(theirs)
     print(f"LeRobot: all {count} items of {offsets} are equal; pixels differ by {worst:g} at most")
 
 

@@ -220,3 +220,12 @@ def test_both_datasets_take_offsets_goals_and_metadata(tmp_path):
         assert list(batch["metadata/task"]) == ["lift"] * 8 and (batch["metadata/level"] == 3).all()
     long = next(iter(DataLoader(WindowDataset(tmp_path, 99), batch_size=2)))
     assert [list(row) for row in long["note"]] == [list(note[at : at + 2]) for at in range(99)]
+
+
+def test_windows_of_a_lerobot_folder_keep_their_ids_through_pickling(shared):
+    data = collector.Dataset(shared / "samples" / "lerobot_v3", columns=["action"])
+    windows = WindowDataset(data, offsets={"action": [1, 2]}, pad="edge", indices=True)
+    item = pickle.loads(pickle.dumps(windows))[-1]
+    assert len(windows) == data.steps and item["episode_id"] == [data.records[-1].id]
+    assert item["mask/action"].tolist() == [True, False]
+    assert (item["action"].numpy() == data[-1]["action"][-1]).all()

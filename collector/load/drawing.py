@@ -64,7 +64,7 @@ class Drawer:
         hooks = Hooks.of(sampler)
         self.samplers = [hooks.for_dataset() if hooks.for_dataset else sampler for _ in weights]
         self.hooks = [Hooks.of(own) for own in self.samplers]
-        self.seed, self._rank, self._batch_size = seed, rules.rank, batch_size
+        self.seed, self._rank, self.batch_size = seed, rules.rank, batch_size
         self._layout = rules.layout
         #: Only every `every`-th batch is this process's.
         self.every = 1
@@ -93,7 +93,7 @@ class Drawer:
         while True:
             self._seed_generator(number)
             if len(offers) == 1:
-                draw = self._sample(0, offers[0].windows, self._batch_size, states[0])
+                draw = self._sample(0, offers[0].windows, self.batch_size, states[0])
                 if draw is None:
                     return None
                 draws: Draws = (draw,)
@@ -154,7 +154,7 @@ class Drawer:
 
     def _counts(self, offset: float) -> list[int]:
         """Each share rounded up or down; on average over offsets from 0 to 1, exactly the share."""
-        ends = np.minimum(self._ends + offset, self._batch_size).astype(np.int64)
+        ends = np.minimum(self._ends + offset, self.batch_size).astype(np.int64)
         return cast(list[int], np.diff(ends, prepend=0).tolist())
 
     def _mix(self, offers: Sequence[Offer], states: Sequence[Any]) -> Draws | None:

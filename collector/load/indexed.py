@@ -2,7 +2,8 @@
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import cloudpickle
 import numpy as np
@@ -66,8 +67,12 @@ class IndexedWindows:
         options = names, bool(indices), bool(self._transforms)
         self._plan = RowPlan(rules.layout, [offer], [self._member.where], *options)
         self._plan.check_size(1)
-        self._original = offer._replace(index=empty_index(), skipped=empty_index())
-        self._windows, self._memory = offer.windows, BatchMemory()
+        #: Its ids are the index's handles, for which no data is read.
+        self._windows = replace(offer.windows, ids=np.array(offer.index.handles(), object))
+        self._original = offer._replace(
+            index=empty_index(), windows=self._windows, skipped=empty_index()
+        )
+        self._memory = BatchMemory()
         self._numbering = Numbering(strided_counts(offer.windows, self._stride))
         #: The dataset's index, the offer in terms of it, and which of the episodes it lacks.
         self._current: tuple[Index, Offer, Flags] | None = (
@@ -142,5 +147,6 @@ class IndexedWindows:
             found = index.find(self._windows.ids.tolist())
             gone = np.append(index.rows, 0)[found] < self._windows.rows
             own = index.take(found) if len(index) else index
-            self._current = index, self._original._replace(index=own), gone
+            windows = replace(self._windows, ids=cast(Array, own))
+            self._current = index, self._original._replace(index=own, windows=windows), gone
         return self._current[1:]

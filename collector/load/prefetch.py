@@ -13,12 +13,16 @@ from collector.storage.pool import Job
 #: A batch of light columns below this size is made sooner than a thread could hand it over.
 _CHEAP_BYTES = 2**20
 _MAX_DEPTH = 8
+#: One batch above this size keeps all threads busy, so more of them would only take memory.
+_LARGE_BYTES = 2**26
 
 
 def default_depth(plan: RowPlan, batch_size: int, concurrency: int, transformed: bool) -> int:
     """How many batches to make ahead when `prefetch` is not given."""
     heavy = sum(column.heavy or column.text for column, _ in plan.counts)
     size = batch_size * plan.window_bytes
+    if size > _LARGE_BYTES:
+        return 1
     if concurrency > 1 and heavy:
         return min(max(2, math.ceil(2 * concurrency / (batch_size * heavy))), _MAX_DEPTH)
     return 2 if heavy or transformed or size > _CHEAP_BYTES else 0
@@ -77,6 +81,8 @@ class Prefetcher:
             except RuntimeError:
                 break  # The interpreter is exiting and starts no more work.
             pending.append(_Pending(before, draws, after, self._revision, job))
+            if len(pending) == 1 and drawer.batch_size * reader.plan.window_bytes > _LARGE_BYTES:
+                job.exception()  # The caller waits for this one, so it gets all threads.
         ahead = pending.popleft() if pending else None
         if ahead and ahead.revision == self._revision:
             return ahead.job.result(), ahead.after
