@@ -34,6 +34,8 @@ class KnownIds:
         self._catalog = Catalog([FolderSource(folder)], _QUIETLY)
         self._own: set[str] = set()
         self._due = -math.inf
+        #: The hashes of the stored ids, in order.
+        self._keys = np.zeros(0, np.int64)
 
     def __reduce__(self) -> tuple[type, tuple[Folder]]:
         return KnownIds, (self._folder,)
@@ -46,13 +48,19 @@ class KnownIds:
         self._own.add(key)
         if (began := time.monotonic()) >= self._due:
             self._catalog.refresh()
+            self._keys = np.sort(self._catalog.index.table.key)
             self._due = began + (time.monotonic() - began) * _LISTING_SHARE
         if key in self._catalog.skipped:
             raise SchemaError(f"Episode {key} cannot be written: {self._catalog.skipped[key]}")
-        if StoredEpisode.find(self._catalog, key) is None:
+        at = int(self._keys.searchsorted(hash(key)))
+        if at == len(self._keys) or self._keys[at] != hash(key):
             return None
-        self._catalog.refresh()  # It may have been pruned since.
         stored = StoredEpisode.find(self._catalog, key)
+        if stored is not None and not self._folder.is_file(
+            stored.index.shard(stored.position).name
+        ):
+            self._catalog.refresh()  # It was pruned or compacted since.
+            stored = StoredEpisode.find(self._catalog, key)
         return None if stored is None else Rewrite(stored, self._folder)
 
 
