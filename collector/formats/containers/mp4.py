@@ -25,6 +25,7 @@ _CODECS = {
 }
 _TAIL_BYTES = 2**13
 _MOST_BOXES = 64
+_LAST_MATRIX = 17
 
 
 class Samples(NamedTuple):
@@ -152,7 +153,8 @@ def _format(descriptions: memoryview) -> FrameFormat | None:
     colors = bytes(boxes.get(b"colr", b""))
     if colors[:4] in (b"nclx", b"nclc"):
         color_range = 1 + (colors[10] >> 7) if colors[:4] == b"nclx" else 0
-        return format._replace(color_range=color_range, colorspace=colors[9])
+        matrix = colors[9] if colors[9] <= _LAST_MATRIX else format.colorspace
+        return format._replace(color_range=color_range, colorspace=matrix)
     return format
 
 

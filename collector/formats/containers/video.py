@@ -13,7 +13,7 @@ from collector.errors import CollectorError, ConversionError
 from collector.formats.containers.lazy import Lazy, LazyColumn
 from collector.formats.containers.mp4 import read_samples
 from collector.formats.containers.path import SourcePath
-from collector.formats.frames.codec import VIDEO
+from collector.formats.frames.codec import MAX_SIDE, VIDEO
 from collector.formats.frames.decode import Shape, VideoDecoder, decode_video
 from collector.formats.frames.packets import Group, Packets
 
@@ -35,6 +35,9 @@ class Video:
             shown = order[samples.ticks[order] >= 0]
             if not len(shown) or not samples.rate > 0:
                 raise ValueError("it has no frames")
+            sides = samples.format.size
+            if samples.offsets.min() < 0 or not 0 < min(sides) <= max(sides) <= MAX_SIDE:
+                raise ValueError("its table is out of range")
         self.format, self._rate = samples.format, samples.rate
         self._offsets, self._sizes = _narrowed(samples.offsets), _narrowed(samples.sizes)
         self._ticks = _narrowed(samples.ticks[shown])

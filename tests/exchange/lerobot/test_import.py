@@ -15,6 +15,7 @@ from robot_data import (
     dataset,
     decoded,
     edit_episodes,
+    edit_info,
     picture,
     shown,
     videos,
@@ -25,6 +26,8 @@ from robot_data import (
 import collector
 from collector import ConversionError
 from collector.dataset.dataset import view_of
+from collector.formats.containers.path import SourcePath
+from collector.formats.containers.video import Video
 
 RELEASED_IDS = [
     "57ec7d2ef594e0d01cf0afaf17c8716d",
@@ -179,3 +182,25 @@ def test_a_damaged_video_is_named(tmp_path, damage, said):
     videos(source)[1].write_bytes(damage(videos(source)[1].read_bytes()))
     with pytest.raises(ConversionError, match=f"file-001.mp4.*({said})"):
         imported(source)
+
+
+def test_what_else_the_metadata_holds_is_said_to_be_lost(tmp_path):
+    source = dataset(tmp_path / "in", encoding=None)
+    assert "no column or field" not in imported(source)[1]
+    (source / "meta/modality.json").write_text("{}")
+    edit_info(source, lambda info: info.update(splits={"train": "0:2", "test": "2:3"}))
+    edit_info(source, lambda info: info["features"]["action"].update(names=["joints"]))
+    assert "meta/modality.json, the splits, the names of action" in imported(source)[1]
+
+
+def test_a_video_with_any_byte_of_its_table_changed_reads_or_is_named(tmp_path):
+    write_video(path := tmp_path / "video.mp4", range(9), "b-frames")
+    data, refused = path.read_bytes(), 0
+    for at in range(data.index(b"moov"), len(data), 3):
+        path.write_bytes(data[:at] + bytes([data[at] ^ 0xC1]) + data[at + 1 :])
+        try:
+            video = Video(SourcePath.of(path))
+            video.decode((64, 128, 3), {len(video) - 1: [np.empty((64, 128, 3), np.uint8)]})
+        except ConversionError as error:
+            refused += "video.mp4" in str(error) or pytest.fail(str(error))
+    assert refused > 30

@@ -320,3 +320,26 @@ def test_verify_names_each_fault_once(tmp_path, sound, version, damage, said, ep
 @pytest.fixture(scope="module")
 def sound(tmp_path_factory):
     return {version: dataset(tmp_path_factory.mktemp("sound"), version) for version in (2, 3)}
+
+
+def test_a_refresh_reads_one_file_until_episodes_are_added(tmp_path, reads):
+    source = dataset(tmp_path / "in", 3, (7, 5, 6))
+    data = Dataset(source, rename={CAMERA: "top"})
+    assert shown(data[2]["top"])[0] == 12
+    reads.clear()
+    assert data.refresh() == 0 and [name for name, _ in reads] == ["info.json"]
+    dataset(source, 3, (7, 5, 6, 4), "av1")
+    assert data.refresh() == 1 and [shown(e["top"])[0] for e in data] == [0, 7, 12, 18]
+
+
+def test_verify_runs_in_processes(tmp_path):
+    source = dataset(tmp_path / "in", 2)
+    short_video(source)
+    assert str(collector.verify(source, workers=2)) == str(collector.verify(source))
+
+
+def test_an_absurd_length_is_refused_at_once(tmp_path):
+    source = dataset(tmp_path / "in", 2, [3], encoding=None)
+    (source / "meta/episodes.jsonl").write_text('{"episode_index": 0, "length": 1000000000000}')
+    with pytest.raises(CorruptShardError, match="at most 20,000,000 rows"):
+        Dataset(source)

@@ -1,6 +1,7 @@
 """Opening a LeRobot dataset where it lies, as shards."""
 
 from collections.abc import Collection, Iterator, Mapping
+from typing import cast
 
 from collector import _args
 from collector.dataset.listing import Scan
@@ -8,8 +9,8 @@ from collector.errors import CollectorError, ConversionError
 from collector.exchange.importers.lerobot import steps
 from collector.exchange.importers.lerobot.doctor import Doctor
 from collector.exchange.importers.lerobot.files import DataFile, Files
-from collector.exchange.importers.lerobot.meta import Meta
-from collector.exchange.importers.lerobot.shards import Common, InPlaceShard, corrupt
+from collector.exchange.importers.lerobot.meta import Meta, read_info
+from collector.exchange.importers.lerobot.shards import Common, InPlaceShard, SharedParts, corrupt
 from collector.formats.containers.path import SourcePath
 from collector.formats.shard import Shard
 
@@ -17,11 +18,18 @@ from collector.formats.shard import Shard
 _SHARD_ROWS = 2**13
 #: The columns come from the first data file that opens, among so many.
 _TRIED_FILES = 8
+_MOST_ROWS = 2 * 10**7
 
 
 def scan(folder: SourcePath, known: Mapping[str, Shard], columns: Collection[str] | None) -> Scan:
     """Episodes count as there if they have their rows, and the videos among `columns`."""
+    parts = next((shard.parts for shard in known.values()), None)
     try:
+        # LeRobot rewrites videos as it adds episodes, and `info.json` with them.
+        if not isinstance(parts, SharedParts) or parts.common.meta.info != read_info(folder):
+            known = {}
+        elif (before := parts.common.complete) and before.shards.keys() == known.keys():
+            return before._replace(shards=dict(known))
         meta = Meta(folder)
         files = Files(meta, [key for key in meta.cameras if columns is None or key in columns])
     except ConversionError as error:
@@ -50,7 +58,10 @@ def scan(folder: SourcePath, known: Mapping[str, Shard], columns: Collection[str
     found = {shard.name: known.get(shard.name, shard) for shard in shards}
     doctor = Doctor(meta, files, shards)
     card = steps.card_of(meta, shards[0].common.tables.like if shards else ())
-    return Scan(found, {}, failures, set(), frozenset(), card, warning, doctor.check)
+    result = Scan(found, {}, failures, set(), frozenset(), card, warning, doctor.check)
+    if found and not missing and not failures:
+        cast(SharedParts, next(iter(found.values())).parts).common.complete = result
+    return result
 
 
 def _groups(
@@ -61,10 +72,15 @@ def _groups(
     for position, listed in enumerate(meta.listed):
         if not listed.rows or files.lacks(listed):
             continue
-        if meta.version == 2:
-            yield listed.path, None, [position]
-            continue
         try:
+            if not 0 < listed.rows <= _MOST_ROWS:
+                raise ConversionError(
+                    f"{meta.folder}/meta gives episode {listed.number} the length {listed.rows:,}, "
+                    f"but at most {_MOST_ROWS:,} rows are read in place. Correct it, or convert."
+                )
+            if meta.version == 2:
+                yield listed.path, None, [position]
+                continue
             data = files.data_file(listed)
             first, end = data.rows_of(listed)
             by_file.setdefault(files.path_of(data.file), []).append((first, end, position))

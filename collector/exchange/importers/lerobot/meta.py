@@ -1,5 +1,6 @@
 """What the folder `meta` says: the features, the episodes and the tasks."""
 
+import contextlib
 import hashlib
 import json
 import math
@@ -10,10 +11,14 @@ from typing import Any, NamedTuple
 
 from collector._types import Json, JsonObject
 from collector.dataset.listing import concurrently
-from collector.errors import ConversionError, NotFoundError
+from collector.errors import ConversionError, NotFoundError, StorageError
 from collector.formats.containers.path import SourcePath
 
 _FIELD = re.compile(r"\{(\w+)(:0?\d{0,2}d)?\}")
+_KNOWN = {
+    *("info.json", "episodes.jsonl", "tasks.jsonl", "tasks.parquet"),
+    *("stats.json", "episodes_stats.jsonl"),
+}
 
 
 class Clip(NamedTuple):
@@ -39,7 +44,7 @@ class Meta:
 
     def __init__(self, folder: SourcePath, *, videos: bool = True) -> None:
         self.folder, described = folder, folder / "meta/info.json"
-        self.info = described.json()
+        self.info = read_info(folder)
         #: Stands for the place, in every process. The place's own identity may hold keys.
         self.handle = hashlib.blake2b(
             os.fsencode(folder.folder.identity), digest_size=8
@@ -118,6 +123,22 @@ class Meta:
                 return {int(row["task_index"]): _task_text(row) for row in rows}
         return None
 
+    def not_carried(self) -> list[str]:
+        """What the metadata holds beside the episodes, their tasks, the card and statistics."""
+        lost = []
+        with contextlib.suppress(StorageError):  # A web server may list nothing.
+            lost = [
+                f"meta/{f.name}" for f in (self.folder / "meta").files() if f.name not in _KNOWN
+            ]
+        splits = self.info.get("splits")
+        lost += ["the splits"] * (isinstance(splits, dict) and len(splits) > 1)
+        for key, feature in self.features.items():
+            if isinstance(info := feature.get("info"), dict) and info.get("has_audio"):
+                lost.append(f"the sound of {key}")
+            if feature["dtype"] not in ("image", "video") and feature.get("names"):
+                lost += [f"the names of {key}"] * (_names(feature) is None)
+        return lost
+
     def card(self, columns: dict[str, str]) -> JsonObject:
         """`columns` has the name that each feature gets here."""
         card: JsonObject = {"fps": int(self.fps) if self.fps.is_integer() else self.fps}
@@ -129,6 +150,10 @@ class Meta:
             if key in columns and (found := _names(feature))
         }
         return card | ({"names": names} if names else {})
+
+
+def read_info(folder: SourcePath) -> Json:
+    return (folder / "meta/info.json").json()
 
 
 def parquet_files(folder: SourcePath) -> list[SourcePath]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from collector._types import Array, Integers
-from collector.dataset.listing import concurrently
+from collector.dataset.listing import Scan, concurrently
 from collector.errors import CollectorError, CollectorWarning, ConversionError, CorruptShardError
 from collector.exchange.importers.lerobot import cameras, steps
 from collector.exchange.importers.lerobot.cameras import Camera
@@ -76,6 +76,8 @@ class Common:
         check_columns(self.columns)
         self.shards: list[InPlaceShard] = []
         self.warned = False
+        #: What was found, if nothing was missing.
+        self.complete: Scan | None = None
 
     def video(self, path: str, key: str) -> Video:
         video = self._videos.get(path, lambda: Video(self.files[path]))
@@ -125,6 +127,12 @@ def canonical(meta: Meta, found: Columns) -> Columns:
     return columns
 
 
+class SharedParts(LazyParts):
+    """A shard's parts pass through whatever wraps it, so a refresh finds `common` here."""
+
+    common: Common
+
+
 class _Loaded(NamedTuple):
     found: Columns
     aligned: Columns
@@ -145,7 +153,8 @@ class InPlaceShard(Shard):
         name = path if data is None else f"{path} (episodes {listed[0].number}-{listed[-1].number})"
         created = [position * SECOND for position in positions]
         handles = [f"{meta.handle}:{position}" for position in positions]
-        parts = LazyParts(handles, created, [e.rows + 1 for e in listed], self._field)
+        parts = SharedParts(handles, created, [e.rows + 1 for e in listed], self._field)
+        parts.common = common
         super().__init__(meta.folder.folder, name, _FORMAT, 0, common.columns, parts)
         self.version = meta.version
         self._frames: dict[tuple[int, str], range | Integers] = {}

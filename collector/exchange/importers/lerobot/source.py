@@ -61,6 +61,7 @@ class LeRobot(Source):
         if not options.videos:
             self.notes += left_out(meta.videos, "videos, as asked")
         self.notes += left_out(steps.COUNTERS[::2], "counters")
+        self.notes += left_out(meta.not_carried(), "no column or field holds them")
 
     def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:
         videos: dict[str, Video] = {}
