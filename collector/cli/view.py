@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import gc
 import threading
+import warnings
 import webbrowser
 
 from collector import _args
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     # The page lists what was skipped.
     data = options.open_dataset(args, args.path, cache_bytes=_CACHE_BYTES, on_error="skip")
+    warnings.filterwarnings("ignore", "The return is NaN")  # The page's figures leave those out.
     gc.freeze()  # The records stay to the end; walking them would delay the first table.
     with Viewer(data, args.port, edit=args.edit) as viewer, contextlib.suppress(KeyboardInterrupt):
         episodes = _args.counted(len(data), "episode")

@@ -43,9 +43,9 @@ _FOLDS = 5
 _NOISE_FLOOR = 1e-4
 #: A verdict needs one of these: the least gain, and how many times that of any other shift.
 _ENOUGH = ((0.015, 3.5), (0.15, 2.0), (0.8, 1.5))
-#: States without velocities favour a neighbouring shift, so more is asked of them.
+#: States that may lack velocities favour a neighbouring shift, so more is asked of them.
 _ENOUGH_WITHOUT_VELOCITIES = ((1.0, 2.5),)
-_MAX_MEMORY = 0.04
+_MAX_MEMORY = 0.1
 _MIN_DEVIATIONS = 8
 
 
@@ -155,11 +155,12 @@ def check_alignment(
     state = _narrowed(state, steps, min(_MAX_FEATURES, len(steps) // 5))
     candidates = np.stack(targets, 1)
     earlier, before, after = (state[steps - back] for back in (2, 1, 0))
-    known = np.hstack([before, candidates[:, 2:5].reshape(len(steps), -1)])
-    memory = _memory(earlier, known, after - before)
+    # A position and a velocity for each actuator take at least twice the action's values.
+    narrow = state.shape[1] <= 2 * sum(rows[name][0].size for name in actions)
+    partial = narrow or _memory(earlier, before, after - before) > _MAX_MEMORY
     # The standard deviation of a gain that is only chance.
     chance = np.sqrt(2 * state.shape[1] / action.shape[1]) / len(steps)
-    best, reason, scores = _judge(_gains(before, after, candidates), memory, chance)
+    best, reason, scores = _judge(_gains(before, after, candidates), partial, chance)
     verdict: Any = {None: "cannot tell", 0: "aligned"}.get(best, "shifted")
     return Alignment(verdict, best, reason, scores, len(steps), tuple(states))
 
@@ -288,14 +289,14 @@ def _spreads(residuals: Array, freedom: float) -> Array:
     return cast(Array, np.moveaxis(np.array(volumes), 0, -1) / places.shape[1])
 
 
-def _memory(earlier: Array, known: Array, change: Array) -> float:
+def _memory(earlier: Array, before: Array, change: Array) -> float:
     """The least share of any value's change that only the state two rows back explains.
 
     It is large if every value moves on by a velocity that the states leave out.
     """
     change = change[:, change.var(0) > 1e-10]
     steps, width = earlier.shape
-    left, used = _residuals(known, np.hstack([earlier, change]))
+    left, used = _residuals(before, np.hstack([earlier, change]))
     rest, more = _residuals(left[:, :width], left[:, width:])
     if not change.size or used + more >= steps:
         return 0.0
@@ -303,25 +304,25 @@ def _memory(earlier: Array, known: Array, change: Array) -> float:
     return float(((without - (rest**2).sum(0) / (steps - used - more)) / change.var(0)).min())
 
 
-def _judge(gains: Array, memory: float, chance: float) -> tuple[int | None, str, dict[int, float]]:
+def _judge(gains: Array, partial: bool, chance: float) -> tuple[int | None, str, dict[int, float]]:
     (plain, *folds), told = gains[0], gains[1, 0]
     best, second = np.argsort(-plain, kind="stable")[:2]
     shift, gain = _SHIFTS[best], plain[best]
     scores = {s: round(float(1 - np.exp(-max(0, plain[_SHIFTS.index(s)]))), 3) for s in MEANINGS}
     lead = gain / max(plain[second], 1e-3)
-    enough = _ENOUGH if memory < _MAX_MEMORY else _ENOUGH_WITHOUT_VELOCITIES
-    held = enough is _ENOUGH and told[best] > max(0.15, 8 * np.delete(told, best).max())
+    told_lead = told[best] / max(np.delete(told, best).max(), 1e-3)
+    enough = _ENOUGH_WITHOUT_VELOCITIES if partial else _ENOUGH
+    clear = told_lead > 1.3 and any(gain > least and lead > ratio for least, ratio in enough)
+    held = told[best] > (1.0 if partial else 0.15) and told_lead > 8 and lead > 1.5
     if gain < max(_ENOUGH[0][0], _MIN_DEVIATIONS * chance):
         doubt = (
             "the state changes say little about the actions at any shift; the policy may be "
             "deterministic, or the states may not show what an action does"
         )
-    elif not any(gain > least and lead > ratio for least, ratio in enough) and not (
-        held and lead > 1.5
-    ):
+    elif not (clear or held):
         doubt = f"shifts of {shift} and {_SHIFTS[second]} fit about equally well"
-        if enough is not _ENOUGH:
-            doubt = "the states seem to lack velocities, so they show an action over several rows"
+        if partial:
+            doubt = "the states may lack velocities, and then show an action over several rows"
     elif any(fold.max() > fold[best] + max(gain / 2, 40 * chance) for fold in folds):
         doubt = "different parts of the data favour different shifts"
     elif shift not in MEANINGS:
