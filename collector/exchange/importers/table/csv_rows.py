@@ -47,7 +47,7 @@ class CsvRows:
 
     def __iter__(self) -> Iterator[tuple[list[str], int]]:
         width, file = len(self.names), self._file
-        for row in self._reader:
+        while (row := next(self._reader, None)) is not None:
             unclosed = self._lines.ended
             line, texts = self._lines.take()
             is_marked = bool(row) and row[0].startswith(COMMENTS)
@@ -72,6 +72,7 @@ class CsvRows:
             self._counts.add(line_counts.COMMENT, file, line)
             if not texts[0].startswith('"'):  # A quote inside a comment opens no cell.
                 self._lines.put_back(texts[1:])
+                self._reader = self._parse(self._lines)
 
     def _parse(self, lines: Iterable[str]) -> Iterator[list[str]]:
         return csv.reader(lines, delimiter=self._separator, skipinitialspace=True)
@@ -134,16 +135,12 @@ class _Lines:
         #: Whether the reader has asked for a line past the last.
         self.ended = False
 
-    def __iter__(self) -> "_Lines":
-        return self
-
-    def __next__(self) -> str:
-        line = self._again.popleft() if self._again else next(self._lines, None)
-        if line is None:
-            self.ended = True
-            raise StopIteration
-        self._record.append(line)
-        return line.replace("\0", "")
+    def __iter__(self) -> Iterator[str]:
+        again = (self._again.popleft() for _ in range(len(self._again)))
+        for line in itertools.chain(again, self._lines):
+            self._record.append(line)
+            yield line.replace("\0", "")
+        self.ended = True
 
     def take(self) -> tuple[int, list[str]]:
         """The number of the record's first line, and its lines."""
@@ -152,6 +149,7 @@ class _Lines:
         return first, record
 
     def put_back(self, lines: list[str]) -> None:
+        """Have the next iteration begin with these."""
         self._again.extendleft(reversed(lines))
         self.number, self.ended = self.number - len(lines), False
 
