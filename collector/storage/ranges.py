@@ -69,7 +69,7 @@ def to_piece(reply: Reply, offset: int | None, size: int) -> Piece:
 class _Link:
     """One connection. It reads the usual reply itself, and leaves any other to `http.client`.
 
-    That parses headers as those of an email, which adds 18 to 41% to a window's CPU time.
+    That parses headers as those of an email, which adds a seventh or more to a window's CPU time.
     """
 
     def __init__(self, connected: socket.socket) -> None:

@@ -106,3 +106,14 @@ def test_what_is_missing_is_named_without_the_token(hub):
     with pytest.raises(NotFoundError, match="lab/other.*private") as caught:
         collector.Writer("hf://datasets/lab/other", storage_options=hub.options)
     assert TOKEN not in str(caught.value)
+
+
+@pytest.mark.parametrize("target", ["parquet", "minari"])
+def test_a_conversion_to_the_hub_and_back(hub, tmp_path, target):
+    with collector.Writer(tmp_path / "ours") as writer:
+        writer.write(episode(1, rows=5), terminated=True)
+    collector.convert(tmp_path / "ours", URL, target, storage_options=hub.options)
+    assert not [name for name in hub.files if "/." in name or "UNFINISHED" in name]
+    collector.convert(URL, tmp_path / "back", storage_options=hub.options)
+    (stored,) = collector.Dataset(tmp_path / "back")
+    np.testing.assert_array_equal(stored["image"], episode(1, rows=5)["image"])
