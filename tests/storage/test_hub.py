@@ -18,7 +18,6 @@ def hub(monkeypatch):
     monkeypatch.setattr(retries, "FIRST_PAUSE", 0.005)
     monkeypatch.setattr("collector.storage.hub._filesystems", {})
     made = Hub()
-    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", made.endpoint)
     yield made
     made.close()
 
