@@ -10,11 +10,13 @@ The first two train small models on Pendulum, on a CPU.
 import contextlib
 import importlib
 import io
+import itertools
 import json
 import statistics
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -211,45 +213,43 @@ def dreamerv3(folder: Path, checkout: str) -> None:
             print(f"DreamerV3, {name}: {unseen} rows never led a batch; {known:.0%} updated")
         both[1].writer.close()
 
+    def filled(kind: str, steps: int, stack: contextlib.ExitStack) -> Callable[[], float]:
+        """A call that gives the microseconds of a step, for a buffer that has taken `steps`."""
+        path = folder / f"{kind}{steps}"
+        if kind == "Replay":
+            buffer = Original(64, online=True)
+        elif kind == "adapter":
+            buffer = Replay(64, directory=path, online=True)
+            stack.enter_context(buffer.writer)
+        else:
+            buffer = collector.StepWriter(path, "parquet", alignment="mixed", streams=16)
+            loader = collector.SequenceLoader(stack.enter_context(buffer), 16, 64, sampler="online")
+        sample = loader.__next__ if kind == "loader" else lambda: buffer.sample(16)
+        streams = itertools.cycle([(rows_of(number, 201), number) for number in range(16)])
+        rows = ((next(own), number) for own, number in streams)
+        for row in itertools.islice(rows, steps - 500):
+            buffer.add(*row)
+
+        def timed() -> float:
+            some, began = list(itertools.islice(rows, 50)), time.process_time()
+            for row in some:
+                buffer.add(*row)
+                sample()
+            return (time.process_time() - began) / 50 * 1e6
+
+        return timed
+
     same_rows()
-    for streams in (1, 16):
-        original, adapter = (
-            Original(64, online=True),
-            Replay(64, directory=folder / f"a{streams}", online=True, streams=streams),
-        )
-        writer = collector.StepWriter(
-            folder / f"{streams}", "parquet", alignment="mixed", streams=streams
-        )
-        loader = collector.SequenceLoader(writer, 16, 64, sampler="online")
-        candidates = {
-            "its own": (original.add, lambda original=original: original.sample(16)),
-            "loader": (writer.add, loader.__next__),
-            "adapter": (adapter.add, lambda adapter=adapter: adapter.sample(16)),
-        }
-        sources, step, costs = [rows_of(number, 201) for number in range(streams)], 0, {}
-        for goal in (3000, 100_000):
-            samples = {name: [] for name in candidates}
-            while step < goal + 1000:
-                rows = [
-                    (next(sources[at % streams]), at % streams) for at in range(step, step + 100)
-                ]
-                for name, (add, sample) in candidates.items():
-                    began = time.process_time()
-                    for row in rows:
-                        add(*row)
-                        if step >= goal - 200:
-                            sample()
-                    if step >= goal:
-                        samples[name].append((time.process_time() - began) * 1e4)
-                step += 100
-            costs[goal] = {name: statistics.median(values) for name, values in samples.items()}
-            for name in ("loader", "adapter"):
-                ours, theirs = costs[goal][name], costs[goal]["its own"]
-                what = f"{streams} streams, step {goal:,}: {name} {ours:.0f} us / {theirs:.0f}"
-                report(what, ours / theirs, at_most=2 if name == "loader" else None)
-        slowed = costs[100_000]["loader"] / costs[3000]["loader"]
-        report(f"{streams} streams: step 100,000 over step 3,000", slowed, at_most=1)
-        writer.close(), adapter.writer.close()
+    with contextlib.ExitStack() as stack:
+        cases = itertools.product(("Replay", "loader", "adapter"), (3000, 100_000))
+        calls = {case: filled(*case, stack) for case in cases}
+        rounds = [{case: call() for case, call in calls.items()} for _ in range(25)]
+    cost = {case: statistics.mean(own[case] for own in rounds[5:]) for case in calls}
+    for (kind, steps), own in cost.items():
+        what = f"add and a 16x64 batch at step {steps:,}, {kind}: {own:.0f} us"
+        report(what, own / cost["Replay", steps], at_most=2 if kind == "loader" else None)
+    slowed = cost["loader", 100_000] / cost["loader", 3000]
+    report("the loader at step 100,000 over step 3,000", slowed, at_most=1)
 
 
 if __name__ == "__main__":

@@ -68,7 +68,9 @@ def statistics_of(
     results = {name: total.result() for name, total in totals.items()}
     for name, result in results.items():
         if name in spoiled:
-            cause = f"it holds NaN or infinity, first in episode {spoiled[name]}"
+            cause = "it holds NaN or infinity"
+            if position + 1 == len(view.index):  # Otherwise damaged episodes were passed over.
+                cause += f", first in episode {spoiled[name]}"
         elif not np.isfinite(result.std).all():
             cause = "its values overflow float64" if result.count else "it has no real rows"
         else:
