@@ -134,6 +134,24 @@ class Live:
                 self._put(publisher, chunk, part, row)
                 row += part.rows
 
+    def append(self, key: Any, columns: tuple[Column, ...], values: Arrays, row: int) -> bool:
+        """Add one of these rows to a running episode. False if that takes a `put`."""
+        with self.lock:
+            episode = self.episodes.get(key)
+            if episode is None or episode.columns is not columns or len(values) != len(columns):
+                return False
+            part = episode.part
+            if part.rows == episode.room:
+                episode = episode.moved(columns, part.start, part.rows + part.rows // 2 + 16)
+            for name, rows in values.items():
+                episode.arrays[name][part.rows] = rows[row]
+            self.rearranged |= part.start > 0
+            self.grown.add(key)
+            total = part.total_reward + sum_rewards(values["reward"][row : row + 1])
+            episode.part = Part._make((*part[:3], part.rows + 1, *part[4:6], total, *part[7:]))
+            self.episodes[key] = episode
+            return True
+
     def drop(self, key: str) -> None:
         """Forget an episode that will not be stored."""
         with self.lock:
@@ -292,5 +310,5 @@ class _LiveView(IndexView):
                 before = self._shown.index
                 catalog.catch_up()
                 self._update()
-                self.refreshes += self._shown.index.steps != before.steps
+                self.refreshes += int(self._shown.index.rows.sum() != before.rows.sum())
         return self._shown.index

@@ -102,6 +102,7 @@ class CollectDataset(Recorder, gymnasium.Wrapper):
             on_episode=on_episode,
             keep_partial=keep_partial,
             part_bytes=part_bytes,
+            alone=True,
         )
         self._promise: Callable[[], Any] | None = None
         self._autoreset = resets_in_next_step(env)
@@ -127,10 +128,7 @@ class CollectDataset(Recorder, gymnasium.Wrapper):
             )
         if self._promise is not None or (publisher is not None and publisher.alert):
             self._prepare()
-        was_running = buffer.running
-        buffer.finish()
-        if was_running and publisher is not None:
-            publisher.wait_for_room()
+        buffer.make_way()
         if not blocking:
             promise = env.reset(seed=seed, options=options, blocking=False)
             return self._defer(promise, functools.partial(buffer.begin, seed=seed))

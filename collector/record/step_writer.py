@@ -217,8 +217,7 @@ class StepWriter(Watchable):
             last = {name: rows[ends[low] : ends[high]] for name, rows in finals.items()}
             with log.lock:
                 log.add(envs, some, last, marks.times(slice(low, high)), own=False)
-            if high < len(marks.last):
-                log.make_room()
+            log.make_room()
         log.after_change()
 
     def _finals(self, later: Mapping[str, Any], arrays: Arrays, last: Flags, axes: Any) -> Arrays:

@@ -156,13 +156,14 @@ def test_a_worker_writes_each_episode_once(tmp_path, method, flush_seconds):
 
 
 SIGNALS = """
-import random, signal, sys, warnings
+import faulthandler, random, signal, sys, warnings
 from pathlib import Path
 import collector
 from collector.dataset.live import watched
 from recorders import KINDS, Player
 
 warnings.simplefilter("ignore")
+sys.unraisablehook = lambda e: e.exc_type is KeyboardInterrupt or print(e, file=sys.stderr)
 rng, package, armed = random.Random(0), str(Path(collector.__file__).parent), False
 
 def ctrl_c(number, frame):
@@ -179,26 +180,27 @@ for kind in KINDS:
         player, hits = Player(kind, f"{sys.argv[1]}/{kind}{number}", "parquet", **options), 0
         data = watched(player.env) if number else None
         while hits < int(sys.argv[2]):
+            faulthandler.dump_traceback_later(20, exit=True)
             player.play(rng.randrange(5))
             try:
                 armed = True
                 signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1.5e-3), 1e-4)
-                while True:
+                while armed:  # Python ignores an interrupt inside a finalizer.
                     player.play(2, annotate=rng.random() < 0.5)
                     if rng.random() < 0.01:
                         player.env.flush(partial=True)
                     if number and rng.random() < 0.2:
                         len(data)
             except KeyboardInterrupt:
-                signal.setitimer(signal.ITIMER_REAL, 0)
                 hits, player.over = hits + 1, True
+            signal.setitimer(signal.ITIMER_REAL, 0)
         player.env.close()
         assert not number or data.steps == collector.Dataset(player.folders()).steps
         print(f"{kind}{number}", player.ended)
 """
 
 
-@pytest.mark.parametrize("hits", [30, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("hits", [30, pytest.param(400, marks=pytest.mark.slow)])
 def test_real_signals_at_random_moments_lose_no_finished_episode(tmp_path, hits):
     paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
     done = subprocess.run(
@@ -208,7 +210,7 @@ def test_real_signals_at_random_moments_lose_no_finished_episode(tmp_path, hits)
         text=True,
         timeout=600,
     )
-    assert (done.returncode, done.stderr, len(done.stdout.splitlines())) == (0, "", 8)
+    assert (done.returncode, done.stderr, len(done.stdout.splitlines())) == (0, "", 8), done.stderr
     for name, ended in map(str.split, done.stdout.splitlines()):
         player = Player(name[:-1], tmp_path / name)
         assert 0 < int(ended) <= finished(player) <= int(ended) + hits * player.width

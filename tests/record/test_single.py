@@ -424,3 +424,24 @@ def test_a_dtype_for_no_column_gets_a_warning(tmp_path, kind):
     player.play(3, annotate=True)
     with pytest.warns(collector.CollectorWarning, match="names 'rewad', which no episode held"):
         player.env.close()
+
+
+def test_short_episodes_that_wait_together_keep_their_order_and_records(tmp_path, format):
+    count = 20 if format == "npz" else 600
+    one, other = (CollectDataset(Counter(n), tmp_path, format, flush_seconds=60) for n in (2, 3))
+    with one, other:
+        for seed in range(count):
+            env = other if seed % 7 == 0 else one
+            env.reset(seed=seed)
+            env.tag(early=seed)
+            for step in range(1 if seed == 10 else env.unwrapped.length):
+                env.step(step + 1)
+            if seed == 5:
+                env.tag(late=True)
+    data = Dataset(tmp_path)
+    assert [record.seed for record in data.records] == list(range(count))
+    for seed, (episode, record) in enumerate(zip(data, data.records, strict=True)):
+        rows = np.arange(2 if seed == 10 else 4 if seed % 7 == 0 else 3)
+        assert_same(episode, {"observ": rows, "action": rows, "reward": np.float32(10 * rows)})
+        assert (record.total_reward, record.terminated) == (10 * rows.sum(), seed != 10)
+        assert record.metadata == {"early": seed} | ({"late": True} if seed == 5 else {})

@@ -28,11 +28,12 @@ class Stored(NamedTuple):
         key, created, seed, group, environment, start, revision, total, counted = self
         total += sum_rewards(rewards[1:] if counted else rewards)
         rows, (terminated, truncated) = len(rewards), ending or (False, False)
-        part = Part(
-            *(key, created, start, rows, ending is not None, revision, total),
-            *(terminated, truncated, seed, group, metadata, environment),
-        )
-        return part, Stored(key, created, seed, group, environment, start + rows, revision, total)
+        last = ending is not None
+        # This runs for every episode, and a NamedTuple's own constructor takes twice as long.
+        own = key, created, start, rows, last, revision, total, terminated, truncated
+        part = tuple.__new__(Part, (*own, seed, group, metadata, environment))
+        after = key, created, seed, group, environment, start + rows, revision, total, 0
+        return part, tuple.__new__(Stored, after)
 
     def without_last_row(self) -> "Stored":
         """For a late annotation: the next part repeats the last row, as a newer revision."""

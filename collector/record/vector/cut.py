@@ -137,7 +137,7 @@ class Cut:
             addresses = np.concatenate([addresses, np.arange(used, used + lacking)])
         self._owner = np.empty(used + lacking, np.int64)
         self._owner[:used] = owner
-        likely = min(rules.buffer_rows, 2**28 // rules.row_bytes) + 2 * count
+        likely = 2 * (min(rules.buffer_rows, 2**28 // rules.row_bytes) + count)
         self._store.prepare(rules.columns, used, used + lacking, likely)
         return addresses
 

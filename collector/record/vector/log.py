@@ -30,6 +30,7 @@ from collector.schema.values import as_metadata, flatten
 _LOG_BYTES = 2**22
 _LOG_ROWS = 2**15
 _LOG_BATCHES = 2**10
+_FEW_ROWS = 32
 #: `LogRows._make`, without a Python call on every step.
 _as_rows: Any = functools.partial(tuple.__new__, LogRows)
 
@@ -82,6 +83,8 @@ class VectorLog:
         #: What a loader reads, and whether it lacks any change.
         self._live: Live | None = None
         self._unshown = False
+        #: How many pieces of the log it has; None if it takes a cut to say what it lacks.
+        self._told: int | None = None
         self._rules = self._rules._replace(watched=False)
 
     def _register(self) -> None:
@@ -116,7 +119,7 @@ class VectorLog:
         with self.lock:
             if (self.running & envs).any():
                 self._ended()
-            self._stale, self._unshown = self._stale | envs, True
+            self._stale, self._unshown, self._told = self._stale | envs, True, None
             self.set_state(self.starting & ~envs, envs if self.idle is None else self.idle | envs)
 
     def append(
@@ -268,11 +271,27 @@ class VectorLog:
     def _pull(self) -> None:
         if self._unshown:
             with self.lock:
-                cut = self._sorted()
-                cut.show()
-                self._log = cut.rest()
-                self._tell()
-                self._unshown = False
+                if not self._append_to_live():
+                    cut = self._sorted()
+                    cut.show()
+                    self._log = cut.rest()
+                    self._tell()
+                self._unshown, self._told = False, len(self._log.rows)
+
+    def _append_to_live(self) -> bool:
+        """A few rows in the middle of their episodes reach the loader without a cut."""
+        log, live, told, self._told = self._log, self._live, self._told, None
+        if told is None or live is None or len(pieces := log.rows[told:]) > _FEW_ROWS:
+            return False
+        for piece in pieces:
+            marks = b"".join([flags.tobytes() for flags in piece[2:5]])
+            if len(piece.envs) > _FEW_ROWS or 1 in marks or piece.repeat or piece.when is not None:
+                return False
+            for row, env in enumerate(piece.envs.tolist()):
+                key = log.episodes.id[at] if (at := log.newest.item(env)) >= 0 else None
+                if not live.append(key, self._rules.stored, piece.values, row):
+                    return False
+        return True
 
     def _tell(self) -> None:
         news = self._log.news
@@ -312,7 +331,7 @@ class VectorLog:
     def _amend(self, note: Note) -> None:
         if self._log.episodes.closed.any():
             self._ended()
-        self._unshown = True
+        self._unshown, self._told = True, None
         self._log.notes.append(note)
 
     def _ended(self) -> None:
@@ -330,6 +349,7 @@ class VectorLog:
 
     def _sorted(self, more: Sequence[LogRows] = ()) -> Cut:
         rules = self._rules if self.tracks.columns is self._rules.stored else self._current_rules()
+        self._told = None
         return Cut(self._log, self._store, rules, self.running, more)
 
     def _cut(self, *, newest: bool, call_newest: bool = False, partial: bool = False) -> None:

@@ -133,7 +133,7 @@ class RowStore:
     def prepare(self, columns: Sequence[Column], used: int, needed: int, likely: int) -> None:
         """Keep `used` addresses, and make room for `needed`. Spare room takes no memory yet."""
         if needed > (room := len(self.step)):
-            room = max(2 * needed, min(16 * needed, likely))
+            room = max(2 * needed, min(32 * needed, likely))
             step = np.empty(room, np.int64)
             step[:used] = self.step[:used]
             self.step = step
