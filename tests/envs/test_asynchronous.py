@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 from pathlib import Path
 
 import gymnasium
@@ -204,3 +205,16 @@ def test_mistakes_say_what_to_do(Counter):
         Async(Counter, "ray")
     with pytest.raises(WorkerError, match="must return a Gymnasium"):
         Async(dict)
+
+
+@pytest.mark.parametrize(("platform", "shared"), [("linux", True), ("darwin", False)])
+def test_the_default_on_macos_is_a_process(monkeypatch, platform, shared):
+    monkeypatch.setattr("collector.envs.asynchronous.sys", types.SimpleNamespace(platform=platform))
+
+    def build():
+        env = gymnasium.make("CartPole-v1")
+        env.pid = os.getpid()
+        return env
+
+    with Async(build) as worker:
+        assert (worker.pid == os.getpid()) == shared
