@@ -70,14 +70,14 @@ def test_an_episode_that_is_not_kept_goes(tmp_path, kind):
     assert len(data) == 0
 
 
-@pytest.mark.filterwarnings("ignore:.*is not zero in an episode's first row")
+@pytest.mark.filterwarnings("ignore:.*is not zero in an episode", "ignore:Skipping")
 def test_publishing_changes_no_batch(tmp_path, format, monkeypatch):
     def batches(path, publish):
         options = {"alignment": "mixed", "streams": 3, "flush_seconds": 3600}
         with StepWriter(path, format, **options) as writer:
             for t in range(5):
                 writer.add(row(0, t, 11), stream=0)
-            with SequenceLoader(watched(writer), 6, 4, seed=0) as loader:
+            with SequenceLoader(writer, 6, 4, seed=0) as loader:
                 for t in range(5, 45):
                     for stream, length in enumerate([11, 7, 10**6]):
                         writer.add(row(stream, t, length), stream=stream)
