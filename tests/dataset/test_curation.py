@@ -121,6 +121,19 @@ def test_the_card_is_stored_updated_and_carried(tmp_path):
     }
 
 
+def test_a_description_that_was_overwritten_is_written_again(tmp_path, monkeypatch):
+    def other_process(seconds):
+        if not pauses:
+            (tmp_path / "_card.json").write_text('{"license": "MIT"}')
+        pauses.append(seconds)
+
+    pauses = []
+    write(tmp_path, [0])
+    monkeypatch.setattr("collector.dataset.additions.card.time.sleep", other_process)
+    assert collector.describe(tmp_path, fps=5) == {"license": "MIT", "fps": 5}
+    assert collector.Dataset(tmp_path).card == {"license": "MIT", "fps": 5}
+
+
 def test_merged_sources_keep_their_own_licences(tmp_path):
     for mark, license in enumerate(("MIT", "CC-BY-NC-4.0")):
         collector.describe(write(tmp_path / license, [mark]), license=license, fps=10)

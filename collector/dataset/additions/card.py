@@ -1,6 +1,8 @@
 """A dataset's card: what its fields may hold, and how several cards become one."""
 
 import math
+import random
+import time
 from collections.abc import Callable, Mapping, Sequence
 
 import orjson
@@ -11,7 +13,8 @@ from collector.errors import NotFoundError, StorageError, UsageError
 from collector.storage.folder import Folder
 
 MAX_CARD_BYTES = 2**24
-_ATTEMPTS = 20
+_ATTEMPTS = 100
+_LEAST_PAUSE = 0.05
 
 
 def _is_names(value: Json) -> bool:
@@ -59,7 +62,7 @@ def updated(card: Mapping[str, Json], fields: Mapping[str, Json]) -> JsonObject:
 def update_card(home: Folder, fields: Mapping[str, Json]) -> JsonObject:
     """Write until a read shows the fields, since another process may be writing too."""
     for _ in range(_ATTEMPTS):
-        card = read_card(home)
+        began, card = time.monotonic(), read_card(home)
         if (wanted := updated(card, fields)) == card:
             return card
         data = orjson.dumps(wanted, option=orjson.OPT_INDENT_2)
@@ -67,6 +70,8 @@ def update_card(home: Folder, fields: Mapping[str, Json]) -> JsonObject:
             raise UsageError(f"A card may take {MAX_CARD_BYTES >> 20} MiB. Store less in it.")
         home.create()
         home.publish(CARD, data)
+        # One that read the card before this write needs about as long to write over it.
+        time.sleep(_LEAST_PAUSE + random.SystemRandom().uniform(1, 3) * (time.monotonic() - began))
     raise StorageError(f"Other processes keep changing {home.where(CARD)}. Try again.")
 
 
