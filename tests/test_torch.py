@@ -122,10 +122,10 @@ def test_a_run_with_workers_resumes_with_another_number(folder, sampler, earlier
 
 
 def test_priorities_and_written_values_take_tensors_and_survive_torch_save(folder):
-    def make():
-        return SequenceDataset(folder, 16, 4, sampler="prioritized", indices=True)
+    def make(seed=None):
+        return SequenceDataset(folder, 16, 4, sampler="prioritized", indices=True, seed=seed)
 
-    dataset = make()
+    dataset = make(seed=0)
     batch = next(iter(workers(dataset, 0)))
     loss = batch["reward"] * torch.ones(1, requires_grad=True)
     dataset.loader.update_priorities(batch, loss.mean(1))
