@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -125,9 +126,10 @@ def _lacking(index: Index, folder: Folder) -> Flags:
 
 @contextlib.contextmanager
 def _counting(progress: Progress | None, name: str, total: int) -> Iterator[Callable[[int], None]]:
-    from tqdm.auto import tqdm
+    from tqdm import tqdm
 
-    hidden, done = True if progress else None, 0
+    # None hides the bar unless it goes to a terminal, which a notebook is not.
+    hidden, done = True if progress else False if "ipykernel" in sys.modules else None, 0
     with tqdm(
         desc=name, total=total, unit=" episodes", disable=hidden, leave=False, delay=1
     ) as bar:
