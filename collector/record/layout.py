@@ -145,6 +145,9 @@ class RowLayout:
         self._checked_echoes = ECHOES - excluded
         self.observation = Tree(observation_space, root, self.excluded, lengths)
         self.action = Tree(action_space, "action", excluded, lengths)
+        observed = dict(spaces.children(observation_space) or ())
+        if "action" in observed and not self.action.columns:  # Then the observation's is meant.
+            self.action = Tree(action_space, "action", (), lengths)
         unused = lengths.keys() - self.observation.used - self.action.used
         columns = self.observation.columns, self.action.columns
         self.plan = TrackPlan(*columns, chosen_dtypes(dtypes), self.info_keys, unused)

@@ -175,7 +175,14 @@ class StepWriter(Watchable):
             self._publisher.check()
 
     def _take(self, rows: Mapping[str, Any], stream: int | None, timed: bool) -> None:
-        self._prepare()
+        try:
+            self._prepare()
+            self._check_and_add(rows, stream, timed)
+        except KeyboardInterrupt:  # The rows may be missing, so none may follow this gap.
+            self._log.abandon(~self._log.nobody)
+            raise
+
+    def _check_and_add(self, rows: Mapping[str, Any], stream: int | None, timed: bool) -> None:
         log, envs = self._log, self._log.everyone
         if stream is not None:
             stream = _args.whole_number("stream", stream, 0, self.streams - 1)
@@ -246,7 +253,7 @@ class StepWriter(Watchable):
                 f"There is no 'next/{lacking[0]}', so last rows have has_observation false. Give "
                 f"it, or name the column in optional= or with_action= if it is no observation.",
                 CollectorWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
         rows = last.ravel().nonzero()[0]
         return {n: _as_rows(f"next/{n}", value, axes).take(rows, 0) for n, value in later.items()}

@@ -78,7 +78,7 @@ class Track:
             elif self._rounding or dtype.itemsize == 8:
                 self._scalars += (float, np.float64)
 
-    def encode(self, value: Any, stepping: bool = True) -> Any:
+    def encode(self, value: Any, stepping: bool = True, copy: bool = True) -> Any:
         """Return a copy of `value` to add to `data`, or raise SchemaError."""
         kind = type(value)
         if kind is np.ndarray:
@@ -204,13 +204,16 @@ class BatchTrack(Track):
     """A track that checks and copies many rows at once, and leaves keeping them to the caller."""
 
     def encode(self, value: Any, stepping: bool = True, copy: bool = True) -> Array:
-        """Return a copy of the rows in the array `value`, or raise SchemaError."""
+        """Return the rows in the array `value` as they are stored, or raise SchemaError."""
         dtype = self._array_dtype
         if dtype is not None and value.shape[1:] == self.shape:
             if value.dtype is dtype:
                 return cast(Array, value.copy() if copy else value)
             if self._rounding and dtype.kind == value.dtype.kind == "f":
                 try:
+                    # This rules out an overflow in less time than `errstate` takes.
+                    if dtype.itemsize > 2 and float(np.vdot(value, value)) < 1e76:
+                        return cast(Array, value.astype(dtype))
                     with np.errstate(all="ignore", over="raise"):
                         return cast(Array, value.astype(dtype))
                 except FloatingPointError:

@@ -215,3 +215,41 @@ def test_real_signals_at_random_moments_lose_no_finished_episode(tmp_path, hits)
         player = Player(name[:-1], tmp_path / name)
         assert 0 < int(ended) <= finished(player) <= int(ended) + hits * player.width
         assert all(collector.verify(folder).ok for folder in player.folders())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_ctrl_c_in_a_step_writer_loses_no_episode_and_shifts_no_row(tmp_path):
+    def attempt(path, place):
+        writer = collector.StepWriter(path, "parquet", alignment="from")
+        seen, tried, ended = {}, [], []
+
+        def add(times):
+            for t in times:
+                tried.append(t)
+                row = {"observ": t, "action": t + 1, "reward": t + 1.0, "terminated": t % 3 == 2}
+                writer.add({**row, "next/observ": t + 1})
+                ended.extend([t + 1] * (t % 3 == 2))
+
+        add(range(2))
+        with interrupting(place, seen):
+            add(range(2, 5))
+        # An interrupt before the writer's first statement is one before the call.
+        before = place and source(place[0][0])[place[0][1] - 1].strip().startswith(
+            ("try:", "self._take(")
+        )
+        add(range(tried[-1] + (not before), 9))
+        writer.close()
+        data = Dataset(path)
+        for episode in data:
+            real = episode.get("has_observation", np.ones(len(episode["observ"]), bool))[1:]
+            assert (episode["action"] == episode["reward"]).all(), place
+            assert (episode["action"][1:] == episode["observ"][:-1] + 1).all(), place
+            assert (episode["action"][1:] == episode["observ"][1:])[real].all(), place
+        assert set(ended) <= {e["observ"][-1] for e in data if e["is_terminal"][-1]}, place
+        return seen
+
+    lines = attempt(tmp_path / "all", None)
+    places = [(line, visit) for line, count in lines.items() for visit in {1, count}]
+    assert len(places) > 150
+    for number, place in enumerate(places[::7]):
+        attempt(tmp_path / str(number), place)

@@ -154,6 +154,12 @@ def test_a_leaf_of_varying_shape_is_refused_by_name_and_can_be_left_out(tmp_path
 def test_reserved_observation_keys_are_refused(tmp_path, key):
     with pytest.raises(SchemaError, match=f"'{key}'.*Rename"):
         CollectDataset(Counter(space=spaces.Dict({key: spaces.Discrete(2)})), tmp_path)
+    space = spaces.Dict({key: spaces.Discrete(2), "t": spaces.Discrete(9)})
+    inner = Counter(space=space, observe=lambda t: {key: 0, "t": t})
+    with CollectDataset(inner, tmp_path, exclude=[key]) as env:
+        play(env)
+    (episode,) = Dataset(tmp_path)
+    assert episode["t"].tolist() == episode["action"].tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("last", [3, 2])

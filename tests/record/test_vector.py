@@ -662,3 +662,14 @@ def test_tensors_are_recorded(tmp_path):
             envs.step(torch.tensor([1, 2]))
     assert column(tmp_path, "observ") == {0: [[0, 1, 2, 3]], 1: [[0, 1, 2, 3]]}
     assert column(tmp_path, "log_prob")[0] == [[0, 2, 2, 2]]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("reward", [1e39, -1e300])
+def test_a_reward_that_overflows_is_refused(reward):
+    inner = gymnasium.wrappers.vector.TransformReward(counters(), np.copy)
+    with CollectVectorDataset(inner, None) as envs:
+        run(envs, 1)
+        inner.func = lambda _: np.array([1, reward])
+        with pytest.raises(SchemaError, match="'reward'"):
+            advance(envs)

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import shutil
 import threading
 import time
 
@@ -157,3 +158,29 @@ def test_a_recorder_without_a_path_cannot_be_watched(tmp_path):
         player = Player(kind, tmp_path)
         with pytest.raises(UsageError, match="path"):
             watched(type(player.env)(player.env.env, None))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("sampler", ["uniform", "online"])
+def test_a_checkpoint_resumes_over_a_new_writer(tmp_path, sampler):
+    def load(writer):
+        chosen = collector.samplers.Online() if sampler == "online" else sampler
+        return SequenceLoader(writer, 4, 3, sampler=chosen, seed=0)
+
+    options = {"alignment": "mixed", "streams": 2}
+    with StepWriter(tmp_path / "run", **options) as writer:
+        for t in range(20):
+            for stream in (0, 1):
+                writer.add(row(stream, t, 7 + stream), stream=stream)
+        with load(writer) as loader:
+            next(loader)
+            writer.flush(partial=True)
+            state = loader.state_dict()
+            shutil.copytree(tmp_path / "run", tmp_path / "crashed")
+            expected = [next(loader)["observ"].tolist() for _ in range(5)]
+    with StepWriter(tmp_path / "crashed", **options) as writer, load(writer) as loader:
+        loader.load_state_dict(state)
+        assert [next(loader)["observ"].tolist() for _ in range(5)] == expected
+        for t in range(70, 77):
+            writer.add(row(0, t, 7), stream=0)
+        assert max(next(loader)["observ"].max() for _ in range(20)) > 70

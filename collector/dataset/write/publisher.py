@@ -342,7 +342,8 @@ class Publisher:
             self._wanted = queue[-1].number if queue else self._drafted
         if self._sealed is not None or self._wanted > self._published:
             return 0
-        if queue and self._queued_bytes >= self._wake_bytes and not self._waits(queue[0]):
+        enough = min(self._wake_bytes, self.queue_bytes)
+        if queue and self._queued_bytes >= enough and not self._waits(queue[0]):
             return 0
         return due - now
 

@@ -130,6 +130,8 @@ def _by_key(infos: Sequence[Any]) -> dict[str, list[Any]]:
 
 def as_mapping(info: Any) -> Mapping[str, Any]:
     """An info, also after `DictInfoToList`, with a value for each environment under each key."""
+    if type(info) is dict:
+        return info
     if isinstance(info, list | tuple | np.ndarray):
         return _by_key(info)  # type: ignore[arg-type]
     return info if isinstance(info, Mapping) else {}
@@ -137,7 +139,7 @@ def as_mapping(info: Any) -> Mapping[str, Any]:
 
 def final_observations(info: Mapping[str, Any]) -> Any:
     """None if there are none. ManiSkill has the name that Gymnasium had before 1.0."""
-    return info.get("final_obs", info.get("final_observation"))
+    return info["final_obs"] if "final_obs" in info else info.get("final_observation")
 
 
 def may_lack_finals(envs: VectorEnv, stated: object) -> bool:
@@ -156,6 +158,13 @@ def final_leaves(tree: Tree, finals: Any, rows: Array, batch: list[Array]) -> li
         dense = zip(tree.columns, tree.leaves(finals, True), batch, strict=True)
         return [as_batch(column.name, leaf, len(like))[rows] for column, leaf, like in dense]
     singles = [finals[row] for row in rows.tolist()]
+    if tree.is_leaf and type(singles[0]) is np.ndarray:
+        try:
+            stacked = np.array(singles)
+            if stacked.dtype is batch[0].dtype and stacked.shape[1:] == batch[0].shape[1:]:
+                return [stacked]
+        except ValueError:
+            pass
     if any(single is None for single in singles):
         raise _no_final()
     by_leaf = [singles] if tree.is_leaf else zip(*map(tree.leaves, singles), strict=True)

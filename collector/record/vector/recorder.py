@@ -324,7 +324,7 @@ class CollectVectorDataset(Recorder, VectorWrapper):
             self._put_infos(values, info, mask, stepping=False)
             values = {name: array[rows] for name, array in values.items()}
         for track, leaf in zip(log.tracks.observation, leaves, strict=True):
-            values[track.name] = track.encode(leaf.take(rows, 0), stepping=False)
+            values[track.name] = track.encode(leaf.take(rows, 0), stepping=False, copy=False)
         first, never = mask[rows], log.nobody[: len(rows)]
         seeds = self._take_seeds(envs, first) if self._seeds else None
         log.append(envs, first, never, never, values, seeds)
@@ -372,7 +372,7 @@ class CollectVectorDataset(Recorder, VectorWrapper):
         for track, final in zip(
             tracks.observation, api.final_leaves(tree, finals, rows, leaves), strict=True
         ):
-            values[track.name] = scatter(values[track.name], rows, track.encode(final))
+            values[track.name] = scatter(values[track.name], rows, track.encode(final, copy=False))
         if not self._checked_final:
             self._checked_final = True
             if api.overwrote_final(self.env, tree, info, int(rows[0])):

@@ -149,11 +149,11 @@ class RowStore:
         name, array = column.name, self.arrays[column.name]
         parts: list[Any] = [piece.values.get(name) for piece in pieces]
         if len(parts) > 1 and len(addresses) * column.row_bytes < len(parts) * _SMALL_PIECE_BYTES:
-            blanks: dict[int, Array] = {}
-            for number in [number for number, part in enumerate(parts) if part is None]:
-                if (count := len(pieces[number].envs)) not in blanks:
-                    blanks[count] = filler(column, count)
-                parts[number] = blanks[count]
+            if missing := [number for number, part in enumerate(parts) if part is None]:
+                counts = [len(pieces[number].envs) for number in missing]
+                blanks = {count: filler(column, count) for count in set(counts)}
+                for number, count in zip(missing, counts, strict=True):
+                    parts[number] = blanks[count]
             # A reset's values may have another dtype; the track has checked that they fit.
             joined = np.concatenate(parts, dtype=array.dtype, casting="unsafe")
             return _scatter_rows(array, addresses, joined)

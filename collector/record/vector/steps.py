@@ -62,7 +62,7 @@ class StepLog(VectorLog):
         #: By column, the values that each stream's next row takes.
         self._waiting: Arrays = {}
         self._early_flags = np.zeros((2, count), bool)
-        #: Still true if the last call was interrupted, so that the waiting values may be wrong.
+        #: Still true if the last call failed halfway, so that the waiting values may be wrong.
         self._adding = self._warned = False
 
     def add(self, envs: Array, values: Arrays, finals: Arrays, marks: Marks, own: bool) -> None:
@@ -184,5 +184,5 @@ class StepLog(VectorLog):
                         f"into, and is stored as zero. If the rows are shifted, choose another "
                         f"alignment than {self._alignment!r}.",
                         CollectorWarning,
-                        stacklevel=5,
+                        stacklevel=6,
                     )
