@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from collector._types import Array
-from collector.schema.columns import Column
+from collector.schema.columns import Column, empty_rows
 from collector.storage.cache import BlockCache, KeptBlocks
 from collector.storage.folder import Folder
 from collector.storage.pool import SERIAL, Pool
@@ -66,6 +66,19 @@ class ColumnReader:
     ) -> bool:
         rows = self.starts[block + 1] - self.starts[block]
         return cache is not None and cache.wants(size, len(wanted[0][2]) == rows)
+
+    def filled_whole(
+        self, block: int, data: memoryview, wanted: Sequence[Wanted], cache: BlockCache | None
+    ) -> bool:
+        """For a `fill` that decodes only wanted rows: decode and keep all, if that pays."""
+        count = self.starts[block + 1] - self.starts[block]
+        if not self.worth_keeping(block, count * self.column.row_bytes, wanted, cache):
+            return False
+        rows = empty_rows(self.column, count)
+        self.fill(block, data, [(0, 1, rows)], None)
+        copy_wanted(rows, wanted)
+        self.keep(block, rows, cache)
+        return True
 
     def keep(self, block: int, rows: Array, cache: BlockCache | None) -> None:
         if cache is not None and rows.dtype != object:

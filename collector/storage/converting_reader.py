@@ -23,12 +23,8 @@ class ConvertingReader(ColumnReader):
     def fill(
         self, block: int, data: memoryview, wanted: Sequence[Wanted], cache: BlockCache | None
     ) -> None:
-        count = self.starts[block + 1] - self.starts[block]
-        if self.worth_keeping(block, count * self.column.row_bytes, wanted, cache):
-            rows = empty_rows(self.column, count)
-            self.fill(block, data, [(0, 1, rows)], None)
-            copy_wanted(rows, wanted)
-            return self.keep(block, rows, cache)
+        if self.filled_whole(block, data, wanted, cache):
+            return
         inner = self._inner
         stored = [(row, step, empty_rows(inner.column, len(out))) for row, step, out in wanted]
         if (kept := inner.kept.get(block)) is None:

@@ -9,11 +9,11 @@ from collector._types import Array
 from collector.formats.frames import codec as frame_codecs
 from collector.formats.frames.decode import Shape, Targets, decode_group
 from collector.formats.frames.packets import FrameFormat, Group, Packets, parse_frames
-from collector.schema.columns import Column, empty_rows
+from collector.schema.columns import Column
 from collector.storage import codecs
 from collector.storage.blocks import BlockReader
 from collector.storage.cache import BlockCache
-from collector.storage.column_reader import ColumnReader, Wanted, copy_wanted
+from collector.storage.column_reader import ColumnReader, Wanted
 
 #: What an encoder may add to a side.
 _MOST_PADDING = 63
@@ -48,12 +48,8 @@ class FrameReader(ColumnReader):
     def fill(
         self, block: int, data: memoryview, wanted: Sequence[Wanted], cache: BlockCache | None
     ) -> None:
-        count = self.starts[block + 1] - self.starts[block]
-        if self.worth_keeping(block, count * self.column.row_bytes, wanted, cache):
-            rows = empty_rows(self.column, count)
-            self.fill(block, data, [(0, 1, rows)], None)
-            copy_wanted(rows, wanted)
-            return self.keep(block, rows, cache)
+        if self.filled_whole(block, data, wanted, cache):
+            return
         targets: dict[int, list[Array]] = {}
         for first, step, out in wanted:
             for number, frame in enumerate(out):
