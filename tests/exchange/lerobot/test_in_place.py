@@ -258,7 +258,7 @@ def test_the_commands_take_it(tmp_path, capsys):
     assert main(["info", source]) == 0 and "lerobot; version 3" in capsys.readouterr().out
     assert main(["verify", source]) == 0 and "3 episodes, 18 steps" in capsys.readouterr().out
     assert main(["video", source, "--episode", "1", "--out", str(tmp_path / "1.mp4")]) == 0
-    collector.split(source, tmp_path / "train", tmp_path / "test", count=1, format="parquet")
+    collector.split(source, tmp_path / "train", tmp_path / "test", count=1)
     sides = Dataset([tmp_path / "train", tmp_path / "test"])
     assert_same(sides, Dataset(source))
 
