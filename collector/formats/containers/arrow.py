@@ -73,7 +73,7 @@ def open_ipc(file: SourcePath) -> Iterator[Any]:
 
 
 def _table_batches(table: Any) -> _Batches:
-    return lambda path, rows: iter(table.select([path[0]]).to_batches(rows))
+    return lambda path, rows: iter(table.select([path[0]]).to_reader(rows))
 
 
 def _parquet_batches(reader: Any) -> _Batches:
@@ -175,6 +175,9 @@ def to_numpy(array: Any) -> Array:
         return to_numpy(array.dictionary_decode())
     if types.is_struct(kind) and _is_image_struct(kind):
         return to_numpy(array.field("bytes"))
+    if types.is_fixed_size_list(kind) and len(array) and not array.null_count:
+        values = to_numpy(array.flatten())
+        return values.reshape(len(array), kind.list_size, *values.shape[1:])
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
         sizes = pc.min_max(pc.list_value_length(array)).as_py()
         if array.null_count or sizes["min"] != sizes["max"]:

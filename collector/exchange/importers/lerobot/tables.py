@@ -1,5 +1,6 @@
 """Any rows of a data file, as columns. An import streams the file from its start instead."""
 
+import contextlib
 from bisect import bisect_left, bisect_right
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +12,8 @@ from collector.errors import ConversionError
 from collector.exchange.importers.lerobot.files import DataFile, index_file, open_parquet
 from collector.exchange.importers.lerobot.memo import Memo
 from collector.exchange.importers.lerobot.meta import Listed
-from collector.formats.containers.arrow import arrays_of, open_arrow, to_numpy
+from collector.exchange.importers.lerobot.steps import COUNTERS
+from collector.formats.containers.arrow import UnevenError, arrays_of, open_arrow, to_numpy
 from collector.formats.containers.lazy import Columns, Lazy, concatenate, whole
 from collector.formats.containers.path import SourcePath
 from collector.schema.columns import Column, size_of
@@ -32,8 +34,8 @@ class Tables:
     def __init__(self, file: SourcePath) -> None:
         with open_arrow(file) as arrays:
             self.like = {n: Column(n, c.dtype, c.shape[1:]) for n, c in arrays.columns.items()}
-            self._unreadable = set(arrays.unreadable)
         self._heavy = {name for name, column in self.like.items() if column.heavy}
+        self._unread = {*self._heavy, *arrays.unreadable, *COUNTERS}
         self._groups = Memo(2**27)
 
     def empty(self) -> Columns:
@@ -47,16 +49,14 @@ class Tables:
             low = bisect_right(data.groups, ranges[0][0]) - 1
             high = bisect_left(data.groups, ranges[-1][1])
             names = reader.schema_arrow.names
-            light = [n for n in names if n not in self._heavy and n not in self._unreadable]
+            light = [name for name in names if name not in self._unread]
             table = reader.read_row_groups(range(low, high), light, use_threads=False)
-            arrays = {
-                n: whole(c) for n, c in arrays_of(file, table.combine_chunks()).columns.items()
-            }
+            arrays = _as_arrays(file, table)
         first, rows = data.groups[low], data.groups[high] - data.groups[low]
         columns: Columns = {}
         for name in dict.fromkeys([*self.like, *arrays]):
             like, values = self.like.get(name), arrays.get(name)
-            if like is not None and values is not None and np.ma.getmaskarray(values).all():
+            if like is not None and values is not None and _all_null(values):
                 columns[name] = np.ma.masked_array(np.zeros((rows, *like.shape), like.dtype), True)
             elif values is not None and name not in self._heavy:
                 columns[name] = values
@@ -78,13 +78,27 @@ class Tables:
             table = self._groups.get((data.file, name, group), partial(read_group, group))
             table = table[max(0, start - data.groups[group]) : stop - data.groups[group]]
             with data.file.reading(f"column {name!r}"):
-                if table.column_names == [name] and not table[0].null_count:
-                    pieces.append(to_numpy(table[0].combine_chunks()))
-                else:
-                    pieces.append(whole(arrays_of(data.file, table).columns[name]))
+                pieces.append(_as_arrays(data.file, table)[name])
             if (pieces[-1].dtype, pieces[-1].shape[1:]) != (like.dtype, like.shape):
                 raise mismatch(data.file, like, pieces[-1])
         return concatenate(pieces)
+
+
+def _as_arrays(file: SourcePath, table: Any) -> dict[str, Array]:
+    """The values that `open_arrow` gives. Plain columns need none of its streaming."""
+    arrays: dict[str, Array] = {}
+    for number, (field, column) in enumerate(zip(table.schema, table.columns, strict=True)):
+        if not column.null_count and not field.metadata:
+            with contextlib.suppress(UnevenError):
+                arrays[field.name] = to_numpy(column.combine_chunks())
+                continue
+        found = arrays_of(file, table.select([number])).columns
+        arrays |= {name: whole(rows) for name, rows in found.items()}
+    return arrays
+
+
+def _all_null(values: Array) -> bool:
+    return isinstance(values, np.ma.MaskedArray) and bool(values.mask.all())
 
 
 def mismatch(file: SourcePath, column: Column, found: Array | None) -> ConversionError:
