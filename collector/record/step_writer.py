@@ -26,7 +26,7 @@ from collector.schema.schema import Schema, environment_of
 from collector.schema.values import as_array, chosen_dtypes, flatten, lossless
 from collector.storage.folder import Folder
 
-_BUFFER_BYTES = 2**27
+_BUFFER_BYTES = 112 * 2**20
 #: A larger call goes straight from the caller's arrays into the buffer.
 _COPIED_BYTES = 2**22
 

@@ -214,7 +214,7 @@ class VectorLog:
 
     def make_room(self) -> None:
         """Cut, and wait for the publisher. Its failures are left for the next `after_change`."""
-        self._cut(newest=False)
+        self._cut(newest=True)
         self._wait_quietly()
 
     def annotate(self, values: Mapping[str, Any], envs: Array) -> None:
