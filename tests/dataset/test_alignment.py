@@ -209,3 +209,13 @@ def test_arm_that_follows_smooth_commands_is_not_called_shifted(lag):
     for t in range(1, 2000):
         state[t] = state[t - 1] + lag * (action[t] - state[t - 1])
     assert check_alignment([{"observ": state.round(3), "action": action}]).shift in (0, None)
+
+
+def test_controller_with_a_delayed_actuator_is_not_called_early():
+    rng = np.random.default_rng(0)
+    state, action = np.zeros((1500, 3)), np.zeros((1500, 1))
+    for t in range(1, 1500):
+        action[t] = state[t - 1, 1] + 0.3 * rng.normal()
+        state[t] = 0.5 * state[t - 1] + [action[t - 1, 0], 0, 0] + [0.1, 1, 1] * rng.normal(size=3)
+    result = check_alignment([{"observ": state, "action": action}])
+    assert result.shift is None and "a row later" in result.reason

@@ -46,6 +46,8 @@ _ENOUGH = ((0.015, 3.5), (0.15, 2.0), (0.8, 1.5))
 #: States that may lack velocities favour a neighbouring shift, so more is asked of them.
 _ENOUGH_WITHOUT_VELOCITIES = ((1.0, 2.5),)
 _MAX_MEMORY = 0.1
+#: How much better, in log variance, a state may foretell the action after the one taken from it.
+_MAX_FORESIGHT = 0.4
 _MIN_DEVIATIONS = 8
 
 
@@ -160,7 +162,7 @@ def check_alignment(
     partial = narrow or _memory(earlier, before, after - before) > _MAX_MEMORY
     # The standard deviation of a gain that is only chance.
     chance = np.sqrt(2 * state.shape[1] / action.shape[1]) / len(steps)
-    best, reason, scores = _judge(_gains(before, after, candidates), partial, chance)
+    best, reason, scores = _judge(*_gains(before, after, candidates), partial, chance)
     verdict: Any = {None: "cannot tell", 0: "aligned"}.get(best, "shifted")
     return Alignment(verdict, best, reason, scores, len(steps), tuple(states))
 
@@ -247,23 +249,26 @@ def _with_waves(values: Array, count: int) -> Array:
     return np.hstack([values, np.cos(phases)])
 
 
-def _gains(before: Array, after: Array, actions: Array) -> Array:
+def _gains(before: Array, after: Array, actions: Array) -> tuple[Array, Array]:
     """Return [told, 1 + fold, shift]: what the pair of states tells beyond the better one alone.
 
     A gain is the logarithm of the factor by which the actions' unexplained variance shrinks. It is
     averaged over a linear fit, which finds simple physics under any policy, and two curved ones.
+    Also returns, by shift, the log variance that the state before the step leaves unexplained.
     """
     steps, width = before.shape
-    flat, gains = actions.reshape(steps, -1), []
+    flat, gains, unforeseen = actions.reshape(steps, -1), [], []
     for waves in (0, min(64, steps // 12), min(256, steps // 5)):
         added = []
         for one, other in ((before, after), (after, before)):
             left, used = _residuals(_with_waves(one, waves), np.hstack([other, flat]))
             rest, more = _residuals(left[:, :width], left[:, width:])
             alone = _spreads(left[:, width:], 1 - used / steps)
+            if one is before:
+                unforeseen.append(alone[0, 0])
             added.append(alone - _spreads(rest, 1 - (used + more - 1) / steps))
         gains.append(np.minimum(*added))
-    return cast(Array, np.mean(gains, 0))
+    return np.mean(gains, 0), np.mean(unforeseen, 0)
 
 
 def _spreads(residuals: Array, freedom: float) -> Array:
@@ -304,7 +309,9 @@ def _memory(earlier: Array, before: Array, change: Array) -> float:
     return float(((without - (rest**2).sum(0) / (steps - used - more)) / change.var(0)).min())
 
 
-def _judge(gains: Array, partial: bool, chance: float) -> tuple[int | None, str, dict[int, float]]:
+def _judge(
+    gains: Array, unforeseen: Array, partial: bool, chance: float
+) -> tuple[int | None, str, dict[int, float]]:
     (plain, *folds), told = gains[0], gains[1, 0]
     best, second = np.argsort(-plain, kind="stable")[:2]
     shift, gain = _SHIFTS[best], plain[best]
@@ -327,6 +334,8 @@ def _judge(gains: Array, partial: bool, chance: float) -> tuple[int | None, str,
         doubt = "different parts of the data favour different shifts"
     elif shift not in MEANINGS:
         doubt = f"the actions fit best at a shift of {shift:+d}, and possibly further"
+    elif unforeseen[best + 1] < unforeseen[best] - _MAX_FORESIGHT:
+        doubt = f"a shift of {shift} fits the changes, but the policy seems to act a row later"
     else:
         return shift, MEANINGS[shift], scores
     return None, doubt, scores
