@@ -101,7 +101,7 @@ def peer(python: str | None) -> Any:
     if python is None:
         yield None
         return
-    command = [python, str(Path(__file__).with_name("frames_peers.py"))]
+    command = [python, "-P", str(Path(__file__).with_name("frames_peers.py"))]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, **pipes) as process:
 

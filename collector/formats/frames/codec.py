@@ -30,7 +30,7 @@ class _Settings(NamedTuple):
 
 _SETTINGS = {
     "jpeg": _Settings(95, 1, 100),
-    "h264": _Settings(23, 1, 51, 2),
+    "h264": _Settings(24, 1, 51, 2),
     "av1": _Settings(30, 1, 63, 2),
     "delta": _Settings(),
 }
@@ -41,7 +41,7 @@ class Codec:
     """How one column's frames are encoded: "jpeg", "h264", "av1", or the lossless "delta".
 
     Args:
-        quality: JPEG's quality (95 by default), or a video's crf (23 for H.264, 30 for AV1), where
+        quality: JPEG's quality (95 by default), or a video's crf (24 for H.264, 30 for AV1), where
             less is better.
         keyframes: The rows in a video's group of pictures, 2 by default. More make it smaller, and
             slower to sample.
