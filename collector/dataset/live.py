@@ -16,7 +16,7 @@ from collector.dataset.additions.overlay import Home
 from collector.dataset.catalog import Catalog, CatalogOptions
 from collector.dataset.dataset import DEFAULT_CACHE_BYTES, Dataset
 from collector.dataset.index import Index
-from collector.dataset.index_view import IndexView
+from collector.dataset.index_view import IndexView, Predicate
 from collector.dataset.listing import FolderSource, try_open_all
 from collector.dataset.write.draft import Chunk
 from collector.dataset.write.publisher import Publisher
@@ -295,8 +295,16 @@ class _LiveView(IndexView):
         self._live, self._catalog = live, _LiveCatalog(live)
         super().__init__(self._catalog)
 
+    def filtered(self, predicate: Predicate) -> IndexView:
+        self._catch_up()
+        return super().filtered(predicate)
+
     @property
     def index(self) -> Index:
+        self._catch_up()
+        return self._shown.index
+
+    def _catch_up(self) -> None:
         live, catalog = self._live, self._catalog
         for pull in live.pulls:
             pull()
@@ -311,4 +319,3 @@ class _LiveView(IndexView):
                 catalog.catch_up()
                 self._update()
                 self.refreshes += int(self._shown.index.rows.sum() != before.rows.sum())
-        return self._shown.index

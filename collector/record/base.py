@@ -6,10 +6,10 @@ from typing import Any, ClassVar, TypeVar
 from collector._args import usable_cores
 from collector.dataset.dataset import Dataset
 from collector.dataset.live import Live
-from collector.dataset.write.publisher import Publisher
 from collector.errors import UsageError
 from collector.formats.frames.codec import Codecs
 
+Target = TypeVar("Target")
 Self = TypeVar("Self", bound="Recorder")
 
 
@@ -49,7 +49,7 @@ def recording_threads(codecs: Codecs) -> int:
     return min(8, max(1, usable_cores() - 1)) if codecs else 1
 
 
-def storing(publisher: Publisher | None) -> Publisher:
-    if publisher is None:
+def storing(target: Target | None) -> Target:
+    if target is None:
         raise UsageError("A loader needs a recorder that stores its episodes. Give it a path.")
-    return publisher
+    return target

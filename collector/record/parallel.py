@@ -12,6 +12,7 @@ import numpy as np
 
 from collector import _args
 from collector._types import PathOrUrl, StorageOptions
+from collector.dataset.listing import FolderSource
 from collector.dataset.live import Live
 from collector.dataset.write.publisher import (
     DEFAULT_PART_BYTES,
@@ -309,8 +310,7 @@ class CollectParallelDataset(Recorder):
             everyone[0].warn_of_unseen_keys()
 
     def _attach(self, live: Live) -> None:
-        if self._folder is None:
-            storing(None)
+        live.sources.append(FolderSource(storing(self._folder)))
         for own in list(self._agents.values()):
             own.buffer.show_to(live, storing(own.publisher))
 

@@ -11,6 +11,7 @@ from toys import assert_same
 
 import collector
 from collector import Dataset, SchemaError, StepWriter, UsageError
+from collector.dataset.live import watched
 from collector.record import step_writer
 from collector.record.vector import cut, log
 
@@ -112,10 +113,11 @@ def feed(writer, rows, low, high, how):
     finals=st.booleans(),
     calls=st.lists(st.tuples(*[st.integers(0, n) for n in (9, 3, 5)]), min_size=2, max_size=6),
     small=st.booleans(),
+    watch=st.booleans(),
     buffer_bytes=st.sampled_from([1000, 2**20]),
 )
 def test_any_cut_into_calls_stores_what_a_plain_loop_does(
-    tmp_path_factory, alignment, streams, seed, finals, calls, small, buffer_bytes
+    tmp_path_factory, alignment, streams, seed, finals, calls, small, watch, buffer_bytes
 ):
     path, low = tmp_path_factory.mktemp("steps"), 0
     rows = rollout(sum(call[0] for call in calls), streams, seed, alignment, finals)
@@ -129,9 +131,16 @@ def test_any_cut_into_calls_stores_what_a_plain_loop_does(
             for times, how, flush in calls:
                 feed(writer, rows, low, low + times, how if streams > 1 or how != 2 else 3)
                 low += times
+                if watch:
+                    live = watched(writer)
+                    shown = [episode["observ"].tolist() for episode in live]
                 if flush > 3:
                     writer.flush(partial=flush == 5)
+                if watch and flush == 5:
+                    assert sorted(shown) == sorted(e["observ"].tolist() for e in Dataset(path))
     assert_stores(Dataset(path), rows, alignment)
+    if watch:
+        assert_stores(live, rows, alignment)
     assert not len(Dataset(path)) or collector.verify(path).ok
 
 

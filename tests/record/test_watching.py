@@ -184,3 +184,11 @@ def test_a_checkpoint_resumes_over_a_new_writer(tmp_path, sampler):
         for t in range(70, 77):
             writer.add(row(0, t, 7), stream=0)
         assert max(next(loader)["observ"].max() for _ in range(20)) > 70
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_loader_may_be_made_before_the_first_reset(tmp_path, kind):
+    player = Player(kind, tmp_path)
+    with player.env, SequenceLoader(player.env, 2, 3, timeout=5) as loader:
+        player.play(2)
+        assert next(loader)["observ"].tolist() == [[0, 1, 2]] * 2
