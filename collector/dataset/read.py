@@ -61,8 +61,10 @@ def read(
     resources: ReadResources = _PLAIN,
 ) -> Arrays:
     """Return a new array for each column. With a mapping, each column has its own runs."""
-    if index.additions.holders and any(c.name in index.additions.holders for c in columns):
-        return _read_with_layers(index, runs, columns, resources)
+    if holders := index.additions.holders:
+        names = {own.name if (own := holders.get(c.name)) else None for c in columns}
+        if names - {None}:
+            return _read_with_layers(index, runs, columns, resources, mixed=len(names) > 1)
     reading = _Reading(index, resources)
     if isinstance(runs, Run):
         reading.add_run(runs, columns)
@@ -82,26 +84,28 @@ def _read_with_layers(
     runs: Run | Runs | Mapping[str, Runs],
     columns: Sequence[Column],
     resources: ReadResources,
+    mixed: bool,
 ) -> Arrays:
     holders = index.additions.holders
-    stored = [column for column in columns if column.name not in holders]
-    arrays = read(index, runs, stored, resources) if stored else {}
-    for layer in index.additions.layers:
-        own = [column for column in columns if holders.get(column.name) is layer]
-        if not own:
-            continue
-        there: Run | Runs | dict[str, Runs]
-        if isinstance(runs, Run | Runs):
-            there = runs._replace(episode=index.in_layer(layer, runs.episode))
-        else:
-            distinct = {id(runs[column.name]): runs[column.name] for column in own}
-            moved = {
-                k: r._replace(episode=index.in_layer(layer, r.episode)) for k, r in distinct.items()
-            }
-            there = {column.name: moved[id(runs[column.name])] for column in own}
-        resident = resources.resident and layer.resident
-        arrays |= read(layer.index, there, own, resources._replace(resident=resident))
-    return {column.name: arrays[column.name] for column in columns}
+    if mixed:
+        groups: dict[int, list[Column]] = {}
+        for column in columns:
+            groups.setdefault(id(holders.get(column.name)), []).append(column)
+        found = [read(index, runs, group, resources) for group in groups.values()]
+        arrays = {name: array for own in found for name, array in own.items()}
+        return {column.name: arrays[column.name] for column in columns}
+    layer = holders[columns[0].name]
+    there: Run | Runs | dict[str, Runs]
+    if isinstance(runs, tuple):
+        there = runs._make((index.in_layer(layer, runs[0]), *runs[1:]))
+    else:
+        distinct = {id(runs[column.name]): runs[column.name] for column in columns}
+        moved = {k: Runs(index.in_layer(layer, r.episode), *r[1:]) for k, r in distinct.items()}
+        there = {column.name: moved[id(runs[column.name])] for column in columns}
+    cache, pool, memory, resident = resources
+    return read(
+        layer.index, there, columns, ReadResources(cache, pool, memory, resident and layer.resident)
+    )
 
 
 def row_ranges(
