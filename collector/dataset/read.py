@@ -96,8 +96,8 @@ def _read_with_layers(
         return {column.name: arrays[column.name] for column in columns}
     layer = holders[columns[0].name]
     there: Run | Runs | dict[str, Runs]
-    if isinstance(runs, tuple):
-        there = runs._make((index.in_layer(layer, runs[0]), *runs[1:]))
+    if isinstance(runs, Run | Runs):
+        there = runs._replace(episode=index.in_layer(layer, runs.episode))
     else:
         distinct = {id(runs[column.name]): runs[column.name] for column in columns}
         moved = {k: Runs(index.in_layer(layer, r.episode), *r[1:]) for k, r in distinct.items()}
