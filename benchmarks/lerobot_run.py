@@ -1,4 +1,4 @@
-"""One side of lerobot.py, with Diffusion Policy's window. It prints its figures as JSON.
+"""One side of lerobot_in_place.py, with Diffusion Policy's window. It prints JSON.
 
 Both sides import PyTorch and give tensors. Memory is the proportional size of all processes.
 """

@@ -1,6 +1,6 @@
 """Sampling LeRobot datasets in place, beside LeRobotDataset under a DataLoader, and from S3.
 
-    PATH="$(.ci/seaweedfs):$PATH" python benchmarks/lerobot.py --peer /path/to/python
+    PATH="$(.ci/seaweedfs):$PATH" python benchmarks/lerobot_in_place.py --peer /path/to/python
 
 `--peer` is an interpreter that has lerobot[dataset] and torchcodec. The samples are repeated to
 1,000 episodes, which takes 4 GB of disk, and 4 GB more for the server. LeRobot reads only version
@@ -66,8 +66,7 @@ def repeat(name: str, target: Path, episodes: int) -> None:
 def run(python: str, side: str, folder: Path, seconds: float) -> dict[str, float]:
     """One side in a process of its own."""
     offline = {**os.environ, "HF_HOME": str(folder.parent / "hf"), "HF_HUB_OFFLINE": "1"}
-    # -P, or this file would be imported in place of the package lerobot.
-    command = [python, "-P", RUN, side, folder, str(seconds)]
+    command = [python, RUN, side, folder, str(seconds)]
     done = subprocess.run(command, env=offline, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
