@@ -39,7 +39,6 @@ def compare(what: str, ours: np.ndarray, theirs: np.ndarray, again: np.ndarray) 
 
 
 def lerobot(folder: Path, source: str) -> None:
-    sys.path.pop(0)  # This folder has a lerobot.py.
     from lerobot.datasets.lerobot_dataset import LeRobotDataset
 
     ours, meta = collector.Dataset(source), LeRobotDataset("local/data", root=source).meta

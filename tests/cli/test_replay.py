@@ -49,3 +49,27 @@ def test_stored_code_runs_only_with_the_flag_that_the_error_gives(
     finally:
         sys.modules.pop("replayed_here", None)
         sys.modules["gymnasium"].registry.pop("Here-v0", None)
+
+
+def test_frames_collected_as_video_replay_within_a_stated_tolerance(tmp_path, capsys):
+    pytest.importorskip("av")
+    folder, short = str(tmp_path), ["--env-option", "pixels=true", "--env-option", "max_steps=5"]
+    assert (
+        main(
+            [
+                "collect",
+                "Pendulum-v1",
+                folder,
+                "--episodes",
+                "1",
+                *short,
+                "--codec",
+                "image=h264,quality=20",
+            ]
+        )
+        == 0
+    )
+    assert main(["replay", folder]) == 0
+    assert "stored lossily" in capsys.readouterr().out
+    collector.add_layer(folder, "other", lambda rows: {"reward": rows["reward"] + 1})
+    assert main(["replay", folder, "--layer", "other"]) == 1
