@@ -82,7 +82,8 @@ class EpisodeBuffer(CurrentEpisode):
         layout = self._layout
         if self._plain_rows and self._live is None and type(observation) is ndarray:
             dtype, shape, _, frames, actions, rewards = self._fast_path
-            if observation.dtype is dtype and observation.shape == shape:
+            narrow = type(frames.data) is bytearray
+            if narrow and observation.dtype is dtype and observation.shape == shape:
                 frames.data = bytearray(observation.tobytes())
                 actions.data, rewards.data = bytearray(actions.stride), bytearray(4)
                 self._rows, self.running, self.current = 1, True, True

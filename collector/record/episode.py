@@ -129,7 +129,8 @@ class CurrentEpisode:
         """As `finish`, before a reset. A short episode may go on waiting for others."""
         with self._lock:
             backlog, rows = self._backlog, self._rows
-            if backlog is not None and self._ending and self._ended_at and self._short_rows:
+            short = self._short_rows and type(self._tracks[0].data) is bytearray
+            if backlog is not None and self._ending and self._ended_at and short:
                 frames, actions, rewards = self._tracks
                 ending = self._ended_at, self._ending, self._seed, self._metadata
                 episode = frames.data, actions.data, rewards.data, rows, *ending

@@ -8,6 +8,7 @@ import numpy as np
 from collector._args import same_but_for_ones
 from collector._types import Array
 from collector.errors import SchemaError
+from collector.record.growing import buffer_for
 from collector.schema.columns import (
     DTYPES,
     HAS_OBSERVATION,
@@ -189,7 +190,7 @@ class Track:
         return rows
 
     def clear(self) -> None:
-        self.data = [] if type(self.data) is list else bytearray()
+        self.data = [] if type(self.data) is list else buffer_for(self.stride)
 
     def restore(self, rows: Array | None) -> None:
         """Start again from a copy of rows that `rows` gave."""

@@ -3,13 +3,15 @@
 import shutil
 import zipfile
 
+import cloudpickle
+import gymnasium
 import h5py
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import zstandard
 from gymnasium import spaces
-from toys import Counter
+from toys import Counter, play
 
 import collector
 from collector import CollectDataset, Dataset
@@ -96,3 +98,24 @@ def test_a_column_and_its_shard_pass_4_gb(folder, format):
     assert shard.stat().st_size > 2**32
     check_ends(folder, steps, frame)
     assert last_stock_frame(shard, 512) == frame(steps).tobytes()
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_camera_frames_survive_parts_late_annotations_and_pickling(tmp_path, nested):
+    def frame(t):
+        return np.full((256, 256, 3), t, np.uint8)
+
+    camera = gymnasium.spaces.Box(0, 255, (256, 256, 3), np.uint8)
+    space = gymnasium.spaces.Dict({"observ": camera}) if nested else camera
+    inner = Counter(7, space=space, observe=lambda t: {"observ": frame(t)} if nested else frame(t))
+    with collector.CollectDataset(inner, tmp_path, "parquet", part_bytes=600_000) as env:
+        for length in (7, 1, 1, 7):
+            inner.length = length
+            play(env)
+        env.annotate(last=1)
+        env.reset()
+        env.step(1)
+        assert cloudpickle.dumps(env)
+    expected = [np.stack([frame(t) for t in range(n + 1)]) for n in (7, 1, 1, 7, 1)]
+    for episode, frames in zip(collector.Dataset(tmp_path), expected, strict=True):
+        np.testing.assert_array_equal(episode["observ"], frames, strict=True)
