@@ -5,7 +5,7 @@ import numpy as np
 
 from collector._types import Array
 from collector.errors import ConversionError, UsageError
-from collector.exchange.export import states
+from collector.exchange import states
 from collector.exchange.export.base import has_final_observation, last_only
 from collector.exchange.export.hdf5 import (
     Hdf5Exporter,

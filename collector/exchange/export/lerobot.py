@@ -14,10 +14,10 @@ import pyarrow.parquet as pq
 
 from collector._types import Array, Arrays, JsonObject
 from collector.errors import UsageError
+from collector.exchange import states
 from collector.exchange.export import lerobot_statistics as statistics
 from collector.exchange.export import lerobot_tables as tables
 from collector.exchange.export import lerobot_videos as videos
-from collector.exchange.export import states
 from collector.exchange.export.base import Exporter, has_final_observation, last_only
 from collector.exchange.export.lerobot_features import DONE, STATE, TASK, TRUNCATED, Features
 from collector.exchange.export.lerobot_statistics import Moments, Quantiles

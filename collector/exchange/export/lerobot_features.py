@@ -9,8 +9,8 @@ import numpy as np
 
 from collector._types import JsonObject
 from collector.errors import ConversionError
+from collector.exchange import states
 from collector.exchange.export import lerobot_tables as tables
-from collector.exchange.export import states
 from collector.formats.containers.arrays import left_out
 from collector.schema.columns import DTYPES, Column, is_action, is_observation
 

@@ -8,10 +8,10 @@ import numpy as np
 from collector._args import counted
 from collector.errors import ConversionError
 from collector.exchange.align import Steps
-from collector.exchange.export.states import joined
 from collector.exchange.importer import Importer, Probe
 from collector.exchange.importers.flat import ENDS_UNKNOWN, FlatSource
 from collector.exchange.source import Options
+from collector.exchange.states import joined
 from collector.formats.containers.arrays import NamedArrays
 from collector.formats.containers.lazy import Columns, length, whole
 from collector.formats.containers.path import SourcePath, natural_key
