@@ -154,7 +154,8 @@ def edit_episodes(root, name, values):
 def with_depth(root, codes, **info):
     """Replace the videos of a version 2 dataset of one episode by these 12-bit codes."""
     with av.open(str(videos(root)[0]), "w") as container:
-        options = {"x265-params": "lossless=1:keyint=2:log-level=0:pools=none"}
+        # With B-frames allowed, muxing a video of two frames fails at random.
+        options = {"x265-params": "lossless=1:keyint=2:bframes=0:log-level=0:pools=none"}
         stream = container.add_stream("libx265", rate=FPS, options=options)
         stream.width, stream.height, stream.pix_fmt = 128, 64, "gray12le"
         for code in codes:

@@ -84,16 +84,19 @@ def test_a_loader_waits_for_another_thread_and_sees_the_folder_too(tmp_path):
     )
 
 
-def test_a_state_resumes_over_a_new_writer(tmp_path):
+@pytest.mark.parametrize("seed", range(12))
+def test_a_state_resumes_over_a_new_writer(tmp_path, seed):
     with opened(tmp_path) as writer:
-        loader = SequenceLoader(writer, 2, 4, sampler="online")
+        loader = SequenceLoader(writer, 2, 4, sampler="online", seed=seed)
         for count in range(45):
             writer.add(row(0, count), 0)
         take(loader, 2)
         writer.flush(partial=True)
         state, expected = json.loads(json.dumps(loader.state_dict())), take(loader, 6)
+    for batch in expected:  # Closing ended the running episode at its newest row.
+        batch["is_last"] |= (batch["observ"] == [1, 14]).all(-1)
     with opened(tmp_path) as writer:
-        resumed = SequenceLoader(writer, 2, 4, sampler="online")
+        resumed = SequenceLoader(writer, 2, 4, sampler="online", seed=seed)
         resumed.load_state_dict(state)
         assert_same_batches(take(resumed, 6), expected)
         for count in range(4):

@@ -229,6 +229,21 @@ class Sampled(gymnasium.Env):
         return self.observation_space.sample(), len(repr(action)), self.t == 4, False, {}
 
 
+def test_final_observations_mix_text_and_its_padding(tmp_path):
+    inner = SyncVectorEnv([lambda: Sampled("one of")] * 4, autoreset_mode="SameStep")
+    expected = []
+    with CollectVectorDataset(inner, tmp_path) as envs:
+        envs.reset(seed=0)
+        envs.action_space.seed(0)
+        for _ in range(40):
+            finals = envs.step(envs.action_space.sample())[-1].get("final_obs", ())
+            expected += [value if choice == 2 else "" for choice, value in finals]
+    stored = [
+        episode["observ/2"][-1] for episode in Dataset(tmp_path) if len(episode["reward"]) == 5
+    ]
+    assert sorted(stored) == sorted(expected) and "" in stored and any(stored)
+
+
 @pytest.mark.parametrize("kind", VARYING)
 def test_spaces_of_varying_size_are_padded_and_replay(tmp_path, kind):
     names = {"one of": [], "nested": ["legs", "action/legs"]}.get(kind, ["observ", "action"])

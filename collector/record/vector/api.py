@@ -174,6 +174,9 @@ def final_leaves(tree: Tree, finals: Any, rows: Array, batch: list[Array]) -> li
 def _stacked(column: Column, leaves: Sequence[Any], like: Array) -> Array:
     """The vector environment casts every other observation to the dtype of its batch."""
     dtype, shape = like.dtype, column.shape
+    if column.text:
+        # Padding comes as arrays without axes, and other text as `str`.
+        leaves = [x.tolist() if type(x) is np.ndarray else x for x in leaves]
     if all(type(x) is np.ndarray and x.dtype == dtype and x.shape == shape for x in leaves):
         return np.array(leaves)
     return fit(
