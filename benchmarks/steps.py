@@ -33,13 +33,13 @@ def rollouts(count: int, lockstep: bool = False) -> Iterator[Rollout]:
     """Episodes take 150 to 250 steps from a random start, or in lockstep exactly 200."""
     rng, shape = np.random.default_rng(0), (TIMES, STREAMS)
     sizes = {"observ": (48,), "action": (12,), "reward": ()}
-    rows = {name: rng.standard_normal(shape + size, np.float32) for name, size in sizes.items()}
-    rows |= {"next/observ": rows["observ"][::-1].copy(), "truncated": np.zeros(shape, bool)}
     left = np.full(STREAMS, EPISODE) if lockstep else rng.integers(1, EPISODE + 1, STREAMS)
     for _ in range(count):
         ended = np.arange(1, TIMES + 1)[:, None] == left
         lengths = EPISODE if lockstep else rng.integers(150, 251, STREAMS)
         left += np.where(ended.any(0), lengths, 0) - TIMES
+        rows = {name: rng.standard_normal(shape + size, np.float32) for name, size in sizes.items()}
+        rows |= {"next/observ": rows["observ"], "truncated": np.zeros(shape, bool)}
         yield rows | {"terminated": ended}
 
 

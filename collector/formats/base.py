@@ -14,6 +14,7 @@ from collector.schema.columns import HEAVY_ROW_BYTES, Column
 from collector.schema.manifest import BlockTable
 from collector.schema.records import Part
 from collector.storage.blocks import MAX_BLOCK_BYTES
+from collector.storage.folder import Buffer
 from collector.storage.pool import Pool
 
 HEAVY_BLOCK_BYTES = 400 * 1024
@@ -60,8 +61,11 @@ class Builder(ABC):
         """Append these rows: all of them, or on an error none."""
 
     @abstractmethod
-    def finish(self, encode_manifest: EncodeManifest) -> bytes:
-        """Return the file, with its manifest and its locator."""
+    def finish(self, encode_manifest: EncodeManifest) -> list[Buffer]:
+        """Return the file in pieces, with its manifest and its locator.
+
+        The pieces may be views of the rows, so that uncompressed ones are never copied.
+        """
 
 
 class Container(NamedTuple):

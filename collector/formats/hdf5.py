@@ -78,16 +78,15 @@ class Hdf5Builder(Builder):
         compress = functools.partial(codecs.compress, self._codec)
         return self.options.pool.map(compress, [codecs.as_bytes(chunk) for chunk in chunks])
 
-    def finish(self, encode_manifest: EncodeManifest) -> bytes:
+    def finish(self, encode_manifest: EncodeManifest) -> list[Buffer]:
         file = io.BytesIO()
         with h5py.File(file, "w") as h5:
             manifest = encode_manifest([self._write_column(h5, column) for column in self.columns])
             offset = h5.create_dataset(MANIFEST_NAME, data=np.bytes_(manifest)).id.get_offset()
         # HDF5 ignores what follows its end, and cuts it off when it closes a file that it may have
         # changed. So the locator is gone from any shard that was opened for writing.
-        position = file.seek(0, io.SEEK_END)
-        file.write(locator.PLACEHOLDER)
-        return locator.seal(file, manifest, offset, position)
+        # No copy is made. A view from getbuffer() would fail when collected in a cycle, on 3.13.
+        return locator.seal([file.getvalue()], b"", manifest, offset)
 
     def _write_column(self, h5: h5py.File, column: Column) -> BlockTable:
         values = join_rows(self._rest[column.name])

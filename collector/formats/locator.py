@@ -1,11 +1,12 @@
 """The locator: fixed-width text near a shard's end that says where its manifest is."""
 
-import io
 import re
+from collections.abc import Sequence
 from itertools import repeat
 from typing import NamedTuple
 
 from collector.storage.codecs import crc32
+from collector.storage.folder import Buffer
 
 MAGIC = b"COLLECTOR:"
 _TEMPLATE = MAGIC + b"%016x:%08x:%08x:%016x:%08x"
@@ -28,14 +29,12 @@ class Locator(NamedTuple):
     position: int
 
 
-def seal(file: io.BytesIO, manifest: bytes, offset: int, position: int) -> bytes:
-    """Overwrite the placeholder at `position` with the manifest's locator; return the bytes."""
-    with file.getbuffer() as view:
-        file_crc = crc32(view[position + SIZE :], crc32(view[:position]))
-        fields = (offset, len(manifest), crc32(manifest), len(view), file_crc)
-        view[position : position + SIZE] = _TEMPLATE % fields
-    # No copy is made. A view from getbuffer() would fail when collected in a cycle, on 3.13.
-    return file.getvalue()
+def seal(before: Sequence[Buffer], after: bytes, manifest: bytes, offset: int) -> list[Buffer]:
+    """Return the pieces of a file that has the manifest's locator between `before` and `after`."""
+    size, file_crc = SIZE, 0
+    for piece in (*before, after):
+        size, file_crc = size + len(piece), crc32(piece, file_crc)
+    return [*before, _TEMPLATE % (offset, len(manifest), crc32(manifest), size, file_crc), after]
 
 
 def find(tail: bytes, file_size: int, *, at_end: bool) -> Locator | None:

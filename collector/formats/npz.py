@@ -23,6 +23,7 @@ from collector.schema.columns import Column
 from collector.schema.manifest import MAX_MANIFEST_BYTES, BlockTable
 from collector.storage.codecs import DEFLATE_ENDING, as_bytes, crc32
 from collector.storage.deflate_stretch import compress_stretch
+from collector.storage.folder import Buffer
 
 
 class NpzBuilder(Builder):
@@ -30,7 +31,7 @@ class NpzBuilder(Builder):
         ((arrays, _),) = runs
         self._zip = ZipWriter()
         self._layouts = [self._add_member(column, arrays[column.name]) for column in self.columns]
-        self.size = self._zip.file.tell()
+        self.size = self._zip.size
 
     def _add_member(self, column: Column, values: Array | Packets) -> BlockTable:
         if (whole := unbroken(column, values, self.options)) is None:
@@ -60,12 +61,11 @@ class NpzBuilder(Builder):
             return BlockTable("deflate", "utf32", blocks, values.dtype.itemsize // 4)
         return BlockTable("deflate", "raw", blocks)
 
-    def finish(self, encode_manifest: EncodeManifest) -> bytes:
-        file, manifest = self._zip.file, encode_manifest(self._layouts)
-        offset = file.tell()
-        file.write(manifest)
-        self._zip.finish(locator.PLACEHOLDER)
-        return locator.seal(file, manifest, offset, file.tell() - locator.SIZE)
+    def finish(self, encode_manifest: EncodeManifest) -> list[Buffer]:
+        manifest = encode_manifest(self._layouts)
+        offset = self._zip.write(manifest)
+        self._zip.finish(locator.SIZE)
+        return locator.seal(self._zip.pieces, b"", manifest, offset)
 
 
 def stored_manifest(file: BinaryIO) -> bytes | None:

@@ -1,6 +1,5 @@
 """A zip writer for members that are already compressed, which `zipfile` cannot take."""
 
-import io
 import struct
 from collections.abc import Sequence
 
@@ -15,14 +14,22 @@ _UNIX, _PLAIN_FILE = 3 << 8, 0o100644 << 16
 
 class ZipWriter:
     def __init__(self) -> None:
-        self.file = io.BytesIO()
+        self.pieces: list[Buffer] = []
+        self.size = 0
         self._directory: list[bytes] = []
+
+    def write(self, *pieces: Buffer) -> int:
+        """Append bytes; return where they start."""
+        start = self.size
+        self.pieces += pieces
+        self.size += sum(map(len, pieces))
+        return start
 
     def add(
         self, name: str, pieces: Sequence[Buffer], size: int, crc: int, deflated: bool = True
     ) -> int:
         """Append a member whose stored bytes are `pieces`; return where those start."""
-        offset, stored, encoded = self.file.tell(), sum(map(len, pieces)), name.encode()
+        offset, stored, encoded = self.size, sum(map(len, pieces)), name.encode()
         local_extra = central_extra = b""
         version = 20
         if max(offset, stored, size) >= ZIP64_FROM:
@@ -32,11 +39,9 @@ class ZipWriter:
         method = _DEFLATED if deflated else 0
         fields = (version, _UTF8_NAME, method, 0, _JANUARY_1980, crc, stored, size, len(encoded))
         common = struct.pack("<5H3IH", *fields)
-        self.file.write(b"PK\x03\x04" + common + struct.pack("<H", len(local_extra)))
-        self.file.write(encoded + local_extra)
-        start = self.file.tell()
-        for piece in pieces:
-            self.file.write(piece)
+        self.write(b"PK\x03\x04" + common + struct.pack("<H", len(local_extra)))
+        self.write(encoded + local_extra)
+        start = self.write(*pieces)
         self._directory.append(
             struct.pack("<4sH", b"PK\x01\x02", _UNIX | version)
             + common
@@ -46,20 +51,15 @@ class ZipWriter:
         )
         return start
 
-    def finish(self, comment: bytes) -> None:
-        write = self.file.write
-        offset, count = self.file.tell(), len(self._directory)
-        size = write(b"".join(self._directory))
+    def finish(self, comment_bytes: int) -> None:
+        """Write all but the comment that closes the file."""
+        offset, count = self.write(b"".join(self._directory)), len(self._directory)
+        size = self.size - offset
         if offset + size >= ZIP64_FROM or count >= 0xFFFF:
-            record = self.file.tell()
-            write(
-                struct.pack(
-                    "<4sQ2H2I4Q", b"PK\x06\x06", 44, 45, 45, 0, 0, count, count, size, offset
-                )
-            )
-            write(struct.pack("<4sIQI", b"PK\x06\x07", 0, record, 1))
+            fields = b"PK\x06\x06", 44, 45, 45, 0, 0, count, count, size, offset
+            record = self.write(struct.pack("<4sQ2H2I4Q", *fields))
+            self.write(struct.pack("<4sIQI", b"PK\x06\x07", 0, record, 1))
             count, size, offset = 0xFFFF, _SEE_ZIP64, _SEE_ZIP64
-        write(
-            struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, count, count, size, offset, len(comment))
+        self.write(
+            struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, count, count, size, offset, comment_bytes)
         )
-        write(comment)

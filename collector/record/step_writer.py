@@ -64,7 +64,7 @@ class StepWriter(Watchable):
         compression: str | None = None,
         codecs: Codecs = None,
         dtypes: Mapping[str, Any] | None = None,
-        shard_bytes: int = DEFAULT_SHARD_BYTES,
+        shard_bytes: int = DEFAULT_SHARD_BYTES // 2,
         flush_seconds: float | None = None,
         part_bytes: int = DEFAULT_PART_BYTES,
         buffer_bytes: int = _BUFFER_BYTES,

@@ -28,6 +28,7 @@ DECODE_ERRORS = (deflate.DeflateError, zstandard.ZstdError, cramjam.Decompressio
 class _Contexts(threading.local):
     def __init__(self) -> None:
         self.compressor = zstandard.ZstdCompressor(level=ZSTD_LEVEL)
+        self.matches_only = zstandard.ZstdCompressor(level=-1)
         self.decompressor = zstandard.ZstdDecompressor()
 
 
@@ -45,6 +46,11 @@ def compress(codec: str, data: Array) -> Buffer:
         # The result keeps the capacity of the worst case until it is copied.
         return bytearray(_zstd.compressor.compress(data.data))
     return deflate.zlib_compress(data.data, DEFLATE_LEVEL)
+
+
+def compress_noise(data: Array) -> Buffer:
+    """A "zstd" stream without entropy coding, which takes most of the time on noisy numbers."""
+    return bytearray(_zstd.matches_only.compress(data.data))
 
 
 def decode(codec: str, data: Buffer, size: int) -> Array:

@@ -17,6 +17,7 @@ from collector.formats.registry import Format
 from collector.schema.columns import FLAG_COLUMNS, Column, filler
 from collector.schema.manifest import Manifest, encode_manifest
 from collector.schema.records import Part, flag_arrays, new_id
+from collector.storage.folder import Buffer
 
 #: A shard closes well before its manifest nears the readers' limit.
 _FULL_MANIFEST_BYTES = 2**24
@@ -138,8 +139,8 @@ class Draft:
             encoded.setdefault(name, []).append(packets)
         return arrays | {name: join_rows(own) for name, own in encoded.items()}, parts
 
-    def finish(self, replaces: Sequence[str] = ()) -> tuple[str, bytes]:
-        """Return the shard's file name and its bytes."""
+    def finish(self, replaces: Sequence[str] = ()) -> tuple[str, list[Buffer]]:
+        """Return the shard's file name and its bytes, in pieces."""
         columns = (*self._columns, *FLAG_COLUMNS)
         data = self._builder.finish(
             lambda layouts: encode_manifest(Manifest(columns, layouts, self.parts, replaces))

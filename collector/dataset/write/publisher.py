@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from collector import _args, _exit, _fork
 from collector._threads import Waiters, start_thread
@@ -23,7 +23,7 @@ from collector.formats.frames.codec import Codecs, check_codecs, chosen_codecs
 from collector.formats.registry import format_named
 from collector.schema.columns import Column
 from collector.schema.records import Part
-from collector.storage.folder import Folder
+from collector.storage.folder import Buffer, Folder
 from collector.storage.locate import locate
 from collector.storage.pool import Pool
 
@@ -42,8 +42,10 @@ _IDLE_SECONDS = 1.0
 
 class _Sealed(NamedTuple):
     name: str
-    data: bytes
+    data: list[Buffer]
     parts: list[Part]
+    #: The number of its last chunk.
+    number: int
 
 
 class Publisher:
@@ -121,9 +123,11 @@ class Publisher:
         self._delay: float | None = None
         self._queue: deque[Chunk] = deque()
         self._queued_bytes = 0
-        self._wake_bytes = min(_GROUP_BYTES, self.shard_bytes) if self.format.many_episodes else 0
+        self._group_bytes = min(_GROUP_BYTES, self.shard_bytes) if self.format.many_episodes else 0
+        self._wake_bytes = self._group_bytes
         self._draft: Draft | None = None
         self._sealed: _Sealed | None = None
+        self._storing = False
         # Chunks are numbered from 1. These are the last numbers to have reached each stage.
         self._numbered = self._taken = self._drafted = self._published = self._wanted = 0
         self._due = math.inf
@@ -337,10 +341,18 @@ class Publisher:
         now, queue = time.monotonic(), self._queue
         if now < self._retry_at:
             return self._retry_at - now
+        draft = self._draft
+        if self._storing:
+            has_room = draft is None or 2 * draft.size < self.shard_bytes
+            behind = self._queued_bytes > _BEHIND_BYTES and not self._waits(queue[0])
+            fits = behind and has_room and (draft is None or draft.accepts(queue[0]))
+            return 0 if fits and self._wanted <= self._published else math.inf
         due = min(self._due, queue[0].due if queue else math.inf)
         if now >= due and self._wanted <= self._published:
             self._wanted = queue[-1].number if queue else self._drafted
         if self._sealed is not None or self._wanted > self._published:
+            return 0
+        if draft is not None and draft.full(self.shard_bytes):
             return 0
         enough = min(self._wake_bytes, self.queue_bytes)
         if queue and self._queued_bytes >= enough and not self._waits(queue[0]):
@@ -361,22 +373,40 @@ class Publisher:
                 self._callers.wake()
 
     def _advance(self) -> None:
-        """Do one step: publish the sealed shard, or add a group to the draft, or seal it."""
-        if self._sealed is not None:
-            self._publish(self._sealed)
-        elif not self._add_group() and (draft := self._draft) is not None:
-            self._sealed, self._draft = _Sealed(*draft.finish(), draft.parts), None
+        """Publish the sealed shard, or add a group to the draft. Seal a draft that is complete."""
+        if self._sealed is not None and not self._storing:
+            return self._publish()
+        if self._add_group() or (draft := self._draft) is None:
+            return
+        if self._storing or self._sealed is not None:
+            return
+        self._sealed = _Sealed(*draft.finish(), draft.parts, self._drafted)
+        self._draft, self._due, self._wake_bytes = None, math.inf, self._group_bytes
+        if self._wanted <= self._published and self._running and self.format.many_episodes:
+            self._storing = True
+            try:
+                start_thread(self._publish_aside, "collector-store")
+            except RuntimeError:  # The interpreter is exiting.
+                self._storing = False
+
+    def _publish_aside(self) -> None:
+        """A shard that filled up is stored on a second thread, while the next one is encoded."""
+        self._attempt(self._publish)
+        with self._lock:
+            self._storing = False
+            self._sleeper.wake()
 
     def _add_group(self) -> bool:
         """Returns False if the draft is to be sealed."""
         with self._lock:
             draft = self._draft
-            if draft is not None and self._published < self._wanted <= self._drafted:
+            wanted = self._published < self._wanted <= self._drafted
+            if draft is not None and (wanted or draft.full(self.shard_bytes)):
                 return False
             if not self._queue or self._waits(self._queue[0]):
                 return True
             first = self._queue[0]
-            if draft is not None and (draft.full(self.shard_bytes) or not draft.accepts(first)):
+            if draft is not None and not draft.accepts(first):
                 return False
             groups = self._next_groups(self.shard_bytes - (draft.size if draft else 0))
             self._taken = groups[-1][-1].number
@@ -384,10 +414,13 @@ class Publisher:
         with self._lock:
             size = sum(self._queue.popleft().nbytes for group in groups for _ in group)
             self._queued_bytes = self._queued_bytes - size if self._queue else 0
-            self._drafted, self._failure = self._taken, None
+            self._drafted = self._taken
+            if self._sealed is None:
+                self._failure = None
             self._callers.wake()
             if (draft := self._draft) is None:
-                self._published = self._drafted
+                if self._sealed is None:
+                    self._published = self._drafted
                 return True
             self._due = min(self._due, first.due)
             self._wake_bytes = min(self._wake_bytes, self.shard_bytes - draft.size)
@@ -436,17 +469,17 @@ class Publisher:
             size, total = size + chunk.nbytes, total + chunk.nbytes
         return groups
 
-    def _publish(self, sealed: _Sealed) -> None:
+    def _publish(self) -> None:
+        sealed = cast(_Sealed, self._sealed)
         if self._reported:  # The caller knows of the failure, so a vanished folder may come back.
             self.folder.create()
         self.folder.publish(sealed.name, sealed.data)
         with self._lock:
             for listener in self.on_published:
                 listener(sealed.name, sealed.parts)
-            self._sealed, self._published, self._due = None, self._drafted, math.inf
+            self._sealed = None
+            self._published = self._drafted if self._draft is None else sealed.number
             self._failure, self._reported = None, False
-            if self.format.many_episodes:
-                self._wake_bytes = min(_GROUP_BYTES, self.shard_bytes)
             self._callers.wake()
 
 

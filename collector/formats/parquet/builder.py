@@ -112,20 +112,16 @@ class ParquetBuilder(Builder):
         if not self.size:
             self._formats = {n: v.format for n, v in runs[0][0].items() if isinstance(v, Packets)}
             self._prepare(self._formats)
-        pool, added = self.options.pool, [array("q") for _ in self.columns]
+        pool = self.options.pool
         threads = max(1, pool.threads // len(runs))
         groups = [rows for run in runs for rows in self._tables(*run, threads)]
-        with self._joined.all_or_nothing():
-            for turn in row_slices(len(groups), pool.threads):
-                for group, listed in pool.map(self._write, groups[turn]):
-                    starts = self._joined.append(group)
-                    for blocks, own, start in zip(added, listed, starts, strict=False):
-                        blocks.extend(moved(own, start))
-        for blocks, more in zip(self._blocks, added, strict=True):
-            blocks.extend(more)
+        for group, listed in pool.map(self._write, groups):
+            starts = self._joined.append(group)
+            for blocks, own, start in zip(self._blocks, listed, starts, strict=False):
+                blocks.extend(moved(own, start))
         for name, packets in (item for rows in groups for item in rows.packets.items()):
             self._measured.setdefault(name, []).append((packets.psnr, len(packets)))
-        self.size = self._joined.file.tell()
+        self.size = self._joined.size
 
     def _tables(
         self, arrays: Mapping[str, Array | Packets], parts: Sequence[Part], threads: int
@@ -161,27 +157,31 @@ class ParquetBuilder(Builder):
         group, listed = _row_group(rows.table, self._settings), []
         for number, column in enumerate(self.columns):
             if (numbers := rows.lists.get(column.name)) is not None:
-                step, like = self.options.rows_per_block(column.row_bytes), group.chunks[number][0]
+                step, like = (
+                    self.options.rows_per_block(column.row_bytes),
+                    group.chunks[number].metadata,
+                )
                 chunk, blocks = lists.column_chunk(column, numbers, self.options.codec, step, like)
                 group.chunks[number] = chunk
                 listed.append(blocks)
                 continue
             if (packets := rows.packets.get(column.name)) is None:
-                listed.append(self._list_pages(column, group.chunks[number][2], group.rows))
+                pages = memoryview(group.chunks[number].pieces[0])
+                listed.append(self._list_pages(column, pages, group.rows))
                 continue
             values = _byte_arrays(pa.binary(), [v for own in packets.groups for v in own.values()])
             alone = pa.Table.from_arrays([values], schema=pa.schema([self._schema.field(number)]))
             group.chunks[number] = chunk = _row_group(alone, self._settings | _ONE_PAGE).chunks[0]
-            (page,) = data_pages(chunk[2], 0, len(chunk[2]))
+            (page,) = data_pages(chunk.pieces[0], 0, len(chunk.pieces[0]))
             listed.append(block_table(packet_blocks(packets), page.offset))
         return group, listed
 
     def _row_groups(self, rows: int, size: int, threads: int) -> list[slice]:
-        """Frames are shared among the threads, in whole blocks."""
-        most = max(1, ROW_GROUP_BYTES * rows // size)
-        shares = min(threads, size // _SHARE_BYTES)
-        if shares > 1 and (block := self._longest_block):
-            most = min(most, math.ceil(rows / shares / block) * block)
+        """Rows are shared evenly among the threads, and frames in whole blocks."""
+        most, block = max(1, ROW_GROUP_BYTES * rows // size), self._longest_block or 1
+        if (shares := min(threads, size // _SHARE_BYTES)) > 1:
+            count = math.ceil(rows / most / shares) * shares
+            most = min(most, math.ceil(rows / count / block) * block)
         return row_slices(rows, most)
 
     def _list_pages(self, column: Column, chunk: memoryview, rows: int) -> "array[int]":
@@ -223,14 +223,13 @@ class ParquetBuilder(Builder):
                 skip += 4 + int.from_bytes(plain[skip : skip + 4].tobytes(), "little")
         return skip
 
-    def finish(self, encode_manifest: EncodeManifest) -> bytes:
-        layouts = list(map(self._layout, self.columns, self._blocks))
-        file = self._joined.file
-        manifest, start = encode_manifest(layouts), file.tell()
+    def finish(self, encode_manifest: EncodeManifest) -> list[Buffer]:
+        manifest = encode_manifest(list(map(self._layout, self.columns, self._blocks)))
         ours = {MANIFEST_NAME: manifest, "collector_locator": locator.PLACEHOLDER}
-        footer = self._joined.finish({"ARROW:schema": self._stored_schema, **ours})
-        offset, position = footer.index(manifest), footer.rindex(locator.PLACEHOLDER)
-        return locator.seal(file, manifest, start + offset, start + position)
+        ending = self._joined.ending({"ARROW:schema": self._stored_schema, **ours})
+        before, _, after = ending.rpartition(locator.PLACEHOLDER)
+        offset = self._joined.size + before.index(manifest)
+        return locator.seal([*self._joined.pieces, before], after, manifest, offset)
 
     def _layout(self, column: Column, blocks: "array[int]") -> BlockTable:
         if (format := self._formats.get(column.name)) is None:

@@ -1,13 +1,12 @@
 """Joins Parquet files of one row group each into one file.
 
 pyarrow compresses a file's pages on one thread. So row groups are written as files of their own,
-side by side, and joined here: their pages are copied, and the offsets in their footers moved.
+side by side, and joined here: their pages follow each other, and the offsets in their footers move.
 """
 
-import contextlib
-import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 from collector.formats.parquet.thrift import (
     BINARY,
@@ -18,6 +17,7 @@ from collector.formats.parquet.thrift import (
     encode_struct,
     read_struct,
 )
+from collector.storage.folder import Buffer
 
 MAGIC = b"PAR1"
 # Field numbers of parquet.thrift, by struct.
@@ -25,6 +25,13 @@ _FILE_ROWS, _FILE_GROUPS, _FILE_METADATA = 3, 4, 5
 _GROUP_CHUNKS, _GROUP_DECODED, _GROUP_OFFSET, _GROUP_SIZE, _GROUP_ORDINAL = 1, 2, 5, 6, 7
 _CHUNK_OFFSET, _CHUNK_METADATA = 2, 3
 _COLUMN_DECODED, _COLUMN_SIZE, _COLUMN_DATA_OFFSET, _COLUMN_DICTIONARY_OFFSET = 6, 7, 9, 11
+
+
+class ColumnChunk(NamedTuple):
+    metadata: Struct
+    #: Where `metadata` takes the chunk to begin.
+    offset: int
+    pieces: Sequence[Buffer]
 
 
 class RowGroup:
@@ -35,17 +42,18 @@ class RowGroup:
         self.footer, _ = read_struct(bytes(file[-8 - size : -8]), 0)
         (self._fields,) = self.footer.pop(_FILE_GROUPS)[1][1]
         self.rows: int = self.footer[_FILE_ROWS][1]
-        #: For each column its metadata, the offset that this takes it to have, and its pages.
-        self.chunks: list[tuple[Struct, int, memoryview]] = []
+        self.chunks: list[ColumnChunk] = []
         offset = len(MAGIC)
         for chunk in self._fields[_GROUP_CHUNKS][1][1]:
             column = chunk[_CHUNK_METADATA][1]
-            self.chunks.append((column, offset, file[offset : offset + column[_COLUMN_SIZE][1]]))
-            offset += column[_COLUMN_SIZE][1]
+            pages = file[offset : offset + column[_COLUMN_SIZE][1]]
+            self.chunks.append(ColumnChunk(column, offset, [pages]))
+            offset += len(pages)
 
     def offsets(self, first: int) -> list[int]:
         """Where each chunk begins, and the last ends, if they are written from `first` on."""
-        return list(accumulate((len(pages) for _, _, pages in self.chunks), initial=first))
+        sizes = (chunk.metadata[_COLUMN_SIZE][1] for chunk in self.chunks)
+        return list(accumulate(sizes, initial=first))
 
     def describe(self, first: int) -> bytearray:
         """Its entry in the footer of a file that has its chunks from `first` on."""
@@ -72,33 +80,22 @@ class JoinedFile:
     """Takes row groups that have one schema."""
 
     def __init__(self) -> None:
-        self.file = io.BytesIO()
-        self.file.write(MAGIC)
+        self.pieces: list[Buffer] = [MAGIC]
+        self.size = len(MAGIC)
         self._footer: Struct = {}
         self._groups: list[bytearray] = []
         self._rows = 0
 
-    @contextlib.contextmanager
-    def all_or_nothing(self) -> Iterator[None]:
-        """If the block fails, take back the row groups that it appended."""
-        size, count, rows = self.file.tell(), len(self._groups), self._rows
-        try:
-            yield
-        except BaseException:
-            self.file.truncate(self.file.seek(size))
-            self._groups, self._rows = self._groups[:count], rows
-            raise
-
     def append(self, group: RowGroup) -> list[int]:
         """Return the offset that each of its chunks has here."""
-        offset = self.file.tell()
-        self._groups.append(group.describe(offset))
-        self.file.writelines(pages for _, _, pages in group.chunks)
-        self._footer, self._rows = group.footer, self._rows + group.rows
-        return group.offsets(offset)
+        offsets = group.offsets(self.size)
+        self._groups.append(group.describe(self.size))
+        self.pieces += [piece for chunk in group.chunks for piece in chunk.pieces]
+        self._footer, self._rows, self.size = group.footer, self._rows + group.rows, offsets[-1]
+        return offsets
 
-    def finish(self, metadata: Mapping[str, bytes]) -> bytearray:
-        """Write the footer, with this key-value metadata, and return it."""
+    def ending(self, metadata: Mapping[str, bytes]) -> bytes:
+        """What follows the pieces: the footer, with this key-value metadata."""
         pairs = [{1: (BINARY, key.encode()), 2: (BINARY, value)} for key, value in metadata.items()]
         footer = encode_struct(
             {
@@ -108,5 +105,4 @@ class JoinedFile:
                 _FILE_METADATA: (LIST, (STRUCT, pairs)),
             }
         )
-        self.file.writelines([footer, len(footer).to_bytes(4, "little"), MAGIC])
-        return footer
+        return b"".join([footer, len(footer).to_bytes(4, "little"), MAGIC])

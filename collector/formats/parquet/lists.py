@@ -14,12 +14,15 @@ import pyarrow as pa
 
 from collector._types import Array
 from collector.formats.base import UNCOMPRESSED
+from collector.formats.parquet.join import ColumnChunk
 from collector.formats.parquet.thrift import I32, I64, STRUCT, Struct, encode_struct
 from collector.schema.columns import Column
 from collector.storage import codecs
 from collector.storage.folder import Buffer
 
 LZ4_LEVEL = 9
+#: After a page that zstd shrinks by less than a tenth, the next ones skip its entropy coding.
+_NOISY_RATIO, _PROBE_PAGES = 0.9, 16
 # Field numbers and values of parquet.thrift.
 _KEPT_FIELDS, _VALUES, _DECODED, _SIZE, _DATA_OFFSET = (1, 2, 3, 4), 5, 6, 7, 9
 _DATA_PAGE, _PLAIN, _RLE = 0, 0, 3
@@ -41,8 +44,8 @@ def empty_lists(column: Column, rows: int) -> pa.Array:
 
 def column_chunk(
     column: Column, rows: Array, codec: str, block_rows: int, like: Struct
-) -> tuple[tuple[Struct, int, memoryview], "array[int]"]:
-    """Return the chunk as a `RowGroup` has it, and its blocks.
+) -> tuple[ColumnChunk, "array[int]"]:
+    """Return the chunk and its blocks.
 
     `like` is the metadata that pyarrow wrote for `empty_lists`. An uncompressed chunk is one page,
     whose blocks are ranges of its values.
@@ -52,12 +55,18 @@ def column_chunk(
     pieces: list[Buffer] = []
     blocks, offset, decoded = array("q"), 0, 0
     page_rows = len(rows) if codec == UNCOMPRESSED else block_rows
+    noisy = False
     for start in range(0, len(rows), page_rows):
         page = rows[start : start + page_rows]
         levels, values = _levels(column.shape, len(page)), codecs.as_bytes(page).data
         size = len(levels) + len(values)
-        body = [levels, values] if codec == UNCOMPRESSED else [_compress(codec, levels, values)]
+        body: list[Buffer] = [levels, values]
+        probe = start // page_rows % _PROBE_PAGES == 0
+        if codec != UNCOMPRESSED:
+            body = [_compress(codec, b"".join(body), noisy and not probe)]
         stored = sum(map(len, body))
+        if probe:
+            noisy = stored > _NOISY_RATIO * len(values)
         header = _header(page.size, size, stored)
         pieces += [header, *body]
         offset, decoded = offset + len(header), decoded + len(header) + size
@@ -73,15 +82,15 @@ def column_chunk(
     counts = {_VALUES: rows.size, _DECODED: decoded, _SIZE: offset, _DATA_OFFSET: 0}
     described = {number: like[number] for number in _KEPT_FIELDS}
     described |= {number: (I64, count) for number, count in counts.items()}
-    return (described, 0, memoryview(b"".join(pieces))), blocks
+    return ColumnChunk(described, 0, pieces), blocks
 
 
-def _compress(codec: str, levels: bytes, values: memoryview) -> Buffer:
-    data = b"".join((levels, values))
+def _compress(codec: str, data: bytes, noisy: bool) -> Buffer:
     if codec == "lz4":
         options = {"mode": "high_compression", "compression": LZ4_LEVEL, "store_size": False}
         return bytes(cramjam.lz4.compress_block(data, **options))  # type: ignore[arg-type]
-    return codecs.compress(codec, np.frombuffer(data, np.uint8))
+    plain = np.frombuffer(data, np.uint8)
+    return codecs.compress_noise(plain) if noisy else codecs.compress(codec, plain)
 
 
 @functools.lru_cache(maxsize=1024)
