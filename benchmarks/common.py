@@ -63,15 +63,18 @@ def scratch() -> Iterator[Path]:
 
 
 def rates(
-    candidates: Mapping[str, Callable[[], object]], seconds: float = 0.3, rounds: int = 7
+    candidates: Mapping[str, Callable[[], object]],
+    seconds: float = 0.3,
+    rounds: int = 7,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """Calls a second of each candidate: the median of rounds in which they take turns."""
     samples: dict[str, list[float]] = {name: [] for name in candidates}
     for _ in range(rounds):
         for name, call in candidates.items():
             call()
-            count, start = 0, time.perf_counter()
-            while (elapsed := time.perf_counter() - start) < seconds:
+            count, start = 0, clock()
+            while (elapsed := clock() - start) < seconds:
                 call()
                 count += 1
             samples[name].append(count / elapsed)

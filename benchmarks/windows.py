@@ -3,7 +3,6 @@
 python benchmarks/windows.py [chunks] [skip] [goals] [mapped] [fall]
 """
 
-import statistics
 import sys
 import time
 import warnings
@@ -11,7 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
-from common import CORPUS, Episode, report, scratch, write
+from common import CORPUS, Episode, rates, report, scratch, write
 from PIL import Image
 
 from collector import Dataset, SequenceLoader
@@ -22,16 +21,8 @@ ROWS = 1001
 
 def costs(candidates: Mapping[str, Callable[[], object]], seconds: float = 0.2) -> dict[str, float]:
     """Milliseconds a call: the median of rounds in which the candidates take turns."""
-    samples: dict[str, list[float]] = {name: [] for name in candidates}
-    for _ in range(7):
-        for name, call in candidates.items():
-            call()
-            count, start = 0, time.process_time()
-            while (elapsed := time.process_time() - start) < seconds:
-                call()
-                count += 1
-            samples[name].append(1e3 * elapsed / count)
-    return {name: statistics.median(values) for name, values in samples.items()}
+    found = rates(candidates, seconds, clock=time.process_time)
+    return {name: 1e3 / rate for name, rate in found.items()}
 
 
 def compare(

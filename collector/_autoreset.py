@@ -55,9 +55,10 @@ def find_mode(envs: VectorEnv, stated: AutoresetMode | str | None = None) -> Aut
         )
     # ale-py writes its own mode into the dict of the base class.
     declared = {} if envs.metadata is VectorEnv.metadata else envs.metadata
+    if own is None and isinstance(resets := inherited(envs, "auto_reset"), bool):
+        # ManiSkill's vector wrapper, whose metadata always says same-step.
+        declared = {"autoreset_mode": "same_step" if resets else "disabled"}
     mode = own or stated or declared.get("autoreset_mode")
-    if mode is None and isinstance(resets := inherited(envs, "auto_reset"), bool):  # ManiSkill
-        mode = "same_step" if resets else "disabled"
     if mode is None:
         raise UsageError(
             f"{envs} does not say when it resets. Set its `autoreset_mode` attribute, or pass the "

@@ -2,15 +2,14 @@
 
     writer = dreamerv3_torch_replay.install(sys.modules[__name__], config)
 
-The environments must run in the same process, as they do by default. Evaluation is left as it is.
+It has no buffer object, so `install` replaces the five functions that make up its buffer. The
+environments must run in the same process, as they do by default. Evaluation is left as it is.
 """
-
-import pathlib
 
 import gym
 import numpy as np
 
-import collector
+from collector import SequenceLoader, StepWriter, samplers
 
 
 class Recorded(gym.Wrapper):
@@ -19,29 +18,26 @@ class Recorded(gym.Wrapper):
         self.writer, self.stream = writer, stream
 
     def reset(self):
-        observation = self.env.reset()
-        self.add(observation, np.zeros(self.action_space.shape, np.float32), 0.0, False)
-        return observation
+        return self.add(np.zeros(self.action_space.shape, "f"), self.env.reset(), 0.0, False)[0]
 
     def step(self, action):
-        observation, reward, done, info = self.env.step(action)
-        self.add(observation, action["action"], reward, done)
-        return observation, reward, done, info
+        return self.add(action["action"], *self.env.step(action))
 
-    def add(self, observation, action, reward, done):
+    def add(self, action, observation, reward, done, info=None):
         row = {name: value for name, value in observation.items() if "log_" not in name}
         self.writer.add(row | {"action": action, "reward": reward, "is_last": done}, self.stream)
+        return observation, reward, done, info
 
 
 def install(dreamer, config):
     """Return the writer, to be closed after `main`."""
-    folder = pathlib.Path(config.logdir).expanduser() / "episodes"
-    writer = collector.StepWriter(folder, "parquet", alignment="into", streams=config.envs)
-    sampler = collector.samplers.Stream(restart_every=1)
-    sizes = config.batch_size, config.batch_length
-    loader = collector.SequenceLoader(writer, *sizes, sampler=sampler, capacity=config.dataset_size)
+    writer = StepWriter(
+        f"{config.logdir}/episodes", "parquet", alignment="into", streams=config.envs
+    )
+    options = {"sampler": samplers.Stream(restart_every=1), "capacity": config.dataset_size}
+    loaders = iter([SequenceLoader(writer, config.batch_size, config.batch_length, **options)])
     make_env, make_dataset, tools = dreamer.make_env, dreamer.make_dataset, dreamer.tools
-    save_episodes, loaders = tools.save_episodes, iter([loader])
+    save, finished = tools.save_episodes, []
 
     def recorded(config, mode, number):
         env = make_env(config, mode, number)
@@ -49,19 +45,14 @@ def install(dreamer, config):
 
     def forget_finished(cache, limit):
         """Its own cache is still used to log each episode."""
-        while len(cache) > 2 * config.envs:
-            del cache[next(key for key in cache if key in finished)]
-        return loader.dataset.steps
+        del cache[finished.pop()]
+        return writer.dataset.steps
 
-    def save(directory, episodes):
-        if directory == config.traindir:
-            finished.update(episodes)
-        else:
-            save_episodes(directory, episodes)
-
-    finished = set()
-    dreamer.make_env, dreamer.count_steps = recorded, lambda folder: loader.dataset.steps
+    dreamer.make_env, dreamer.count_steps = recorded, lambda folder: writer.dataset.steps
     # `main` asks for the training batches first, and then for those of evaluation.
     dreamer.make_dataset = lambda *arguments: next(loaders, None) or make_dataset(*arguments)
-    tools.save_episodes, tools.erase_over_episodes = save, forget_finished
+    tools.save_episodes = lambda to, own: (
+        finished.extend(own) if to == config.traindir else save(to, own)
+    )
+    tools.erase_over_episodes = forget_finished
     return writer

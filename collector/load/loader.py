@@ -43,7 +43,7 @@ class SequenceLoader:
     values given before it is asked for; never on format, sharding, cache, threads or prefetch.
 
     Args:
-        data: A Dataset or whatever opens one; with `weights`, a list of them. A `StepWriter` or a
+        data: A Dataset or whatever opens one; with `weights`, a list of them. A writer or a
             recorder gives its folder and every row that it has taken, with no refresh.
         length: The rows in a window. An episode of T steps has T+1. By default 1 with `offsets`.
         sampler: "uniform", "episodes", "recent", "around", "prioritized", "online", "epoch" or

@@ -7,7 +7,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -17,8 +17,8 @@ from collector.dataset.batch_memory import BatchMemory
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index import Index
 from collector.dataset.listing import Sources, find_sources
-from collector.dataset.live import watched
 from collector.dataset.read import ReadResources
+from collector.dataset.write.live import Watchable
 from collector.errors import (
     CollectorError,
     CollectorWarning,
@@ -39,19 +39,13 @@ _LONGEST_PAUSE = 60.0
 _POLL_SECONDS = 0.05
 
 
-class Watchable(Protocol):
-    """A `StepWriter` or a recorder."""
-
-    def _watch(self) -> Dataset: ...
-
-
 Data: TypeAlias = Dataset | Sources | Watchable
 
 
 def mixture(data: Any, weights: Any) -> tuple[list[Any], tuple[float, ...]]:
     """Return the datasets to draw from, and their weights."""
     several = isinstance(data, Iterable) and not isinstance(data, str | bytes | dict | Dataset)
-    members = [watched(member) for member in (data if several else [data])]
+    members = [m._watch() if isinstance(m, Watchable) else m for m in (data if several else [data])]
     if weights is None:
         if len(members) > 1 and any(isinstance(member, Dataset) for member in members):
             raise UsageError(

@@ -4,29 +4,12 @@ import copy
 from typing import Any, ClassVar, TypeVar
 
 from collector._args import usable_cores
-from collector.dataset.dataset import Dataset
-from collector.dataset.live import Live
+from collector.dataset.write.live import Watchable
 from collector.errors import UsageError
 from collector.formats.frames.codec import Codecs
 
 Target = TypeVar("Target")
 Self = TypeVar("Self", bound="Recorder")
-
-
-class Watchable:
-    _live: Live | None = None
-
-    def _watch(self) -> Dataset:
-        """The dataset of the folder and of every row taken so far; see `dataset.live.watched`."""
-        live = self._live
-        if live is None or not live.attached:
-            live = Live()
-            self._attach(live)
-            self._live = live
-        return live.dataset()
-
-    def _attach(self, live: Live) -> None:
-        raise NotImplementedError
 
 
 class Recorder(Watchable):

@@ -6,8 +6,8 @@ from typing import Any
 
 from collector import _fork
 from collector._threads import uninterrupted
-from collector.dataset.live import Live
 from collector.dataset.write.draft import Chunk
+from collector.dataset.write.live import Live
 from collector.dataset.write.parts import Stored
 from collector.dataset.write.publisher import Publisher
 from collector.record.backlog import Backlog

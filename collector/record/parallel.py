@@ -13,7 +13,7 @@ import numpy as np
 from collector import _args
 from collector._types import PathOrUrl, StorageOptions
 from collector.dataset.listing import FolderSource
-from collector.dataset.live import Live
+from collector.dataset.write.live import Live
 from collector.dataset.write.publisher import (
     DEFAULT_PART_BYTES,
     DEFAULT_SHARD_BYTES,

@@ -10,7 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from collector._autoreset import is_batched, resets_in_next_step
 from collector._types import PathOrUrl, StorageOptions
-from collector.dataset.live import Live
+from collector.dataset.write.live import Live
 from collector.dataset.write.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
 from collector.errors import CollectorWarning, UsageError
 from collector.formats.frames.codec import Codecs

@@ -10,28 +10,27 @@ import numpy as np
 from collector import _args
 from collector._types import Array, Arrays, Flags, PathOrUrl, StorageOptions
 from collector.dataset.dataset import Dataset
-from collector.dataset.live import Live
-from collector.dataset.write.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
+from collector.dataset.write.live import Live, WatchableWriter
+from collector.dataset.write.publisher import DEFAULT_PART_BYTES, Publisher
 from collector.errors import CollectorWarning, SchemaError, UsageError
 from collector.formats.frames.codec import Codecs
-from collector.record.base import Watchable
 from collector.record.tracks import BatchTrack
 from collector.record.trackset import TrackPlan, TrackSet
 from collector.record.vector.cut import CUT_BYTES
 from collector.record.vector.steps import ALIGNMENTS, FLAG_NAMES, Marks, StepLog, read_marks
 from collector.schema import spaces
 from collector.schema.columns import DTYPES, always_optional, column_of, is_action
-from collector.schema.environment import describe_environment
-from collector.schema.schema import Schema, environment_of
+from collector.schema.schema import Schema, given_environment
 from collector.schema.values import as_array, chosen_dtypes, flatten, lossless
 from collector.storage.folder import Folder
 
-_BUFFER_BYTES = 112 * 2**20
+#: With these, the buffer and the two shards under way take less than 200 MB together.
+_BUFFER_BYTES, _SHARD_BYTES = 112 * 2**20, 2**25
 #: A larger call goes straight from the caller's arrays into the buffer.
 _COPIED_BYTES = 2**22
 
 
-class StepWriter(Watchable):
+class StepWriter(WatchableWriter):
     """Takes rows of `streams` environments, and stores each episode as a recorder would.
 
     A `SequenceLoader` over it sees every row that it has taken. Each record has the number of its
@@ -47,8 +46,9 @@ class StepWriter(Watchable):
         with_action: Optional columns that go into the row of their action, such as "log_prob".
         keep_partial: Whether to keep an episode that `is_first` or `close` cuts short.
         buffer_bytes: When the running episodes together outgrow this, the longest go in parts.
-        format, compression, codecs, dtypes, shard_bytes, flush_seconds, part_bytes, block_rows,
-            threads, observation_space, action_space, environment, storage_options: As for `Writer`.
+        shard_bytes: As for `Writer`, but 32 MiB by default.
+        format, compression, codecs, dtypes, flush_seconds, part_bytes, block_rows, threads,
+            observation_space, action_space, environment, storage_options: As for `Writer`.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class StepWriter(Watchable):
         compression: str | None = None,
         codecs: Codecs = None,
         dtypes: Mapping[str, Any] | None = None,
-        shard_bytes: int = DEFAULT_SHARD_BYTES // 2,
+        shard_bytes: int = _SHARD_BYTES,
         flush_seconds: float | None = None,
         part_bytes: int = DEFAULT_PART_BYTES,
         buffer_bytes: int = _BUFFER_BYTES,
@@ -83,17 +83,8 @@ class StepWriter(Watchable):
         self.streams = _args.whole_number("streams", streams, 1, _args.MAX_STREAMS)
         self._with_action = frozenset(_args.names("with_action", with_action))
         self._optional = self._with_action.union(_args.names("optional", optional))
-        described = describe_environment(observation_space, action_space)
-        if environment is not None:
-            schema = getattr(environment, "schema", environment)
-            if not isinstance(schema, Schema) or described is not None:
-                raise UsageError(
-                    "environment takes a Dataset or its schema, in place of observation_space and "
-                    f"action_space, got {type(environment).__name__}."
-                )
-            described, action_space = environment_of(schema), schema.action_space
-        leaves = [] if action_space is None else spaces.leaf_columns(action_space, "action")
-        self._dtypes = {column.name: column.dtype for column in leaves} | chosen_dtypes(dtypes)
+        described, action_space = given_environment(observation_space, action_space, environment)
+        self._dtypes = spaces.action_dtypes(action_space) | chosen_dtypes(dtypes)
         self._publisher = Publisher(
             path,
             format,

@@ -7,8 +7,9 @@ from typing import Any
 import gymnasium
 
 from collector._types import JsonObject
+from collector.errors import UsageError
 from collector.schema.columns import Column
-from collector.schema.environment import Environment
+from collector.schema.environment import Environment, describe_environment
 
 
 class Schema(Mapping[str, Column]):
@@ -55,3 +56,21 @@ class Schema(Mapping[str, Column]):
 
 def environment_of(schema: Schema) -> Environment | None:
     return schema._given
+
+
+def given_environment(
+    observation_space: gymnasium.Space[Any] | None,
+    action_space: gymnasium.Space[Any] | None,
+    environment: Any,
+) -> tuple[Environment | None, gymnasium.Space[Any] | None]:
+    """The environment that these arguments of a writer describe, and its action space."""
+    described = describe_environment(observation_space, action_space)
+    if environment is None:
+        return described, action_space
+    schema = getattr(environment, "schema", environment)
+    if not isinstance(schema, Schema) or described is not None:
+        raise UsageError(
+            "environment takes a Dataset or its schema, in place of observation_space and "
+            f"action_space, got {type(environment).__name__}."
+        )
+    return environment_of(schema), schema.action_space

@@ -129,3 +129,7 @@ def _unpack(packed: Any, dtype: np.dtype, shape: tuple[int, ...]) -> Array:
     if isinstance(packed, list):
         return np.array([parse(value) for value in packed], dtype).reshape(shape)
     return np.full(shape, parse(packed), dtype)
+
+
+def action_dtypes(space: spaces.Space[Any] | None) -> dict[str, np.dtype]:
+    return {} if space is None else {c.name: c.dtype for c in leaf_columns(space, "action")}

@@ -8,6 +8,7 @@ it, so `"action"` covers `action/move` and `action/jump`.
 
 from collector.transforms.augmentations import RandomCrop, RandomShift, RelativeActions
 from collector.transforms.images import ChannelsFirst, PreprocessImages
+from collector.transforms.indices import PackIndices
 from collector.transforms.sequences import FrameStack, ShiftActions, Transitions
 from collector.transforms.values import Normalize, OneHotActions
 
@@ -16,6 +17,7 @@ __all__ = [
     "FrameStack",
     "Normalize",
     "OneHotActions",
+    "PackIndices",
     "PreprocessImages",
     "RandomCrop",
     "RandomShift",

@@ -1,3 +1,5 @@
+import contextlib
+import threading
 import time
 from datetime import datetime, timezone
 
@@ -9,6 +11,8 @@ from toys import assert_same, make_episode, marks
 import collector
 from collector import Dataset, SchemaError, UsageError, Writer
 from collector.dataset.write import admission
+from collector.dataset.write.draft import Draft
+from collector.storage.local import LocalFolder
 
 
 def test_the_record_keeps_what_was_given(tmp_path, format):
@@ -172,3 +176,39 @@ def test_a_dtype_for_a_column_that_never_came_is_reported(tmp_path):
         Writer(tmp_path, dtypes={"rewrad": "float64"}) as writer,
     ):
         writer.write(make_episode())
+
+
+def test_the_next_shard_is_encoded_while_one_is_stored_and_a_failure_loses_neither(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("collector.dataset.write.publisher._BEHIND_BYTES", 0)
+    publish, add = LocalFolder.publish, Draft.add
+    storing, overlapped, calls = threading.Event(), threading.Event(), []
+
+    def slow(folder, name, data):
+        calls.append(name)
+        if len(calls) == 1:
+            storing.set()
+            overlapped.wait(20)
+            raise collector.StorageError("The disk is full.")
+        publish(folder, name, data)
+
+    def noting(draft, *groups):
+        add(draft, *groups)
+        if storing.is_set():
+            overlapped.set()
+
+    monkeypatch.setattr(LocalFolder, "publish", slow)
+    monkeypatch.setattr(Draft, "add", noting)
+    episodes = [make_episode(rows, mark) for mark, rows in enumerate([400, 5])]
+    options = {"compression": "none", "shard_bytes": 50_000, "flush_seconds": 600}
+    with collector.Writer(tmp_path, "parquet", **options) as writer:
+        writer.write(episodes[0])
+        assert storing.wait(20)
+        writer.write(episodes[1])
+        assert overlapped.wait(10) and not list(tmp_path.iterdir())
+        with contextlib.suppress(collector.StorageError):
+            writer.flush()
+    assert calls[0] == calls[1] and len(calls) == 3 and collector.verify(tmp_path).ok
+    for found, episode in zip(collector.Dataset(tmp_path), episodes, strict=True):
+        assert_same(found, episode)

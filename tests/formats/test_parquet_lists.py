@@ -33,3 +33,16 @@ def test_every_shape_and_dtype_reads_back_in_stock_readers(tmp_path, compression
     for name, found in zip(names, zip(*queried, strict=True), strict=True):
         assert table[name].type.list_size == episode[name].shape[1]
         assert table[name].to_pylist() == list(found) == episode[name].tolist(), name
+
+
+def test_noisy_pages_are_exact_and_later_regular_ones_still_shrink(tmp_path):
+    rng, rows = np.random.default_rng(0), 40 * 341
+    observ = rng.standard_normal((rows, 48), np.float32)
+    observ[rows // 2 :] = rng.integers(0, 4, (rows // 2, 48))
+    episode = {"observ": observ, "action": np.zeros(rows, "i1"), "reward": np.zeros(rows, "f")}
+    with collector.Writer(tmp_path, "parquet", threads=1) as writer:
+        writer.write(episode)
+    (file,) = tmp_path.iterdir()
+    assert_same(collector.Dataset(tmp_path)[0], episode)
+    assert np.array_equal(pq.read_table(file)["observ"].to_pylist(), observ)
+    assert 0.5 < file.stat().st_size / observ.nbytes < 0.72

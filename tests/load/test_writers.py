@@ -1,6 +1,7 @@
 """Loaders over a StepWriter or a recorder."""
 
 import json
+import pickle
 import runpy
 import threading
 from pathlib import Path
@@ -133,3 +134,53 @@ def test_the_replay_for_dreamer_v3_returns_its_rows_and_takes_updates(tmp_path):
     assert again.keys() == batch.keys() and (again["latent"] == again["observ"].sum(2)).all()
     replay.save()
     assert collector.Dataset(tmp_path).steps == 18
+
+
+@pytest.mark.parametrize("early", [True, False])
+def test_a_loader_over_a_writer_sees_each_episode_at_once_and_after_publishing(tmp_path, early):
+    def episode(mark):
+        observ = np.stack([np.full(9, mark), np.arange(9)], 1)
+        return {"observ": observ, "action": np.arange(9), "reward": np.arange(9.0)}
+
+    runs = []
+    for flushes in (False, True):
+        folder = tmp_path / str(flushes)
+        with collector.Writer(folder, "parquet", flush_seconds=600, part_bytes=150) as writer:
+            if not early:
+                writer.write(episode(0))
+            loader = SequenceLoader(writer, 8, 4, seed=0)
+            if early:
+                writer.write(episode(0))
+            runs.append([])
+            for mark in range(1, 6):
+                writer.write(episode(mark))
+                assert (len(writer.dataset), writer.dataset.steps) == (mark + 1, 8 * (mark + 1))
+                assert writer.dataset.records[mark].total_reward == 36
+                if flushes:
+                    writer.flush()
+                runs[-1] += take(loader, 3)
+            assert flushes or not early or not list(folder.iterdir())
+            assert len(pickle.loads(pickle.dumps(writer)).dataset) == 6 * flushes or not early
+    assert_same_batches(*runs)
+    assert {mark for mark, _ in starts(runs[0])} == set(range(6))
+
+
+def test_packed_indices_name_the_same_rows_for_write_back(tmp_path):
+    pack = collector.transforms.PackIndices()
+    with opened(tmp_path, 1) as writer:
+        for count in range(12):
+            writer.add(row(0, count, 4))
+        options = {"seed": 0, "indices": True, "pad": "both"}
+        plain = next(SequenceLoader(writer, 64, 3, **options))
+        loader = SequenceLoader(writer, 64, 3, transform=pack, **options)
+        batch = next(loader)
+        assert batch["stepid"].shape == (64, 3, 20) and "episode_id" not in batch
+        assert_same_batches([pack.inverse(batch)], [plain])
+        rows = pack.inverse({"stepid": batch["stepid"][:, 1:]})
+        loader.write_back(rows, {"copy": batch["observ"][:, 1:]})
+        again = next(loader)
+        assert (again["copy"] == again["observ"]).all()
+    with pytest.raises(collector.SchemaError, match="hexadecimal digits, got 'mine'"):
+        pack({"episode_id": np.array([["mine"]]), "step": np.array([[0]])})
+    with pytest.raises(collector.SchemaError, match="20 bytes a row"):
+        pack.inverse({"stepid": batch["stepid"].astype(np.float32)})

@@ -202,6 +202,27 @@ def test_a_batched_simulator_is_recorded_member_by_member(tmp_path, key, count):
         assert not lacks or episode["has_observation"].tolist() == [True] * record.steps + [False]
 
 
+def test_auto_reset_holds_over_metadata_that_always_says_same_step(tmp_path):
+    class Waiting(gymnasium.vector.VectorEnv):
+        """As ManiSkill's vector wrapper with `auto_reset=False`."""
+
+        num_envs, auto_reset = 1, False
+        metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}
+        single_observation_space = single_action_space = spaces.Discrete(9)
+
+        def reset(self, *, seed=None, options=None):
+            return np.array([1]), {}
+
+        def step(self, actions):
+            return np.array([2]), np.ones(1), np.array([True]), np.array([False]), {}
+
+    with CollectVectorDataset(Waiting(), tmp_path) as envs:
+        envs.reset()
+        envs.step(np.array([3]))
+    (episode,) = Dataset(tmp_path)
+    assert episode["observ"].tolist() == [1, 2] and "has_observation" not in episode
+
+
 POINT = spaces.Box(1, 2, (2,))
 VARYING = {
     "sequence": spaces.Sequence(spaces.Discrete(5, start=1)),

@@ -159,7 +159,7 @@ SIGNALS = """
 import faulthandler, random, signal, sys, warnings
 from pathlib import Path
 import collector
-from collector.dataset.live import watched
+from collector.dataset.write.live import watched
 from recorders import KINDS, Player
 
 warnings.simplefilter("ignore")

@@ -11,7 +11,7 @@ from toys import assert_same
 
 import collector
 from collector import Dataset, SchemaError, StepWriter, UsageError
-from collector.dataset.live import watched
+from collector.dataset.write.live import watched
 from collector.record import step_writer
 from collector.record.vector import cut, log
 

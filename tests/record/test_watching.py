@@ -14,7 +14,7 @@ from toys import Counter
 import collector
 from collector import Dataset, SequenceLoader, StepWriter, UsageError
 from collector.dataset import live
-from collector.dataset.live import watched
+from collector.dataset.write.live import watched
 
 
 def contents(data):

@@ -115,6 +115,7 @@ class Publisher:
         self.alert, self._yield_at = False, 0.0
         #: Called on the thread with the name and the parts of each shard that it has published.
         self.on_published: list[Callable[[str, list[Part]], object]] = []
+        self._on_queued: list[Callable[[Chunk], object]] = []
         self._lock = threading.Lock()
         self._callers, self._sleeper = Waiters(), Waiters()
         self._running = False
@@ -162,6 +163,8 @@ class Publisher:
         pieces = [chunk] if len(chunk.parts) == 1 else self._cut(chunk)
         with self._lock:
             if not chunk.number:
+                for listener in self._on_queued:
+                    listener(chunk)
                 self._append(chunk, pieces, due, hold)
 
     def _append(self, chunk: Chunk, pieces: list[Chunk], due: float, hold: bool) -> None:
@@ -194,14 +197,16 @@ class Publisher:
         self,
         on_queued: Callable[[Chunk], object],
         on_published: Callable[[str, list[Part]], object],
+        later_chunks: bool,
     ) -> bool:
-        """Name the chunks that are queued now, and from now on every shard that is published.
+        """Name the chunks that are queued now or also later, and every shard that is published.
 
         Returns whether there are others, which only a `flush` brings to the folder.
         """
         with self._lock:
             for chunk in self._queue:
                 on_queued(chunk)
+            self._on_queued += [on_queued] * later_chunks
             self.on_published.append(on_published)
             return self._drafted > self._published
 

@@ -17,6 +17,7 @@ from collector.dataset.read import row_ranges
 from collector.dataset.write.draft import Chunk
 from collector.dataset.write.first_row import follows_action, with_zero_row, without_none
 from collector.dataset.write.known_ids import KnownIds, Rewrite
+from collector.dataset.write.live import Live, WatchableWriter
 from collector.dataset.write.parts import Stored
 from collector.dataset.write.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
 from collector.errors import CollectorWarning, SchemaError, UsageError
@@ -32,18 +33,18 @@ from collector.schema.columns import (
     is_action,
     size_of,
 )
-from collector.schema.environment import describe_environment
 from collector.schema.records import Ending, EpisodeRecord, Part
-from collector.schema.schema import Schema, environment_of
+from collector.schema.schema import Schema, given_environment
 from collector.schema.values import as_array, as_metadata, chosen_dtypes, fit, flatten
 from collector.storage.folder import Folder
 
 
-class Writer:
+class Writer(WatchableWriter):
     """Adds episodes to a folder, beside any number of other writers.
 
     Compression and I/O run in the background. Their errors surface in the next call, and the
-    episodes stay queued, so that `flush` can try again.
+    episodes stay queued, so that `flush` can try again. A `SequenceLoader` over it sees each
+    episode as soon as `write` has returned.
 
     Args:
         format: "npz", "hdf5" or "parquet". By default that of the folder's shards, else npz.
@@ -81,17 +82,10 @@ class Writer:
         storage_options: StorageOptions = None,
     ) -> None:
         self._part_bytes = _args.whole_number("part_bytes", part_bytes)
-        self._environment = describe_environment(observation_space, action_space)
-        if environment is not None:
-            schema = getattr(environment, "schema", environment)
-            if not isinstance(schema, Schema) or self._environment is not None:
-                raise UsageError(
-                    "environment takes a Dataset or its schema, in place of observation_space and "
-                    f"action_space, got {type(environment).__name__}."
-                )
-            self._environment, action_space = environment_of(schema), schema.action_space
-        leaves = [] if action_space is None else spaces.leaf_columns(action_space, "action")
-        self._casts = {"reward": DTYPES["float32"]} | {c.name: c.dtype for c in leaves}
+        self._environment, action_space = given_environment(
+            observation_space, action_space, environment
+        )
+        self._casts = {"reward": DTYPES["float32"]} | spaces.action_dtypes(action_space)
         self._casts |= chosen_dtypes(dtypes)
         self._unseen = set(dtypes or ())
         self._used, self._action_space = False, action_space
@@ -221,6 +215,10 @@ class Writer:
 
     def __repr__(self) -> str:
         return f"Writer({self._publisher.folder.path!r}, format={self.format!r})"
+
+    def _attach(self, live: Live) -> None:
+        if live.add(self._publisher, whole_queue=True):
+            self._publisher.flush()
 
     def _runs(
         self, parts: Iterable[Mapping[str, Any]], optional: tuple[str, ...], flags: "_Flags"

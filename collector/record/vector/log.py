@@ -14,7 +14,7 @@ import numpy as np
 
 from collector import _args, _fork
 from collector._types import Array, Arrays
-from collector.dataset.live import Live
+from collector.dataset.write.live import Live
 from collector.dataset.write.publisher import Publisher
 from collector.errors import SchemaError, UsageError
 from collector.record.base import storing

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from collector._autoreset import find_mode, is_batched, reset_mask
 from collector._types import Array, Arrays, PathOrUrl, StorageOptions
-from collector.dataset.live import Live
+from collector.dataset.write.live import Live
 from collector.dataset.write.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
 from collector.errors import CollectorWarning, UsageError
 from collector.formats.frames.codec import Codecs

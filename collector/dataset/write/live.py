@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from collector import _fork
 from collector._types import Arrays
@@ -32,9 +32,30 @@ _IN_MEMORY = 2**40
 _PUBLISHED_BYTES = 2**26
 
 
-def watched(data: Any, columns: Sequence[str] | None = None) -> Any:
-    """Return the live Dataset of a StepWriter or a recorder, and anything else as it is."""
-    return data._watch() if hasattr(type(data), "_watch") else data
+class Watchable:
+    """A writer or a recorder, over which a loader sees the folder and every row taken so far."""
+
+    _live: "Live | None" = None
+
+    def _watch(self) -> Dataset:
+        live = self._live
+        if live is None or not live.attached:
+            live = Live()
+            self._attach(live)
+            self._live = live
+        return live.dataset()
+
+    def _attach(self, live: "Live") -> None:
+        raise NotImplementedError
+
+
+class WatchableWriter(Watchable):
+    @property
+    def dataset(self) -> Dataset:
+        """The folder's episodes and every row taken so far. It needs no `refresh`."""
+        data = self._watch()
+        cast(Live, self._live).kept = data
+        return data
 
 
 class _Episode:
@@ -97,6 +118,8 @@ class Live:
         self.rearranged = True
         #: The shards that have been published and not yet opened, with the number of their source.
         self.published: list[tuple[int, str]] = []
+        #: Keeps the view alive, so that asking a writer for it again lists no folder.
+        self.kept: Dataset | None = None
         self._view: Callable[[], _LiveView | None] = lambda: None
         _fork.watch(self)
 
@@ -113,14 +136,18 @@ class Live:
             self._view = weakref.ref(view)
         return Dataset(view)
 
-    def add(self, publisher: Publisher) -> bool:
-        """Show the publisher's folder and its queue. True if the rest needs a `flush`."""
+    def add(self, publisher: Publisher, whole_queue: bool = False) -> bool:
+        """Show the publisher's folder and its queue. True if the rest needs a `flush`.
+
+        With `whole_queue`, later chunks are shown too. Otherwise their owner must `put` them.
+        """
         number = len(self.sources)
         self.sources.append(FolderSource(publisher.folder))
         self.rearranged = True
         return publisher.report_to(
             lambda chunk: self.put(publisher, chunk),
             lambda name, parts: self._on_published(number, name, parts),
+            whole_queue,
         )
 
     def put(self, publisher: Publisher, chunk: Chunk) -> None:
