@@ -1,10 +1,11 @@
 """Checks of the arguments that many functions share, and words for their messages."""
 
+import inspect
 import math
 import numbers
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -127,6 +128,14 @@ def height_width(name: str, value: object) -> tuple[int, int]:
         raise UsageError(f"{name} must be one number or (height, width), got {value!r}.")
     height, width = (whole_number(name, side, 1, MAX_IMAGE_SIDE) for side in pair)
     return height, width
+
+
+def has_parameter(function: Callable[..., Any], name: str) -> bool:
+    """False too for a function whose signature Python cannot tell."""
+    try:
+        return name in inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return False
 
 
 def same_but_for_ones(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:

@@ -1,5 +1,6 @@
 """Lets objects that hold locks or threads start afresh in a forked child."""
 
+import multiprocessing
 import os
 import weakref
 from typing import Protocol
@@ -18,9 +19,9 @@ def watch(target: ForkAware) -> None:
     _watched[id(target)] = target
 
 
-def forked() -> bool:
-    """Whether this process is a fork of the one that imported the library."""
-    return _forked
+def in_worker() -> bool:
+    """Whether this process was forked or spawned, and so may end without running `atexit`."""
+    return _forked or multiprocessing.parent_process() is not None
 
 
 def _in_child() -> None:

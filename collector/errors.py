@@ -20,8 +20,10 @@ class SchemaError(CollectorError, ValueError):
 class CorruptShardError(CollectorError, ValueError):
     """A file is damaged, was rewritten by another tool, or is not a shard."""
 
-    #: The file, where the error concerns exactly one.
-    path: str | None = None
+    def __init__(self, *args: object, path: str | None = None) -> None:
+        super().__init__(*args)
+        #: The file, where the error concerns exactly one.
+        self.path = path
 
 
 class VersionError(CollectorError, ValueError):

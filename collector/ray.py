@@ -14,9 +14,8 @@ from collector.dataset.index_view import StoredEpisode
 from collector.dataset.listing import FolderSource, ShardSource, Sources
 from collector.errors import NotFoundError, SchemaError, UsageError
 from collector.formats.shard import Shard
-from collector.schema.columns import Column, concatenate_rows
+from collector.schema.columns import Column, concatenate_rows, is_text
 from collector.schema.records import EpisodeRecord
-from collector.schema.values import is_text
 from collector.storage.cache import BlockCache, stream_cache
 from collector.workers.pool import check_shared
 from collector.workers.ray_cluster import import_ray, keep_connected

@@ -12,6 +12,7 @@ from collector.load.drawing import Cursor
 from collector.load.indexed import IndexedWindows
 from collector.load.loader import SequenceLoader
 from collector.load.sources import Data
+from collector.schema.columns import is_text
 
 if TYPE_CHECKING:
     import torch
@@ -152,7 +153,7 @@ def _slot(index: int, count: int) -> int:
 
 
 def _is_text(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in "UO"
+    return isinstance(value, np.ndarray) and is_text(value)
 
 
 def _as_tensors(value: Any) -> Any:

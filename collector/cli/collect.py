@@ -2,13 +2,12 @@
 
 import argparse
 import contextlib
-import os
 import signal
-import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
 
+from collector._args import counted
 from collector.cli import options
 from collector.cli.options import add_workers
 from collector.dataset.write.publisher import DEFAULT_FLUSH_SECONDS
@@ -82,8 +81,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.episodes is None and args.steps is None:
         raise UsageError("Say how much to collect, with --episodes N or --steps N.")
-    if os.getcwd() not in sys.path:  # So that module:callable finds a file in this folder.
-        sys.path.append(os.getcwd())
+    options.import_from_here()
     chosen = {name: value for name in _MAKE_OPTIONS if (value := getattr(args, name)) is not None}
     unit = "episodes" if args.steps is None else "steps"
     with _terminate_as_interrupt(), options.progress_bar(unit) as progress:
@@ -112,7 +110,7 @@ def run(args: argparse.Namespace) -> int:
             flush_seconds=args.flush_seconds,
             storage_options=options.storage_options(args),
         )
-    episodes = f"{done.episodes:,} finished episode{'s' * (done.episodes != 1)}"
+    episodes = counted(done.episodes, "finished episode")
     result = f"mean return {done.mean_return:.6g}, " if done.episodes else ""
     print(f"Added {episodes} and {done.steps:,} steps ({result}--seed {done.seed}).")
     return 0

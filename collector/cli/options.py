@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import json
+import os
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,11 +18,16 @@ from collector.errors import UsageError
 from collector.formats.frames.codec import KEEP, LOSSLESS, Codec
 
 
+def _split(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not key.strip() or not equals:
+        raise argparse.ArgumentTypeError("expected KEY=VALUE")
+    return key, value
+
+
 def key_and_value(text: str) -> tuple[str, Any]:
     """Parse `KEY=VALUE`. The value is JSON where it can be, else text. It is never echoed."""
-    key, equals, value = text.partition("=")
-    if not key or not equals:
-        raise argparse.ArgumentTypeError("expected KEY=VALUE")
+    key, value = _split(text)
     try:
         return key, json.loads(value)
     except ValueError:
@@ -72,6 +79,24 @@ def add_where(parser: argparse._ActionsContainer, verb: str) -> None:
     )
 
 
+def add_env_options(parser: argparse.ArgumentParser) -> None:
+    """For a command that rebuilds the stored environment."""
+    parser.add_argument(
+        "--env-option",
+        type=key_and_value,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="passed to the environment, over the stored ones; repeatable",
+    )
+
+
+def import_from_here() -> None:
+    """Let module:callable name a file in the current folder."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+
+
 def open_dataset(args: argparse.Namespace, path: Sources, **more: Any) -> Dataset:
     """For a command that has called `add_layers` and `add_storage_options`."""
     added = {"layers": args.layers, "sidecar": args.sidecar}
@@ -80,9 +105,7 @@ def open_dataset(args: argparse.Namespace, path: Sources, **more: Any) -> Datase
 
 def field(text: str) -> tuple[str, Any]:
     """Parse `KEY=VALUE` for a tag or a field of the card."""
-    key, equals, value = text.partition("=")
-    if not key.strip() or not equals:
-        raise argparse.ArgumentTypeError("expected KEY=VALUE")
+    key, value = _split(text)
     return key.strip(), typed_value(value)
 
 

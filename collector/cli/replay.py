@@ -1,8 +1,6 @@
 """`collector replay DIR`."""
 
 import argparse
-import os
-import sys
 from typing import Any
 
 from collector.cli import options
@@ -15,13 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     repeated: dict[str, Any] = {"action": "append", "default": []}
     add("path", metavar="DIR", nargs="+", help="folders, shards or URLs")
     add("--env", help="a Gymnasium id, dmc:, atari: or module:callable (default: the stored one)")
-    add(
-        "--env-option",
-        type=options.key_and_value,
-        metavar="KEY=VALUE",
-        help="passed to the environment, over the stored ones; repeatable",
-        **repeated,
-    )
+    options.add_env_options(parser)
     add("--episode", metavar="N", help="a number or an id; repeatable (default: all)", **repeated)
     add(
         "--column",
@@ -41,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.env and os.getcwd() not in sys.path:  # So that module:callable finds a file here.
-        sys.path.append(os.getcwd())
+    if args.env:
+        options.import_from_here()
     data = options.open_dataset(args, args.path, cache_bytes=0)
     with options.progress_bar("steps") as progress:
         report = replay(

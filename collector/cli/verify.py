@@ -1,8 +1,6 @@
 """`collector verify DIR`."""
 
 import argparse
-import os
-import sys
 
 from collector.cli import options
 from collector.cli.options import add_workers
@@ -17,14 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--env", help="replay in this environment for --alignment (default: the stored one)"
     )
-    parser.add_argument(
-        "--env-option",
-        type=options.key_and_value,
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="passed to the environment, over the stored ones; repeatable",
-    )
+    options.add_env_options(parser)
     parser.add_argument(
         "--quarantine",
         action="store_true",
@@ -36,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.env and os.getcwd() not in sys.path:  # So that module:callable finds a file here.
-        sys.path.append(os.getcwd())
+    if args.env:
+        options.import_from_here()
     with options.progress_bar("shards") as progress:
         report = verify(
             args.path,

@@ -14,7 +14,7 @@ from collector.formats.frames.reader import FrameReader
 from collector.formats.frames.resize import Sizes, chosen_sizes, resize_rows, resized_column
 from collector.formats.shard import Shard
 from collector.schema.changed_spaces import SpaceChanges
-from collector.schema.columns import FLAGS, HAS_OBSERVATION, Column, check_columns
+from collector.schema.columns import FLAGS, HAS_OBSERVATION, Column, check_columns, is_under
 from collector.schema.environment import Environment
 from collector.storage.column_reader import ColumnReader
 from collector.storage.converting_reader import ConvertingReader
@@ -32,7 +32,7 @@ def chosen_names(rename: Mapping[str, str] | None) -> dict[str, str]:
 def renamed(name: str, rename: Mapping[str, str]) -> str:
     """A key of `rename` is a column, or a group that columns are nested in."""
     for old, new in rename.items():
-        if name == old or name.startswith(f"{old}/"):
+        if is_under(name, old):
             return new + name[len(old) :]
     return name
 

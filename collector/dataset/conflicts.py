@@ -7,7 +7,7 @@ import numpy as np
 from collector._types import Array
 from collector.dataset.joining import StoredPart
 from collector.dataset.read import row_ranges
-from collector.schema.columns import FLAGS, merge_columns
+from collector.schema.columns import FLAGS, is_text, merge_columns
 from collector.storage.cache import stream_cache
 from collector.storage.codecs import as_bytes
 
@@ -16,7 +16,7 @@ _READ_BYTES = 2**23
 
 def same_values(one: Array, other: Array) -> bool:
     """Numbers are compared bit for bit, so NaN equals itself."""
-    if one.dtype.kind in "UO" or one.shape != other.shape:
+    if is_text(one) or one.shape != other.shape:
         return np.array_equal(one, other)
     return one.dtype == other.dtype and np.array_equal(as_bytes(one), as_bytes(other))
 

@@ -11,7 +11,7 @@ from collector.dataset.batch_memory import BatchMemory
 from collector.dataset.index import Index
 from collector.dataset.resident import ResidentColumns
 from collector.formats.shard import Shard
-from collector.schema.columns import Column, empty_rows, finished_rows
+from collector.schema.columns import Column, blank, empty_rows, finished_rows
 from collector.storage.cache import BlockCache
 from collector.storage.column_reader import BlockReads
 from collector.storage.pool import SERIAL, Pool
@@ -262,7 +262,7 @@ class _Reading:
             elif shard is not None:
                 shard.request(reads, column, row, step, out[low:high])
             else:
-                out[low:high] = "" if column.text else 0
+                out[low:high] = blank(column)
         return out
 
 

@@ -12,7 +12,7 @@ from collector._types import Array
 from collector.dataset.index_view import IndexView
 from collector.dataset.quantiles import Histogram, Sketch
 from collector.errors import CollectorWarning, UsageError
-from collector.schema.columns import HAS_OBSERVATION, Column, is_action, is_observation
+from collector.schema.columns import HAS_OBSERVATION, Column, is_observation, is_step
 
 _PIECE_BYTES = 2**21
 MAX_QUANTILE_BYTES = 2**32
@@ -59,7 +59,7 @@ def statistics_of(
         real = arrays.get(HAS_OBSERVATION, np.True_)
         for column in chosen:
             rows = arrays[column.name]
-            if column.name == "reward" or is_action(column.name):
+            if is_step(column.name):
                 rows = rows[int(start == 0) :]
             elif is_observation(column) and not real.all():
                 rows = rows[real]

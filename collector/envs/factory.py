@@ -123,7 +123,7 @@ def _build(descriptor: str, options: dict[str, Any], kwargs: dict[str, Any]) -> 
     elif "size" in view and not pixels:
         raise UsageError(f"size has no effect on {descriptor} without pixels. Add pixels=True.")
     elif colon and (constructor := find_callable(descriptor)) is not None:
-        if pixels and "render_mode" in _parameters(constructor):
+        if pixels and _args.has_parameter(constructor, "render_mode"):
             kwargs.setdefault("render_mode", "rgb_array")
         env = from_callable(descriptor, view, **kwargs)
         if env.spec is None:
@@ -194,13 +194,6 @@ def find_callable(descriptor: str) -> Callable[..., Any] | None:
     if not callable(found):
         raise UsageError(f"{descriptor} must be a function or a class, got {found!r}.")
     return cast(Callable[..., Any] | None, found)
-
-
-def _parameters(constructor: Callable[..., Any]) -> set[str]:
-    try:
-        return set(inspect.signature(constructor).parameters)
-    except (TypeError, ValueError):
-        return set()
 
 
 def from_callable(descriptor: str, view: dict[str, Any], **kwargs: Any) -> gymnasium.Env:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import uuid
 import zipfile
 from pathlib import Path
 from typing import Any, cast
@@ -15,6 +14,7 @@ from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from collector._autoreset import find_mode, reset_mask
+from collector._files import replacing
 from collector._types import Array, PathOrUrl
 from collector.envs._common import ByKind, Reset, Step, leaves, map_leaves, map_space
 from collector.errors import NotFoundError, SchemaError, StorageError, UsageError
@@ -127,15 +127,9 @@ class Normalize(ByKind):
         for name, moments in self._named_moments().items():
             arrays |= {f"{name}/{field}": getattr(moments, field) for field in _MOMENTS}
         target = Path(path).expanduser()
-        temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
         try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                with temporary.open("wb") as file:
-                    np.savez(file, **arrays)
-                temporary.replace(target)
-            finally:
-                temporary.unlink(missing_ok=True)
+            with replacing(target) as temporary, temporary.open("wb") as file:
+                np.savez(file, **arrays)
         except OSError as error:
             raise StorageError(f"{target}: cannot save the statistics ({error}).") from error
 

@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import os
 import re
-import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from collector import _args
+from collector._files import temporary_in
 from collector._types import Array, PathOrUrl
 from collector.envs._common import ByKind
 from collector.envs.encoders import GifEncoder, Mp4Encoder, require_av
@@ -137,8 +137,7 @@ class RecordEpisodeVideo(ByKind):
             )
         with self._writing():
             if self._encoder is None:
-                self._folder.mkdir(parents=True, exist_ok=True)
-                self._temporary = self._folder / f".{uuid.uuid4().hex}.tmp"
+                self._temporary = temporary_in(self._folder)
                 kind = Mp4Encoder if self._format == "mp4" else GifEncoder
                 self._encoder = kind(self._temporary, self._fps, first.shape)
                 self._encoder.add(first)

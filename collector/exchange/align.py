@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from collector._types import Array
 from collector.errors import ConversionError
+from collector.exchange.source import without_steps
 from collector.formats.containers.lazy import (
     Columns,
     Lazy,
@@ -18,6 +18,7 @@ from collector.formats.containers.lazy import (
     zeros,
 )
 from collector.schema.columns import HAS_OBSERVATION, RESERVED
+from collector.schema.values import holds_value
 
 ALIGNMENTS = {
     "into": "a row holds the action and reward that led into its observation; row 0 is the reset",
@@ -65,7 +66,7 @@ def align(steps: Steps, alignment: str, where: str, notes: list[str]) -> Columns
     rows = _common_length(steps, alignment, where)
     total = rows + (alignment in ("from", "into-no-reset"))
     if total < 2:
-        return {"reward": np.zeros(1, np.float32)}
+        return without_steps()
     columns = _observations(steps, alignment, rows, notes)
 
     def moved(column: LazyColumn, *, is_action: bool) -> LazyColumn:
@@ -87,14 +88,6 @@ def align(steps: Steps, alignment: str, where: str, notes: list[str]) -> Columns
                 "episode led into. (A table without reset rows needs --alignment into-no-reset.)"
             )
     return columns
-
-
-def holds_value(row: Array) -> bool:
-    """Whether a row that should be a filler is anything but zero, NaN or empty."""
-    values = np.ma.compressed(row)
-    if values.dtype.kind in "UO":
-        return bool((values != "").any())
-    return bool(((values != 0) & (values == values)).any())
 
 
 def _common_length(steps: Steps, alignment: str, where: str) -> int:

@@ -36,10 +36,7 @@ def refuse_overlap(target: SourcePath, sources: Sequence[ShardSource]) -> None:
 
 def held_names(folder: Folder) -> list[str]:
     """What occupies a folder: all but hidden and temporary files."""
-    try:
-        return [n for n in folder.names() if n[0] != "." and not n.endswith(TEMPORARY_SUFFIX)]
-    except NotFoundError:
-        return []
+    return [n for n in folder.names_if_any() if n[0] != "." and not n.endswith(TEMPORARY_SUFFIX)]
 
 
 def stored_index(folder: Folder) -> Index:

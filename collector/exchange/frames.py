@@ -35,6 +35,11 @@ def to_encode(choices: Choices) -> dict[str, Codec]:
     return chosen_codecs({name: choice for name, choice in choices.items() if choice != KEEP})
 
 
+def is_kept(choices: Choices, name: str) -> bool:
+    """Whether `codecs=` asks to copy a source's frames of this name as they are."""
+    return choices.get(name, choices.get("*")) == KEEP
+
+
 class FrameReading:
     """Reads one episode's rows in the form in which they go to the writer."""
 

@@ -27,16 +27,11 @@ from collector.formats.containers.lazy import (
     with_packets,
 )
 from collector.formats.frames.codec import Codec
-from collector.schema.columns import HAS_OBSERVATION, is_action
-from collector.schema.records import Ending, Part
+from collector.schema.columns import HAS_OBSERVATION, is_action, is_text, is_under
+from collector.schema.records import UNKNOWN, Ending, Part
 
 CHUNK_BYTES = 16 << 20
 _HASHED_BYTES = 8 << 20  # part of every imported id: changing it changes them
-
-TERMINATED: Ending = (True, False)
-TRUNCATED: Ending = (False, True)
-CUT_SHORT: Ending = (False, False)
-UNKNOWN: Ending = (None, None)
 
 
 @dataclass(frozen=True)
@@ -65,7 +60,7 @@ class Options:
 
 def matches(name: str, pattern: str) -> bool:
     """Whether `pattern` is the column's name, a group that it is nested in, or a glob for it."""
-    return name == pattern or name.startswith(f"{pattern}/") or fnmatch.fnmatchcase(name, pattern)
+    return is_under(name, pattern) or fnmatch.fnmatchcase(name, pattern)
 
 
 @dataclass
@@ -120,7 +115,7 @@ class Episode:
             joined = kept if head == rows else join(kept, view(column, head, rows))
             self.columns[name] = with_packets(joined, packets_of(column))
             digest.update(repr((name, column.shape)).encode())
-            if values.dtype.kind in "UO":
+            if is_text(values):
                 digest.update(repr(values.tolist()).encode())
             else:
                 data = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
@@ -207,3 +202,8 @@ def metadata_of(attributes: Mapping[str, Any], notes: list[str]) -> JsonObject:
             kept[name] = value
     notes += left_out(dropped, "attributes over 8 KB or not JSON")
     return kept
+
+
+def without_steps() -> Columns:
+    """The one row of an episode that has no step, which a conversion counts and leaves out."""
+    return {"reward": np.zeros(1, np.float32)}

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from collector import _args
 from collector.errors import UsageError
 from collector.formats.containers.lazy import Columns, Lazy, LazyColumn, length
 from collector.schema.columns import Column
 
 
 def check_flatten(options: Mapping[str, Any]) -> None:
-    if not isinstance(options.get("flatten", False), bool):
-        raise UsageError(f"flatten must be True or False, got {options['flatten']!r}.")
+    _args.flag("flatten", options.get("flatten", False))
 
 
 def is_state(column: Column) -> bool:

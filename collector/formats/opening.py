@@ -71,10 +71,9 @@ def mentioned_ids(folder: Folder, name: str, ids: Iterable[str]) -> bool:
 
 
 def _rewritten(where: str, problem: str) -> RewrittenShardError:
-    error = RewrittenShardError(
+    return RewrittenShardError(
         f"{where} {problem}: it is cut off, or another tool wrote or rewrote it. `collector "
         f"convert` imports a file that its own library still reads; restore any other from a "
-        f"copy, or move it out of the folder."
+        f"copy, or move it out of the folder.",
+        path=where,
     )
-    error.path = where
-    return error

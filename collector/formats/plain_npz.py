@@ -65,12 +65,11 @@ class PlainShard(Shard):
                 lambda key: _MemberReader(folder, name, members[key]).whole(),
             )
         except SchemaError as error:
-            refusal = CorruptShardError(
+            raise CorruptShardError(
                 f"{self.where} is not an episode that opens in place: {str(error).rstrip('.')}. "
-                f"Import it with `collector convert`, or move it out of the folder."
-            )
-            refusal.path = self.where
-            raise refusal from error
+                f"Import it with `collector convert`, or move it out of the folder.",
+                path=self.where,
+            ) from error
         super().__init__(folder, name, FORMATS["npz"], size, _shared(columns), [part])
 
     def _list_members(self, size: int) -> dict[str, _ZipMember]:

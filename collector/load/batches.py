@@ -1,11 +1,11 @@
 """From drawn rows to a batch. Nothing here refers to a loader, so threads keep none alive."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from collector import _args
 from collector._types import Array, Batch
 from collector.dataset.batch_memory import BatchMemory
 from collector.dataset.read import ReadResources
@@ -33,7 +33,7 @@ class Transforms:
                     f"transform must be a function from batch to batch or a list of them, got "
                     f"{step!r}. For a class, pass an instance."
                 )
-        self._steps = [(step, _takes_rng(step)) for step in steps]
+        self._steps = [(step, _args.has_parameter(step, "rng")) for step in steps]
         self._random = any(takes_rng for _, takes_rng in self._steps)
 
     def __bool__(self) -> bool:
@@ -49,13 +49,6 @@ class Transforms:
             if batch is None:
                 raise UsageError(f"The transform {step!r} returned None. Return the batch.")
         return batch
-
-
-def _takes_rng(function: Transform) -> bool:
-    try:
-        return "rng" in inspect.signature(function).parameters
-    except (TypeError, ValueError):
-        return False
 
 
 class BatchReader(NamedTuple):

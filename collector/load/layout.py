@@ -8,7 +8,7 @@ from collector import _args
 from collector.errors import UsageError
 from collector.load.goals import Goals
 from collector.load.windows import Pad
-from collector.schema.columns import Column, is_action, is_observation
+from collector.schema.columns import Column, is_observation, is_step, is_under
 from collector.schema.manifest import MAX_ROWS
 
 MAX_OFFSETS = 2**16
@@ -54,17 +54,17 @@ class Layout(NamedTuple):
 
     def own_rows(self, column: Column) -> OwnRows | None:
         """None for a column that `offsets` does not name. The longest name that covers it holds."""
-        names = [name for name in self.offsets if covers(name, column.name)]
+        names = [name for name in self.offsets if is_under(column.name, name)]
         if not names:
             return None
-        return OwnRows(self.offsets[max(names)], int(is_step(column)), is_observation(column))
+        return OwnRows(self.offsets[max(names)], int(is_step(column.name)), is_observation(column))
 
     def columns_to_open(self, names: Sequence[str] | None) -> Sequence[str] | None:
         """`columns=`, and the columns of goals that it leaves out."""
         if names is None:
             return None
         more = [name for goals in self.goals.values() for name in goals.columns]
-        return [*names, *(name for name in more if not any(covers(name, n) for n in names))]
+        return [*names, *(name for name in more if not any(is_under(n, name) for n in names))]
 
     def describe(self) -> str:
         """What makes an episode too short, for messages."""
@@ -76,16 +76,6 @@ class Layout(NamedTuple):
         if self.frame_skip:
             return f"the {high + 1} rows that length={self.length} and frame_skip={self.step} span"
         return f"length={self.length} rows"
-
-
-def covers(name: str, column: str) -> bool:
-    """Whether `name` is that of the column, or of a group that it is in."""
-    return column == name or column.startswith(name + "/")
-
-
-def is_step(column: Column) -> bool:
-    """Whether the column belongs to the step into its row."""
-    return column.name == "reward" or is_action(column.name)
 
 
 def checked_layout(

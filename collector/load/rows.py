@@ -11,10 +11,10 @@ from collector.dataset.catalog import unknown_column
 from collector.dataset.read import ReadResources, Runs, read
 from collector.errors import SchemaError, UsageError
 from collector.load import goals
-from collector.load.layout import Layout, OwnRows, covers, is_step
+from collector.load.layout import Layout, OwnRows
 from collector.load.offer import OBSERVED, Offer
 from collector.load.windows import Draw, Numbering, Windows
-from collector.schema.columns import Column, merge_columns
+from collector.schema.columns import Column, is_step, is_under, merge_columns
 
 MAX_BATCH_ROWS = 2**27
 MAX_BATCH_BYTES = 2**37
@@ -59,7 +59,7 @@ class RowPlan:
             for name, rule in layout.goals.items()
         }
         for name in layout.offsets:
-            if not any(covers(name, column.name) for column in self.columns):
+            if not any(is_under(column.name, name) for column in self.columns):
                 raise SchemaError(
                     f"offsets names {name!r}, but the columns that are read of {places[0]} are: "
                     f"{', '.join(c.name for c in self.columns)}. Check the name, and columns=."
@@ -68,7 +68,7 @@ class RowPlan:
         for column in self.columns:
             if own := layout.own_rows(column):
                 self._groups.setdefault(own, _group(own)).names.append(column.name)
-        self._steps = [c.name for c in self.columns if layout.frame_skip and is_step(c)]
+        self._steps = [c.name for c in self.columns if layout.frame_skip and is_step(c.name)]
         #: For each column whose rows are not the window's, how many it has.
         self.own_counts = dict.fromkeys(self._steps, layout.length * layout.step) | {
             name: len(group.offsets) for group in self._groups.values() for name in group.names
@@ -211,7 +211,7 @@ def add(batch: Arrays, more: Mapping[str, Array]) -> None:
 
 def _expanded(names: Sequence[str], present: Sequence[str]) -> list[str]:
     """Put the columns of a group in place of its name."""
-    found = ([column for column in present if covers(name, column)] or [name] for name in names)
+    found = ([column for column in present if is_under(column, name)] or [name] for name in names)
     return list(dict.fromkeys(column for columns in found for column in columns))
 
 

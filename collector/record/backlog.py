@@ -1,7 +1,6 @@
 """Short episodes of one environment, gathered so that they are handed over as one chunk."""
 
 import itertools
-import multiprocessing
 import time
 from collections.abc import Callable
 from typing import Any
@@ -45,8 +44,7 @@ class Backlog:
     @staticmethod
     def suits(publisher: Publisher) -> bool:
         """Worker processes end without running `atexit`, so nothing may wait there."""
-        worker = _fork.forked() or multiprocessing.parent_process() is not None
-        return publisher.format.many_episodes and publisher.delay > 0 and not worker
+        return publisher.format.many_episodes and publisher.delay > 0 and not _fork.in_worker()
 
     @property
     def full(self) -> bool:

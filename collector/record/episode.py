@@ -17,9 +17,7 @@ from collector.record.trackset import TrackSet
 from collector.schema import records
 from collector.schema.columns import Column
 from collector.schema.environment import Environment
-from collector.schema.records import Ending
-
-CUT_SHORT: Ending = (False, False)
+from collector.schema.records import CUT_SHORT, Ending
 
 
 class CurrentEpisode:

@@ -1,6 +1,5 @@
 """The end of a recorded episode: calling `on_episode`, and ending running ones at exit."""
 
-import inspect
 import sys
 import weakref
 from collections.abc import Callable
@@ -8,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from collector import _exit
+from collector import _args, _exit
 from collector._types import Array, Arrays
 from collector.dataset.write.draft import Chunk
 from collector.errors import UsageError
@@ -24,10 +23,7 @@ def wants_record(on_episode: OnEpisode | None) -> bool:
         return False
     if not callable(on_episode):
         raise UsageError(f"on_episode must be a function of an episode, got {on_episode!r}.")
-    try:
-        return "record" in inspect.signature(on_episode).parameters
-    except (TypeError, ValueError):
-        return False
+    return _args.has_parameter(on_episode, "record")
 
 
 def call_back(on_episode: OnEpisode, with_record: bool, chunks: list[Chunk]) -> None:

@@ -19,7 +19,7 @@ from collector.record.trackset import TrackPlan, TrackSet
 from collector.record.vector.cut import CUT_BYTES
 from collector.record.vector.steps import ALIGNMENTS, FLAG_NAMES, Marks, StepLog, read_marks
 from collector.schema import spaces
-from collector.schema.columns import DTYPES, always_optional, column_of, is_action
+from collector.schema.columns import DTYPES, always_optional, column_of, is_action, is_step
 from collector.schema.schema import Schema, given_environment
 from collector.schema.values import as_array, chosen_dtypes, flatten, lossless
 from collector.storage.folder import Folder
@@ -223,7 +223,7 @@ class StepWriter(WatchableWriter):
         if not later:
             return {}
         for name in later:
-            stepwise = name == "reward" or is_action(name) or name in self._with_action
+            stepwise = is_step(name) or name in self._with_action
             if (
                 self.alignment != "from"
                 or stepwise
@@ -235,9 +235,7 @@ class StepWriter(WatchableWriter):
                 )
         if 1 not in last.tobytes():
             return {}
-        required = [
-            n for n in arrays if not (self._is_optional(n) or n == "reward" or is_action(n))
-        ]
+        required = [n for n in arrays if not (self._is_optional(n) or is_step(n))]
         if not self._warned and (lacking := [name for name in required if name not in later]):
             self._warned = True
             warnings.warn(

@@ -15,10 +15,11 @@ from collector.schema.columns import (
     TEXT,
     Column,
     filler,
+    is_text,
     text_array,
     wider_dtype,
 )
-from collector.schema.values import as_array, fit, is_text, lossless
+from collector.schema.values import as_array, fit, lossless
 
 #: struct packs a single number faster than numpy, and raises where it would not fit.
 _CODES = {name: f"<{code}" for name, code in zip(DTYPES, "?bhiqBHIQefd", strict=False)}

@@ -18,13 +18,20 @@ from collector.dataset.index_view import StoredEpisode
 from collector.dataset.listing import Sources
 from collector.errors import CollectorError, SchemaError, UsageError
 from collector.formats.frames.codec import LOSSY
+from collector.formats.frames.packets import psnr_of
 from collector.run.rebuild import EnvBuilder, describe_failure
 from collector.schema import spaces
-from collector.schema.columns import HAS_OBSERVATION, Column, is_action, is_observation
+from collector.schema.columns import (
+    HAS_OBSERVATION,
+    Column,
+    is_action,
+    is_observation,
+    is_text,
+)
 from collector.schema.environment import Environment
 from collector.schema.padding import VARIABLE, Padded, stored_lengths
 from collector.schema.records import Part
-from collector.schema.values import as_array, flatten, is_text
+from collector.schema.values import as_array, flatten
 
 _LISTED = 10
 #: A lossy frame may be this many dB worse than the sample that was measured while writing.
@@ -372,7 +379,7 @@ def _compare_lossy(stored: Array, value: Any, floor: float, exactly: str) -> str
     found = to_numpy(value)
     if found.shape != stored.shape or found.dtype.kind not in "iuf":
         return exactly
-    psnr = 10 * math.log10(255**2 / np.square(found.astype(float) - stored).mean())
+    psnr = psnr_of(float(np.square(found.astype(float) - stored).mean()))
     return None if psnr >= floor else f"its PSNR is {psnr:.1f} dB, below {floor:.1f}; {exactly}"
 
 

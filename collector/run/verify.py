@@ -32,7 +32,7 @@ from collector.errors import (
 from collector.formats.shard import Shard
 from collector.schema.columns import Column, merge_columns
 from collector.storage.locate import locate
-from collector.storage.pool import Pool
+from collector.storage.pool import Pool, shard_threads
 from collector.workers.pool import open_pool
 
 _LISTED = 10
@@ -235,7 +235,7 @@ def _check_files(
 
 
 def _map_on_threads(function: Callable[[Any], Any], tasks: Sequence[Any]) -> Iterator[Any]:
-    with contextlib.closing(Pool(min(4, _args.usable_cores()))) as pool:
+    with contextlib.closing(Pool(shard_threads())) as pool:
         for future in [pool.submit(function, task) for task in tasks]:
             yield future.result()
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -21,6 +21,8 @@ DTYPES: dict[str, np.dtype] = {
 
 FLAGS = ("is_first", "is_last", "is_terminal")
 HAS_OBSERVATION = "has_observation"
+#: The instruction of each row.
+TASK = "info/task"
 MANIFEST_NAME = "collector_manifest"
 #: Names that shards and batches use themselves, so that no stored column may have them.
 NEVER_STORED = frozenset({"episode_id", "step", "mask", MANIFEST_NAME})
@@ -68,13 +70,40 @@ class Column:
 FLAG_COLUMNS = tuple(Column(name, DTYPES["bool"], ()) for name in FLAGS)
 
 
+def is_under(name: str, group: str) -> bool:
+    """Whether `name` is `group` itself, or a column nested in it."""
+    return name == group or name.startswith(group + "/")
+
+
 def is_action(name: str) -> bool:
     return name == "action" or name.startswith("action/")
+
+
+def is_step(name: str) -> bool:
+    """Whether the column belongs to the step into its row, and so is blank in row 0."""
+    return name == "reward" or is_action(name)
 
 
 def is_observation(column: Column) -> bool:
     """Whether the column holds an observation: it is required, and its name is not reserved."""
     return not column.optional and column.name.partition("/")[0] not in RESERVED
+
+
+class Typed(Protocol):
+    """An array, or a column of any kind."""
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+
+def is_text(values: Typed) -> bool:
+    """Whether a column, or an array that `as_array` or a reader gave, holds text."""
+    return values.dtype.kind in "UO"
+
+
+def blank(values: Typed) -> Any:
+    """What stands for no value: empty text, or zero."""
+    return "" if is_text(values) else 0
 
 
 def always_optional(name: str) -> bool:
@@ -112,7 +141,7 @@ def concatenate_rows(pieces: Sequence[Array]) -> Array:
     """`np.concatenate`, but text becomes objects where padding it would waste much memory."""
     if len(pieces) == 1:
         return pieces[0]
-    if pieces[0].dtype.kind not in "UO":
+    if not is_text(pieces[0]):
         return np.concatenate(pieces)
     padded = max(piece.itemsize for piece in pieces) * sum(piece.size for piece in pieces)
     if padded <= _PADDED_TEXT_BYTES and all(piece.dtype.kind == "U" for piece in pieces):

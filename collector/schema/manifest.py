@@ -130,12 +130,11 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
 
 def _invalid(where: str, cause: Exception) -> CorruptShardError:
     reason = f"it lacks {cause}" if isinstance(cause, KeyError) else str(cause)
-    error = CorruptShardError(
+    return CorruptShardError(
         f"{where}: the manifest is not valid: {reason[:200].rstrip('.')}. Restore the file from a "
-        f"copy, or move it out of the folder."
+        f"copy, or move it out of the folder.",
+        path=where,
     )
-    error.path = where
-    return error
 
 
 def _decode(document: JsonObject, where: str) -> Manifest:

@@ -23,6 +23,10 @@ ID_PATTERN = re.compile(rf"[A-Za-z0-9_-]{{1,{MAX_ID_LENGTH}}}")
 
 #: `(terminated, truncated)`; None where the source does not say.
 Ending = tuple[bool | None, bool | None]
+TERMINATED: Ending = (True, False)
+TRUNCATED: Ending = (False, True)
+UNKNOWN: Ending = (None, None)
+CUT_SHORT: Ending = (False, False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,14 @@ import orjson
 from collector._args import first_item, to_numpy
 from collector._types import Array, JsonObject
 from collector.errors import SchemaError, UsageError
-from collector.schema.columns import DTYPES, FLAGS, HAS_OBSERVATION, storable_dtype, text_array
+from collector.schema.columns import (
+    DTYPES,
+    FLAGS,
+    HAS_OBSERVATION,
+    is_text,
+    storable_dtype,
+    text_array,
+)
 
 MAX_METADATA_BYTES = 2**20
 MAX_JSON_DEPTH = 32
@@ -43,9 +50,12 @@ def as_array(name: str, value: Any) -> Array:
     return array.astype(dtype, copy=False)
 
 
-def is_text(array: Array) -> bool:
-    """Whether an array that `as_array` or a reader gave holds text."""
-    return array.dtype.kind in "UO"
+def holds_value(rows: Array) -> bool:
+    """Whether rows that should be fillers hold anything but zero, NaN or empty."""
+    values = np.ma.compressed(rows)
+    if is_text(values):
+        return bool((values != "").any())
+    return bool(((values != 0) & (values == values)).any())
 
 
 def _check_integers_survived(name: str, value: Any, array: Array) -> None:

@@ -21,12 +21,11 @@ _OFFSET, _SIZE, _CRC, _ROWS, _DECODED, _SKIP = range(_FIELDS)
 
 def damaged(where: str, problem: str) -> CorruptShardError:
     """The error for a file whose bytes are wrong. Its `path` says which file."""
-    error = CorruptShardError(
+    return CorruptShardError(
         f"{where} is damaged: {problem}. Restore it from a copy, or run `collector verify "
-        f'--quarantine` on its folder to save what is intact; on_error="skip" reads past it.'
+        f'--quarantine` on its folder to save what is intact; on_error="skip" reads past it.',
+        path=where,
     )
-    error.path = where
-    return error
 
 
 class BlockReader(ColumnReader):

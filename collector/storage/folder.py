@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
+from collector.errors import NotFoundError
+
 Buffer = bytes | bytearray | memoryview
 
 
@@ -86,6 +88,13 @@ class Folder(ABC):
     def exclusive(self) -> Iterator[None]:
         """Keep other housekeeping out, where the storage has locks that end with their process."""
         yield
+
+    def names_if_any(self) -> list[str]:
+        """As `names`, but a folder that does not exist holds nothing."""
+        try:
+            return self.names()
+        except NotFoundError:
+            return []
 
     def sweep(self) -> None:  # noqa: B027
         """Delete the temporary files that killed writers left behind."""

@@ -25,6 +25,11 @@ def computing_threads() -> int:
     return min(_args.usable_cores(), 8)
 
 
+def shard_threads() -> int:
+    """How many threads encode or check shards. Each holds a part of one in memory."""
+    return min(_args.usable_cores(), 4)
+
+
 class Job(Generic[Result]):
     """A call that runs once on a pool's thread, unless it is cancelled first."""
 

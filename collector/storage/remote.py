@@ -4,7 +4,6 @@ import contextlib
 import copy
 import errno
 import math
-import numbers
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -142,11 +141,7 @@ class _Server:
 
 
 def _seconds(value: Any) -> float | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0:
-        raise UsageError(f"The storage option retry_seconds must be 0 or more, got {value!r}.")
-    return float(value)
+    return None if value is None else _args.number("The storage option retry_seconds", value)
 
 
 def _disk_cache(options: dict[str, Any]) -> DiskCache | None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from collector._types import Array
 from collector.errors import SchemaError, UsageError
+from collector.schema.columns import is_under
 
 Batch = Mapping[str, Any]
 Columns = str | Iterable[str]
@@ -21,11 +22,6 @@ def as_names(columns: Columns, argument: str) -> tuple[str, ...]:
     if not names or not all(isinstance(name, str) for name in names):
         raise UsageError(f"{argument} must be a column name or a list of them, got {columns!r}.")
     return tuple(map(str, names))
-
-
-def is_under(key: str, name: str) -> bool:
-    """Say whether `key` is the column `name` or is nested in it."""
-    return key == name or key.startswith(name + "/")
 
 
 def select(owner: object, batch: Batch, names: Iterable[str]) -> dict[str, Array]:

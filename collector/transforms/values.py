@@ -9,6 +9,7 @@ from gymnasium import spaces
 from collector import _args
 from collector._types import Array
 from collector.errors import SchemaError, UsageError
+from collector.schema.columns import is_under
 from collector.transforms import _batch
 from collector.transforms._batch import Batch, Columns
 
@@ -125,7 +126,7 @@ class Normalize:
         if columns is not None:
             names = []
             for wanted in _batch.as_names(columns, "columns"):
-                found = [name for name in statistics if _batch.is_under(name, wanted)]
+                found = [name for name in statistics if is_under(name, wanted)]
                 if not found:
                     raise UsageError(
                         f"There are no statistics for {wanted!r}, only for {list(statistics)}. "
@@ -146,8 +147,8 @@ class Normalize:
         result = dict(batch)
         goals = _batch.goal_names(batch)
         for key, values in found.items():
-            name = next((key.removeprefix(f"{g}/") for g in goals if _batch.is_under(key, g)), key)
-            discrete = _batch.is_under(name, "action") and values.dtype.kind != "f"
+            name = next((key.removeprefix(f"{g}/") for g in goals if is_under(key, g)), key)
+            discrete = is_under(name, "action") and values.dtype.kind != "f"
             if name not in self._affine or (discrete and not self._explicit):
                 continue
             centre, scale = self._affine[name]

@@ -2,7 +2,6 @@
 
 import math
 import os
-import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import cast
@@ -11,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from collector import _args
+from collector._files import replacing
 from collector._types import Array, PathOrUrl, Progress
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index_view import StoredEpisode
@@ -63,10 +63,8 @@ def write_video(
             f"file. Write an .mp4, or take fewer with --every, --stop or --scale."
         )
     frames = screen.frames(rows, progress)
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with replacing(path) as temporary:
             if kind == ".png":
                 _sheet(frames, rows, screen).save(temporary, "PNG")
             else:
@@ -76,9 +74,6 @@ def write_video(
                 for frame in frames:
                     encoder.add(frame)
                 encoder.close()
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
     except StorageError:
         raise
     except OSError as error:

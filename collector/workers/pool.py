@@ -118,7 +118,7 @@ def _apply(state: State, function: Callable[[Task], Result], task: Task) -> Resu
 
 def gave_up(when: str, count: int, last: Answer) -> WorkerError:
     return WorkerError(
-        f"{count} worker{'s' * (count > 1)} died {when} ({last.death}). If memory ran out, use "
+        f"{_args.counted(count, 'worker')} died {when} ({last.death}). If memory ran out, use "
         f"fewer workers."
     )
 

@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import tracemalloc
 
 import h5py
 import numpy as np
@@ -14,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from gymnasium import spaces
+from memory import peak_of
 from toys import Counter, assert_same, make_episode, marks, play
 
 import collector
@@ -407,22 +407,13 @@ def test_urls_work_and_their_options_are_stored_nowhere(tmp_path):
     assert "hunter2" not in str(error.value)
 
 
-def peak(function):
-    tracemalloc.start()
-    try:
-        function()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 def test_memory_does_not_grow_with_the_source(tmp_path):
     # Scenario 24
     peaks = []
     for name, episodes, rows in (("few", 5, 1000), ("many", 50, 1000), ("long", 1, 50_000)):
         source = flat(tmp_path / "flat.h5", episodes, rows, side=36)
         options = {"shard_bytes": 1 << 20, "workers": 1}
-        peaks.append(peak(lambda: convert(source, tmp_path / name, "parquet", **options)))  # noqa: B023
+        peaks.append(peak_of(lambda: convert(source, tmp_path / name, "parquet", **options)))  # noqa: B023
     assert source.stat().st_size > 190e6
     assert max(peaks) < peaks[0] + 40e6
 

@@ -4,11 +4,11 @@ import resource
 import signal
 import subprocess
 import sys
-import tracemalloc
 
 import h5py
 import numpy as np
 import pytest
+from memory import peak_of
 
 import collector
 from collector import ConversionError, UsageError
@@ -40,15 +40,6 @@ SOURCES = {
         {"steps": {"observation": [1] * ROWS, "action": [1] * ROWS, "note": TEXTS}}
     ],
 }
-
-
-def peak_of(call):
-    tracemalloc.start()
-    try:
-        call()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("kind", SOURCES)

@@ -11,7 +11,6 @@ from toys import assert_same
 
 import collector
 from collector import Dataset, SchemaError, StepWriter, UsageError
-from collector.dataset.write.live import watched
 from collector.record import step_writer
 from collector.record.vector import cut, log
 
@@ -132,7 +131,7 @@ def test_any_cut_into_calls_stores_what_a_plain_loop_does(
                 feed(writer, rows, low, low + times, how if streams > 1 or how != 2 else 3)
                 low += times
                 if watch:
-                    live = watched(writer)
+                    live = writer.dataset
                     shown = [episode["observ"].tolist() for episode in live]
                 if flush > 3:
                     writer.flush(partial=flush == 5)

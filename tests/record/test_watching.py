@@ -13,8 +13,7 @@ from toys import Counter
 
 import collector
 from collector import Dataset, SequenceLoader, StepWriter, UsageError
-from collector.dataset import live
-from collector.dataset.write.live import watched
+from collector.dataset.write import live
 
 
 def contents(data):
@@ -43,7 +42,7 @@ def test_a_recorder_shows_what_its_files_will_hold(tmp_path, monkeypatch, kind, 
     monkeypatch.setattr(live, "_PUBLISHED_BYTES", 0)
     player = Player(kind, tmp_path, "parquet", **{"flush_seconds": 3600, **options})
     player.play(early)
-    data = watched(player.env)
+    data = player.env._watch()
     for step in range(early + 1, 12):
         player.play(1, annotate=step > 6)
         resets = step // 4 if kind == "NextStep" else 0
@@ -64,7 +63,7 @@ def test_a_recorder_shows_what_its_files_will_hold(tmp_path, monkeypatch, kind, 
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_episode_that_is_not_kept_goes(tmp_path, kind):
     player = Player(kind, tmp_path, keep_partial=False)
-    data = watched(player.env)
+    data = player.env._watch()
     player.play(2)
     assert len(data) == player.width
     player.env.reset()
@@ -118,7 +117,7 @@ def test_another_thread_reads_whole_rows(tmp_path, kind):
     thread = threading.Thread(target=write)
     thread.start()
     try:
-        data = watched(writer)
+        data = writer._watch()
         while data.steps < 8:
             time.sleep(0.001)
         with SequenceLoader(data, 8, 5) as loader:
@@ -138,7 +137,7 @@ def test_the_folder_shows_too_and_memory_is_given_back(tmp_path):
         for t in range(3):
             writer.add(row(0, t, 3))
     with StepWriter(tmp_path, "parquet", alignment="mixed") as writer:
-        data = watched(writer)
+        data = writer.dataset
         for t in range(5):
             writer.add(row(1, t, 3))
         writer.flush()
@@ -150,14 +149,14 @@ def test_the_folder_shows_too_and_memory_is_given_back(tmp_path):
         del data
         gc.collect()
         writer.add(row(1, 5, 3))
-        assert watched(writer).steps == 6
+        assert writer.dataset.steps == 6
 
 
 def test_a_recorder_without_a_path_cannot_be_watched(tmp_path):
     for kind in KINDS:
         player = Player(kind, tmp_path)
         with pytest.raises(UsageError, match="path"):
-            watched(type(player.env)(player.env.env, None))
+            collector.SequenceLoader(type(player.env)(player.env.env, None), 1, 1)
 
 
 @pytest.mark.filterwarnings("error")

@@ -5,7 +5,7 @@ import re
 import orjson
 
 from collector._types import JsonObject
-from collector.errors import CorruptShardError, NotFoundError, UsageError
+from collector.errors import CorruptShardError, UsageError
 from collector.storage.folder import Folder
 
 LAYERS, TAGS, CARD, FROZEN = "_layers", "_tags", "_card.json", "_frozen.json"
@@ -13,16 +13,8 @@ ADDED = frozenset({LAYERS, TAGS, CARD, FROZEN})
 _LAYER_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,62}[A-Za-z0-9_-])?")
 
 
-def names_in(folder: Folder) -> set[str]:
-    """A folder that does not exist yet holds nothing."""
-    try:
-        return set(folder.names())
-    except NotFoundError:
-        return set()
-
-
 def layer_names(home: Folder) -> list[str]:
-    return sorted(filter(_LAYER_NAME.fullmatch, names_in(home.child(LAYERS))))
+    return sorted(filter(_LAYER_NAME.fullmatch, home.child(LAYERS).names_if_any()))
 
 
 def layer_folder(home: Folder, name: str) -> Folder:

@@ -8,7 +8,7 @@ import numpy as np
 
 from collector._types import Integers, JsonObject
 from collector.dataset.additions import card
-from collector.dataset.additions.files import CARD, TAGS, names_in
+from collector.dataset.additions.files import CARD, TAGS
 from collector.dataset.additions.tag_files import TagFiles, Tags
 from collector.dataset.index import Additions, Index, Layer, match
 from collector.dataset.listing import FolderSource, Scan, ShardSource
@@ -49,7 +49,7 @@ class Home:
     def refresh(self, found: Scan, report: Callable[[str, CorruptShardError | None], None]) -> None:
         """Asks the server for nothing more where the scan's listing shows no addition."""
         self.foreign = found.card is not None
-        self.names = names_in(self.folder) if self.is_sidecar else found.names
+        self.names = set(self.folder.names_if_any()) if self.is_sidecar else found.names
         if TAGS in self.names or self.tag_files.tags:
             before = self.tag_files.failures
             self.tag_files.refresh()

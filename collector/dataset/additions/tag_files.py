@@ -7,7 +7,7 @@ from typing import NamedTuple
 import orjson
 
 from collector._types import Json, JsonObject
-from collector.dataset.additions.files import TAGS, invalid, names_in, read_object
+from collector.dataset.additions.files import TAGS, invalid, read_object
 from collector.dataset.listing import concurrently
 from collector.errors import CorruptShardError, NotFoundError
 from collector.schema import records
@@ -91,7 +91,7 @@ class TagFiles:
             self._folder.publish(name, orjson.dumps({"changes": [c._asdict() for c in changes]}))
 
     def _names(self) -> set[str]:
-        return {n for n in names_in(self._folder) if n.endswith(".json") and n[0] != "."}
+        return {n for n in self._folder.names_if_any() if n.endswith(".json") and n[0] != "."}
 
     def _try(self, name: str) -> list[Change] | CorruptShardError | None:
         try:

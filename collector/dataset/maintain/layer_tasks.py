@@ -22,9 +22,10 @@ from collector.schema import records
 from collector.schema.columns import (
     FLAGS,
     Column,
+    blank,
     column_of,
     concatenate_rows,
-    is_action,
+    is_step,
     size_of,
 )
 from collector.schema.records import Part
@@ -133,8 +134,8 @@ class _Output:
         if not start:
             origin = head.id, head.created, head.seed, head.group, None
             self._stored, self._pending, self._size = Stored(*origin, 0, self._revision), [], 0
-            for name in [name for name in arrays if name == "reward" or is_action(name)]:
-                arrays[name][0] = "" if arrays[name].dtype.kind in "UO" else 0
+            for name in [name for name in arrays if is_step(name)]:
+                arrays[name][0] = blank(arrays[name])
         self._pending.append(arrays)
         self._size += sum(map(size_of, arrays.values()))
         if stop == head.stop or self._size >= _PART_BYTES:

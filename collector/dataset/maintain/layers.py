@@ -11,7 +11,7 @@ import numpy as np
 
 from collector import _args
 from collector._types import Flags, PathOrUrl, Progress, StorageOptions
-from collector.dataset.additions.files import layer_folder, layer_names, names_in
+from collector.dataset.additions.files import layer_folder, layer_names
 from collector.dataset.additions.overlay import positions_in
 from collector.dataset.dataset import view_of
 from collector.dataset.index import Index
@@ -155,7 +155,9 @@ def list_layers(
 
 
 def stored_layers(home: Folder) -> list[str]:
-    return [name for name in layer_names(home) if shard_names(names_in(layer_folder(home, name)))]
+    return [
+        name for name in layer_names(home) if shard_names(layer_folder(home, name).names_if_any())
+    ]
 
 
 def remove_layer(

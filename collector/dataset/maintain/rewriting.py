@@ -5,7 +5,6 @@ import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
-from collector import _args
 from collector.dataset import marker
 from collector.dataset.joining import StoredPart, stored_parts
 from collector.dataset.listing import FolderSource, Scan, refuse_foreign
@@ -16,7 +15,7 @@ from collector.formats.shard import BlockShard, Shard
 from collector.schema.columns import FLAGS
 from collector.storage.cache import BlockCache, stream_cache
 from collector.storage.folder import Folder
-from collector.storage.pool import Pool
+from collector.storage.pool import Pool, shard_threads
 
 _RUN_BYTES = 2**23
 
@@ -42,7 +41,7 @@ def replace(shards: Sequence[Shard], kept: Sequence[StoredPart]) -> None:
     if kept:
         columns = tuple(column for column in first.columns if column.name not in FLAGS)
         with (
-            contextlib.closing(Pool(min(4, _args.usable_cores()))) as pool,
+            contextlib.closing(Pool(shard_threads())) as pool,
             stream_cache() as cache,
         ):
             draft = Draft(first.format, columns, BuildOptions(codec_of(first), None, pool))

@@ -8,7 +8,7 @@ import numpy as np
 from collector._types import Array, Arrays
 from collector.errors import SchemaError
 from collector.schema.changed_spaces import space_leaves
-from collector.schema.columns import concatenate_rows, is_action
+from collector.schema.columns import blank, concatenate_rows, is_action, is_step
 from collector.schema.values import as_array
 
 
@@ -36,12 +36,12 @@ def with_zero_row(arrays: Arrays, action_space: gymnasium.Space[Any] | None) -> 
     """
     rows, done = max(map(len, arrays.values())), dict(arrays)
     observed = all(len(a) == rows for name, a in arrays.items() if not follows_action(name))
-    stepwise = {len(a) for name, a in arrays.items() if name == "reward" or is_action(name)}
+    stepwise = {len(a) for name, a in arrays.items() if is_step(name)}
     lacking = observed and stepwise == {rows - 1}
     for name, array in arrays.items():
         if not follows_action(name):
             continue
-        zero = np.full((1, *array.shape[1:]), "" if array.dtype.kind in "UO" else 0, array.dtype)
+        zero = np.full((1, *array.shape[1:]), blank(array), array.dtype)
         if lacking and len(array) == rows - 1:
             done[name] = concatenate_rows([zero, array])
         elif len(array) == rows and np.count_nonzero(array[:1]):

@@ -1,7 +1,6 @@
 """The queue and the background thread that turn chunks into published shards."""
 
 import math
-import multiprocessing
 import multiprocessing.util
 import numbers
 import sys
@@ -9,14 +8,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import islice
 from typing import Any, NamedTuple, cast
 
 from collector import _args, _exit, _fork
 from collector._threads import Waiters, start_thread
 from collector._types import PathOrUrl, StorageOptions
-from collector.dataset.write import admission
+from collector.dataset.write import admission, grouping
 from collector.dataset.write.draft import Chunk, Draft
+from collector.dataset.write.grouping import GROUP_BYTES
 from collector.errors import StorageError, UsageError
 from collector.formats.base import BuildOptions
 from collector.formats.frames.codec import Codecs, check_codecs, chosen_codecs
@@ -25,7 +24,7 @@ from collector.schema.columns import Column
 from collector.schema.records import Part
 from collector.storage.folder import Buffer, Folder
 from collector.storage.locate import locate
-from collector.storage.pool import Pool
+from collector.storage.pool import Pool, shard_threads
 
 DEFAULT_SHARD_BYTES = 2**26
 DEFAULT_PART_BYTES = 2**26
@@ -33,9 +32,6 @@ DEFAULT_FLUSH_SECONDS = 2.0
 QUEUE_BYTES = 2**26
 _BEHIND_BYTES = 2**23
 _YIELD_SECONDS = 0.0004
-#: Small episodes are encoded together, about this much at a time on each thread.
-_GROUP_BYTES = 2**22
-_GROUP_CHUNKS = 4096
 _RETRY_SECONDS = 1.0
 _IDLE_SECONDS = 1.0
 
@@ -79,7 +75,7 @@ class Publisher:
         self.queue_bytes = QUEUE_BYTES
         if block_rows is not None:
             block_rows = _args.whole_number("block_rows", block_rows)
-        threads = min(4, _args.usable_cores()) if threads is None else threads
+        threads = shard_threads() if threads is None else threads
         pool = Pool(_args.whole_number("threads", threads, 1, _args.MAX_THREADS))
         chosen = chosen_codecs(codecs)
         self.folder = locate(path, storage_options)
@@ -124,7 +120,7 @@ class Publisher:
         self._delay: float | None = None
         self._queue: deque[Chunk] = deque()
         self._queued_bytes = 0
-        self._group_bytes = min(_GROUP_BYTES, self.shard_bytes) if self.format.many_episodes else 0
+        self._group_bytes = min(GROUP_BYTES, self.shard_bytes) if self.format.many_episodes else 0
         self._wake_bytes = self._group_bytes
         self._draft: Draft | None = None
         self._sealed: _Sealed | None = None
@@ -160,7 +156,7 @@ class Publisher:
         `since` is the `time.monotonic()` at which its first episode ended, if not just now.
         """
         due = (time.monotonic() if since is None else since) + self.delay
-        pieces = [chunk] if len(chunk.parts) == 1 else self._cut(chunk)
+        pieces = grouping.cut(chunk, self.format, self.shard_bytes)
         with self._lock:
             if not chunk.number:
                 for listener in self._on_queued:
@@ -271,20 +267,12 @@ class Publisher:
 
     def _choose_delay(self) -> float:
         """Workers end without running `atexit`, or are killed, so they cannot leave work behind."""
-        worker = _fork.forked() or multiprocessing.parent_process() is not None
+        worker = _fork.in_worker()
         if self._flush_seconds is None:
             return 0.0 if worker else DEFAULT_FLUSH_SECONDS
         if worker:
             multiprocessing.util.Finalize(None, flush_at_exit, exitpriority=0)
         return float(self._flush_seconds)
-
-    def _cut(self, chunk: Chunk) -> list[Chunk]:
-        """Halve a chunk of several parts until each piece can go into one shard."""
-        most = _GROUP_CHUNKS * 4 if self.format.many_episodes else 1
-        count = len(chunk.parts)
-        if count == 1 or (count <= most and chunk.nbytes <= self.shard_bytes):
-            return [chunk]
-        return [piece for half in chunk.take(count // 2) for piece in self._cut(half)]
 
     def _raise(self, error: Exception) -> None:
         self.error, self._reported = None, True
@@ -413,7 +401,13 @@ class Publisher:
             first = self._queue[0]
             if draft is not None and not draft.accepts(first):
                 return False
-            groups = self._next_groups(self.shard_bytes - (draft.size if draft else 0))
+            groups = grouping.next_groups(
+                self._queue,
+                self.shard_bytes - (draft.size if draft else 0),
+                self.format,
+                self.options.pool.threads,
+                self._waits,
+            )
             self._taken = groups[-1][-1].number
         self._encode(groups)
         with self._lock:
@@ -457,22 +451,6 @@ class Publisher:
         with self._lock:
             self._set_aside.append((Chunk(chunk.columns, chunk.arrays, chunk.parts), error))
             self.error, self.alert = error, True
-
-    def _next_groups(self, room: int) -> list[list[Chunk]]:
-        """The first chunks of the queue, up to about `room` bytes, as `Draft.add` takes them."""
-        most = self.options.pool.threads if self.format.container.builder.side_by_side else 1
-        first = self._queue[0]
-        groups, size, total = [[first]], first.nbytes, first.nbytes
-        for chunk in islice(self._queue, 1, _GROUP_CHUNKS if self.format.many_episodes else 1):
-            if total >= room or not first.joins(chunk) or self._waits(chunk):
-                break
-            if size >= _GROUP_BYTES:
-                if len(groups) == most:
-                    break
-                groups, size = [*groups, []], 0
-            groups[-1].append(chunk)
-            size, total = size + chunk.nbytes, total + chunk.nbytes
-        return groups
 
     def _publish(self) -> None:
         sealed = cast(_Sealed, self._sealed)

@@ -11,10 +11,11 @@ from typing import Any, ClassVar
 import gymnasium
 import numpy as np
 
+from collector._args import counted
 from collector._types import Array, JsonObject
 from collector.errors import CollectorError, ConversionError, SchemaError, StorageError
 from collector.exchange.export.workspace import ADVICE, Pipeline, Workspace
-from collector.exchange.source import CUT_SHORT, Episode
+from collector.exchange.source import Episode
 from collector.formats.containers.arrays import left_out
 from collector.formats.containers.lazy import Columns, Lazy, LazyColumn, mapped, row_bytes
 from collector.schema.columns import (
@@ -26,6 +27,7 @@ from collector.schema.columns import (
     is_action,
     is_observation,
 )
+from collector.schema.records import CUT_SHORT
 from collector.storage.folder import Folder
 
 #: How much is written between two points that an interrupted export can resume from.
@@ -76,8 +78,8 @@ class Exporter(ABC):
     @property
     def notes(self) -> list[str]:
         """What the episodes so far lose or gain in this format."""
-        counted = [f"{text} ({n} episode{'s' * (n != 1)})." for text, n in self._counts.items()]
-        return self._remarks + counted
+        counts = [f"{text} ({counted(n, 'episode')})." for text, n in self._counts.items()]
+        return self._remarks + counts
 
     def write(self, episode: Episode) -> None:
         if not episode.steps and not self.keeps_empty:

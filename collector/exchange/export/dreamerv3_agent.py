@@ -12,7 +12,7 @@ from collector.errors import ConversionError
 from collector.formats.containers.arrays import left_out
 from collector.formats.containers.lazy import Columns, mapped
 from collector.schema.changed_spaces import space_leaves
-from collector.schema.columns import Column, is_action, is_observation
+from collector.schema.columns import Column, is_action, is_observation, is_step
 from collector.schema.values import fit
 
 
@@ -88,7 +88,7 @@ def _is_taken(column: Column) -> bool:
     name = column.name
     if column.text or name.startswith("log/") or name == "stepid":
         return False
-    return is_observation(column) or is_action(name) or name == "reward"
+    return is_observation(column) or is_step(name)
 
 
 def _dtype(column: Column) -> np.dtype:

@@ -20,6 +20,7 @@ from collector._types import Array
 from collector.errors import ConversionError
 from collector.exchange.export.base import Exporter
 from collector.formats.containers.lazy import LazyColumn, length, row_bytes
+from collector.schema.columns import is_text
 
 _CHUNK_BYTES = 256 << 10
 _COMPRESSED_ROW_BYTES = 4096  # Smaller rows are mostly floats, which hardly shrink.
@@ -142,16 +143,16 @@ def chunk_rows(column: LazyColumn) -> int:
 
 
 def is_compressed(column: LazyColumn) -> bool:
-    return column.dtype.kind not in "UO" and row_bytes(column) >= _COMPRESSED_ROW_BYTES
+    return not is_text(column) and row_bytes(column) >= _COMPRESSED_ROW_BYTES
 
 
 def stored_dtype(column: LazyColumn) -> np.dtype:
-    return h5py.string_dtype() if column.dtype.kind in "UO" else column.dtype
+    return h5py.string_dtype() if is_text(column) else column.dtype
 
 
 def storable(name: str, values: Array) -> Array:
     """The values as h5py takes them."""
-    if values.dtype.kind not in "UO":
+    if not is_text(values):
         return values
     values = values.astype(object)
     if any("\0" in text for text in values.flat):

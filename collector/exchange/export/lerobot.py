@@ -19,11 +19,11 @@ from collector.exchange.export import lerobot_statistics as statistics
 from collector.exchange.export import lerobot_tables as tables
 from collector.exchange.export import lerobot_videos as videos
 from collector.exchange.export.base import Exporter, has_final_observation, last_only
-from collector.exchange.export.lerobot_features import DONE, STATE, TASK, TRUNCATED, Features
+from collector.exchange.export.lerobot_features import DONE, STATE, TRUNCATED, Features
 from collector.exchange.export.lerobot_statistics import Moments, Quantiles
 from collector.exchange.export.lerobot_videos import FILES_PER_CHUNK, VideoFiles
 from collector.exchange.importers.lerobot.steps import ending_of
-from collector.exchange.source import UNKNOWN, Episode
+from collector.exchange.source import Episode
 from collector.formats.containers.arrow import open_arrow
 from collector.formats.containers.lazy import (
     BLOCK_BYTES,
@@ -35,6 +35,8 @@ from collector.formats.containers.lazy import (
     view,
 )
 from collector.formats.containers.path import SourcePath
+from collector.schema.columns import TASK
+from collector.schema.records import UNKNOWN
 
 DEFAULT_FPS = 30
 _FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"

@@ -12,10 +12,16 @@ from collector.errors import ConversionError
 from collector.exchange import states
 from collector.exchange.export import lerobot_tables as tables
 from collector.formats.containers.arrays import left_out
-from collector.schema.columns import DTYPES, Column, is_action, is_observation
+from collector.schema.columns import (
+    DTYPES,
+    TASK,
+    Column,
+    is_action,
+    is_observation,
+    is_step,
+)
 
 STATE = "observation.state"
-TASK = "info/task"
 DONE, TRUNCATED = "next.done", "next.truncated"
 _COUNTERS = {"timestamp": "float32"} | dict.fromkeys(
     ("frame_index", "episode_index", "index", "task_index"), "int64"
@@ -102,7 +108,7 @@ class Features:
             self.columns[key], self.keys[name] = replace(column, name=key), key
             if name in self._former and not key.startswith(("next.", "action.", "action/")):
                 self.unshifted.add(name)
-            elif not (name in self._former or name == "reward" or is_action(name)):
+            elif not (name in self._former or is_step(name)):
                 shortened += [name] * (name not in self.unshifted)
             is_vector = not column.text and len(tables.stored_shape(column)) == 1
             if is_vector and (shape or key.startswith(("observation", "action"))):

@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from collector._types import JsonObject
 from collector.schema.columns import Column
+from collector.schema.padding import nested_space
 from collector.schema.spaces import child_name, children
 
 Paths = dict[str, str]
@@ -33,7 +34,7 @@ def fitting_space(
     if list(columns) == [root]:
         return leaves[root], {root: ""}, made_up
     strip = "action/" if root == "action" else ""
-    nested = _nest({name.removeprefix(strip): leaf for name, leaf in leaves.items()})
+    nested = nested_space({name.removeprefix(strip): leaf for name, leaf in leaves.items()})
     return nested, {name: "/" + name.removeprefix(strip) for name in columns}, made_up
 
 
@@ -68,14 +69,6 @@ def _widest(column: Column) -> spaces.Space[Any]:
         return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, column.shape, dtype)
     low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
     return spaces.Box(low, high, column.shape, dtype)
-
-
-def _nest(leaves: dict[str, spaces.Space[Any]]) -> spaces.Space[Any]:
-    members = {}
-    for top in dict.fromkeys(name.partition("/")[0] for name in leaves):
-        below = {n.partition("/")[2]: s for n, s in leaves.items() if n.startswith(top + "/")}
-        members[top] = _nest(below) if below else leaves[top]
-    return spaces.Dict(list(members.items()))
 
 
 def describe(space: Any) -> JsonObject:

@@ -20,6 +20,7 @@ from collector.formats.containers.lazy import (
     row_bytes,
     whole,
 )
+from collector.schema.columns import is_text
 from collector.schema.records import EPOCH
 
 #: A larger file is written straight from its source, in the caller's thread.
@@ -95,7 +96,7 @@ def write_npz(file: IO[bytes], columns: Columns) -> None:
 
 
 def _pieces(column: LazyColumn) -> tuple[np.dtype, Iterator[Array]]:
-    if column.dtype.kind not in "UO":
+    if not is_text(column):
         return column.dtype, (block for _, block in blocks(column))
     # npy pads all text to the longest, so it is padded only a few values at a time.
     width = max(1, *(max(map(len, block.flat), default=0) for _, block in blocks(column)))

@@ -72,10 +72,7 @@ class Workspace:
         self._scratch = folder if self._local else LocalFolder(tempfile.mkdtemp(prefix="collector"))
 
     def names(self) -> list[str]:
-        try:
-            return self.folder.names()
-        except NotFoundError:  # An object store has no empty folders.
-            return []
+        return self.folder.names_if_any()
 
     def load(self) -> JsonObject | None:
         try:

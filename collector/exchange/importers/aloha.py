@@ -3,6 +3,7 @@
 from collector._types import Array
 from collector.errors import ConversionError
 from collector.exchange.align import SHIFTS, Steps, align
+from collector.exchange.frames import is_kept
 from collector.exchange.importer import Importer, Probe
 from collector.exchange.importers.table.source import passed_over
 from collector.exchange.source import Episode, Episodes, Options, Source, metadata_of
@@ -10,7 +11,6 @@ from collector.formats.containers import hdf5
 from collector.formats.containers.arrays import NamedArrays, left_out
 from collector.formats.containers.lazy import LazyColumn, length, mapped
 from collector.formats.containers.path import SourcePath
-from collector.formats.frames.codec import KEEP
 
 _SWAPPED = "ALOHA hands RGB frames to OpenCV's JPEG encoder, which takes them for BGR."
 _REORDERED = f"{_SWAPPED} Red and blue were swapped back, as in ACT's loader."
@@ -51,7 +51,7 @@ class EpisodeFiles(Source):
     def _in_rgb(self, name: str, frames: LazyColumn, notes: list[str]) -> LazyColumn:
         if frames.shape[3:] != (3,):
             return frames
-        if self._codecs.get(name.removeprefix("observations/"), self._codecs.get("*")) == KEEP:
+        if is_kept(self._codecs, name.removeprefix("observations/")):
             notes.append(_KEPT)
             return frames
         notes.append(_REORDERED)

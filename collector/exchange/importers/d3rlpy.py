@@ -5,11 +5,12 @@ import numpy as np
 from collector.exchange.align import SHIFTS, Steps, align
 from collector.exchange.importer import Importer, Probe
 from collector.exchange.importers.flat import ENDS_TERMINATED, ENDS_TRUNCATED, FlatSource
-from collector.exchange.source import TERMINATED, TRUNCATED, Episode, Episodes, Options, Source
+from collector.exchange.source import Episode, Episodes, Options, Source
 from collector.formats.containers import hdf5
 from collector.formats.containers.arrays import NamedArrays
 from collector.formats.containers.lazy import length
 from collector.formats.containers.path import SourcePath
+from collector.schema.records import TERMINATED, TRUNCATED
 
 
 def open_d3rlpy(file: SourcePath, options: Options) -> Source:

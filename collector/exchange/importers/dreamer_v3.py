@@ -9,21 +9,12 @@ from typing import NamedTuple
 from collector.errors import ConversionError
 from collector.exchange.align import SHIFTS, Steps, align
 from collector.exchange.importer import Importer, Probe
-from collector.exchange.source import (
-    CUT_SHORT,
-    TERMINATED,
-    TRUNCATED,
-    UNKNOWN,
-    Episode,
-    Episodes,
-    Options,
-    Source,
-)
+from collector.exchange.source import Episode, Episodes, Options, Source
 from collector.formats.containers.arrays import OpenFiles, left_out
 from collector.formats.containers.lazy import join, length, true_rows, view
 from collector.formats.containers.npz import open_npz
 from collector.formats.containers.path import SourcePath
-from collector.schema.records import Ending
+from collector.schema.records import CUT_SHORT, TERMINATED, TRUNCATED, UNKNOWN, Ending
 
 _NAME = re.compile(r"(\d{8}T\d{6})(?:F(\d{1,6}))?-([0-9A-Za-z]+)-([0-9A-Za-z]+)-(\d+)\.npz", re.I)
 _FLAGS = ("is_first", "is_last", "is_terminal")

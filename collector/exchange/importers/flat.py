@@ -8,21 +8,13 @@ import numpy as np
 from collector._types import Array
 from collector.errors import ConversionError
 from collector.exchange.align import SHIFTS, Steps, align
-from collector.exchange.source import (
-    CUT_SHORT,
-    TERMINATED,
-    TRUNCATED,
-    UNKNOWN,
-    Episode,
-    Episodes,
-    Source,
-)
+from collector.exchange.source import Episode, Episodes, Source
 from collector.formats.containers.arrays import NamedArrays, left_out
 from collector.formats.containers.hdf5 import open_hdf5
 from collector.formats.containers.lazy import LazyColumn, length, true_rows, view, views
 from collector.formats.containers.npz import open_npz
 from collector.formats.containers.path import SourcePath
-from collector.schema.records import Ending
+from collector.schema.records import CUT_SHORT, TERMINATED, TRUNCATED, UNKNOWN, Ending
 
 ENDINGS: tuple[Ending, ...] = (CUT_SHORT, TERMINATED, TRUNCATED, (True, True), UNKNOWN)
 ENDS_CUT_SHORT, ENDS_TERMINATED, ENDS_TRUNCATED, ENDS_BOTH, ENDS_UNKNOWN = range(5)

@@ -9,11 +9,12 @@ from collector.errors import ConversionError
 from collector.exchange.align import SHIFTS, Steps, align
 from collector.exchange.importer import Importer, Probe
 from collector.exchange.importers.flat import ENDS_CUT_SHORT, ENDS_UNKNOWN, FlatSource, cut
-from collector.exchange.source import CUT_SHORT, UNKNOWN, Episode, Episodes, Options, Source
+from collector.exchange.source import Episode, Episodes, Options, Source
 from collector.formats.containers.arrays import NamedArrays, left_out
 from collector.formats.containers.arrow import open_ipc, to_numpy
 from collector.formats.containers.lazy import length, views, whole
 from collector.formats.containers.path import SourcePath
+from collector.schema.records import CUT_SHORT, UNKNOWN
 
 
 def open_imitation(location: SourcePath, options: Options) -> Source:

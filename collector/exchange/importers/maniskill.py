@@ -9,12 +9,12 @@ from collector._args import counted
 from collector.errors import ConversionError
 from collector.exchange.align import SHIFTS, Steps, align
 from collector.exchange.importer import Importer, Probe
-from collector.exchange.source import UNKNOWN, Episode, Episodes, Options, Source, metadata_of
+from collector.exchange.source import Episode, Episodes, Options, Source, metadata_of
 from collector.formats.containers import hdf5
 from collector.formats.containers.arrays import NamedArrays, left_out
 from collector.formats.containers.lazy import length, squeezed, true_rows
 from collector.formats.containers.path import SourcePath, natural_key
-from collector.schema.records import Ending
+from collector.schema.records import UNKNOWN, Ending
 
 _GROUP = re.compile(r"traj_\d+")
 _FLAGS = ("terminated", "truncated")

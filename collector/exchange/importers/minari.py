@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -29,6 +28,7 @@ from collector.formats.containers.lazy import (
     with_packets,
 )
 from collector.formats.containers.path import SourcePath
+from collector.schema.changed_spaces import space_leaves
 
 _DERIVED = re.compile(r"id|seed|total_steps|rewards_(max|min|mean|std|sum)")
 _USED = {"observation_space", "action_space", "env_spec", "data_format", "jpeg_encoding"}
@@ -75,15 +75,6 @@ def parse_space(described: Any) -> spaces.Space[Any] | None:
         members = [parse_space(item) for item in described["subspaces"]]
         return None if any(item is None for item in members) else spaces.Tuple(members)
     return None
-
-
-def _leaves(space: Any, name: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        members = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-        for key, member in members:
-            yield from _leaves(member, f"{name}/{key}")
-    elif space is not None:
-        yield name, space
 
 
 class Minari(Source):
@@ -151,8 +142,8 @@ class Minari(Source):
         self, position: int, file: SourcePath, arrays: NamedArrays, attributes: dict[str, Any]
     ) -> Episode:
         label, notes = f"{self.name}, episode {self._names[position]}", arrays.notes()
-        leaves = dict(_leaves(self.observation_space, "observations"))
-        leaves.update(_leaves(self.action_space, "actions"))
+        leaves = space_leaves(self.observation_space, "observations")
+        leaves.update(space_leaves(self.action_space, "actions"))
         for name, column in arrays.columns.items():
             arrays.columns[name] = _restored(file, name, column, leaves.get(name), notes)
         # The members of a tuple are observ/0, observ/1; those of a dict keep their own names.

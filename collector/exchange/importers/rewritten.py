@@ -30,7 +30,7 @@ from collector.schema.columns import (
     MANIFEST_NAME,
     Column,
     always_optional,
-    is_action,
+    is_step,
 )
 from collector.schema.manifest import Manifest, decode_manifest
 from collector.schema.records import ID_PATTERN, Part, to_microseconds
@@ -52,7 +52,7 @@ def looks_ours(arrays: NamedArrays) -> bool:
     return {*FLAGS, "action", "reward"} <= names and not any(
         (column[0:1] != np.zeros((), column.dtype)).any()
         for name, column in arrays.columns.items()
-        if name == "reward" or is_action(name)
+        if is_step(name)
     )
 
 
@@ -84,12 +84,11 @@ def is_edited(shard: Shard, *, force: bool) -> bool:
         with suppress(CorruptShardError):
             compare_with_stock(shard)
             return False
-    error = CorruptShardError(
+    raise CorruptShardError(
         f"{shard.where} has changed since it was written. If it was edited on purpose, read it "
-        "with --from rewritten; if not, it is damaged: restore it, or move it out of the folder."
+        "with --from rewritten; if not, it is damaged: restore it, or move it out of the folder.",
+        path=shard.where,
     )
-    error.path = shard.where
-    raise error
 
 
 class StockShard(Shard):

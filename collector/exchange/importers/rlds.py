@@ -10,22 +10,13 @@ import numpy as np
 from collector._args import counted
 from collector._types import Array
 from collector.errors import ConversionError
-from collector.exchange.align import SHIFTS, Steps, align, holds_value
-from collector.exchange.source import (
-    CUT_SHORT,
-    TERMINATED,
-    TRUNCATED,
-    UNKNOWN,
-    Episode,
-    Episodes,
-    Options,
-    Source,
-    metadata_of,
-)
+from collector.exchange.align import SHIFTS, Steps, align
+from collector.exchange.source import Episode, Episodes, Options, Source, metadata_of, without_steps
 from collector.formats.containers.arrays import NamedArrays
 from collector.formats.containers.lazy import BLOCK_BYTES, LazyColumn, join, length
 from collector.formats.containers.spool import Spool
-from collector.schema.records import Ending
+from collector.schema.records import CUT_SHORT, TERMINATED, TRUNCATED, UNKNOWN, Ending
+from collector.schema.values import holds_value
 
 _STATED = {2: "from-final", 3: "into", 4: "mixed"}  # RLDS calls them SAR, ARS and RSA
 
@@ -44,7 +35,7 @@ class RldsSource(Source):
     ) -> Episode:
         notes = arrays.notes()
         if not arrays.names():
-            return Episode({"reward": np.zeros(1, np.float32)}, position, label)
+            return Episode(without_steps(), position, label)
         ending = _ending(arrays, label)
         stated = arrays.columns.pop("alignment", None)
         number = 2 if stated is None else int(stated[0:1].item())

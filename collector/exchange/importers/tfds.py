@@ -13,7 +13,7 @@ from collector._types import Array
 from collector.errors import ConversionError
 from collector.exchange.importer import Importer, Probe
 from collector.exchange.importers.rlds import RldsSource
-from collector.exchange.source import Episode, Episodes, Options
+from collector.exchange.source import Episode, Episodes, Options, without_steps
 from collector.formats.containers.arrays import NamedArrays, left_out
 from collector.formats.containers.images import decoded
 from collector.formats.containers.lazy import (
@@ -142,7 +142,7 @@ class TfdsFolder(RldsSource):
             if column is not None and column.dtype.kind == "U" and len(column.shape) == 1:
                 fields |= {"task": task} if (task := str(column[0:1][0])) else {}
         if np.any(fields.pop("invalid", False)):
-            return Episode({"reward": np.zeros(1, np.float32)}, position, label)
+            return Episode(without_steps(), position, label)
         episode = self._episode(position, label, arrays, {"split": self._split, **fields})
         # Decoders of JPEG differ in their last bit, and an id must not.
         images = [name for name, feature in self._steps.items() if feature.encoding == "image"]

@@ -12,7 +12,7 @@ from collector.formats.containers.arrays import NamedArrays
 from collector.formats.containers.images import decode_images, image_packets, is_image
 from collector.formats.containers.lazy import Lazy, LazyColumn, block_rows, streamed, with_packets
 from collector.formats.containers.path import SourcePath
-from collector.schema.columns import TEXT, text_array
+from collector.schema.columns import TEXT, blank, text_array
 
 _SMALL_BYTES = 8 << 20  # a Parquet file of this size is read in one call
 
@@ -134,9 +134,8 @@ def _column(file: SourcePath, batches: _Batches, path: _Leaf, field: Any, rows: 
                     raise UnevenError(f"it has shapes {sample.shape[1:]} and {values.shape[1:]}")
                 values = values.reshape(len(values), *shape)
                 if array.null_count:
-                    blank = "" if values.dtype.kind in "UO" else 0
                     gaps = np.ma.masked_array(
-                        np.full((len(array), *shape), blank, values.dtype), True
+                        np.full((len(array), *shape), blank(values), values.dtype), True
                     )
                     gaps[array.is_valid().to_numpy(zero_copy_only=False)] = values
                     values = gaps

@@ -42,7 +42,7 @@ class Samples(NamedTuple):
 
 def read_samples(file: SourcePath) -> tuple[Samples, int]:
     """The first video track's packets, and the size of the file."""
-    tail, size = (file.home or file.folder).tail(file.name, _TAIL_BYTES)
+    tail, size = file.holder.tail(file.name, _TAIL_BYTES)
     if not size:
         raise ValueError("it is empty")
     if tail.startswith(b"version https://git-lfs"):
@@ -68,7 +68,7 @@ def _movie_box(file: SourcePath, tail: bytes, size: int) -> memoryview:
         for first, data in pieces:
             if first <= offset and offset + count <= first + len(data):
                 return data[offset - first : offset - first + count]
-        pieces.append((offset, (file.home or file.folder).read(file.name, offset, max(count, 256))))
+        pieces.append((offset, file.holder.read(file.name, offset, max(count, 256))))
         return pieces[-1][1][:count]
 
     offset = 0

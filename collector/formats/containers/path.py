@@ -68,8 +68,13 @@ class SourcePath:
         return found
 
     @property
+    def holder(self) -> Folder:
+        """The folder from which `name` is read."""
+        return self.home or self.folder
+
+    @property
     def parent(self) -> "SourcePath":
-        home = self.home or self.folder
+        home = self.holder
         shown = (os.path.dirname(self.shown) or ".") if self.is_local else home.path
         return SourcePath(home, None, posixpath.basename(home.path), shown)
 
@@ -99,7 +104,7 @@ class SourcePath:
             return False
 
     def size(self) -> int:
-        return (self.home or self.folder).tail(self.name, 1)[1]
+        return self.holder.tail(self.name, 1)[1]
 
     def files(self) -> list["SourcePath"]:
         """The files in this folder, in natural order, without hidden ones."""
@@ -112,13 +117,13 @@ class SourcePath:
         return [self / name for name in sorted(names, key=natural_key) if name[:1] != "."]
 
     def open(self) -> BinaryIO:
-        return (self.home or self.folder).open(self.name)
+        return self.holder.open(self.name)
 
     def head(self, size: int) -> bytes:
-        return (self.home or self.folder).read(self.name, 0, size)
+        return self.holder.read(self.name, 0, size)
 
     def content(self) -> bytes:
-        return (self.home or self.folder).read_all(self.name)
+        return self.holder.read_all(self.name)
 
     def json(self) -> Any:
         with self.reading():

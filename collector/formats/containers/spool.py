@@ -9,7 +9,7 @@ import numpy as np
 from collector._types import Array
 from collector.errors import StorageError
 from collector.formats.containers.lazy import Lazy, LazyColumn, blocks
-from collector.schema.columns import TEXT, text_array
+from collector.schema.columns import TEXT, is_text, text_array
 
 
 class Spool:
@@ -27,7 +27,7 @@ class Spool:
         if np.ma.is_masked(values):
             data, mask = self.keep(np.ma.getdata(values)), self.keep(np.ma.getmaskarray(values))
             return Lazy(data.shape, data.dtype, lambda a, b: np.ma.array(data[a:b], mask=mask[a:b]))
-        if values.dtype.kind in "UO":
+        if is_text(values):
             return self._keep_text(np.ma.getdata(values))
         shape, dtype, size = values.shape[1:], values.dtype, values[:1].nbytes
         offset = self._write(np.ma.getdata(values).tobytes())
@@ -75,8 +75,10 @@ class Spool:
 
 def rearranged(column: LazyColumn, destinations: Array) -> LazyColumn:
     """A copy of the column in which row i has moved to row `destinations[i]`."""
-    is_text, mask = column.dtype.kind == "U", None
-    data = np.empty(column.shape, object) if is_text else _scratch(column.shape, column.dtype)
+    mask = None
+    data = (
+        np.empty(column.shape, object) if is_text(column) else _scratch(column.shape, column.dtype)
+    )
     for start, block in blocks(column):
         rows = destinations[start : start + len(block)]
         data[rows] = np.ma.getdata(block)
@@ -86,7 +88,7 @@ def rearranged(column: LazyColumn, destinations: Array) -> LazyColumn:
 
     def read(start: int, stop: int) -> Array:
         values = np.array(data[start:stop])
-        values = text_array(values) if is_text else values
+        values = text_array(values) if is_text(column) else values
         return values if mask is None else np.ma.masked_array(values, np.array(mask[start:stop]))
 
     return Lazy(column.shape, column.dtype, read)

@@ -105,7 +105,7 @@ class Video:
             numbers - self._hidden if self._frames is None else self._frames[numbers]
         ).tolist()
         offsets, sizes = self._offsets[numbers].tolist(), self._sizes[numbers].tolist()
-        folder, first = self.file.home or self.file.folder, 0
+        folder, first = self.file.holder, 0
         while first < len(offsets):
             begin, stop, used = offsets[first], first + 1, sizes[first]
             end = begin + used

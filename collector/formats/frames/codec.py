@@ -10,7 +10,7 @@ import numpy as np
 from collector import _args
 from collector._optional import require
 from collector.errors import SchemaError, UsageError
-from collector.schema.columns import Column, is_action
+from collector.schema.columns import Column, is_step
 
 LOSSLESS, KEEP = "lossless", "keep"
 VIDEO = ("h264", "av1", "hevc")
@@ -115,7 +115,7 @@ def check_codecs(codecs: Mapping[str, Codec], columns: Iterable[Column]) -> None
         codec = codecs.get(column.name)
         if codec is None:
             continue
-        if column.name == "reward" or is_action(column.name):
+        if is_step(column.name):
             raise SchemaError(f"codecs names {column.name!r}, which is no frame. Leave it out.")
         if not suits(codec.name, column):
             takes = "uint8 of shape (H, W, 3), (H, W, 1) or (H, W)"

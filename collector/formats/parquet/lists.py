@@ -15,7 +15,7 @@ import pyarrow as pa
 from collector._types import Array
 from collector.formats.base import UNCOMPRESSED
 from collector.formats.parquet.join import ColumnChunk
-from collector.formats.parquet.thrift import I32, I64, STRUCT, Struct, encode_struct
+from collector.formats.parquet.thrift import I32, I64, STRUCT, Struct, encode_struct, write_varint
 from collector.schema.columns import Column
 from collector.storage import codecs
 from collector.storage.folder import Buffer
@@ -106,8 +106,11 @@ def _levels(shape: tuple[int, ...], rows: int) -> bytes:
     count, width = rows * math.prod(shape), len(shape).bit_length()
     groups, period = -(-count // 8), _eight_rows(shape)
     packed = (period * -(-rows // 8))[: groups * width]
-    repetition = _varint(groups << 1 | 1) + packed
-    definition = _varint(count << 1) + bytes([len(shape)])
+    repetition, definition = bytearray(), bytearray()
+    write_varint(repetition, groups << 1 | 1)
+    repetition += packed
+    write_varint(definition, count << 1)
+    definition.append(len(shape))
     return b"".join(len(run).to_bytes(4, "little") + run for run in (repetition, definition))
 
 
@@ -119,8 +122,3 @@ def _eight_rows(shape: tuple[int, ...]) -> bytes:
         np.moveaxis(levels, axis, 0)[1:] = axis
     bits = np.unpackbits(levels.reshape(-1, 1), 1, len(shape).bit_length(), "little")
     return np.packbits(bits, bitorder="little").tobytes()
-
-
-def _varint(value: int) -> bytes:
-    sevens = [value >> shift & 0x7F for shift in range(0, max(1, value.bit_length()), 7)]
-    return bytes([seven | 0x80 for seven in sevens[:-1]] + sevens[-1:])

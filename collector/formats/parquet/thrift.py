@@ -72,12 +72,12 @@ def encode_struct(fields: Struct) -> bytearray:
 
 def _write(out: bytearray, kind: int, value: Any) -> None:
     if I16 <= kind <= I64:
-        _write_varint(out, (value << 1) ^ (value >> 63))
+        write_varint(out, (value << 1) ^ (value >> 63))
     elif kind == LIST:
         kind, items = value
         out.append(min(len(items), 15) << 4 | kind)
         if len(items) >= 15:
-            _write_varint(out, len(items))
+            write_varint(out, len(items))
         for item in items:
             _write(out, kind, item)
     elif type(value) is dict:
@@ -95,11 +95,11 @@ def _write(out: bytearray, kind: int, value: Any) -> None:
         out.append(0)
     else:
         if kind == BINARY:
-            _write_varint(out, len(value))
+            write_varint(out, len(value))
         out += value
 
 
-def _write_varint(out: bytearray, value: int) -> None:
+def write_varint(out: bytearray, value: int) -> None:
     while value > 0x7F:
         out.append(value & 0x7F | 0x80)
         value >>= 7

@@ -16,8 +16,8 @@ from collector.errors import SchemaError
 from collector.record.layout import Tree
 from collector.record.tracks import as_batch
 from collector.record.trackset import is_absent
-from collector.schema.columns import TEXT, Column
-from collector.schema.values import as_array, fit, is_text
+from collector.schema.columns import TEXT, Column, is_text
+from collector.schema.values import as_array, fit
 
 _BOOL, _OBJECT = np.dtype(bool), np.dtype(object)
 _OF_MAKE_VEC = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers")

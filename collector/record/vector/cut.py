@@ -13,7 +13,7 @@ from collector._types import Array, Flags, Integers
 from collector.dataset.write.draft import Chunk
 from collector.record.vector.rows import Log, LogRows, RowStore
 from collector.schema import records
-from collector.schema.columns import HAS_OBSERVATION, Column
+from collector.schema.columns import HAS_OBSERVATION, Column, blank
 from collector.schema.environment import Environment
 from collector.schema.records import Part
 
@@ -113,7 +113,7 @@ class Cut:
         for column in rules.columns:
             store.write(column, pieces, addresses)
             if firsts is not None and column.name in rules.of_action:
-                store.arrays[column.name][firsts] = "" if column.text else 0
+                store.arrays[column.name][firsts] = blank(column)
         previous = None
         for piece in [piece for piece in pieces if piece.seeds or piece.repeat]:
             own = slice(piece.stop - len(piece.envs), piece.stop)

@@ -23,7 +23,7 @@ from collector.record.vector import api
 from collector.record.vector.batched import BatchedEnv
 from collector.record.vector.log import VectorLog
 from collector.record.vector.rows import blank_like, scatter
-from collector.schema.columns import HAS_OBSERVATION
+from collector.schema.columns import HAS_OBSERVATION, blank
 from collector.storage.folder import Folder
 
 
@@ -159,7 +159,7 @@ class CollectVectorDataset(Recorder, VectorWrapper):
             late[batch] = False
             log.set_state(log.starting | late, None if log.idle is None else log.idle & ~mask)
         for values in self._annotations.values():
-            values[mask[batch]] = _zero(values)
+            values[mask[batch]] = blank(values)
         self._stepping = False
         log.after_change()
         return result
@@ -338,7 +338,7 @@ class CollectVectorDataset(Recorder, VectorWrapper):
     def _take_turns(self, sent: Arrays, info: Mapping[str, Any]) -> Arrays:
         """Remember the actions of the last batch's environments, and return this batch's."""
         for name in self._actions.keys() - sent.keys():
-            self._actions[name][self._batch] = _zero(self._actions[name])
+            self._actions[name][self._batch] = blank(self._actions[name])
         for name, array in sent.items():
             if name not in self._actions:
                 self._actions[name] = blank_like(array, self.num_envs)
@@ -416,7 +416,3 @@ class CollectVectorDataset(Recorder, VectorWrapper):
         reward[first] = 0
         flags = {"is_first": first, "is_last": ended & ~first, "is_terminal": terminated & ~first}
         self._layout.check_echoes(observation, reward=reward, **flags)
-
-
-def _zero(values: Array) -> Any:
-    return "" if values.dtype.kind in "UO" else 0

@@ -7,7 +7,7 @@ import numpy as np
 
 from collector._types import Array, Arrays, Integers
 from collector.dataset.write.draft import Chunk
-from collector.schema.columns import Column, empty_rows, filler, finished_rows
+from collector.schema.columns import Column, empty_rows, filler, finished_rows, is_text
 
 #: Pieces smaller than this are joined before they are copied into the store.
 _SMALL_PIECE_BYTES = 2**15
@@ -183,7 +183,7 @@ def _scatter_rows(array: Array, addresses: Integers, values: Array) -> None:
 def scatter(column: Array, rows: Any, values: Array) -> Array:
     """Assign to rows of `column`, or of a wider copy if it cannot hold the values."""
     if column.dtype != values.dtype:
-        text = column.dtype.kind in "UO"
+        text = is_text(column)
         column = column.astype(object if text else np.result_type(column, values), copy=False)
     column[rows] = values
     return column
@@ -191,4 +191,4 @@ def scatter(column: Array, rows: Any, values: Array) -> Array:
 
 def blank_like(rows: Array, count: int) -> Array:
     shape = (count, *rows.shape[1:])
-    return np.full(shape, "", object) if rows.dtype.kind in "UO" else np.zeros(shape, rows.dtype)
+    return np.full(shape, "", object) if is_text(rows) else np.zeros(shape, rows.dtype)

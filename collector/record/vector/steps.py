@@ -10,7 +10,8 @@ from collector._types import Array, Arrays, Flags, Integers
 from collector.errors import CollectorWarning, SchemaError
 from collector.record.vector.log import VectorLog
 from collector.record.vector.rows import LogRows, blank_like, scatter
-from collector.schema.columns import HAS_OBSERVATION, is_action
+from collector.schema.columns import HAS_OBSERVATION, is_action, is_text
+from collector.schema.values import holds_value
 
 ALIGNMENTS = ("from", "from-final", "into", "into-no-reset", "mixed")
 FLAG_NAMES = ("is_first", "is_last", "is_terminal", "terminated", "truncated")
@@ -177,7 +178,7 @@ class StepLog(VectorLog):
         for name in () if self._warned else values:
             if name == "reward" or (is_action(name) and self._alignment == "into"):
                 rows = values[name][first]
-                if rows.dtype.kind not in "UO" and ((rows != 0) & (rows == rows)).any():
+                if not is_text(rows) and holds_value(rows):
                     self._warned = True
                     return warnings.warn(
                         f"Column {name!r} is not zero in an episode's first row, which no step led "

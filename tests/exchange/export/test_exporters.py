@@ -1,6 +1,5 @@
 import json
 import os
-import tracemalloc
 import uuid
 from datetime import datetime, timezone
 
@@ -10,6 +9,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from gymnasium import spaces
+from memory import peak_of
 
 from collector.errors import ConversionError, SchemaError, StorageError, UsageError
 from collector.exchange.export import (
@@ -22,9 +22,10 @@ from collector.exchange.export import (
     workspace,
 )
 from collector.exchange.opening import open_sources
-from collector.exchange.source import CUT_SHORT, TERMINATED, TRUNCATED, UNKNOWN, Episode
+from collector.exchange.source import Episode
 from collector.formats.containers.lazy import Lazy, whole
 from collector.schema.columns import FLAGS
+from collector.schema.records import CUT_SHORT, TERMINATED, TRUNCATED, UNKNOWN
 from collector.storage.local import LocalFolder
 from collector.storage.locate import locate
 
@@ -259,12 +260,7 @@ def test_huge_episode_is_streamed(tmp_path, target, monkeypatch):
         shape, np.uint8, lambda a, b: np.zeros((b - a, *shape[1:]), "B")
     )
     export(target, tmp_path / "warm", [counter()])
-    tracemalloc.start()
-    try:
-        export(target, tmp_path / "out", [episode])
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    peak = peak_of(lambda: export(target, tmp_path / "out", [episode]))
     assert peak < np.prod(shape) / 2
 
 

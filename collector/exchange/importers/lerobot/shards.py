@@ -27,8 +27,10 @@ from collector.schema.columns import (
     FLAG_COLUMNS,
     FLAGS,
     HAS_OBSERVATION,
+    TASK,
     Column,
     always_optional,
+    blank,
     check_columns,
     filler,
     storable_dtype,
@@ -45,9 +47,7 @@ _ENDINGS = {"next.done", "next.terminated", "next.truncated"}
 
 def corrupt(error: CollectorError, where: str) -> CorruptShardError:
     """What is a bad source to `convert` is a bad shard to a Dataset, which may skip it."""
-    found = CorruptShardError(*error.args)
-    found.path = where
-    return found
+    return CorruptShardError(*error.args, path=where)
 
 
 class Common:
@@ -122,8 +122,8 @@ def canonical(meta: Meta, found: Columns) -> Columns:
     """The rows of many episodes, aligned as though they were one."""
     rows = length(next(iter(found.values())))
     columns = steps.canonical(meta, found, steps.unread_cameras(meta, rows), str(meta.folder), [])
-    if steps.TASK not in columns and (tasks := steps.task_column(meta, found)) is not None:
-        columns[steps.TASK] = tasks
+    if TASK not in columns and (tasks := steps.task_column(meta, found)) is not None:
+        columns[TASK] = tasks
     return columns
 
 
@@ -242,7 +242,7 @@ class InPlaceShard(Shard):
         if values is None or values.shape[1:] != column.shape:
             raise mismatch(self.common.files[self.path], column, found)
         if role != "observations":
-            values[is_last if role == "infos" else step == 0] = "" if column.text else 0
+            values[is_last if role == "infos" else step == 0] = blank(column)
         return values
 
     def stored_bytes(self, name: str) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 from collector import _args
 from collector.errors import ConversionError
 from collector.exchange.align import SHIFTS
+from collector.exchange.frames import is_kept
 from collector.exchange.importers.lerobot import steps
 from collector.exchange.importers.lerobot.cameras import (
     BY_COUNT,
@@ -18,13 +19,13 @@ from collector.exchange.importers.lerobot.cameras import (
 )
 from collector.exchange.importers.lerobot.files import WITHOUT_VIDEOS, Files
 from collector.exchange.importers.lerobot.meta import Meta
-from collector.exchange.source import Episode, Episodes, Options, Source
+from collector.exchange.source import Episode, Episodes, Options, Source, without_steps
 from collector.formats.containers.arrays import OpenFiles, left_out
 from collector.formats.containers.arrow import open_arrow
 from collector.formats.containers.lazy import Columns, packets_of, views
 from collector.formats.containers.path import SourcePath
 from collector.formats.containers.video import Video
-from collector.formats.frames.codec import KEEP
+from collector.schema.columns import TASK
 
 
 class LeRobot(Source):
@@ -56,7 +57,7 @@ class LeRobot(Source):
         if first is not None:
             with open_arrow(files.data_file(first).file) as arrays:
                 self.card = steps.card_of(meta, arrays.columns)
-        if decoded := [k for k in wanted if self._codecs.get(k, self._codecs.get("*")) != KEEP]:
+        if decoded := [k for k in wanted if not is_kept(self._codecs, k)]:
             self.notes.append(f"From lossy video: {', '.join(decoded)}.")
         if not options.videos:
             self.notes += left_out(meta.videos, "videos, as asked")
@@ -70,7 +71,7 @@ class LeRobot(Source):
                 listed = self._meta.listed[position]
                 if not listed.rows:
                     label = steps.label_of(self._meta, position)
-                    yield Episode({"reward": np.zeros(1, np.float32)}, position, label)
+                    yield Episode(without_steps(), position, label)
                 elif not self._files.lacks(listed):
                     data = self._files.data_file(listed)
                     arrays = opened.arrays(data.file)
@@ -94,14 +95,14 @@ class LeRobot(Source):
             if drifts(times, meta.fps):
                 notes.append(f"{DRIFT} {BY_COUNT if isinstance(frames, range) else BY_TIME}")
         if steps.unknown_tasks(meta, found):
-            notes.append(f"{steps.TASK} is empty where meta/tasks lacks a row's task_index.")
+            notes.append(f"{TASK} is empty where meta/tasks lacks a row's task_index.")
         return steps.episode_of(meta, position, found, cameras, notes)
 
     def _video_notes(self, camera: Camera, video: Video, keepable: bool) -> list[str]:
         key = camera.column.name
         notes = [f"{key} holds millimetres, from its video's depth codes."]
         notes *= camera.millimetres is not None
-        if self._codecs.get(key, self._codecs.get("*")) == KEEP and not keepable:
+        if is_kept(self._codecs, key) and not keepable:
             why = video.why_not_kept if camera.column.dtype == np.uint8 else "it is depth"
             notes.append(f"{key} cannot be kept as it is, since {why}. It is stored decoded.")
         return notes

@@ -10,7 +10,7 @@ from collector.errors import ConversionError
 from collector.exchange.align import Steps, align
 from collector.exchange.importers.lerobot.cameras import depth_unit
 from collector.exchange.importers.lerobot.meta import Listed, Meta
-from collector.exchange.source import CUT_SHORT, UNKNOWN, Episode
+from collector.exchange.source import Episode
 from collector.formats.containers.lazy import (
     Columns,
     Lazy,
@@ -22,11 +22,10 @@ from collector.formats.containers.lazy import (
     whole,
     with_packets,
 )
-from collector.schema.columns import TEXT, text_array
-from collector.schema.records import Ending
+from collector.schema.columns import TASK, TEXT, text_array
+from collector.schema.records import CUT_SHORT, UNKNOWN, Ending
 
 COUNTERS = ("frame_index", "episode_index", "index")
-TASK = "info/task"
 _SCALARS = ("timestamp", "next.done", "next.truncated", "next.terminated")
 
 

@@ -9,7 +9,7 @@ from collector._types import Array
 from collector.errors import ConversionError
 from collector.exchange.importers.d4rl import check_following, jumps
 from collector.exchange.importers.table.mapping import ColumnRoles
-from collector.exchange.source import CUT_SHORT, TERMINATED, UNKNOWN, Options
+from collector.exchange.source import Options
 from collector.formats.containers.lazy import (
     LazyColumn,
     block_rows,
@@ -19,7 +19,8 @@ from collector.formats.containers.lazy import (
     whole,
 )
 from collector.formats.containers.spool import rearranged
-from collector.schema.records import Ending
+from collector.schema.columns import is_text
+from collector.schema.records import CUT_SHORT, TERMINATED, UNKNOWN, Ending
 
 _ENDS = ("done", "terminated", "truncated")
 
@@ -148,7 +149,7 @@ class Boundaries:
             values = [key[start:stop] for key in keys]
             for name, block in zip(self._parts.sources["episode"], values, strict=True):
                 empty = np.ma.getmaskarray(block) | (
-                    block == "" if block.dtype.kind in "UO" else block != block
+                    block == "" if is_text(block) else block != block
                 )
                 if block.ndim > 1 or empty.any():
                     raise ConversionError(

@@ -9,6 +9,7 @@ from collector.errors import ConversionError
 from collector.exchange.importers.table import line_counts
 from collector.exchange.importers.table.line_counts import COMMENTS, LineCounts
 from collector.formats.containers.path import SourcePath
+from collector.schema.values import flatten
 
 _READ_CHARACTERS = 1 << 20
 _COMMENT = re.compile(rf"(?:{'|'.join(COMMENTS)})[^\r\n]*")
@@ -42,7 +43,7 @@ def json_rows(
         line += buffer.count("\n", at, start)
         if not isinstance(record, dict):
             raise ConversionError(f"{file}, line {line}: each step must be a JSON object.")
-        yield dict(_flat(record)), line, end - start
+        yield dict(flatten(record)), line, end - start
         line, at = line + buffer.count("\n", start, end), end
 
 
@@ -50,11 +51,3 @@ def _count_comments(between: str, file: SourcePath, line: int, counts: LineCount
     for number, text in enumerate(between.split("\n"), line):
         for _ in _COMMENT.finditer(text):
             counts.add(line_counts.COMMENT, file, number)
-
-
-def _flat(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in record.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}/")
-        else:
-            yield prefix + key, value

@@ -1,0 +1,12 @@
+"""Measuring what a call allocates."""
+
+import tracemalloc
+
+
+def peak_of(call):
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
