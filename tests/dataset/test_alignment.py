@@ -219,3 +219,70 @@ def test_controller_with_a_delayed_actuator_is_not_called_early():
         state[t] = 0.5 * state[t - 1] + [action[t - 1, 0], 0, 0] + [0.1, 1, 1] * rng.normal(size=3)
     result = check_alignment([{"observ": state, "action": action}])
     assert result.shift is None and "a row later" in result.reason
+
+
+def found_shifts(episodes):
+    return [check_alignment(shifted(episodes, shift)).shift for shift in (-1, 0, 1)]
+
+
+def test_greedy_policy_on_noisy_sensors_is_decided():
+    rng = np.random.default_rng(0)
+    state, action = np.zeros((1000, 6)), np.zeros((1000, 1))
+    hidden = np.zeros(6)
+    for t in range(1, 1000):
+        action[t] = -np.tanh(state[t - 1].sum() / 3)
+        hidden = 0.9 * hidden + 0.05 * action[t] + 0.2 * rng.normal(size=6)
+        state[t] = hidden + 0.3 * rng.normal(size=6)
+    assert found_shifts([{"observ": state, "action": action}]) == [-1, 0, 1]
+
+
+@pytest.mark.parametrize("noise", [0, 0.05])
+@pytest.mark.parametrize("sensor", ["accelerometer", "servo"])
+def test_action_that_can_be_read_from_its_effect_is_not_called_early(sensor, noise):
+    rng = np.random.default_rng(0)
+    state, action = np.zeros((1000, 6)), rng.normal(size=(1000, 2))
+    position = velocity = np.zeros(2)
+    for t in range(1, 1000):
+        if sensor == "servo":
+            velocity, third = 0.5 * (action[t] - position), rng.normal(size=2)
+        else:
+            third = action[t] @ [[1, 0.7], [-0.7, 1]] - position - velocity
+            velocity = velocity + 0.3 * third
+        position = position + velocity
+        state[t] = np.hstack([position, velocity, third]) + noise * rng.normal(size=6)
+    assert check_alignment([{"observ": state, "action": action}]).shift in (0, None)
+
+
+def test_held_actions_in_a_slippery_world_are_decided():
+    rng, held = np.random.default_rng(0), [0]
+
+    def policy(state):
+        held[0] = rng.integers(4) if rng.random() < 0.1 else held[0]
+        return held[0]
+
+    assert found_shifts(play("FrozenLake-v1", 2000, policy)) == [-1, 0, 1]
+
+
+def test_greedy_table_shows_only_late_actions():
+    table = [0, 3, 3, 3, 0, 0, 0, 0, 3, 1, 0, 0, 0, 2, 1, 0]
+    assert found_shifts(play("FrozenLake-v1", 1000, table.__getitem__)) == [None, None, 1]
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.float32])
+def test_discrete_state_that_records_the_action_is_not_called_early(dtype):
+    action = np.random.default_rng(0).integers(3, size=1000)
+    state = np.cumsum(action - 1) % 5 * 3 + action
+    assert check_alignment([{"observ": state.astype(dtype), "action": action}]).shift is None
+
+
+def test_partly_shifted_table_is_not_called_aligned():
+    episodes = play("FrozenLake-v1", 4000)
+    cut = len(episodes) * 3 // 4
+    assert check_alignment([*episodes[:cut], *shifted(episodes[cut:], -1)]).shift is None
+
+
+def test_position_that_moves_only_by_the_action_is_decided():
+    rng = np.random.default_rng(0)
+    action = rng.normal(size=(2000, 2))
+    moves = action * (rng.random((2000, 1)) < 0.5)
+    assert found_shifts([{"observ": np.cumsum(moves, 0), "action": action}]) == [-1, 0, 1]

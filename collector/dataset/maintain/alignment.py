@@ -1,10 +1,7 @@
-"""Tests whether actions are stored beside the observations that they caused.
+"""Tests by statistics whether actions are stored beside the observations that they caused.
 
-An action and the change of state that it caused determine each other, so the states before and
-after a step, taken together, give away its action. A policy also ties actions to states, but to
-one state each. The score of a shift is therefore what the pair of states tells about the action
-beyond what either tells alone. Asking only how well an action predicts the next state would
-blame trained policies, whose next action betrays that state.
+This module chooses and prepares the rows. The tests are in `alignment_tables` (few states),
+`alignment_changes` (what an action does) and `alignment_policy` (where it was taken from).
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,6 +13,10 @@ import numpy as np
 
 from collector._args import whole_number
 from collector._types import Array
+from collector.dataset.maintain.alignment_changes import by_changes, velocities_in
+from collector.dataset.maintain.alignment_fits import MIXED, SHIFTS, Finding
+from collector.dataset.maintain.alignment_policy import by_policy
+from collector.dataset.maintain.alignment_tables import by_tables
 from collector.errors import SchemaError
 from collector.schema.columns import FLAGS, HAS_OBSERVATION, is_action, is_observation
 
@@ -30,7 +31,6 @@ MEANINGS = {
     1: "actions are stored one row late, or take effect before they are recorded",
 }
 
-_SHIFTS = range(-3, 4)  # The outer ones only keep their neighbours from winning by default.
 _NOT_STATE = {"reward", "discount", "done", HAS_OBSERVATION, *FLAGS}
 _NOT_STATE_PREFIXES = ("info/", "log_", "logprob")
 _RUN_ROWS = 250
@@ -38,17 +38,7 @@ _MAX_VALUES = 512  # in one row of a state column
 _MAX_FEATURES = 192
 _MAX_CATEGORIES = 64
 _MIN_STEPS = 200
-_FOLDS = 5
-#: A smaller share of the actions' variance is the fit's own error.
-_NOISE_FLOOR = 1e-4
-#: A verdict needs one of these: the least gain, and how many times that of any other shift.
-_ENOUGH = ((0.015, 3.5), (0.15, 2.0), (0.8, 1.5))
-#: States that may lack velocities favour a neighbouring shift, so more is asked of them.
-_ENOUGH_WITHOUT_VELOCITIES = ((1.0, 2.5),)
-_MAX_MEMORY = 0.1
-#: How much better, in log variance, a state may foretell the action after the one taken from it.
-_MAX_FORESIGHT = 0.4
-_MIN_DEVIATIONS = 8
+_STRONG = 0.95  # a score
 
 
 @dataclass(frozen=True)
@@ -117,8 +107,8 @@ def check_alignment(
     for episode in episodes:
         if not pieces:
             actions = [n for n in episode if is_action(n) and episode[n].dtype.kind in "biuf"]
-            found = (n for n, a in episode.items() if _is_state(n, a.dtype, a.shape[1:]))
-            states = list(found if columns is None else columns)
+            small = (n for n, a in episode.items() if _is_state(n, a.dtype, a.shape[1:]))
+            states = list(small if columns is None else columns)
             if not actions or not states:
                 return _unsure(f"there is no {'state' if actions else 'numeric action'} column")
         pieces.append(_take(episode, states + actions, max_rows, pieces[0] if pieces else None))
@@ -144,27 +134,51 @@ def check_alignment(
     state = _standardize(np.where(seen[:, None], state, 0.0), steps)
     if not action.size:
         return _unsure("the actions never change")
+    # [step, shift]: whether the episode has an action that many rows from the step.
+    known = acted[np.clip(steps[:, None] + SHIFTS, 0, len(action) - 1)]
+    known &= (ahead[steps, None] >= SHIFTS) & (behind[steps, None] > np.negative(SHIFTS))
+    discrete = all(_is_whole(rows[name][seen]) for name in states)
+    found = by_tables(state, action, steps, known) if discrete and state.size else None
+    # Regression can add to a table only by telling the values of a state apart.
+    several = sum(rows[name][0].size for name in states) > 1
+    if found is None or (found.shift is None and found.doubt != MIXED and several):
+        # Among discrete states, a policy cannot be told from a state that records the action.
+        inner = steps[known.all(1) & seen[steps - 2] & (not discrete)]
+        actuators = sum(rows[name][0].size for name in actions)
+        found = _by_regression(state, action, steps, known, inner, actuators)
+    verdict: Any = {None: "cannot tell", 0: "aligned"}.get(found.shift, "shifted")
+    reason = found.doubt if found.shift is None else MEANINGS[found.shift]
+    return Alignment(verdict, found.shift, reason, found.scores, len(steps), tuple(states))
+
+
+def _by_regression(
+    state: Array, action: Array, steps: Array, known: Array, inner: Array, actuators: int
+) -> Finding:
+    """Ask the changes of state first, and then the policy, on the rows `inner`."""
     action = _narrowed(action, steps, _MAX_CATEGORIES)
-    targets = []
-    for shift in _SHIFTS:
-        at = np.clip(steps + shift, 0, len(action) - 1)
-        targets.append(action[at] * (acted[at] & (ahead[steps] >= shift))[:, None])
+    candidates = action[np.clip(steps[:, None] + SHIFTS, 0, len(action) - 1)] * known[:, :, None]
     # An observation that repeats the previous action would answer the question by itself.
-    likeness = np.abs(state[steps].T @ np.hstack(targets)) / len(steps)
-    state = state[:, likeness.max(1) < 0.99]
+    likeness = np.abs(np.tensordot(state[steps].T, candidates, 1)).max(2) / len(steps)
+    repeats = likeness.max(1) >= 0.99
+    state = state[:, ~repeats]
     if not state.size:
-        return _unsure("the states never change, or only repeat the actions")
-    state = _narrowed(state, steps, min(_MAX_FEATURES, len(steps) // 5))
-    candidates = np.stack(targets, 1)
-    earlier, before, after = (state[steps - back] for back in (2, 1, 0))
+        return Finding(None, "the states never change, or only repeat the actions", {})
+    kept = _narrowed(state, steps, min(_MAX_FEATURES, len(steps) // 5))
+    earlier, before, after = (kept[steps - back] for back in (2, 1, 0))
     # A position and a velocity for each actuator take at least twice the action's values.
-    narrow = state.shape[1] <= 2 * sum(rows[name][0].size for name in actions)
-    partial = narrow or _memory(earlier, before, after - before) > _MAX_MEMORY
-    # The standard deviation of a gain that is only chance.
-    chance = np.sqrt(2 * state.shape[1] / action.shape[1]) / len(steps)
-    best, reason, scores = _judge(*_gains(before, after, candidates), partial, chance)
-    verdict: Any = {None: "cannot tell", 0: "aligned"}.get(best, "shifted")
-    return Alignment(verdict, best, reason, scores, len(steps), tuple(states))
+    narrow = (after != before).any(0).sum() <= 2 * actuators
+    velocities = velocities_in(earlier, before, after, narrow)
+    found = by_changes(before, after, candidates, velocities)
+    plain = not narrow and not repeats.any()
+    # Principal components would hide a value that shows the action.
+    if found.shift is None and found.doubt != MIXED and kept is state and plain:
+        return by_policy(state, action, inner, velocities != "present") or found
+    # If the value left out was the effect of an action, the rest can favour the action before it.
+    repeated = SHIFTS[likeness[repeats].argmax(1).max(initial=0)]
+    if found.shift is not None and found.shift < repeated and found.scores[found.shift] < _STRONG:
+        doubt = f"a shift of {found.shift} fits the changes, but a state repeats a later action"
+        return Finding(None, doubt, found.scores)
+    return found
 
 
 def _is_state(name: str, dtype: np.dtype, shape: tuple[int, ...]) -> bool:
@@ -172,6 +186,10 @@ def _is_state(name: str, dtype: np.dtype, shape: tuple[int, ...]) -> bool:
         return False
     pixels = dtype == np.uint8 and len(shape) >= 2
     return dtype.kind in "biuf" and not pixels and 0 < prod(shape) <= _MAX_VALUES
+
+
+def _is_whole(values: Array) -> bool:
+    return values.dtype.kind != "f" or bool((values == values.round()).all())
 
 
 def _unsure(reason: str) -> Alignment:
@@ -229,113 +247,3 @@ def _narrowed(values: Array, rows: Array, width: int) -> Array:
         return values
     kept = values @ np.linalg.eigh(values[rows].T @ values[rows])[1][:, -width:]
     return cast(Array, kept / kept[rows].std())
-
-
-def _residuals(features: Array, targets: Array) -> tuple[Array, float]:
-    """Return what a linear fit leaves of `targets`, and the degrees of freedom that it used."""
-    features = np.hstack([np.ones((len(features), 1)), features])
-    variances, axes = np.linalg.eigh(features.T @ features)
-    variances = np.maximum(variances, 0)
-    damped = 1 / (variances + 1e-8 * len(features))
-    weights = (axes * damped) @ (axes.T @ (features.T @ targets))
-    return targets - features @ weights, float(variances @ damped)
-
-
-def _with_waves(values: Array, count: int) -> Array:
-    """Add random Fourier features, with which a linear fit follows smooth curves."""
-    rng, width = np.random.default_rng(0), values.shape[1]
-    weights = rng.normal(size=(width, count)) * rng.uniform(0.3, 1.5, count) / np.sqrt(width)
-    phases = (values @ weights + rng.uniform(0, 2 * np.pi, count)).astype(np.float32)
-    return np.hstack([values, np.cos(phases)])
-
-
-def _gains(before: Array, after: Array, actions: Array) -> tuple[Array, Array]:
-    """Return [told, 1 + fold, shift]: what the pair of states tells beyond the better one alone.
-
-    A gain is the logarithm of the factor by which the actions' unexplained variance shrinks. It is
-    averaged over a linear fit, which finds simple physics under any policy, and two curved ones.
-    Also returns, by shift, the log variance that the state before the step leaves unexplained.
-    """
-    steps, width = before.shape
-    flat, gains, unforeseen = actions.reshape(steps, -1), [], []
-    for waves in (0, min(64, steps // 12), min(256, steps // 5)):
-        added = []
-        for one, other in ((before, after), (after, before)):
-            left, used = _residuals(_with_waves(one, waves), np.hstack([other, flat]))
-            rest, more = _residuals(left[:, :width], left[:, width:])
-            alone = _spreads(left[:, width:], 1 - used / steps)
-            if one is before:
-                unforeseen.append(alone[0, 0])
-            added.append(alone - _spreads(rest, 1 - (used + more - 1) / steps))
-        gains.append(np.minimum(*added))
-    return np.mean(gains, 0), np.mean(unforeseen, 0)
-
-
-def _spreads(residuals: Array, freedom: float) -> Array:
-    """Return [told, 1 + fold, shift]: the log variance of each shift's residuals, all rows first.
-
-    With `told`, what the actions just before and after explain is taken out. An action that is
-    held for several steps then scores at one shift only.
-    """
-    folds = np.array_split(residuals, _FOLDS)
-    spreads = np.array([fold.T @ fold / len(fold) for fold in folds]) / freedom
-    spreads = np.concatenate([spreads.mean(0, keepdims=True), spreads])
-    spreads += _NOISE_FLOOR * np.eye(residuals.shape[1])
-    places = np.arange(residuals.shape[1]).reshape(len(_SHIFTS), -1)
-
-    def volume(shifts: list[int]) -> Array:
-        chosen = places[shifts].ravel()
-        return cast(Array, np.linalg.slogdet(spreads[:, chosen[:, None], chosen])[1])
-
-    volumes = []
-    for at in range(len(_SHIFTS)):
-        near = [k for k in (at - 1, at + 1) if 0 <= k < len(_SHIFTS)]
-        volumes.append([volume([at]), volume([at, *near]) - volume(near)])
-    return cast(Array, np.moveaxis(np.array(volumes), 0, -1) / places.shape[1])
-
-
-def _memory(earlier: Array, before: Array, change: Array) -> float:
-    """The least share of any value's change that only the state two rows back explains.
-
-    It is large if every value moves on by a velocity that the states leave out.
-    """
-    change = change[:, change.var(0) > 1e-10]
-    steps, width = earlier.shape
-    left, used = _residuals(before, np.hstack([earlier, change]))
-    rest, more = _residuals(left[:, :width], left[:, width:])
-    if not change.size or used + more >= steps:
-        return 0.0
-    without = (left[:, width:] ** 2).sum(0) / (steps - used)
-    return float(((without - (rest**2).sum(0) / (steps - used - more)) / change.var(0)).min())
-
-
-def _judge(
-    gains: Array, unforeseen: Array, partial: bool, chance: float
-) -> tuple[int | None, str, dict[int, float]]:
-    (plain, *folds), told = gains[0], gains[1, 0]
-    best, second = np.argsort(-plain, kind="stable")[:2]
-    shift, gain = _SHIFTS[best], plain[best]
-    scores = {s: round(float(1 - np.exp(-max(0, plain[_SHIFTS.index(s)]))), 3) for s in MEANINGS}
-    lead = gain / max(plain[second], 1e-3)
-    told_lead = told[best] / max(np.delete(told, best).max(), 1e-3)
-    enough = _ENOUGH_WITHOUT_VELOCITIES if partial else _ENOUGH
-    clear = told_lead > 1.3 and any(gain > least and lead > ratio for least, ratio in enough)
-    held = told[best] > (1.0 if partial else 0.15) and told_lead > 8 and lead > 1.5
-    if gain < max(_ENOUGH[0][0], _MIN_DEVIATIONS * chance):
-        doubt = (
-            "the state changes say little about the actions at any shift; the policy may be "
-            "deterministic, or the states may not show what an action does"
-        )
-    elif not (clear or held):
-        doubt = f"shifts of {shift} and {_SHIFTS[second]} fit about equally well"
-        if partial:
-            doubt = "the states may lack velocities, and then show an action over several rows"
-    elif any(fold.max() > fold[best] + max(gain / 2, 40 * chance) for fold in folds):
-        doubt = "different parts of the data favour different shifts"
-    elif shift not in MEANINGS:
-        doubt = f"the actions fit best at a shift of {shift:+d}, and possibly further"
-    elif unforeseen[best + 1] < unforeseen[best] - _MAX_FORESIGHT:
-        doubt = f"a shift of {shift} fits the changes, but the policy seems to act a row later"
-    else:
-        return shift, MEANINGS[shift], scores
-    return None, doubt, scores
