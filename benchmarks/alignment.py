@@ -4,7 +4,8 @@
 
 Each environment is played by six policies. Each recording is cut into disjoint datasets of three
 sizes, and each dataset is checked as recorded, with its actions one row early, and one row late.
-That is done three times: by statistics, by statistics on the positions alone, and by replay.
+That is done four times: by statistics, by statistics on the positions alone, by replay, and as
+`collector verify --alignment` does it (by replay where that decides, else by statistics).
 Needs stable-baselines3, dm-control and imageio. Training takes a few CPU-minutes; `--cache` keeps
 the recordings.
 """
@@ -185,21 +186,32 @@ def by_positions(env_id: str, episodes: list[Episode], shift: int) -> Alignment 
     return by_statistics(env_id, kept, shift)
 
 
+def by_both(env_id: str, episodes: list[Episode], shift: int) -> Alignment:
+    """The check as users run it. An episode whose beginning is cut off has no seed."""
+    with tempfile.TemporaryDirectory() as folder:
+        with collector.Writer(folder, "parquet") as writer:
+            for episode in (e for e in episodes if len(e["is_first"]) > 1):
+                rows = shifted(episode, shift) | {"reward": np.r_[0.0, episode["reward"][1:]]}
+                seed = int(episode["seed"][0]) if episode["is_first"][0] else None
+                writer.write(rows, seed=seed)
+        return check_by_replay(collector.Dataset(folder), env_id)
+
+
 def by_replay(env_id: str, episodes: list[Episode], shift: int) -> Alignment | None:
     """Only an episode's beginning can be replayed. A verdict by statistics does not count here."""
     begun = [e for e in episodes if e["is_first"][0] and len(e["is_first"]) > 1]
     if not begun:
         return None
-    with tempfile.TemporaryDirectory() as folder:
-        with collector.Writer(folder, "parquet") as writer:
-            for episode in begun:
-                rows = shifted(episode, shift) | {"reward": episode["reward"]}
-                writer.write(rows, seed=int(episode["seed"][0]))
-        result = check_by_replay(collector.Dataset(folder), env_id)
+    result = by_both(env_id, begun, shift)
     return result if result.method == "replay" else Alignment("cannot tell", None, "")
 
 
-CHECKS = {"statistics": by_statistics, "positions": by_positions, "replay": by_replay}
+CHECKS = {
+    "statistics": by_statistics,
+    "positions": by_positions,
+    "replay": by_replay,
+    "both": by_both,
+}
 
 
 def show(title: str, counts: dict[Any, Counter]) -> None:
