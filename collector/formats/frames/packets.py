@@ -56,8 +56,8 @@ def parse_frames(codec: str, frames: Json) -> tuple[FrameFormat, float | None]:
 
 
 def psnr_of(squared_error: float) -> float:
-    """In dB, from the mean squared error of uint8 values."""
-    return min(_MAX_PSNR, round(10 * math.log10(255**2 / max(squared_error, 1e-12)), 2))
+    """In dB, from the mean squared error of uint8 values. NaN stays NaN, and so meets no floor."""
+    return min(round(10 * math.log10(255**2 / max(squared_error, 1e-12)), 2), _MAX_PSNR)
 
 
 def mean_psnr(measured: Iterable[tuple[float | None, int]]) -> float | None:
