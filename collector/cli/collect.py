@@ -9,7 +9,7 @@ from typing import Any
 
 from collector._args import counted
 from collector.cli import options
-from collector.cli.options import add_workers
+from collector.cli.options import PAIRS, add_workers
 from collector.dataset.write.publisher import DEFAULT_FLUSH_SECONDS
 from collector.errors import UsageError
 from collector.run.collect import collect
@@ -30,7 +30,6 @@ def _camera(text: str) -> int | str:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     repeated: dict[str, Any] = {"action": "append", "default": []}
-    pairs = {"type": options.key_and_value, "metavar": "KEY=VALUE", **repeated}
     add = parser.add_argument
     add("env", metavar="ENV", help="a Gymnasium id, dmc:domain-task, atari:Game or module:callable")
     add("path", metavar="DIR", help="a folder or URL; episodes are added to those in it")
@@ -39,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, help="decides the episodes' own seeds (default: a random one)")
     add("--envs", type=int, default=1, metavar="N", help="environments in each process")
     add_workers(parser)
-    add("--ray-option", help="for each Ray actor, such as num_gpus=0.25; repeatable", **pairs)
+    add("--ray-option", help="for each Ray actor, such as num_gpus=0.25; repeatable", **PAIRS)
 
     add = parser.add_argument_group("policy").add_argument
     add("--policy", metavar="MODULE:CALLABLE", help="maps observation to action (default: random)")
@@ -58,14 +57,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-steps", type=int, metavar="N", help="truncate each episode after N steps")
     add("--camera", type=_camera, help="a MuJoCo camera's number or name")
     add("--preset", help="for atari: diamond or deepmind")
-    add("--env-option", help="passed to the environment, as JSON or text; repeatable", **pairs)
+    add("--env-option", help="passed to the environment, as JSON or text; repeatable", **PAIRS)
 
     add = parser.add_argument_group("storage").add_argument
     add("--format", choices=["npz", "hdf5", "parquet"], help="(default: the folder's, else npz)")
     add("--info-key", metavar="KEY", help="store this key of info; repeatable", **repeated)
     add("--exclude", metavar="COLUMN", help="leave out this column; repeatable", **repeated)
-    add("--max-length", help="pad this Sequence or Graph to a length; repeatable", **pairs)
-    add("--tag", help="metadata of each episode; repeatable", **pairs)
+    add("--max-length", help="pad this Sequence or Graph to a length; repeatable", **PAIRS)
+    add("--tag", help="metadata of each episode; repeatable", **PAIRS)
     add(
         "--flush-seconds",
         type=float,

@@ -34,14 +34,20 @@ def key_and_value(text: str) -> tuple[str, Any]:
         return key, value
 
 
+#: Arguments of `add_argument` for a `KEY=VALUE` flag that may be repeated.
+PAIRS: dict[str, Any] = {
+    "type": key_and_value,
+    "action": "append",
+    "default": [],
+    "metavar": "KEY=VALUE",
+}
+
+
 def add_storage_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--storage-option",
-        type=key_and_value,
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
         help="passed to fsspec for a URL, such as endpoint_url=...; repeatable",
+        **PAIRS,
     )
 
 
@@ -83,11 +89,8 @@ def add_env_options(parser: argparse.ArgumentParser) -> None:
     """For a command that rebuilds the stored environment."""
     parser.add_argument(
         "--env-option",
-        type=key_and_value,
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
         help="passed to the environment, over the stored ones; repeatable",
+        **PAIRS,
     )
 
 

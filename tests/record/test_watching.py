@@ -137,7 +137,7 @@ def test_the_folder_shows_too_and_memory_is_given_back(tmp_path):
         for t in range(3):
             writer.add(row(0, t, 3))
     with StepWriter(tmp_path, "parquet", alignment="mixed") as writer:
-        data = writer.dataset
+        data = writer._watch()  # `writer.dataset` would keep the view alive.
         for t in range(5):
             writer.add(row(1, t, 3))
         writer.flush()

@@ -8,7 +8,7 @@ order from the counts before them, so a table gains nothing by its size.
 import numpy as np
 
 from collector._types import Array
-from collector.dataset.maintain.alignment_fits import FOLDS, MIXED, Finding, scores_of
+from collector.dataset.maintain.alignment_fits import FOLDS, MIXED, SHIFTS, Finding, scores_of
 
 _SHIFTS = range(-2, 3)
 #: How many rows the prior of a table counts as. The best of these is taken.
@@ -36,7 +36,7 @@ def by_tables(state: Array, action: Array, steps: Array, known: Array) -> Findin
 
 def _test(state: Array, action: Array, steps: Array, known: Array) -> Finding:
     before, after = state[steps - 1], state[steps]
-    near = np.clip(steps[:, None] + np.arange(-3, 4), 0, len(action) - 1)
+    near = np.clip(steps[:, None] + np.array(SHIFTS), 0, len(action) - 1)
     actions = np.where(known, action[near], action.max() + 1).T
     effects = np.array([_gain(after, before, taken) for taken in actions[1:-1]])
     rows = effects + [_policy_gain(before, *actions[at : at + 2]) for at in range(len(_SHIFTS))]

@@ -15,7 +15,6 @@ from collector._threads import Waiters, start_thread
 from collector._types import PathOrUrl, StorageOptions
 from collector.dataset.write import admission, grouping
 from collector.dataset.write.draft import Chunk, Draft
-from collector.dataset.write.grouping import GROUP_BYTES
 from collector.errors import StorageError, UsageError
 from collector.formats.base import BuildOptions
 from collector.formats.frames.codec import Codecs, check_codecs, chosen_codecs
@@ -120,7 +119,9 @@ class Publisher:
         self._delay: float | None = None
         self._queue: deque[Chunk] = deque()
         self._queued_bytes = 0
-        self._group_bytes = min(GROUP_BYTES, self.shard_bytes) if self.format.many_episodes else 0
+        self._group_bytes = (
+            min(grouping.GROUP_BYTES, self.shard_bytes) if self.format.many_episodes else 0
+        )
         self._wake_bytes = self._group_bytes
         self._draft: Draft | None = None
         self._sealed: _Sealed | None = None
@@ -202,7 +203,8 @@ class Publisher:
         with self._lock:
             for chunk in self._queue:
                 on_queued(chunk)
-            self._on_queued += [on_queued] * later_chunks
+            if later_chunks:
+                self._on_queued.append(on_queued)
             self.on_published.append(on_published)
             return self._drafted > self._published
 
