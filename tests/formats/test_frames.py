@@ -20,6 +20,8 @@ from tampering import block_offset, flip, forge, manifest_of
 import collector
 from collector.cli.main import main
 from collector.formats.frames import delta
+from collector.formats.frames.reader import FrameReader
+from collector.formats.frames.resize import resize_rows
 
 av = pytest.importorskip("av")
 pytest.importorskip("simplejpeg")
@@ -165,6 +167,25 @@ def test_resize_averages_stripes_that_picking_pixels_would_keep(tmp_path, codec,
     assert small.shape[1:] == data.schema.observation_space["image"].shape == (12, 16, *shape[2:])
     assert np.abs(small - 130.0).max() < 12
     np.testing.assert_array_equal(next(collector.SequenceLoader(data, 1, 3))["image"][0], small)
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", "u2", "i8", "f2", "f8"])
+@pytest.mark.parametrize("channels", [(), (1,), (3,), (5,)])
+def test_nearest_copies_the_pixel_under_each_centre_bit_for_bit(dtype, channels):
+    bits = np.random.default_rng(0).integers(0, 2 if dtype == "?" else 256, 4800, np.uint8)
+    rows = bits.view(dtype)[: 120 * (*channels, 1)[0]].reshape(2, 6, 10, *channels)
+    assert resize_rows((2, 5), rows, nearest=True).tobytes() == rows[:, 1::3, 1::2].tobytes()
+    assert resize_rows((12, 10), rows, nearest=True).tobytes() == rows.repeat(2, 1).tobytes()
+
+
+@pytest.mark.parametrize("codec", ["delta", *LOSSY])
+@pytest.mark.parametrize("shape", [(48, 64, 3), (45, 63)])
+def test_a_reader_that_picks_gives_pixels_of_the_decoded_frame(tmp_path, monkeypatch, codec, shape):
+    (stored,) = write(tmp_path, "parquet", codec, [film(3, shape)])
+    resized = FrameReader.resized
+    monkeypatch.setattr(FrameReader, "resized", lambda *given, **_: resized(*given[:2], True))
+    small = collector.Dataset(tmp_path, resize={"image": (12, 16)})[0]["image"]
+    np.testing.assert_array_equal(small, resize_rows((12, 16), stored, nearest=True))
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])

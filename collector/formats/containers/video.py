@@ -1,6 +1,6 @@
 """The frames of a video file, by number: a few of them take one ranged read."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
@@ -14,7 +14,7 @@ from collector.formats.containers.lazy import Lazy, LazyColumn
 from collector.formats.containers.mp4 import read_samples
 from collector.formats.containers.path import SourcePath
 from collector.formats.frames.codec import MAX_SIDE, VIDEO
-from collector.formats.frames.decode import Shape, VideoDecoder, decode_video
+from collector.formats.frames.decode import Shape, Targets, VideoDecoder, decode_video
 from collector.formats.frames.packets import Group, Packets
 
 _MOST_REQUEST = 2**22
@@ -140,7 +140,7 @@ class Video:
                 return str(frame.format.name)
             raise ValueError("a packet gives no frame")
 
-    def decode(self, shape: Shape, targets: Mapping[int, Sequence[Array]]) -> None:
+    def decode(self, shape: Shape, targets: Targets, nearest: bool = False) -> None:
         """Fill the arrays of each frame. `shape` is that of a frame as it is stored."""
         frames = np.array(sorted(targets))
         runs = self._runs(frames)
@@ -150,7 +150,7 @@ class Video:
             for (first, stop), (low, high) in zip(runs, pairwise([*cuts, None]), strict=True):
                 own = [next(packets) for _ in range(first, stop)]
                 wanted = {frame: targets[frame] for frame in frames[low:high].tolist()}
-                decode_video(self.format, shape, own, wanted)
+                decode_video(self.format, shape, own, wanted, nearest)
 
     def packets(self, frames: Integers) -> Packets | None:
         """These frames, with the packets that they depend on."""

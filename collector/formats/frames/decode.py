@@ -2,7 +2,8 @@
 
 import io
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,17 +23,31 @@ _DECODERS = {"av1": "libdav1d"}
 _DECODERS_KEPT = 8
 
 
-def decode_group(format: FrameFormat, shape: Shape, group: Group, targets: Targets) -> None:
+def decode_group(
+    format: FrameFormat, shape: Shape, group: Group, targets: Targets, nearest: bool = False
+) -> None:
     """Decode as far as the last wanted row. `shape` is that of a stored row."""
     packets, skip = group
     if format.codec in VIDEO:
         timed = enumerate(packets[: skip + max(targets) + 1], -skip)
-        return decode_video(format, shape, timed, targets)
+        return decode_video(format, shape, timed, targets, nearest)
     decode = {"jpeg": _decode_jpeg, "png": _decode_png, "delta": _decode_delta}[format.codec]
-    for row, (out, *others) in targets.items():
-        decode(packets[skip + row], shape, out)
-        for other in others:
-            other[...] = out
+    for row, arrays in targets.items():
+        _fill(partial(decode, packets[skip + row]), shape, arrays, nearest)
+
+
+def _fill(
+    decode: Callable[[Shape, Array], None], shape: Shape, arrays: Sequence[Array], nearest: bool
+) -> None:
+    """Give one frame to all its arrays. `decode` averages if its array has another size."""
+    out, *others = arrays
+    if nearest and out.shape != shape:
+        decode(shape, whole := np.empty(shape, out.dtype))
+        out[...] = resize_frame(whole, out.shape, nearest)
+    else:
+        decode(shape, out)
+    for other in others:
+        other[...] = out
 
 
 def _check_shape(found: Sequence[int], expected: Sequence[int]) -> None:
@@ -133,7 +148,11 @@ _local = _PerThread()
 
 
 def decode_video(
-    format: FrameFormat, shape: Shape, packets: Iterable[tuple[int, Buffer]], targets: Targets
+    format: FrameFormat,
+    shape: Shape,
+    packets: Iterable[tuple[int, Buffer]],
+    targets: Targets,
+    nearest: bool = False,
 ) -> None:
     """`packets` start at a key frame and come in decoding order, each after its frame's row."""
     decoders = _local.decoders
@@ -148,10 +167,7 @@ def decode_video(
             if frame.is_corrupt:
                 raise ValueError("a frame is incomplete")
             if frame.pts in missing:
-                out, *others = targets[frame.pts]
-                decoder.store(frame, shape, out)
-                for other in others:
-                    other[...] = out
+                _fill(partial(decoder.store, frame), shape, targets[frame.pts], nearest)
                 missing.remove(frame.pts)
                 if not missing:
                     return

@@ -27,15 +27,17 @@ class FrameReader(ColumnReader):
     shape: Shape
     #: As measured while writing; None if it was not.
     measured_psnr: float | None = None
+    #: Whether resizing picks pixels, where it would otherwise average them.
+    nearest = False
 
     @property
     def psnr(self) -> float | None:
         return self.measured_psnr if self.format.codec in frame_codecs.LOSSY else math.inf
 
-    def resized(self, column: Column) -> "FrameReader":
+    def resized(self, column: Column, nearest: bool = False) -> "FrameReader":
         """A reader that scales while it decodes."""
         other = copy.copy(self)
-        other.column, other.kept = column, {}
+        other.column, other.nearest, other.kept = column, nearest, {}
         return other
 
     def decode_into(self, block: int, data: memoryview, targets: Targets) -> None:
@@ -78,7 +80,7 @@ class PacketReader(FrameReader, BlockReader):
 
     def decode_into(self, block: int, data: memoryview, targets: Targets) -> None:
         try:
-            decode_group(self.format, self.shape, self._group(block, data), targets)
+            decode_group(self.format, self.shape, self._group(block, data), targets, self.nearest)
         except codecs.DECODE_ERRORS as error:
             raise self.bad_block(block, error) from error
 

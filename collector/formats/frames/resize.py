@@ -1,4 +1,4 @@
-"""The argument `resize=`, and scaling frames with antialiasing."""
+"""The argument `resize=`, and scaling frames: colours are averaged, measurements are picked."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -37,15 +37,24 @@ def resized_column(column: Column, size: tuple[int, int]) -> Column:
     return replace(column, shape=(*size, *shape[2:]))
 
 
-def resize_rows(size: tuple[int, int], rows: Array) -> Array:
+def resize_rows(size: tuple[int, int], rows: Array, nearest: bool = False) -> Array:
     out = np.empty((len(rows), *size, *rows.shape[3:]), rows.dtype)
     for frame, target in zip(rows, out, strict=True):
-        target[...] = resize_frame(frame, size)
+        target[...] = resize_frame(frame, size, nearest)
     return out
 
 
-def resize_frame(frame: Array, size: Sequence[int]) -> Array:
-    """Bilinear, over all the pixels that a new one covers. Integers and bools are rounded."""
+def resize_frame(frame: Array, size: Sequence[int], nearest: bool = False) -> Array:
+    """Bilinear, over all the pixels that a new one covers. Integers and bools are rounded.
+
+    With `nearest`, a new pixel is a copy of the one under its centre, so no value is made up.
+    """
+    if nearest:
+        for axis in (0, 1):
+            centres = (2 * np.arange(size[axis]) + 1) * frame.shape[axis] // (2 * size[axis])
+            frame = frame.take(centres, axis)
+        return frame
+
     from PIL import Image
 
     def scaled(pixels: Array) -> Array:

@@ -116,13 +116,15 @@ class VideoReader(FrameReader):
         for row, arrays in targets.items():
             wanted.setdefault(int(frames[min(first + row, len(frames) - 1)]), []).extend(arrays)
         if (millimetres := self._camera.millimetres) is None:
-            return video.decode(self.shape, wanted)
+            return video.decode(self.shape, wanted, self.nearest)
         codes = {frame: [np.empty(self.shape, np.uint16)] for frame in wanted}
         video.decode(self.shape, codes)
         for frame, arrays in wanted.items():
             depth = millimetres.take(codes[frame][0], mode="clip")
+            if arrays[0].shape != depth.shape:
+                depth = resize_frame(depth, arrays[0].shape, self.nearest)
             for out in arrays:
-                out[...] = depth if out.shape == depth.shape else resize_frame(depth, out.shape)
+                out[...] = depth
 
     def packets(self, start: int, stop: int) -> Packets | None:
         if self.column.shape != self.shape or self.column.dtype != np.uint8:
