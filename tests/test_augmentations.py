@@ -92,7 +92,8 @@ def test_transforms_know_which_actions_are_real_in_rows_of_their_own(tmp_path, r
     real = np.ones((20, 1), bool) if "offsets" in rows else plain["observ"][..., None] + [-1, 0] > 0
     assert_array_equal(found["action"], np.eye(3)[plain["action"]] * real[..., None])
     if "frame_skip" in rows:
-        assert_allclose(found["reward"], (plain["reward"] - 1) / (2 / 3) ** 0.5, rtol=1e-6)
+        scaled = (plain["reward"] - 1) / (2 / 3) ** 0.5
+        assert_allclose(found["reward"], scaled * real[..., -1], rtol=1e-6)
     with pytest.raises(UsageError, match="offsets or frame_skip"):
         sample(transforms.ShiftActions())
 

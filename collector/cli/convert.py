@@ -92,6 +92,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--rename", type=_pair, action="append", default=[], metavar="OLD=NEW", help="repeatable")
     add("--resize", type=_size, action="append", default=[], metavar="NAME=HxW", help="repeatable")
+    add(
+        "--role",
+        type=_pair,
+        action="append",
+        default=[],
+        metavar="NAME=WORDS",
+        help="what a column is: observation, action, reward, other, step, colours or measurements",
+    )
     add("--dtype", type=_pair, action="append", default=[], metavar="NAME=DTYPE", help="repeatable")
 
     add = parser.add_argument_group("exporting").add_argument
@@ -135,6 +143,7 @@ def run(args: argparse.Namespace) -> int:
             rename=dict(args.rename),
             dtypes=dict(args.dtype),
             resize=dict(args.resize),
+            roles={name: _names(words) for name, words in args.role},
             codecs=dict(args.codec),
             progress=progress,
             workers=args.workers,

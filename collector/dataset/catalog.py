@@ -34,7 +34,7 @@ from collector.errors import (
     StorageError,
 )
 from collector.formats.shard import Shard
-from collector.schema.columns import Column, merge_columns
+from collector.schema.columns import HAS_OBSERVATION, Column, merge_columns, with_flag
 from collector.storage.cache import BlockCache
 from collector.storage.folder import Folder
 
@@ -214,14 +214,15 @@ class Catalog:
     def _merge_columns(self, shards: Sequence[Shard]) -> Mapping[str, Column]:
         distinct = {id(shard.columns): shard for shard in reversed(shards)}
         members = [(s.where, s.columns) for s in sorted(distinct.values(), key=lambda s: s.name)]
-        return merge_columns(members, self.options.only)
+        only = self.options.only
+        return merge_columns(members, None if only is None else (*only, HAS_OBSERVATION))
 
     def _chosen(self, columns: Mapping[str, Column], shards: Sequence[Shard]) -> dict[str, Column]:
         for name in self.options.only or ():
             if name not in columns:
                 present = [column.name for shard in shards for column in shard.columns]
                 raise unknown_column(self.where, name, dict.fromkeys([*present, *columns]))
-        return {name: columns[name] for name in self.options.only or ()}
+        return {name: columns[name] for name in with_flag(self.options.only or (), columns)}
 
     def _card(self) -> JsonObject:
         merged, changes = card.common([home.card for home in self.homes]), self.options.changes

@@ -1,4 +1,4 @@
-"""The arguments `rename=`, `resize=` and `widen=`, and shards as they look with them."""
+"""The arguments `rename=`, `roles=`, `resize=` and `widen=`, and shards as they look with them."""
 
 import functools
 from collections.abc import Collection, Mapping
@@ -16,6 +16,7 @@ from collector.formats.shard import Shard
 from collector.schema.changed_spaces import SpaceChanges
 from collector.schema.columns import FLAGS, HAS_OBSERVATION, Column, check_columns, is_under
 from collector.schema.environment import Environment
+from collector.schema.meaning import Roles, chosen_roles, with_words
 from collector.storage.column_reader import ColumnReader
 from collector.storage.converting_reader import ConvertingReader
 
@@ -38,15 +39,20 @@ def renamed(name: str, rename: Mapping[str, str]) -> str:
 
 
 class ColumnChanges(NamedTuple):
-    """`rename` applies first, so the other two have the new names."""
+    """`rename` applies first, so the others have the new names."""
 
     rename: Mapping[str, str]
     resize: Mapping[str, tuple[int, int]]
     widen: Mapping[str, int]
+    roles: Mapping[str, tuple[str, ...]]
 
     @classmethod
     def chosen(
-        cls, rename: Mapping[str, str] | None, resize: Sizes, widen: Mapping[str, int] | None
+        cls,
+        rename: Mapping[str, str] | None,
+        resize: Sizes,
+        widen: Mapping[str, int] | None,
+        roles: Roles,
     ) -> "ColumnChanges | None":
         """Check the arguments. None if they change nothing."""
         if not isinstance(widen, Mapping | None):
@@ -55,7 +61,7 @@ class ColumnChanges(NamedTuple):
             name: _args.whole_number(f"widen[{name!r}]", width, 1, _MAX_WIDTH)
             for name, width in (widen or {}).items()
         }
-        changes = cls(chosen_names(rename), chosen_sizes(resize), widths)
+        changes = cls(chosen_names(rename), chosen_sizes(resize), widths, chosen_roles(roles))
         named = {*changes.rename, *changes.rename.values(), *widths}
         if fixed := named & {*FLAGS, HAS_OBSERVATION}:
             raise UsageError(f"The flag {min(fixed)!r} cannot be renamed or widened. Leave it out.")
@@ -65,7 +71,8 @@ class ColumnChanges(NamedTuple):
         """Raise if an argument names none of the `stored` columns."""
         shown = [renamed(name, self.rename) for name in stored]
         groups = {name[:at] for name in stored for at, sign in enumerate(name) if sign == "/"}
-        for what, given, present in zip(self._fields, self, (stored, shown, shown), strict=True):
+        for what, given in zip(self._fields, self, strict=True):
+            present = stored if what == "rename" else shown
             for name in given:
                 if name not in present and not (what == "rename" and name in groups):
                     order = " rename applies first." if name in stored else ""
@@ -75,7 +82,9 @@ class ColumnChanges(NamedTuple):
                     )
 
     def column(self, stored: Column) -> Column:
-        column = replace(stored, name=renamed(stored.name, self.rename))
+        column = stored.renamed(renamed(stored.name, self.rename))
+        if words := self.roles.get(column.name):
+            column = replace(column, meaning=with_words(column.meaning, words))
         if size := self.resize.get(column.name):
             column = resized_column(column, size)
         if width := self.widen.get(column.name):
@@ -96,11 +105,12 @@ class ColumnChanges(NamedTuple):
 
     def reader(self, reader: ColumnReader, column: Column) -> ColumnReader:
         if (size := self.resize.get(column.name)) and size != reader.column.shape[:2]:
-            resized = resized_column(reader.column, size)
+            resized, nearest = resized_column(reader.column, size), column.meaning.measured
             if isinstance(reader, FrameReader):
-                reader = reader.resized(resized)
+                reader = reader.resized(resized, nearest)
             else:
-                reader = ConvertingReader(reader, resized, functools.partial(resize_rows, size))
+                scale = functools.partial(resize_rows, size, nearest=nearest)
+                reader = ConvertingReader(reader, resized, scale)
         if reader.column.shape != column.shape:
             reader = ConvertingReader(reader, column, functools.partial(_widened, column.shape))
         return reader

@@ -17,6 +17,7 @@ from collector.dataset.listing import Sources, find_sources
 from collector.dataset.statistics import ColumnStatistics, statistics_of
 from collector.errors import OutOfRangeError, UsageError
 from collector.formats.frames.resize import Sizes
+from collector.schema.meaning import Roles
 from collector.schema.records import EpisodeRecord
 from collector.schema.schema import Schema
 from collector.storage.locate import locate
@@ -34,13 +35,17 @@ class Dataset:
     Opening reads only manifests. A dataset holds no open file, and survives fork and pickling.
 
     Args:
-        columns: Open only these columns. The shards then need to agree in no others.
+        columns: Open only these columns, and `has_observation` where an observation needs it. The
+            shards then need to agree in no others.
         layers: Also read these layers. A layer's column replaces a stored one of its name, and
             episodes that lack a layer are left out, with a warning.
         sidecar: The folder with the layers, tags and card, if not the dataset's own.
         rename: New names by old name or group. It applies first, so other arguments use the new.
-        resize: A `(height, width)` by column. Frames are scaled when read, with antialiasing.
+        resize: A `(height, width)` by column. Frames are scaled when read: colours are averaged,
+            and depths and labels are picked.
         widen: A size for the last axis by column, reached by adding zeros.
+        roles: By column, what it is, where the schema is wrong: "observation", "action", "reward",
+            "other", "step" (row 0 is filler), "colours" or "measurements", or a list of these.
         cache_bytes: Bounds the decoded data that is kept. 0 keeps no heavy block; a loader may
             still keep up to 64 MiB of light columns.
         on_error: "skip" warns of a damaged shard and goes on without it.
@@ -57,6 +62,7 @@ class Dataset:
         rename: Mapping[str, str] | None = None,
         resize: Sizes = None,
         widen: Mapping[str, int] | None = None,
+        roles: Roles = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         on_error: Literal["raise", "skip"] = "raise",
         storage_options: StorageOptions = None,
@@ -70,7 +76,7 @@ class Dataset:
             only=None if columns is None else _args.names("columns", columns),
             cache_bytes=_args.whole_number("cache_bytes", cache_bytes, 0),
             skip=on_error == "skip",
-            changes=ColumnChanges.chosen(rename, resize, widen),
+            changes=ColumnChanges.chosen(rename, resize, widen, roles),
             layers=_args.names("layers", layers or ()),
             sidecar=None if sidecar is None else locate(sidecar, storage_options),
         )
@@ -108,7 +114,7 @@ class Dataset:
         return episode.read(self._view.columns(), 0, episode.rows)
 
     def __iter__(self) -> Iterator[Arrays]:
-        return (episode for _, episode in self._view.stream(self._view.columns(), 2**62))
+        return (arrays for _, _, arrays in self._view.stream(self._view.columns(), 2**62))
 
     def read(
         self,
@@ -169,8 +175,8 @@ class Dataset:
         """Return the mean, deviation and range of numeric columns, from one streaming pass.
 
         `quantiles` are numbers from 0 to 1; each result is within 0.5% of its level in rank.
-        The filler in row 0 of actions and rewards is left out, and so are repeated observations
-        where `has_observation` is false. A result that is not finite comes with a warning.
+        Made-up rows are left out: the filler in row 0 of an action, say, or a repeated observation.
+        A result that is not finite comes with a warning.
         """
         return statistics_of(self._view, self._view.columns(columns), quantiles)
 

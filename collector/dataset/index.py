@@ -136,6 +136,11 @@ class Index:
             found &= layer.positions.take(self.table.number) >= 0
         return found
 
+    def ends(self, episode: Any, row: Integers) -> tuple[Flags, Flags]:
+        """Which of these rows begin their episode, and which end a finished one."""
+        last = self.table.rows.take(episode) - self.table.finished.take(episode)
+        return row == 0, row == last
+
     def in_layer(self, layer: Layer, episode: Any) -> Any:
         """The position in the layer's index of an episode, or of an array of them."""
         return layer.positions.take(self.table.number.take(episode))

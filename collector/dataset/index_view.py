@@ -125,7 +125,9 @@ class IndexView:
                 f"subset."
             ) from None
 
-    def stream(self, columns: Sequence[Column], max_bytes: int) -> Iterator[tuple[int, Arrays]]:
+    def stream(
+        self, columns: Sequence[Column], max_bytes: int
+    ) -> Iterator[tuple["StoredEpisode", int, Arrays]]:
         """Yield every episode in pieces, each with its first row, in bounded memory."""
         index = self.index
         with stream_cache() as recent:
@@ -133,7 +135,7 @@ class IndexView:
                 episode = StoredEpisode(self.catalog, index, position)
                 try:
                     for start, stop in row_ranges(0, episode.rows, columns, max_bytes):
-                        yield start, episode.read(columns, start, stop, recent)
+                        yield episode, start, episode.read(columns, start, stop, recent)
                 except CorruptShardError as error:
                     if not self.catalog.options.skip:
                         raise

@@ -12,7 +12,7 @@ from collector._types import Array
 from collector.dataset.index_view import IndexView
 from collector.dataset.quantiles import Histogram, Sketch
 from collector.errors import CollectorWarning, UsageError
-from collector.schema.columns import HAS_OBSERVATION, Column, is_observation, is_step
+from collector.schema.columns import HAS_OBSERVATION, Column
 
 _PIECE_BYTES = 2**21
 MAX_QUANTILE_BYTES = 2**32
@@ -48,29 +48,23 @@ def statistics_of(
             f"{max(sizes, key=sizes.__getitem__)!r}, and the limit is {MAX_QUANTILE_BYTES >> 30} "
             f"GiB. Name fewer columns with columns=."
         )
-    position = -1
     #: For each column that holds NaN or infinity, the first episode that does.
     spoiled: dict[str, int] = {}
     needed = {column.name: column for column in chosen}
     if HAS_OBSERVATION in view.index.columns:
         needed[HAS_OBSERVATION] = view.index.columns[HAS_OBSERVATION]
-    for start, arrays in view.stream(list(needed.values()), _PIECE_BYTES):
-        position += start == 0
-        real = arrays.get(HAS_OBSERVATION, np.True_)
+    for episode, start, arrays in view.stream(list(needed.values()), _PIECE_BYTES):
+        row = start + np.arange(len(next(iter(arrays.values()), ())))
+        ends = episode.index.ends(episode.position, row)
         for column in chosen:
+            real = column.meaning.is_real(*ends, arrays.get(HAS_OBSERVATION, True))
             rows = arrays[column.name]
-            if is_step(column.name):
-                rows = rows[int(start == 0) :]
-            elif is_observation(column) and not real.all():
-                rows = rows[real]
-            if not totals[column.name].add(rows):
-                spoiled.setdefault(column.name, position)
+            if not totals[column.name].add(rows if real.all() else rows[real]):
+                spoiled.setdefault(column.name, episode.position)
     results = {name: total.result() for name, total in totals.items()}
     for name, result in results.items():
         if name in spoiled:
-            cause = "it holds NaN or infinity"
-            if position + 1 == len(view.index):  # Otherwise damaged episodes were passed over.
-                cause += f", first in episode {spoiled[name]}"
+            cause = f"it holds NaN or infinity, first in episode {spoiled[name]}"
         elif not np.isfinite(result.std).all():
             cause = "its values overflow float64" if result.count else "it has no real rows"
         else:

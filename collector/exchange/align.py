@@ -1,6 +1,8 @@
 """The ways in which sources place actions and rewards, and the shift that undoes each."""
 
+import re
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -13,11 +15,13 @@ from collector.formats.containers.lazy import (
     join,
     length,
     mapped,
+    meant,
     squeezed,
     view,
     zeros,
 )
 from collector.schema.columns import HAS_OBSERVATION, RESERVED
+from collector.schema.meaning import is_action, usual_meaning
 from collector.schema.values import holds_value
 
 ALIGNMENTS = {
@@ -69,17 +73,22 @@ def align(steps: Steps, alignment: str, where: str, notes: list[str]) -> Columns
         return without_steps()
     columns = _observations(steps, alignment, rows, notes)
 
-    def moved(column: LazyColumn, *, is_action: bool) -> LazyColumn:
-        skip = int(alignment == "into" or (alignment == "mixed" and not is_action))
+    def moved(column: LazyColumn, *, with_action: bool) -> LazyColumn:
+        skip = int(alignment == "into" or (alignment == "mixed" and not with_action))
         return join(zeros(column), view(column, skip, skip + total - 1))
 
-    columns |= {name: moved(rows_, is_action=True) for name, rows_ in steps.actions.items()}
-    columns |= {name: moved(rows_, is_action=False) for name, rows_ in steps.outcomes.items()}
+    for name, column in steps.actions.items():
+        shifted = moved(column, with_action=True)
+        columns[name] = (
+            shifted if is_action(name) else _marked(name, shifted, **_beside_action(name))
+        )
+    for name, column in steps.outcomes.items():
+        columns[name] = _marked(name, moved(column, with_action=False), role="other", step=True)
     if steps.reward is None:
         notes.append("The source has no rewards: they are stored as zeros.")
         columns["reward"] = np.zeros(total, np.float32)
     else:
-        columns["reward"] = moved(_as_reward(steps.reward, where), is_action=False)
+        columns["reward"] = moved(_as_reward(steps.reward, where), with_action=False)
     if alignment in ("into", "mixed"):
         checked = [steps.reward, *(steps.actions.values() if alignment == "into" else ())]
         if any(column is not None and holds_value(column[0:1]) for column in checked):
@@ -88,6 +97,17 @@ def align(steps: Steps, alignment: str, where: str, notes: list[str]) -> Columns
                 "episode led into. (A table without reset rows needs --alignment into-no-reset.)"
             )
     return columns
+
+
+def _beside_action(name: str) -> dict[str, Any]:
+    """A second action, unless it only tells how the policy came to choose the first."""
+    about_policy = re.search(r"log_?prob|log_?std|logits|action_mean|_info", name)
+    return {"role": "other" if about_policy else "action", "step": True}
+
+
+def _marked(name: str, column: LazyColumn, **made_up: Any) -> LazyColumn:
+    usual = usual_meaning(name, column.dtype, column.shape[1:], True)
+    return meant(column, usual._replace(**made_up))
 
 
 def _common_length(steps: Steps, alignment: str, where: str) -> int:
@@ -124,9 +144,9 @@ def _observations(steps: Steps, alignment: str, rows: int, notes: list[str]) -> 
         columns[name] = column
     for name, column in infos.items():
         if alignment == "from":
-            column = join(column, zeros(column))
+            column = _marked(name, join(column, zeros(column)), lacks_last=True)
         elif alignment == "into-no-reset":
-            column = join(zeros(column), column)
+            column = _marked(name, join(zeros(column), column), step=True)
         columns[name] = column
     if alignment == "from" and infos:
         notes.append(f"Zero in the last row, which the source lacks: {', '.join(infos)}.")

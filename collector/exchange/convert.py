@@ -33,6 +33,7 @@ from collector.formats.containers.path import SourcePath
 from collector.formats.frames.codec import KEEP
 from collector.formats.frames.resize import Sizes, chosen_sizes
 from collector.formats.registry import FORMATS
+from collector.schema.meaning import Roles, chosen_roles
 from collector.schema.values import chosen_dtypes
 from collector.storage.folder import Folder
 from collector.storage.locate import locate_file
@@ -49,7 +50,7 @@ _SHARD_BYTES = 32 << 20
 #: npz keeps an episode in one file where it can. The others join parts inside a shard.
 _PART_BYTES = {"npz": DEFAULT_PART_BYTES, "hdf5": 8 << 20, "parquet": 8 << 20}
 #: Left out of the marker otherwise, so that a conversion of an earlier release resumes.
-_NOTED_IF_GIVEN = ("split", "partial", "resize", "codecs", "where", "layers")
+_NOTED_IF_GIVEN = ("split", "partial", "resize", "codecs", "where", "layers", "roles")
 _LISTED_IDS = 100
 
 _Path = PathOrUrl
@@ -83,6 +84,7 @@ def convert(
     rename: Mapping[str, str] | None = None,
     dtypes: Mapping[str, Any] | None = None,
     resize: Sizes = None,
+    roles: Roles = None,
     codecs: frames.Choices | str | None = None,
     compression: str | None = None,
     shard_bytes: int = _SHARD_BYTES,
@@ -125,6 +127,7 @@ def convert(
         rename: New names by old name.
         dtypes: The dtype to store, by new name. A float dtype may round.
         resize: A `(height, width)` by new name.
+        roles: As for Dataset, by new name.
         codecs: As for Writer, by new name; "lossless" decodes a column. "keep", for one column or
             in place of the dict, stores a source's video packets or image files as they are. Our
             own encoded columns are kept unasked.
@@ -152,6 +155,7 @@ def convert(
         dtypes=chosen_dtypes(dtypes),
         resize=chosen_sizes(resize),
         codecs=choices,
+        roles=chosen_roles(roles),
     )
     _check_options(options)
     workers = None if workers is None else _args.whole_number("workers", workers)

@@ -1,5 +1,6 @@
 """Running a conversion: source by source, each on as many cores as it can use."""
 
+import copy
 import itertools
 import threading
 from collections.abc import Generator, Iterator, Sequence
@@ -71,7 +72,8 @@ class Conversion:
             seen.append(episode)
             if episode.steps:
                 names = [*episode.columns, *source.unselected]
-                sample = replace(episode, notes=[])
+                sample = copy.copy(episode)
+                sample.notes = []
                 self._selection.apply(sample)
                 check_columns((*describe(sample), *FLAG_COLUMNS))
                 if self._to_shards:

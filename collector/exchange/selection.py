@@ -34,6 +34,7 @@ from collector.schema.columns import (
     storable_dtype,
 )
 from collector.schema.environment import Environment
+from collector.schema.meaning import with_words
 from collector.schema.values import fit
 
 
@@ -52,6 +53,7 @@ class Selection:
     dtypes: Mapping[str, np.dtype] = field(default_factory=dict)
     resize: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     codecs: Mapping[str, str | Codec] = field(default_factory=dict)
+    roles: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     def keeps(self, episode: Episode) -> bool:
         """Reads no more of the episode than the bounds that are set need."""
@@ -71,18 +73,21 @@ class Selection:
 
     def apply(self, episode: Episode) -> None:
         """Leave the episode with the chosen columns. Its id, if wanted, must be taken before."""
-        if self.columns is None and not (self.rename or self.dtypes or self.resize):
+        if self.columns is None and not (self.rename or self.dtypes or self.resize or self.roles):
             return
         names = {name: self.new_name(name) for name in episode.columns}
         episode.notes += left_out([name for name in names if not names[name]], "not selected")
         columns: Columns = {}
+        described, episode.meanings = {c.name: c for c in describe(episode)}, {}
         for old, new in names.items():
             if new in columns:
                 raise SchemaError(f"Renaming gives two columns the name {new!r}. Choose another.")
             if new is not None:
                 columns[new] = rows = episode.columns[old]
+                meaning = with_words(described[old].renamed(new).meaning, self.roles.get(new, ()))
+                episode.meanings[new] = meaning
                 if (size := self.resize.get(new)) and size != rows.shape[1:3]:
-                    columns[new] = rows = _resized(new, rows, size)
+                    columns[new] = rows = _resized(new, rows, size, meaning.measured)
                     episode.notes.append(f"{new} was resized to {size[0]}x{size[1]}.")
                 if (dtype := self.dtypes.get(new, rows.dtype)) != rows.dtype:
                     columns[new] = mapped(rows, partial(_cast, new, dtype), dtype)
@@ -99,6 +104,7 @@ class Selection:
             ("rename", self.rename, before),
             ("dtypes", self.dtypes, after),
             ("resize", self.resize, after),
+            ("roles", self.roles, after),
             ("codecs", self.codecs.keys() - {"*"}, after),
         ):
             for pattern in given:
@@ -127,13 +133,13 @@ class Selection:
         return (*self.resize[name], *shape[2:]) if name in self.resize else shape
 
 
-def _resized(name: str, rows: LazyColumn, size: tuple[int, int]) -> LazyColumn:
+def _resized(name: str, rows: LazyColumn, size: tuple[int, int], nearest: bool) -> LazyColumn:
     column = resized_column(Column(name, rows.dtype, rows.shape[1:]), size)
     step = block_rows(rows)  # Only so many are held at their old size.
 
     def read(start: int, stop: int) -> Array:
         blocks = (rows[low : min(low + step, stop)] for low in range(start, stop, step))
-        return concatenate([resize_rows(size, block) for block in blocks])
+        return concatenate([resize_rows(size, block, nearest) for block in blocks])
 
     return Lazy((length(rows), *column.shape), rows.dtype, read)
 
@@ -141,15 +147,20 @@ def _resized(name: str, rows: LazyColumn, size: tuple[int, int]) -> LazyColumn:
 def describe(episode: Episode) -> tuple[Column, ...]:
     """The types of an episode's columns, read from no row."""
     return _columns(
-        tuple((n, c.dtype, c.shape[1:], n in episode.optional) for n, c in episode.columns.items())
+        tuple(
+            (name, rows.dtype, rows.shape[1:], name in episode.optional, episode.meanings.get(name))
+            for name, rows in episode.columns.items()
+        )
     )
 
 
 @lru_cache(maxsize=64)
-def _columns(types: tuple[tuple[str, np.dtype, tuple[int, ...], bool], ...]) -> tuple[Column, ...]:
+def _columns(
+    types: tuple[tuple[str, np.dtype, tuple[int, ...], bool, Any], ...],
+) -> tuple[Column, ...]:
     return tuple(
-        Column(name, storable_dtype(name, dtype), shape, optional or always_optional(name))
-        for name, dtype, shape, optional in types
+        Column(name, storable_dtype(name, dtype), shape, optional or always_optional(name), meaning)
+        for name, dtype, shape, optional, meaning in types
     )
 
 

@@ -28,6 +28,7 @@ from collector.formats.containers.lazy import (
 )
 from collector.formats.frames.codec import Codec
 from collector.schema.columns import HAS_OBSERVATION, is_action, is_text, is_under
+from collector.schema.meaning import Meaning
 from collector.schema.records import UNKNOWN, Ending, Part
 
 CHUNK_BYTES = 16 << 20
@@ -86,6 +87,14 @@ class Episode:
     unhashed: frozenset[str] = frozenset()
     stored: Part | None = None
     encoded: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        #: Of the columns whose name does not say what they are. `align` marks those that it moves.
+        self.meanings: dict[str, Meaning] = {
+            name: column.meaning
+            for name, column in self.columns.items()
+            if isinstance(column, Lazy) and column.meaning
+        }
 
     @property
     def steps(self) -> int:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collector import _args
+from collector import _args, _told
 from collector._types import Array, Batch
 from collector.dataset.batch_memory import BatchMemory
 from collector.dataset.read import ReadResources
@@ -40,14 +40,20 @@ class Transforms:
         return bool(self._steps)
 
     def __call__(self, batch: Any, seed: Sequence[int] | None) -> Any:
+        if not self._steps:
+            return batch
         rng = np.random.default_rng(seed) if self._random else None
-        for step, takes_rng in self._steps:
-            try:
+        batch, told = _told.separated(batch)
+        token = _told.CURRENT.set(told)
+        try:
+            for step, takes_rng in self._steps:
                 batch = step(batch, rng=rng) if takes_rng else step(batch)
-            except StopIteration as error:  # It would pass for the end of an epoch.
-                raise UsageError(f"The transform {step!r} raised StopIteration.") from error
-            if batch is None:
-                raise UsageError(f"The transform {step!r} returned None. Return the batch.")
+                if batch is None:
+                    raise UsageError(f"The transform {step!r} returned None. Return the batch.")
+        except StopIteration as error:  # It would pass for the end of an epoch.
+            raise UsageError(f"The transform {step!r} raised StopIteration.") from error
+        finally:
+            _told.CURRENT.reset(token)
         return batch
 
 

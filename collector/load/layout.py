@@ -8,8 +8,9 @@ from collector import _args
 from collector.errors import UsageError
 from collector.load.goals import Goals
 from collector.load.windows import Pad
-from collector.schema.columns import Column, is_observation, is_step, is_under
+from collector.schema.columns import Column, is_under
 from collector.schema.manifest import MAX_ROWS
+from collector.schema.meaning import OTHER, Meaning
 
 MAX_OFFSETS = 2**16
 
@@ -21,9 +22,7 @@ class OwnRows(NamedTuple):
     """The rows of a column that `offsets` names, and which rows of an episode are real for it."""
 
     offsets: tuple[int, ...]
-    #: 1 for an action or a reward, whose row 0 is filler.
-    first_real: int = 0
-    observation: bool = False
+    meaning: Meaning = OTHER
 
 
 class Layout(NamedTuple):
@@ -57,7 +56,9 @@ class Layout(NamedTuple):
         names = [name for name in self.offsets if is_under(column.name, name)]
         if not names:
             return None
-        return OwnRows(self.offsets[max(names)], int(is_step(column.name)), is_observation(column))
+        return OwnRows(
+            self.offsets[max(names)], column.meaning._replace(role="other", measured=False)
+        )
 
     def columns_to_open(self, names: Sequence[str] | None) -> Sequence[str] | None:
         """`columns=`, and the columns of goals that it leaves out."""

@@ -73,7 +73,8 @@ def make_offer(index: Index, rules: WindowRules, resources: ReadResources, where
         last_seen = last_seen - ~read(index, ends, [OBSERVED], resources)[HAS_OBSERVATION]
     irregular: dict[int, Integers] = {}
     if wanted:
-        starts, counts, irregular = _with_real_rows(wanted, starts, counts, first, rows, last_seen)
+        extent = first, rows, finished, last_seen
+        starts, counts, irregular = _with_real_rows(wanted, starts, counts, *extent)
 
     skipped, longest = None, int(usable.max(initial=0))
     if counts.min(initial=1) < 1:
@@ -120,7 +121,7 @@ def _may_end_unseen(wanted: Sequence[OwnRows], high: int) -> bool:
     """Whether a window's only row of some observation can be its episode's last."""
     # An observation at offset 0 or before is inside; a later row then keeps it off the last.
     needs_later_row = high > 0 or any(min(own.offsets) > 0 for own in wanted)
-    return any(own.observation and not (0 in own.offsets and needs_later_row) for own in wanted)
+    return any(w.meaning.observed and not (0 in w.offsets and needs_later_row) for w in wanted)
 
 
 def _with_real_rows(
@@ -129,13 +130,16 @@ def _with_real_rows(
     counts: Integers,
     first: Integers,
     rows: Integers,
+    finished: Flags,
     last_seen: Integers,
 ) -> tuple[Integers, Integers, dict[int, Integers]]:
     """Narrow each episode's windows to those that have a real row of each of `wanted`."""
     stops, gapped, bounds = starts + counts, np.zeros(len(rows), bool), []
     for own in wanted:
         offsets = np.unique(own.offsets)
-        low, high = np.maximum(first, own.first_real), last_seen if own.observation else rows - 1
+        lowest, high = own.meaning.real_range(rows - 1, finished)
+        low = np.maximum(first, lowest)
+        high = np.minimum(high, last_seen) if own.meaning.observed else high
         starts = np.maximum(starts, low - offsets[-1])
         stops = np.minimum(stops, np.where(high < low, starts, high - offsets[0] + 1))
         gapped |= high - low + 1 < np.diff(offsets).max(initial=0)
@@ -143,7 +147,7 @@ def _with_real_rows(
     counts, irregular = stops - starts, {}
     known: dict[tuple[int, ...], Integers] = {}
     for at in np.flatnonzero(gapped & (counts > 0)).tolist():
-        shape = first.item(at), rows.item(at), last_seen.item(at)
+        shape = first.item(at), rows.item(at), finished.item(at), last_seen.item(at)
         if shape not in known:
             listed = np.arange(starts[at], stops[at])
             for offsets, low, high in bounds:

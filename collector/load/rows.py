@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from collector._told import hidden_filler, hidden_flag
 from collector._types import Array, Arrays, Flags, Integers
 from collector.dataset.catalog import unknown_column
 from collector.dataset.read import ReadResources, Runs, read
@@ -14,7 +15,14 @@ from collector.load import goals
 from collector.load.layout import Layout, OwnRows
 from collector.load.offer import OBSERVED, Offer
 from collector.load.windows import Draw, Numbering, Windows
-from collector.schema.columns import Column, is_step, is_under, merge_columns
+from collector.schema.columns import (
+    FLAG_COLUMNS,
+    HAS_OBSERVATION,
+    Column,
+    is_under,
+    merge_columns,
+    with_flag,
+)
 
 MAX_BATCH_ROWS = 2**27
 MAX_BATCH_BYTES = 2**37
@@ -35,8 +43,8 @@ class _Group(NamedTuple):
 class RowPlan:
     """A layout, applied to the columns of some datasets. Those that are mixed must agree in them.
 
-    `for_transforms` adds `mask/<column>` to each column whose rows are not the window's, since a
-    transform has no other way to tell. `live` says that the episodes change with most batches.
+    `for_transforms` adds `mask/<column>` to each column whose rows are not the window's, and what
+    `collector._told` describes. `live` says that the episodes change with most batches.
     """
 
     def __init__(
@@ -52,7 +60,10 @@ class RowPlan:
         self.layout, self.indices, self._live = layout, indices, live
         self._stored = [offer.index.columns for offer in offers]
         self._masks = for_transforms or layout.pad == "edge"
-        self.columns = self._choose(places, names)
+        self.columns = self._choose(places, names, flagged=True)
+        self._tells = for_transforms
+        #: The flags that are read only to tell transforms.
+        self._unasked = [c for c in FLAG_COLUMNS if for_transforms and c not in self.columns]
         present = [name for columns in self._stored for name in columns]
         self._goal_columns = {
             name: self._choose(places, _expanded(rule.columns, present))
@@ -68,7 +79,9 @@ class RowPlan:
         for column in self.columns:
             if own := layout.own_rows(column):
                 self._groups.setdefault(own, _group(own)).names.append(column.name)
-        self._steps = [c.name for c in self.columns if layout.frame_skip and is_step(c.name)]
+        skipped = self.columns if layout.frame_skip else ()
+        self._steps = [column.name for column in skipped if column.role in ("action", "reward")]
+        self._rewards = [column.name for column in skipped if column.role == "reward"]
         #: For each column whose rows are not the window's, how many it has.
         self.own_counts = dict.fromkeys(self._steps, layout.length * layout.step) | {
             name: len(group.offsets) for group in self._groups.values() for name in group.names
@@ -79,13 +92,17 @@ class RowPlan:
         self.window_bytes = sum(column.row_bytes * count for column, count in self.counts)
         self._most_rows = max([layout.length, *self.own_counts.values()])
 
-    def _choose(self, places: Sequence[str], names: Sequence[str] | None) -> list[Column]:
+    def _choose(
+        self, places: Sequence[str], names: Sequence[str] | None, flagged: bool = False
+    ) -> list[Column]:
         members = [(p, own.values()) for p, own in zip(places, self._stored, strict=True)]
-        columns = merge_columns(members, names)
+        columns = merge_columns(members, None if names is None else (*names, HAS_OBSERVATION))
         for name in names or ():
             if name not in columns:
                 raise unknown_column(places[0], name, self._stored[0])
-        return [columns[name] for name in (columns if names is None else names)]
+        if names is None:
+            return list(columns.values())
+        return [columns[name] for name in (with_flag(names, columns) if flagged else names)]
 
     def fits(self, offers: Sequence[Offer]) -> bool:
         """Whether the datasets still have the columns that this was made for."""
@@ -107,7 +124,7 @@ class RowPlan:
             row = _true_starts(offer, episode, row)
         window = Runs(episode, row, layout.length if row.ndim == 1 else None, layout.step)
         real = None
-        if windows.pad or self.indices or self._steps:
+        if windows.pad or self.indices or self._steps or self._tells:
             each, rows = episode, row
             if row.ndim == 1:
                 each, rows = (
@@ -117,23 +134,30 @@ class RowPlan:
             if windows.pad:
                 real = (rows >= windows.first.take(each)) & (rows < windows.rows.take(each))
                 window = Runs(each, rows, real=real)
+        columns = self.columns + self._unasked if self._unasked else self.columns
+        #: For columns with rows of their own, those that hold filler.
+        filler: Arrays = {}
         if self.own_counts:
-            runs, masks = {column.name: window for column in self.columns}, {}
+            runs, masks = {column.name: window for column in columns}, {}
             if self._steps:
                 own, mask = _skipped_steps(each, rows, real, layout.step)
                 runs |= dict.fromkeys(self._steps, own)
-                masks = {name: mask[..., -1] if name == "reward" else mask for name in self._steps}
+                masks = {n: mask[..., -1] if n in self._rewards else mask for n in self._steps}
             for group in self._groups.values():
                 own, mask = self._offset_rows(offer, group, episode, row, resources)
                 runs |= dict.fromkeys(group.names, own)
                 masks |= dict.fromkeys(group.names, mask)
-            batch = read(index, runs, self.columns, resources)
-            if "reward" in self._steps:
-                batch["reward"] = _summed(batch["reward"])
+            batch = read(index, runs, columns, resources)
+            for name in self._rewards:
+                batch[name] = _summed(batch[name])
+            if self._tells:  # At an edge, a real row stands in for filler.
+                filler = {name: ~mask & (layout.pad != "edge") for name, mask in masks.items()}
             if self._masks:
                 add(batch, {f"mask/{name}": mask.copy() for name, mask in masks.items()})
         else:
-            batch = read(index, window, self.columns, resources)
+            batch = read(index, window, columns, resources)
+        if self._tells:
+            self._tell(batch, filler, index.ends(each, rows))
         if real is not None:
             batch["mask"] = real
         if self.indices:
@@ -149,6 +173,17 @@ class RowPlan:
             add(batch, {name: v.copy() for name, v in draw.extras.items() if name != CHANCE})
         return batch
 
+    def _tell(self, batch: Arrays, filler: Arrays, ends: tuple[Flags, Flags]) -> None:
+        for flag in FLAG_COLUMNS:
+            if flag.name not in self.own_counts:
+                take = batch.pop if flag in self._unasked else batch.__getitem__
+                batch[hidden_flag(flag.name)] = take(flag.name)
+        for column in self.columns:
+            if column.meaning.has_zero_rows:
+                own = filler.get(column.name)
+                rows = ~column.meaning.is_real(*ends) if own is None else own
+                batch[hidden_filler(column.name, column.role)] = rows
+
     def _offset_rows(
         self, offer: Offer, group: _Group, episode: Array, row: Array, resources: ReadResources
     ) -> tuple[Runs, Flags]:
@@ -156,10 +191,12 @@ class RowPlan:
         each, rows = episode[:, None], row[:, None] + group.offsets
         real = np.ones(rows.shape, bool)
         if self._masks:
-            first, last = offer.windows.first.take(each), offer.windows.rows.take(each) - 1
-            nearest = np.minimum(np.maximum(rows, np.maximum(first, group.rows.first_real)), last)
-            real = (nearest == rows) & (rows >= group.rows.first_real)
-            if group.rows.observation and offer.lacks_observations:
+            windows, meaning = offer.windows, group.rows.meaning
+            first, last = windows.first.take(each), windows.rows.take(each) - 1
+            low, high = meaning.real_range(last, windows.finished.take(each))
+            nearest = np.minimum(np.maximum(rows, np.maximum(first, low)), high)
+            real = (nearest == rows) & (rows >= low)
+            if meaning.observed and offer.lacks_observations:
                 seen = read(offer.index, Runs(each, nearest), [OBSERVED], resources)[OBSERVED.name]
                 real &= seen
                 nearest -= ~seen & (nearest == last) & (last > first)
@@ -197,6 +234,10 @@ class RowPlan:
             found = read(offer.index, Runs(own, goal), self._goal_columns[name], resources)
             add(batch, {f"{name}/{column}": values for column, values in found.items()})
             add(batch, {f"{name}/distance": distance})
+            for column in self._goal_columns[name] if self._tells else ():
+                if column.meaning.has_zero_rows:
+                    real = column.meaning.is_real(*offer.index.ends(own, goal))
+                    batch[hidden_filler(f"{name}/{column.name}", column.role)] = ~real
 
 
 def add(batch: Arrays, more: Mapping[str, Array]) -> None:

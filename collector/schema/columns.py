@@ -1,7 +1,7 @@
 """Columns: their types, their names, and when two sets of them agree."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -9,6 +9,10 @@ import numpy as np
 
 from collector._types import Array
 from collector.errors import SchemaError
+from collector.schema.meaning import FLAGS as FLAGS
+from collector.schema.meaning import HAS_OBSERVATION as HAS_OBSERVATION
+from collector.schema.meaning import Meaning, Role, reserved_meaning, usual_meaning
+from collector.schema.meaning import is_action as is_action
 
 TEXT = np.dtype("U")
 DTYPES: dict[str, np.dtype] = {
@@ -19,8 +23,6 @@ DTYPES: dict[str, np.dtype] = {
     )
 } | {"text": TEXT}
 
-FLAGS = ("is_first", "is_last", "is_terminal")
-HAS_OBSERVATION = "has_observation"
 #: The instruction of each row.
 TASK = "info/task"
 MANIFEST_NAME = "collector_manifest"
@@ -32,23 +34,47 @@ HEAVY_ROW_BYTES = 1024
 MAX_ROW_BYTES = 2**29
 MAX_AXES = 16
 _PADDED_TEXT_BYTES = 2**24
+#: In place of a meaning, gives a column the usual one for its name and type.
+USUAL: Any = None
 
 
 @dataclass(frozen=True, slots=True)
 class Column:
     """The type of one column: `shape` is that of a row, and text has the dtype `U`.
 
-    An optional column reads as zeros in the episodes that lack it.
+    An optional column reads as zeros in the episodes that lack it. `meaning` says what the column
+    is, and stays with it under another name.
     """
 
     name: str
     dtype: np.dtype
     shape: tuple[int, ...]
     optional: bool = False
+    meaning: Meaning = field(default=USUAL, repr=False)
     row_bytes: int = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "row_bytes", math.prod(self.shape) * self.dtype.itemsize)
+        meaning = reserved_meaning(self.name) or self.meaning or self._usual_meaning()
+        object.__setattr__(self, "meaning", meaning)
+
+    def _usual_meaning(self) -> Meaning:
+        return usual_meaning(self.name, self.dtype, self.shape, self.optional)
+
+    @property
+    def stated(self) -> bool:
+        """Whether its meaning is another than its name and type suggest."""
+        return self.meaning != self._usual_meaning()
+
+    @property
+    def role(self) -> Role:
+        return self.meaning.role
+
+    def renamed(self, name: str) -> "Column":
+        """It keeps its meaning, unless the new name is one that the format reserves."""
+        demoted = self.role == "observation" and name != self.name and name.startswith("info/")
+        meaning = self.meaning._replace(role="other") if demoted else self.meaning
+        return replace(self, name=name, meaning=meaning)
 
     @property
     def text(self) -> bool:
@@ -75,18 +101,19 @@ def is_under(name: str, group: str) -> bool:
     return name == group or name.startswith(group + "/")
 
 
-def is_action(name: str) -> bool:
-    return name == "action" or name.startswith("action/")
-
-
 def is_step(name: str) -> bool:
-    """Whether the column belongs to the step into its row, and so is blank in row 0."""
+    """Whether this is the name of the reward or the action, for rows that have no schema yet."""
     return name == "reward" or is_action(name)
 
 
 def is_observation(column: Column) -> bool:
-    """Whether the column holds an observation: it is required, and its name is not reserved."""
-    return not column.optional and column.name.partition("/")[0] not in RESERVED
+    return column.role == "observation"
+
+
+def with_flag(names: Sequence[str], columns: Mapping[str, Column]) -> list[str]:
+    """The chosen `names`, and `has_observation` if it says which of their rows are made up."""
+    needed = HAS_OBSERVATION in columns and any(columns[name].meaning.observed for name in names)
+    return list(dict.fromkeys([*names, *[HAS_OBSERVATION] * needed]))
 
 
 class Typed(Protocol):
@@ -175,10 +202,10 @@ def storable_dtype(name: str, dtype: Any) -> np.dtype:
     return DTYPES[found.name]
 
 
-def column_of(name: str, array: Array, optional: bool = False) -> Column:
+def column_of(name: str, array: Array, optional: bool = False, meaning: Meaning = USUAL) -> Column:
     """Describe an array whose first axis is time."""
     dtype = TEXT if array.dtype == object else storable_dtype(name, array.dtype)
-    return Column(name, dtype, array.shape[1:], optional or always_optional(name))
+    return Column(name, dtype, array.shape[1:], optional or always_optional(name), meaning)
 
 
 def check_columns(columns: Collection[Column]) -> None:
@@ -230,11 +257,13 @@ def merge_columns(
     """Return the columns of a dataset, given `(where, columns)` for each of its members.
 
     A column is optional if any member says so. Numbers that are optional in all members take the
-    widest of their dtypes. `only` leaves all other names out of account.
+    widest of their dtypes. A stated meaning holds over a usual one, and a row that is made up in
+    one member counts as such in all. `only` leaves all other names out of account.
     """
     merged: dict[str, Column] = {}
     origin: dict[str, str] = {}
     required: set[str] = set()
+    stated: dict[str, Meaning] = {}
     members: list[tuple[str, dict[str, Column]]] = []
     for where, columns in sets:
         own = {c.name: c for c in columns if only is None or c.name in only}
@@ -242,6 +271,8 @@ def merge_columns(
         for name, column in own.items():
             known = merged.setdefault(name, column)
             origin.setdefault(name, where)
+            if column.stated:
+                stated[name] = _joined(where, column, stated.get(name, column.meaning), advice)
             if known.dtype != column.dtype and name not in required and column.optional:
                 dtype = wider_dtype(known.dtype, column.dtype)
                 if dtype is not None and known.shape == column.shape:
@@ -263,7 +294,16 @@ def merge_columns(
                     f"{where} has no column {name!r}, which {origin[name]} holds. "
                     f"{advice or _advice(column, None)}"
                 )
-    return merged
+    return {name: replace(c, meaning=stated.get(name, USUAL)) for name, c in merged.items()}
+
+
+def _joined(where: str, column: Column, earlier: Meaning, advice: str | None) -> Meaning:
+    if column.role != earlier.role:
+        raise SchemaError(
+            f"{where}: column {column.name!r} has the role {column.role!r}, but {earlier.role!r} "
+            f"elsewhere. {advice or f'Give Dataset roles={{{column.name!r}: ...}} to choose one.'}"
+        )
+    return Meaning(earlier.role, *map(max, earlier[1:], column.meaning[1:]))
 
 
 def _advice(one: Column, other: Column | None) -> str:

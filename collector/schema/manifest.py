@@ -11,7 +11,8 @@ import orjson
 
 from collector._types import Json, JsonObject
 from collector.errors import CorruptShardError, SchemaError, VersionError
-from collector.schema.columns import DTYPES, FLAG_COLUMNS, Column, check_columns
+from collector.schema import meaning
+from collector.schema.columns import DTYPES, FLAG_COLUMNS, USUAL, Column, check_columns
 from collector.schema.environment import Environment, environment_from_json
 from collector.schema.parts import PackedParts, Parts, check_table, parts_from_table
 from collector.schema.records import MAX_CREATED, MAX_ID_LENGTH, Part
@@ -93,10 +94,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
         {
             "format": "collector",
             "version": 1 if all(t.codec in _CODECS_OF_VERSION_1 for t in manifest.layouts) else 2,
-            "columns": [
-                {"name": c.name, "dtype": c.dtype_name, "shape": c.shape, "optional": c.optional}
-                for c in manifest.columns
-            ],
+            "columns": _described(manifest.columns),
             "environments": [orjson.loads(environment.json) for environment in environments],
             "episodes": episodes,
             "layouts": [
@@ -107,6 +105,15 @@ def encode_manifest(manifest: Manifest) -> bytes:
             "replaces": manifest.replaces,
         }
     )
+
+
+@functools.lru_cache(maxsize=16)
+def _described(columns: tuple[Column, ...]) -> list[JsonObject]:
+    return [
+        {"name": c.name, "dtype": c.dtype_name, "shape": c.shape, "optional": c.optional}
+        | ({"meaning": meaning.to_json(c.meaning)} if c.stated else {})
+        for c in columns
+    ]
 
 
 def decode_manifest(data: bytes, where: str) -> Manifest:
@@ -159,7 +166,8 @@ def _decode_columns(data: bytes) -> tuple[Column, ...]:
             sound and len(shape) <= 32 and all(type(n) is int and 0 <= n < 2**31 for n in shape)
         ):
             raise ValueError(f"column {name!r} has no valid dtype and shape")
-        columns.append(Column(name, DTYPES[item["dtype"]], shape, optional))
+        stated = meaning.from_json(item["meaning"]) if "meaning" in item else USUAL
+        columns.append(Column(name, DTYPES[item["dtype"]], shape, optional, stated))
     check_columns(columns)
     if not set(FLAG_COLUMNS) <= set(columns):
         raise SchemaError("the flag columns are missing")

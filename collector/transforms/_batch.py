@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from collector._told import told
 from collector._types import Array
 from collector.errors import SchemaError, UsageError
 from collector.schema.columns import is_under
+from collector.schema.meaning import reserved_meaning
 
 Batch = Mapping[str, Any]
 Columns = str | Iterable[str]
@@ -35,6 +37,21 @@ def select(owner: object, batch: Batch, names: Iterable[str]) -> dict[str, Array
                 f"{list(batch)}. Check the name, and that the loader's columns= includes it."
             )
         found.update({key: np.asarray(batch[key]) for key in keys})
+    return found
+
+
+def role_of(key: str) -> str | None:
+    """Return "action" or "reward" for such a column: as the loader tells, else by its name."""
+    reserved = reserved_meaning(key)
+    return told().roles.get(key, reserved and reserved.role)
+
+
+def with_role(batch: Batch, names: Iterable[str]) -> list[str]:
+    """Let the name "action" stand for every column with that role, and so "reward"."""
+    goals, found = goal_names(batch), []
+    own = [key for key in batch if not any(is_under(key, goal) for goal in goals)]
+    for name in names:
+        found += [key for key in own if role_of(key) == name in ("action", "reward")] or [name]
     return found
 
 
@@ -90,7 +107,9 @@ def require_windows(owner: object, batch: Batch) -> None:
 def flag(owner: object, batch: Batch, name: str) -> Array:
     """Return a [batch, length] flag that the transform cannot do without."""
     require_windows(owner, batch)
-    values = select(owner, batch, [name])[name]
+    values = select(owner, {**told().flags, **batch} if name in told().flags else batch, [name])[
+        name
+    ]
     if values.ndim != 2:
         raise SchemaError(
             f"{type(owner).__name__} needs [batch, length] columns, but {name!r} has shape "
@@ -143,6 +162,8 @@ def select_rows(
 
 def cut(batch: Batch, shape: tuple[int, ...], rows: slice) -> dict[str, Any]:
     """Keep only `rows` of each window."""
+    for arrays in (told().flags, told().filler):
+        arrays.update({key: v[:, rows] for key, v in arrays.items() if _starts_with(v, shape)})
     return {
         key: value[:, rows] if is_per_row(batch, key, shape) else value
         for key, value in batch.items()
@@ -162,24 +183,36 @@ def clear_padding(values: Array, batch: Batch, key: str) -> Array:
     return clear(values, ~np.asarray(batch["mask"], bool)) if padded else values
 
 
-def resets(batch: Batch) -> Array:
+def resets(owner: object, batch: Batch) -> Array:
     """Return the rows that are an episode's row 0.
 
     A stream also sets `is_first` where it begins in mid-episode. Only `step` tells the two apart.
     """
-    is_first = np.asarray(batch["is_first"], bool)
+    is_first = flag(owner, batch, "is_first")
     return is_first & (np.asarray(batch["step"]) == 0) if "step" in batch else is_first
 
 
-def clear_filler(values: Array, batch: Batch, key: str) -> Array:
-    """Zero the padding, and the rows in which the batch's action or reward `key` holds filler.
+def filler_rows(batch: Batch, key: str) -> Array | None:
+    """Return the rows in which a column holds filler; None if none is known to.
 
-    A column with rows of its own has a mask that says so, and may repeat real rows there.
+    Outside a loader, that is known only of the action and the reward, from the batch's flags.
     """
-    if is_under(key, "action") and "has_action" in batch:
-        clear(values, ~np.asarray(batch["has_action"], bool))
-    elif (is_under(key, "action") or is_under(key, "reward")) and "is_first" in batch:
-        rows, stored = resets(batch), np.asarray(batch[key])
-        if stored.shape[: rows.ndim] == rows.shape and not has_own_rows(batch, key):
-            clear(values, rows & ~stored.any(tuple(range(rows.ndim, stored.ndim))))
+    stored, rows = np.asarray(batch[key]), told().filler.get(key)
+    if rows is None and role_of(key) in ("action", "reward") and not has_own_rows(batch, key):
+        if role_of(key) == "action" and "has_action" in batch:
+            return ~np.asarray(batch["has_action"], bool)
+        if "is_first" in batch:
+            rows = np.asarray(batch["is_first"], bool) & (np.asarray(batch.get("step", 0)) == 0)
+    if rows is None or stored.shape[: rows.ndim] != rows.shape:
+        return None
+    # Filler is zero. Where a row is not, the caller's own transform has moved or changed it.
+    zero, flagged = np.zeros_like(rows), stored[rows]
+    zero[rows] = ~flagged.any(tuple(range(1, flagged.ndim)))
+    return zero
+
+
+def clear_filler(values: Array, batch: Batch, key: str) -> Array:
+    """Zero the padding, and the rows in which the batch's column `key` holds filler."""
+    if (rows := filler_rows(batch, key)) is not None:
+        clear(values, rows)
     return clear_padding(values, batch, key)

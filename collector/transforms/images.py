@@ -18,7 +18,7 @@ class PreprocessImages:
 
     Each value lands at a uniformly random point of its bin (in steps of 2**-16), drawn afresh for
     every value. With `noise=False`, for acting and evaluation, it lands at the bin's centre.
-    Arrays may have any shape. Padding stays zero.
+    Arrays may have any shape. Padding and filler stay zero.
     """
 
     def __init__(self, columns: Columns = "image", *, bits: int = 5, noise: bool = True) -> None:
@@ -38,7 +38,7 @@ class PreprocessImages:
                     f"PreprocessImages needs uint8 pixels, but {name!r} is {pixels.dtype}. "
                     "Apply it once, and before other transforms that make floats."
                 )
-            result[name] = _batch.clear_padding(self._dequantize(pixels, noise), batch, name)
+            result[name] = _batch.clear_filler(self._dequantize(pixels, noise), batch, name)
         return result
 
     def inverse(self, batch: Batch) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 import numpy as np
 
 from collector import _args
+from collector._told import told
 from collector._types import Array
 from collector.errors import SchemaError, UsageError
 from collector.transforms import _batch
@@ -16,8 +17,8 @@ class ShiftActions:
 
     Rewards stay in place. A new column `has_action` is false where the action is now zero filler:
     in an episode's last row, in padding, and in a window's last row, whose action lies beyond the
-    window. `trim=True` drops that row from every column. Name annotations that belong to the
-    action in `columns`, such as `["action", "log_prob"]`.
+    window. `trim=True` drops that row from every column. "action" stands for every column with
+    that role. Name annotations that belong to the action too, as in `["action", "log_prob"]`.
     """
 
     def __init__(self, columns: Columns = "action", *, trim: bool = False) -> None:
@@ -28,8 +29,11 @@ class ShiftActions:
         _require_unshifted(self, batch)
         linked = _batch.links(self, batch)
         result = {**batch, "has_action": linked}
-        for name, values in _batch.select_rows(self, batch, self.columns, linked.shape).items():
+        names = _batch.with_role(batch, self.columns)
+        for name, values in _batch.select_rows(self, batch, names, linked.shape).items():
             result[name] = _batch.clear(np.roll(values, -1, axis=1), ~linked)
+            before = _batch.filler_rows(batch, name)
+            told().filler[name] = ~linked if before is None else ~linked | np.roll(before, -1, 1)
         if not self.trim:
             return result
         _require_length(self, linked.shape[1], 2)
@@ -70,12 +74,13 @@ class FrameStack:
         row, window = np.arange(length), np.arange(size)[:, None]
         # The first row of the unbroken run that each row is in. The last link is always false.
         start = np.maximum.accumulate(np.where(np.roll(linked, 1, axis=1), 0, row), axis=1)
+        filler = dict(told().filler)
         if self.trim:
             _require_length(self, length, self.frames)
             kept = slice(self.frames - 1, None)
             result, row, start = _batch.cut(batch, shape, kept), row[kept], start[:, kept]
         else:
-            from_reset = _batch.resets(batch)[window, start]
+            from_reset = _batch.resets(self, batch)[window, start]
             known = from_reset | (row - start >= self.frames - 1)
             result = {**batch, "mask": known & _batch.optional_flag(batch, "mask", shape)}
         wanted = row[:, None] + np.arange(1 - self.frames, 1)
@@ -85,6 +90,8 @@ class FrameStack:
             if self.fill == "zeros":
                 _batch.clear(stacked, source != wanted)
             result[name] = stacked
+            if name in filler and filler[name].shape[:2] == shape:
+                told().filler[name] = filler[name][window[..., None], source]
         return result
 
 
@@ -95,7 +102,7 @@ class Transitions:
 
     - `observation` and `next_observation`, `n` steps apart, or fewer at an episode's end. For a
       list of `observations`, or nested ones, they are `observation/<name>` and so on.
-    - `action`, and whatever else `actions` names: the one chosen from `observation`.
+    - every action, and whatever else `actions` names: the one chosen from `observation`.
     - `reward`: the discounted sum over those steps. `steps`: how many there are.
     - `terminal`: the episode terminated at `next_observation`. A time limit does not count.
     - `discount`: `discount ** steps`, or 0 if `terminal`.
@@ -132,8 +139,8 @@ class Transitions:
         shape = is_terminal.shape
         _require_length(self, shape[1], self.n + 1)
         observations = _batch.select_rows(self, batch, self.observations, shape)
-        actions = _batch.select_rows(self, batch, self.actions, shape)
-        rewards = _batch.select_rows(self, batch, ["reward"], shape)
+        actions = _batch.select_rows(self, batch, _batch.with_role(batch, self.actions), shape)
+        rewards = _batch.select_rows(self, batch, _batch.with_role(batch, ["reward"]), shape)
 
         steps = self._steps(batch, is_terminal)[:, :-1]
         index: Any = np.nonzero(steps) if self.flatten else np.indices(steps.shape)
@@ -163,6 +170,12 @@ class Transitions:
                 made[name] = values[window, row]
             else:
                 extras[name] = values
+        filler = told().filler
+        for name, rows in list(filler.items()):
+            if name in (*actions, *rewards):
+                del filler[name]
+            elif name in made and rows.shape[:2] == shape:
+                filler[name] = rows[window, row]
         if not self.flatten:
             left_out = steps == 0
             for name in made.keys() - {"window"}:

@@ -13,6 +13,10 @@ from collector.schema.columns import is_under
 from collector.transforms import _batch
 from collector.transforms._batch import Batch, Columns
 
+#: Quantiles coincide if they are nearer than this, both as such and as a share of the range.
+_AT_REST = 1e-5
+_KNEE = 20
+
 
 class OneHotActions:
     """Turn discrete actions into float32 one-hot vectors. Rows without an action are all zeros.
@@ -73,7 +77,9 @@ class OneHotActions:
             acted = _batch.flag(self, batch, "has_action")
         else:
             acted = ~_batch.flag(self, batch, "is_first")
-        return np.asarray(acted & _batch.optional_flag(batch, "mask", acted.shape))
+        acted = acted & _batch.optional_flag(batch, "mask", acted.shape)
+        filler = _batch.filler_rows(batch, name)
+        return np.asarray(acted if filler is None else acted & ~filler)
 
 
 def _discrete_ranges(space: spaces.Space[Any], name: str) -> dict[str, tuple[Array, Array]]:
@@ -97,8 +103,11 @@ class Normalize:
 
     `mode="standard"` gives mean 0 and standard deviation 1; `"range"` maps the minimum and maximum
     to -1 and 1, and `"quantile"` the lowest and highest of the statistics' quantiles. A constant
-    feature is only shifted. `clip` bounds the result's absolute value.
-    Padding, and the filler action and reward of an episode's row 0, stay zero.
+    feature is only shifted. `clip` bounds the result's absolute value. Padding and filler, such as
+    the action of an episode's row 0, stay zero.
+
+    With "quantile", a feature whose quantiles coincide is scaled by its range. Values that would
+    lie beyond 20 grow only with their logarithm, so that rare ones stay of an ordinary size.
 
     Without `columns`, it takes each column of `statistics` that the batch has, except the flags
     and integer actions.
@@ -134,6 +143,12 @@ class Normalize:
                     )
                 names += found
         self._affine = {name: _centre_and_scale(name, statistics[name], mode) for name in names}
+        #: For a column whose own extremes lie past `_KNEE`, how far they do.
+        self._far: dict[str, Array] = {}
+        for name, (centre, scale) in self._affine.items() if mode == "quantile" else ():
+            reach = np.maximum(statistics[name].max - centre, centre - statistics[name].min) / scale
+            if (reach > _KNEE).any():
+                self._far[name] = reach
 
     def __call__(self, batch: Batch) -> dict[str, Any]:
         select = _batch.select_with_goals if self._explicit else _batch.select_present
@@ -148,7 +163,9 @@ class Normalize:
         goals = _batch.goal_names(batch)
         for key, values in found.items():
             name = next((key.removeprefix(f"{g}/") for g in goals if is_under(key, g)), key)
-            discrete = is_under(name, "action") and values.dtype.kind != "f"
+            discrete = (
+                "action" in (_batch.role_of(key), _batch.role_of(name)) and values.dtype.kind != "f"
+            )
             if name not in self._affine or (discrete and not self._explicit):
                 continue
             centre, scale = self._affine[name]
@@ -161,15 +178,31 @@ class Normalize:
             # Wide types are centred in float64: a large offset would swallow their variation.
             dtype = np.result_type(values.dtype, np.float32)
             if inverse:
+                values = _expanded(values, self._far[name]) if name in self._far else values
                 out = values * scale.astype(dtype) + centre.astype(dtype)
             else:
                 out = np.asarray(values - centre.astype(dtype))
                 out /= scale.astype(dtype)
+                if name in self._far:
+                    out = _compressed(out, self._far[name])
                 if self.clip is not None:
                     np.clip(out, -self.clip, self.clip, out=out)
                 out = out.astype(np.float32, copy=False)
             result[key] = _batch.clear_filler(out, batch, key)
         return result
+
+
+def _compressed(scaled: Array, reach: Array) -> Array:
+    beyond = np.maximum(np.abs(scaled) - _KNEE, 0)
+    far = (beyond > 0) & (reach > _KNEE)
+    return np.where(far, np.copysign(_KNEE + np.log1p(beyond), scaled), scaled)
+
+
+def _expanded(scaled: Array, reach: Array) -> Array:
+    """Undoes `_compressed`, but gives nothing past the data's extremes, whatever is predicted."""
+    beyond = np.clip(np.abs(scaled) - _KNEE, 0, np.log1p(np.maximum(reach - _KNEE, 0)))
+    expanded = np.where(beyond > 0, np.copysign(_KNEE + np.expm1(beyond), scaled), scaled)
+    return expanded.astype(np.result_type(scaled.dtype, np.float32))
 
 
 def _centre_and_scale(name: str, statistics: Any, mode: str) -> tuple[Array, Array]:
@@ -183,6 +216,9 @@ def _centre_and_scale(name: str, statistics: Any, mode: str) -> tuple[Array, Arr
                 "Dataset.statistics(quantiles=[0.01, 0.99])."
             )
         low, high = np.asarray(ends[min(ends)]) / 2, np.asarray(ends[max(ends)]) / 2
+        least, most = np.asarray(statistics.min) / 2, np.asarray(statistics.max) / 2
+        at_rest = high - low <= _AT_REST * np.minimum(most - least, 1)
+        low, high = np.where(at_rest, least, low), np.where(at_rest, most, high)
         centre, scale = np.asarray(high + low), np.asarray(high - low)
     if not (np.isfinite(centre).all() and np.isfinite(scale).all()):
         raise UsageError(

@@ -97,12 +97,21 @@ def holders_of(layers: Sequence[Layer]) -> dict[str, Layer]:
     return holders
 
 
+def in_place_of(stored: Column | None, new: Column) -> Column:
+    """A layer's column plays the part of the stored one that it replaces."""
+    if stored is None:
+        return new
+    return replace(new, meaning=stored.meaning._replace(measured=new.meaning.measured))
+
+
 def overlaid(
     index: Index, before: Index, additions: Additions, stored: Mapping[str, Column]
 ) -> Index:
     """`index` with these additions. Episodes whose additions differ count as changed."""
     holders, old = additions.holders, before.additions
-    columns = {**stored, **{name: layer.index.columns[name] for name, layer in holders.items()}}
+    columns = dict(stored)
+    for name, layer in holders.items():
+        columns[name] = in_place_of(stored.get(name), layer.index.columns[name])
     if holders:
         check_columns(columns.values())
     version = before.version + 1

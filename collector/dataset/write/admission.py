@@ -35,7 +35,7 @@ class Admission:
         self.files = 0
 
     def admit(self, columns: Sequence[Column]) -> tuple[Column, ...]:
-        """Return the columns to store, optional where the folder has them so; or raise."""
+        """Return the columns to store, optional and meant as the folder has them; or raise."""
         key = tuple(columns)
         if key not in self._admitted:
             if self._members is None:
@@ -46,7 +46,7 @@ class Admission:
             merged = merge_columns([*members, ("The new episode", whole)], advice=_ADVICE)
             check_columns(merged.values())
             self._members.setdefault(whole, f"an earlier episode in {self._folder.path}")
-            self._admitted[key] = tuple(replace(c, optional=merged[c.name].optional) for c in key)
+            self._admitted[key] = tuple(replace(merged[c.name], dtype=c.dtype) for c in key)
         return self._admitted[key]
 
     def _read_folder(self) -> dict[tuple[Column, ...], str]:

@@ -15,6 +15,7 @@ from collector._args import counted
 from collector._types import Array, JsonObject
 from collector.errors import CollectorError, ConversionError, SchemaError, StorageError
 from collector.exchange.export.workspace import ADVICE, Pipeline, Workspace
+from collector.exchange.selection import describe
 from collector.exchange.source import Episode
 from collector.formats.containers.arrays import left_out
 from collector.formats.containers.lazy import Columns, Lazy, LazyColumn, mapped, row_bytes
@@ -152,7 +153,7 @@ class Exporter(ABC):
     def _finish(self) -> None: ...
 
     def _start(self, first: Episode) -> None:
-        own = {n: column_of(n, rows, n in first.optional) for n, rows in first.columns.items()}  # type: ignore[arg-type]
+        own = {column.name: column for column in describe(first)}
         columns = {n: c for n, c in (self._layout.columns or own).items() if n not in FLAGS}
         self._observations = [name for name, column in columns.items() if is_observation(column)]
         self._actions = list(filter(is_action, columns))

@@ -53,7 +53,12 @@ class D4rlExporter(Hdf5Exporter):
             raise ConversionError(
                 f"Two of the columns {', '.join(infos)} would have one name in infos. Rename one."
             )
-        with_action = [name for key, name in self._infos.items() if _follows_action(key)]
+        # D4RL's own files keep `action_log_probs` and the like in the row of their action.
+        self._with_action = with_action = [
+            name
+            for key, name in self._infos.items()
+            if self._columns[name].meaning.step or key.startswith("infos/action")
+        ]
         if others := [name for name in infos if name not in with_action]:
             self._remarks.append(
                 f"Stored in infos beside their observation, not their action, and without their "
@@ -100,7 +105,7 @@ class D4rlExporter(Hdf5Exporter):
         self._append(last_only(steps, terminated), steps, {"terminals": 0})
         self._append(last_only(steps, truncated or not terminated), steps, {"timeouts": 0})
         for key, name in self._infos.items():
-            self._append(columns[name], steps, {key: int(_follows_action(key))})
+            self._append(columns[name], steps, {key: int(name in self._with_action)})
         if self._with_next and HAS_OBSERVATION in columns:
             self._append(columns[HAS_OBSERVATION], steps, {"infos/has_next_observation": 1})
 
@@ -166,11 +171,6 @@ class D4rlExporter(Hdf5Exporter):
 
     def _finish(self) -> None:
         self._assemble(self._filename)
-
-
-def _follows_action(key: str) -> bool:
-    """D4RL's own files keep `action_log_probs` and the like in the row of their action."""
-    return key.startswith("infos/action")
 
 
 def _extend(file: h5py.File, key: str, like: LazyColumn, rows: int) -> h5py.Dataset:

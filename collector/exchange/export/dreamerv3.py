@@ -64,7 +64,7 @@ class ChunkExporter(NpzExporter):
 
     def _write(self, episode: Episode, columns: Columns) -> None:
         rows = episode.steps + 1
-        actions = self._actions
+        actions = [name for name, column in self._columns.items() if column.role == "action"]
         if self._for_agent:
             columns, actions = self._agent.convert(columns), self._agent.actions
         columns = {**columns, "is_first": np.arange(rows) == 0}

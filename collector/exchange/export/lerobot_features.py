@@ -18,7 +18,6 @@ from collector.schema.columns import (
     Column,
     is_action,
     is_observation,
-    is_step,
 )
 
 STATE = "observation.state"
@@ -43,7 +42,7 @@ class Features:
         #: The columns that are joined into the state.
         self.joined: list[str] = []
         #: The columns whose first row is stored, and not their last.
-        self.unshifted = {column.name for column in columns if is_observation(column)}
+        self.unshifted = {column.name for column in columns if _stays_in_its_row(column)}
         origin = card.get("lerobot") if isinstance(card.get("lerobot"), dict) else {}
         self._former: dict[str, str] = _texts(origin, "features")
         self._names: dict[str, list[str]] = {}
@@ -108,7 +107,7 @@ class Features:
             self.columns[key], self.keys[name] = replace(column, name=key), key
             if name in self._former and not key.startswith(("next.", "action.", "action/")):
                 self.unshifted.add(name)
-            elif not (name in self._former or is_step(name)):
+            elif not (name in self._former or column.meaning.step):
                 shortened += [name] * (name not in self.unshifted)
             is_vector = not column.text and len(tables.stored_shape(column)) == 1
             if is_vector and (shape or key.startswith(("observation", "action"))):
@@ -132,10 +131,17 @@ class Features:
         name, picture = column.name.replace("/", "."), tables.is_picture(column)
         if column.name in self._former:
             return self._former[column.name].replace("/", ".")
-        if is_action(column.name) or name.startswith("observation."):
+        if is_action(column.name) or (name.startswith("observation.") and is_observation(column)):
             return name
         if not is_observation(column):
-            return "next." + name.removeprefix("info.")
+            name = name.removeprefix("info.")
+            if column.role == "action":
+                return "action." + name.removeprefix("action.")
+            if not _stays_in_its_row(column):
+                return f"next.{name}"
+            # LeRobot takes a feature whose name begins so for an input or an outcome.
+            is_input = name.startswith(("observation", "action", "next.", "reward"))
+            return f"info.{name}" if is_input or name in (*_COUNTERS, "task") else name
         if name == "observ":
             return "observation.image" if picture else STATE
         return f"observation.images.{name}" if picture else f"observation.{name}"
@@ -152,6 +158,12 @@ class Features:
             return {"dtype": "image", "shape": column.shape, "names": axes}
         dtype = "string" if column.text else column.dtype.name
         return {"dtype": dtype, "shape": tables.stored_shape(column), "names": self._names.get(key)}
+
+
+def _stays_in_its_row(column: Column) -> bool:
+    """Whether the column belongs to the observation of its row, and not to the step into it."""
+    meaning = column.meaning
+    return not meaning.step and (meaning.observed or meaning.lacks_last or is_observation(column))
 
 
 def _texts(origin: Any, field: str) -> dict[str, str]:

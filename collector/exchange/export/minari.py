@@ -20,6 +20,7 @@ from collector.exchange.export.hdf5 import (
     storable,
     stored_dtype,
 )
+from collector.exchange.importers.minari import MEANINGS
 from collector.exchange.source import Episode
 from collector.formats.containers.lazy import (
     Columns,
@@ -31,6 +32,7 @@ from collector.formats.containers.lazy import (
     whole,
 )
 from collector.schema.columns import HAS_OBSERVATION
+from collector.schema.meaning import to_json
 
 #: Minari refuses a version that it does not know, and older ones may take frames for JPEG.
 MINARI_VERSION = "0.5.4"
@@ -92,6 +94,9 @@ class MinariExporter(Hdf5Exporter):
         for key in ("author", "author_email"):  # Minari makes a set of each.
             if key in self._card and not isinstance(self._card[key], list):
                 self._card[key] = [str(self._card[key])]
+        stated = [self._columns[name] for name in others if self._columns[name].stated]
+        if stated:  # Minari's infos have every row, so this says which of them are made up.
+            self._card[MEANINGS] = {infos[c.name]: to_json(c.meaning) for c in stated}
         self._spec = minari_spaces.spec_json(layout.env_spec) if layout.env_spec else None
         if layout.env_spec and not self._spec:
             self._remarks.append(

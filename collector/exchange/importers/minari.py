@@ -22,6 +22,7 @@ from collector.formats.containers.lazy import (
     join,
     length,
     mapped,
+    meant,
     packets_of,
     reshaped,
     squeezed,
@@ -29,9 +30,12 @@ from collector.formats.containers.lazy import (
 )
 from collector.formats.containers.path import SourcePath
 from collector.schema.changed_spaces import space_leaves
+from collector.schema.meaning import from_json
 
 _DERIVED = re.compile(r"id|seed|total_steps|rewards_(max|min|mean|std|sum)")
-_USED = {"observation_space", "action_space", "env_spec", "data_format", "jpeg_encoding"}
+#: The key under which our own export states the meanings of infos.
+MEANINGS = "collector_meanings"
+_USED = {MEANINGS, "observation_space", "action_space", "env_spec", "data_format", "jpeg_encoding"}
 _USED |= {"total_episodes", "total_steps", "dataset_size", "dataset_id", "minari_version"}
 _JPEG = "The frames are stored as JPEG, which is lossy: they are decoded as they are."
 
@@ -98,6 +102,7 @@ class Minari(Source):
         with metadata.reading():
             self.observation_space = parse_space(described.get("observation_space"))
             self.action_space = parse_space(described.get("action_space"))
+            self._meanings = {k: from_json(v) for k, v in described.get(MEANINGS, {}).items()}
             spec = described.get("env_spec")
             self.env_spec = json.loads(spec) if isinstance(spec, str) else spec
         if self.count != described.get("total_episodes", self.count):
@@ -173,7 +178,8 @@ class Minari(Source):
         for name, column in rest.items():
             key = f"info/{name.removeprefix('infos/')}"
             if length(column) == count + 1:
-                steps.infos[key] = column
+                meaning = self._meanings.get(name)
+                steps.infos[key] = column if meaning is None else meant(column, meaning)
             elif length(column) == count:  # only the steps have it, not the reset
                 steps.outcomes[key] = column
             else:

@@ -75,8 +75,8 @@ class Native(Source):
         schema = data.schema
         if len(index) and not ("reward" in schema and any(map(is_action, schema))):
             raise UsageError(
-                f"{self.name} was opened without its action or reward. Open all columns, and "
-                "choose among them with convert's own columns=."
+                f"{self.name} was opened without its action or reward, or with other names for "
+                "them. Open it with both, and choose among the others with convert's own columns=."
             )
         self.observation_space, self.action_space = schema.observation_space, schema.action_space
         self.env_spec, self.card = schema.env_spec, data.card
@@ -177,7 +177,9 @@ def _rows(episode: StoredEpisode, column: Column, cache: BlockCache) -> LazyColu
         return episode.read([column], start, stop, None if whole else cache)[column.name]
 
     packets = partial(episode.packets, column) if episode.frames(column) else None
-    return Lazy((episode.rows, *column.shape), column.dtype, read, packets)
+    rows = Lazy((episode.rows, *column.shape), column.dtype, read, packets)
+    rows.meaning = column.meaning
+    return rows
 
 
 def _open(name: str, path: SourcePath, options: Options) -> Source:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from datetime import datetime
 from itertools import accumulate
 
@@ -139,7 +140,9 @@ class StockShard(Shard):
             if name not in ("episode_id", "step", *FLAGS, *uneven)
         }
         columns = [
-            Column(n, c.dtype, c.shape[1:], like[n].optional if n in like else always_optional(n))
+            replace(like[n], dtype=c.dtype, shape=c.shape[1:])
+            if n in like
+            else Column(n, c.dtype, c.shape[1:], always_optional(n))
             for n, c in self._values.items()
         ]
         columns += [reader.column for reader in self._flat.values()]

@@ -12,6 +12,7 @@ import numpy as np
 from collector._types import Array
 from collector.formats.frames.packets import Packets, join_packets
 from collector.schema.columns import TEXT, Column, concatenate_rows
+from collector.schema.meaning import Meaning
 
 BLOCK_BYTES = 4 << 20
 
@@ -74,6 +75,9 @@ def concatenate(pieces: Sequence[Array]) -> Array:
 
 class Lazy:
     """A column whose rows come from `read(start, stop)`, and may be had as `packets` too."""
+
+    #: What the column is, where its name does not say so. See `meant`.
+    meaning: Meaning | None = None
 
     def __init__(
         self,
@@ -146,6 +150,13 @@ def with_packets(column: LazyColumn, packets: ReadPackets | None) -> LazyColumn:
     if packets is packets_of(column):
         return column
     return Lazy(column.shape, column.dtype, lambda a, b: column[a:b], packets)
+
+
+def meant(column: LazyColumn, meaning: Meaning) -> LazyColumn:
+    """The same rows, for an `Episode` that is to take this meaning over."""
+    marked = Lazy(column.shape, column.dtype, lambda a, b: column[a:b], packets_of(column))
+    marked.meaning = meaning
+    return marked
 
 
 def reshaped(column: LazyColumn, shape: Sequence[int]) -> LazyColumn:

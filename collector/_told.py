@@ -1,0 +1,57 @@
+"""What a loader tells its transforms of a batch, whatever `columns=` holds.
+
+The loader puts it into the batch under keys that no column can have, so that it is joined and
+sliced with the rows. Before the first transform it is taken out again, and from then on it is found
+through `told()`. So a caller's function sees only what was asked for, and may call built-in ones.
+"""
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from collector._types import Arrays
+
+#: No column's name has a backslash.
+_HIDDEN = "\\"
+
+
+class Told(NamedTuple):
+    """A transform that moves rows brings these up to date."""
+
+    #: `is_first` and the other flags of the window's rows.
+    flags: Arrays
+    #: For each key of the batch that has filler in some rows: true in those, which must stay zero.
+    filler: Arrays
+    #: The role of each key of `filler`, which has every action and every reward.
+    roles: dict[str, str]
+
+
+CURRENT: ContextVar[Told | None] = ContextVar("told", default=None)
+
+
+def told() -> Told:
+    """Outside a loader, nothing is told."""
+    return CURRENT.get() or Told({}, {}, {})
+
+
+def hidden_flag(name: str) -> str:
+    return f"{_HIDDEN}flag{_HIDDEN}{name}"
+
+
+def hidden_filler(key: str, role: str) -> str:
+    return f"{_HIDDEN}{role}{_HIDDEN}{key}"
+
+
+def separated(batch: Mapping[str, Any]) -> tuple[dict[str, Any], Told]:
+    """The batch that the caller asked for, and what was hidden in it."""
+    shown, found = {}, Told({}, {}, {})
+    for key, values in batch.items():
+        if not key.startswith(_HIDDEN):
+            shown[key] = values
+            continue
+        _, role, name = key.split(_HIDDEN, 2)
+        if role == "flag":
+            found.flags[name] = batch.get(name, values)  # A stream has its own `is_first`.
+        else:
+            found.filler[name], found.roles[name] = values, role
+    return shown, found
