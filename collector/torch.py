@@ -1,5 +1,6 @@
 """PyTorch datasets. Importing this module imports torch, which the library does not install."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -7,11 +8,13 @@ import numpy as np
 
 from collector import _args
 from collector._optional import require
-from collector.errors import UsageError
-from collector.load.drawing import Cursor
+from collector.errors import CollectorWarning, UsageError
+from collector.load import checkpoint
+from collector.load.drawing import Cursor, as_sampler
 from collector.load.indexed import IndexedWindows
 from collector.load.loader import SequenceLoader
 from collector.load.sources import Data
+from collector.load.windows import Hooks
 from collector.schema.columns import is_text
 
 if TYPE_CHECKING:
@@ -27,6 +30,8 @@ _PASS_BITS = 40
 #: The slot that says how the latest pass under workers began: 0 if there is none, 1 if from the
 #: main process's position, else 1 more than its number.
 _LATEST = 0
+#: More batches than a worker makes ahead. Accelerate starts workers on ranks that take none.
+_AHEAD = 8
 
 
 class SequenceDataset(torch.utils.data.IterableDataset[Any]):
@@ -34,7 +39,10 @@ class SequenceDataset(torch.utils.data.IterableDataset[Any]):
 
     Use it with `DataLoader(dataset, batch_size=None)`. Workers take turns, so the batches are the
     same with any number of them, and each further pass gives new ones. Transforms get NumPy arrays,
-    and text stays one. `rank` and `world_size` default to those of `torch.distributed`.
+    and text stays one.
+
+    An epoch is whole unless `rank` or `world_size` asks for a share. Otherwise both default to
+    those of `torch.distributed`.
     """
 
     def __init__(
@@ -44,14 +52,22 @@ class SequenceDataset(torch.utils.data.IterableDataset[Any]):
         length: int | None = None,
         **options: Any,
     ) -> None:
+        #: Whether this is a further rank that has the whole epoch without having asked for it.
+        self._repeats_epoch = False
         if torch.distributed.is_available() and torch.distributed.is_initialized():
-            options.setdefault("rank", torch.distributed.get_rank())
-            options.setdefault("world_size", torch.distributed.get_world_size())
+            ends = Hooks.of(as_sampler(options.get("sampler", "uniform"))).count_batches
+            if ends and not options.keys() & {"rank", "world_size"}:
+                self._repeats_epoch = torch.distributed.get_rank() > 0
+            elif options.setdefault("world_size", torch.distributed.get_world_size()) != 1:
+                options.setdefault("rank", torch.distributed.get_rank())
         #: This process's loader, for `refresh`, `update_priorities`, `write_back` and `close`.
         self.loader = SequenceLoader(data, batch_size, length, **options)
         # Workers are new copies in every pass, so each keeps the number of its next pass here.
         self._passes = torch.zeros(_slot(0, _MAX_WORKERS + 1), dtype=torch.int32).share_memory_()
         self._loaded_in: int | str | None = None
+        #: How many batches this process has served in its pass, and the cursors after none and one.
+        self._served = 0
+        self._first_cursors: list[Cursor] = []
 
     def __iter__(self) -> Iterator[Any]:
         worker = torch.utils.data.get_worker_info()
@@ -62,7 +78,9 @@ class SequenceDataset(torch.utils.data.IterableDataset[Any]):
             if self.loader._hooks.count_batches and self._loaded_in is None:
                 self._restart_if_begun()
         self._loaded_in = None
-        return map(_as_tensors, self.loader)
+        batches = iter(self.loader)
+        self._served, self._first_cursors = 0, [self.loader._cursor]
+        return map(self._serve, batches)
 
     def __len__(self) -> int:
         """The number of batches in an epoch. Other samplers have no length."""
@@ -74,23 +92,28 @@ class SequenceDataset(torch.utils.data.IterableDataset[Any]):
     def state_dict(self, taken: int | None = None) -> dict[str, Any]:
         """Return the loader's state.
 
-        While workers iterate, the main process cannot see how far the trainer is: give `taken`, the
-        number of batches taken from the DataLoader in this pass.
+        While workers iterate, or a wrapper such as Accelerate's fetches ahead, the dataset cannot
+        see how far the trainer is: give `taken`, the number of batches trained on in this pass.
         """
         state = self.loader.state_dict()
         latest = int(self._passes[_LATEST])
-        if not latest or torch.utils.data.get_worker_info() is not None:
+        if taken is not None:
+            taken = _args.whole_number("taken", taken, 0)
+        if latest and torch.utils.data.get_worker_info() is None:
+            if taken is None:
+                raise UsageError(
+                    "Workers iterate over this dataset, so state_dict needs taken=, the number of "
+                    "batches taken from the DataLoader in this pass."
+                )
+            cursor = self._beginning(latest - 1)
+        elif self.loader._hooks.count_batches and taken is not None and taken < self._served:
+            # The first batch fixes the epoch's windows, whatever has been refreshed since.
+            cursor, taken = self._first_cursors[min(taken, 1)], max(taken - 1, 0)
+        else:
             return state
-        if taken is None:
-            raise UsageError(
-                "Workers iterate over this dataset, so state_dict needs taken=, the number of "
-                "batches taken from the DataLoader in this pass."
-            )
-        cursor = self._beginning(latest - 1)
-        skip = cursor.skip + _args.whole_number("taken", taken, 0)
         return state | {
             "cursor": self.loader._drawer.save_cursor(cursor),
-            "skip": skip,
+            "skip": cursor.skip + taken,
             "ended": False,
         }
 
@@ -98,9 +121,34 @@ class SequenceDataset(torch.utils.data.IterableDataset[Any]):
         """Have the next pass go on from `state`. Call it before persistent workers are started."""
         self.loader.load_state_dict(state)
         worker = torch.utils.data.get_worker_info()
-        self._loaded_in = "main" if worker is None else worker.id
+        self._loaded_in, self._served = "main" if worker is None else worker.id, 0
         if worker is None:
             self._passes.zero_()
+        elif worker.num_workers > 1 and not self.loader._hooks.independent_batches:
+            # A worker's own state does not say how far the other workers were.
+            changed = checkpoint.changed(state, self.loader._arguments())
+            if changed - ({"rank"} if self.loader._hooks.count_batches else set()):
+                raise UsageError(
+                    f"The states of StatefulDataLoader's workers cannot resume with another "
+                    f"{' or '.join(sorted(changed))}. Resume as they were saved. To change that "
+                    f"later, use num_workers=0, or save the dataset's state_dict(taken=)."
+                )
+
+    def _serve(self, batch: Any) -> Any:
+        self._served += 1
+        if self._served == 1:
+            self._first_cursors.append(self.loader._cursor)
+        if self._repeats_epoch and (
+            self._served > _AHEAD or not torch.utils.data.get_worker_info()
+        ):
+            self._repeats_epoch = False
+            warnings.warn(
+                "Each rank of torch.distributed gets the whole epoch from this SequenceDataset. "
+                "Pass rank= and world_size= for a share of it, or world_size=1 for all of it.",
+                CollectorWarning,
+                stacklevel=2,
+            )
+        return _as_tensors(batch)
 
     def _restart_if_begun(self) -> None:
         if self.loader._cursor.states != (None,):

@@ -8,7 +8,7 @@ import pytest
 from loading import assert_as_written, assert_same_batches, fill, starts, take
 
 import collector
-from collector import SequenceLoader, UsageError
+from collector import CollectorWarning, SequenceLoader, UsageError
 from collector.samplers import Epoch
 
 torch = pytest.importorskip("torch")
@@ -92,14 +92,50 @@ def test_an_epoch_has_a_length_and_begins_anew_after_a_break(folder):
     assert sorted(starts(loader)) == WINDOWS
 
 
-def test_ranks_default_to_those_of_torch_distributed(folder, monkeypatch):
-    found = []
+def test_an_epoch_is_shared_out_only_when_asked(folder, monkeypatch):
+    def served(**options):
+        return sorted(starts(SequenceDataset(folder, 8, 4, sampler="epoch", **options)))
+
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
-    for rank in range(2):
-        monkeypatch.setattr(torch.distributed, "get_rank", lambda rank=rank: rank)
-        found += starts(SequenceDataset(folder, 8, 4, sampler="epoch"))
-    assert sorted(found) == WINDOWS
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 1)
+    assert served(rank=1) == served(world_size=2) == WINDOWS[1::2]
+    assert served(world_size=1) == WINDOWS
+    with pytest.warns(CollectorWarning, match="Pass rank= and world_size="):
+        assert served() == WINDOWS
+
+
+@pytest.mark.parametrize("taken", [0, 1, 3])
+def test_taken_leaves_out_the_batches_that_were_fetched_ahead(tmp_path, taken):
+    dataset = SequenceDataset(fill(tmp_path, SIZES), 5, 4, sampler="epoch")
+    fetched = take(dataset, taken + 2)
+    if taken:
+        fill(tmp_path, [9], first=3)
+        dataset.loader.refresh()
+    resumed = SequenceDataset(tmp_path, 7, 4, sampler="epoch")
+    resumed.load_state_dict(dataset.state_dict(taken))
+    assert sorted(starts(fetched[:taken]) + starts(resumed)) == WINDOWS
+
+
+def test_stateful_dataloader_resumes_from_one_ranks_state(folder):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+
+    def job(ranks, count, state=None):
+        options = {"sampler": "epoch", "seed": 0, "world_size": ranks, "columns": "observ"}
+        datasets = [SequenceDataset(folder, 4, 4, rank=r, **options) for r in range(ranks)]
+        loaders = [stateful(dataset, None, num_workers=count) for dataset in datasets]
+        for loader in loaders if state else ():
+            loader.load_state_dict(state)
+        return loaders
+
+    for count, ranks in [(0, 3), (2, 2)]:
+        loaders = job(2, count)
+        seen = [window for loader in loaders for window in starts(take(loader, 3))]
+        state = loaders[0].state_dict()
+        seen += [window for loader in job(ranks, count, state) for window in starts(loader)]
+        assert sorted(seen) == WINDOWS
+    with pytest.raises(UsageError, match="cannot resume with another world_size"):
+        list(job(3, 2, state)[0])
 
 
 @pytest.mark.parametrize("earlier_passes", [0, 1])

@@ -12,6 +12,8 @@ from collector.load.windows import Sampler
 
 VERSION = 1
 _KEYS = {"arguments", "seed", "cursor", "skip", "ended", "episodes", "priorities", "written"}
+#: The arguments that may differ from a state's.
+_FREE = ("batch_size", "rank", "world_size")
 
 
 def arguments(
@@ -37,6 +39,11 @@ def arguments(
     }
 
 
+def changed(state: Mapping[str, Any], own: Mapping[str, Any]) -> set[str]:
+    """The arguments in which a state that fits differs from the loader."""
+    return {name for name in _FREE if state["arguments"][name] != own[name]}
+
+
 def check(state: Any, own: Mapping[str, Any]) -> None:
     version = state.get("version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and version > VERSION:
@@ -47,7 +54,8 @@ def check(state: Any, own: Mapping[str, Any]) -> None:
     if version != VERSION or not state.keys() >= _KEYS:
         raise UsageError("load_state_dict takes what a SequenceLoader's state_dict() returned.")
     for name in (*own, *state["arguments"]):
-        if (saved := state["arguments"].get(name)) != (value := own.get(name)):
+        saved, value = state["arguments"].get(name), own.get(name)
+        if saved != value and name not in _FREE:
             raise UsageError(
                 f"The state was saved with {name}={saved}, but this loader has {name}={value}. "
                 f"Build the loader as before, or start afresh without the state."

@@ -91,7 +91,7 @@ class Drawer:
         if self._stateless:
             number = last
         while True:
-            self._seed_generator(number)
+            self.generator(self._rank, number)
             if len(offers) == 1:
                 draw = self._sample(0, offers[0].windows, self.batch_size, states[0])
                 if draw is None:
@@ -136,9 +136,10 @@ class Drawer:
     def transform_seed(self, number: int) -> tuple[int, ...]:
         return self.seed % 2**32, self._rank, number % 2**32, number >> 32, self.seed >> 32
 
-    def _seed_generator(self, number: int) -> None:
-        """A hash sets the state, at a tenth of the cost of a new generator."""
-        digest = hashlib.blake2s(b"%d %d %d" % (self.seed, self._rank, number)).digest()
+    def generator(self, rank: int, number: int) -> np.random.Generator:
+        """Set the one generator to the beginning of a rank's batch, and return it."""
+        # A hash sets the state, at a tenth of the cost of a new generator.
+        digest = hashlib.blake2s(b"%d %d %d" % (self.seed, rank, number)).digest()
         state, step = int.from_bytes(digest[:16], "big"), int.from_bytes(digest[16:], "big")
         self._bits.state = {
             "bit_generator": "PCG64",
@@ -146,6 +147,7 @@ class Drawer:
             "has_uint32": 0,
             "uinteger": 0,
         }
+        return self._rng
 
     def _with_chances(self, draw: Draw) -> Draw:
         """They are drawn last, so that goals change no window."""
@@ -204,7 +206,9 @@ def _checked(sampler: Sampler, draw: Any, windows: Windows, count: int, offsets:
     episode, row = np.asarray(draw.episode), np.asarray(draw.row)
     size = len(row) if row.ndim else 0
     shaped = episode.shape == row.shape and row.shape[1:] in ((), (windows.length,))
-    if not shaped or not 0 < size <= count or {episode.dtype.kind, row.dtype.kind} - {"i", "u"}:
+    # One of several ranks may need an empty batch to have as many as the others.
+    sized = row.ndim and int(windows.world_size == 1) <= size <= count
+    if not shaped or not sized or {episode.dtype.kind, row.dtype.kind} - {"i", "u"}:
         raise wrong(
             f"episode as {episode.dtype} {episode.shape} and row as {row.dtype} {row.shape}. Both "
             f"must be integers of shape ({count},) or ({count}, {windows.length})"

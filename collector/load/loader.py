@@ -15,7 +15,7 @@ from collector._types import StorageOptions
 from collector.dataset.batch_memory import BatchMemory
 from collector.dataset.dataset import Dataset
 from collector.errors import CollectorError, CollectorWarning, UsageError
-from collector.load import checkpoint
+from collector.load import checkpoint, ranks
 from collector.load.batches import (
     BatchReader,
     Transform,
@@ -64,7 +64,7 @@ class SequenceLoader:
         follow: Refresh while iterating: about once a second, or after this many seconds.
         timeout: How many seconds `next` may wait for the first window. By default 60 with
             `follow` or a writer. Else 0, and a dataset without a window is refused here.
-        rank, world_size: Ranks get different batches, and disjoint ones in an epoch.
+        rank, world_size: Ranks get different batches; in an epoch, equally many and disjoint ones.
         threads: By default the cores, up to 8; for an object store, the requests worth overlapping.
         prefetch: Batches to make ahead; 0 makes each inside `next`. By default 2, none for small
             batches of light columns, and more for an object store.
@@ -126,13 +126,16 @@ class SequenceLoader:
         self._datasets = LoaderDatasets(
             members, self._rules, self._names, follow, timeout, storage_options
         )
-        self._start()
+        places = [member.where for member in self._datasets.members]
+        self._start(ranks.common_seed(self._sampler, self._given_seed, places, self._arguments()))
         if not self._datasets.timeout or self._datasets.ready():
             self._look()
 
-    def _start(self) -> None:
+    def _start(self, seed: int | None) -> None:
         """Set up everything that is not pickled, at batch 0."""
-        seed = _random_seed() if self._given_seed is None else self._given_seed
+        #: Whether all ranks are taken to have this seed.
+        self._common_seed = seed is not None or self._rules.world_size == 1
+        seed = _random_seed() if seed is None else seed
         self._drawer = Drawer(self._sampler, self._batch_size, self._weights, seed, self._rules)
         self._hooks = self._drawer.hooks[0]
         self._cursor = Cursor(0, (None,) * len(self._weights))
@@ -273,6 +276,7 @@ class SequenceLoader:
                 "version": checkpoint.VERSION,
                 "arguments": self._arguments(),
                 "seed": self._drawer.seed,
+                "common_seed": self._common_seed,
                 "cursor": self._drawer.save_cursor(self._cursor),
                 "skip": self._cursor.skip,
                 "ended": self._ended,
@@ -284,12 +288,21 @@ class SequenceLoader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on where `state_dict` was called, with its seed.
 
+        The rank, the number of ranks and the batch size may differ from the state's. An epoch then
+        goes on with the windows that no rank had served, if all had taken equally many batches.
+
         Episodes that are newer than the state join at the next refresh. If some of its own have
         gone, the batches cannot be the same, and a warning says so.
         """
         with self._lock:
-            checkpoint.check(state, self._arguments())
-            for message in self._restore(state):
+            checkpoint.check(state, own := self._arguments())
+            changed = checkpoint.changed(state, own)
+            ranks.check_seed(self._sampler, state, changed, self._given_seed)
+            messages = self._restore(state) + ranks.doubts(self._sampler, state, changed)
+            self._cursor = ranks.carried_over(
+                self._sampler, state, changed, self._cursor, self._datasets
+            )
+            for message in messages:
                 warnings.warn(message, CollectorWarning, stacklevel=2)
 
     def for_worker(self, index: int, count: int) -> "SequenceLoader":
@@ -305,7 +318,7 @@ class SequenceLoader:
             rank=rules.rank + rules.world_size * index, world_size=rules.world_size * count
         )
         worker._datasets = self._datasets.with_rules(worker._rules)
-        worker._start()
+        worker._start(self._given_seed)
         return worker
 
     def close(self) -> None:
@@ -343,7 +356,7 @@ class SequenceLoader:
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         vars(self).update(cloudpickle.loads(pickled["settings"]))
         self._datasets = pickled["datasets"].with_rules(self._rules)
-        self._start()
+        self._start(self._given_seed)
         self._restore(pickled["state"])
         # While a spawned process unpickles its arguments, it does not know its parent yet.
         process = multiprocessing.current_process()
@@ -391,6 +404,7 @@ class SequenceLoader:
         number, states = copy.deepcopy(state["cursor"])
         self._cursor, self._ended = Cursor(number, tuple(states), state["skip"]), state["ended"]
         self._drawer.seed, self._written = state["seed"], Written(state["written"])
+        self._common_seed = ranks.has_common_seed(state, self._given_seed)
         self._drawer.load_priorities(state["priorities"])
         self._reader, self._duplicate = None, False
         return self._datasets.pin(state["episodes"])
@@ -430,7 +444,7 @@ class SequenceLoader:
             raise UsageError(f"{self!r} is closed. Make a new one.")
         self._duplicate = False
         if self._given_seed is None:
-            self._drawer.seed = _random_seed()
+            self._drawer.seed, self._common_seed = _random_seed(), self._rules.world_size == 1
             if self._hooks.crosses_episodes:
                 self.restart()
         if self._given_seed is not None or self._hooks.count_batches:

@@ -113,8 +113,6 @@ def test_a_state_that_does_not_fit_is_refused(folder):
     state = SequenceLoader(folder, 2, 4).state_dict()
     with pytest.raises(UsageError, match="saved with length=4, but this loader has length=5"):
         SequenceLoader(folder, 2, 5).load_state_dict(state)
-    with pytest.raises(UsageError, match="saved with rank=0"):
-        SequenceLoader(folder, 2, 4, rank=1, world_size=2).load_state_dict(state)
     with pytest.raises(UsageError, match="saved with sampler=Uniform"):
         SequenceLoader(folder, 2, 4, sampler="epoch").load_state_dict(state)
     with pytest.raises(UsageError, match="takes what"):

@@ -1,13 +1,21 @@
-"""The sampler that visits every window once."""
+"""The sampler that visits every window once.
+
+A pass has one order for all ranks. Its state holds the windows (`plan`), the number of ranks that
+began it (`world`), their `keys`, and how many places of the order all ranks together have `served`.
+Places r, r + world, ... hold windows r, r + world, ..., shuffled by rank r's key. Any number of
+ranks can go on from there, each with every `world_size`-th place. The ranks that began the pass
+need only their own keys, so a state has just that one until it is carried over to other ranks.
+"""
 
 import functools
+import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, cast
 
 import numpy as np
 
 from collector import _args
-from collector._types import Array
+from collector._types import Array, JsonObject
 from collector.errors import UsageError
 from collector.load.windows import Draw, Numbering, Windows
 
@@ -29,8 +37,9 @@ class Epoch:
     """Every `stride`-th window of each episode exactly once; then the loader stops.
 
     The last batch may be smaller, unless `drop_last`. Ranks get disjoint windows, whatever their
-    seeds, and with `drop_last` equally many batches. Episodes and rows that appear during a pass
-    wait for the next one; those that go are passed over.
+    seeds, in equally many batches. For that the last two may be smaller, and the last is empty
+    where a rank has fewer windows than batches. Episodes and rows that appear during a pass wait
+    for the next one; those that go are passed over.
     """
 
     stride: int = 1
@@ -44,33 +53,37 @@ class Epoch:
     def sample(
         self, windows: Windows, count: int, rng: np.random.Generator, state: Any
     ) -> Draw | None:
+        rank, ranks = windows.rank, windows.world_size
         if state is None:
             plan = windows.cached(("plan", self.stride), self._plan)
-            state = {"plan": plan, "key": int(rng.integers(2**53)), "done": 0}
-        plan, done = state["plan"], state["done"]
+            state = {"plan": plan, "world": ranks, "keys": [draw_key(rng)], "served": 0}
+        plan, served = state["plan"], state["served"]
         # The plan is kept beside what is made from it, so that its id stays taken.
         _, numbering, starts, index = windows.cached(
             id(plan), functools.partial(_locate_plan, plan)
         )
-        mine = len(range(windows.rank, numbering.total, windows.world_size))
-        limit = self._limit(windows, numbering.total, count)
+        total = numbering.total
+        if total - served < (count * ranks if self.drop_last else 1):
+            return None
         episode = row = np.zeros(0, np.int64)
-        while len(episode) < count and done < limit:
-            stop = min(done + count - len(episode), limit)
-            order = (
-                _shuffled(state["key"], mine, done, stop) if self.shuffle else np.arange(done, stop)
-            )
-            planned, offset = numbering.locate(order * windows.world_size + windows.rank)
+        while len(episode) < count and served < total:
+            stop = min(served + (count - len(episode)) * ranks, total)
+            if 0 < total - stop < ranks and count > 1 and not self.drop_last:
+                stop = total - ranks  # Leave each rank a window for its last batch.
+            numbers = self._numbers(state, total, rank, ranks, served, stop)
+            planned, offset = numbering.locate(numbers)
             found, start = index.take(planned), starts.take(planned) + offset * self.stride
             there = (found >= 0) & (start >= windows.starts[found]) & (start < windows.rows[found])
             if windows.pad is not True:
                 there &= start < windows.starts[found] + windows.counts[found]
             episode = np.concatenate([episode, found[there]])
             row = np.concatenate([row, start[there]])
-            done = stop
-        if len(episode) < (count if self.drop_last else 1):
+            served = stop
+            if ranks > 1:  # Replacing windows that have gone would put it ahead of the others.
+                break
+        if ranks == 1 and len(episode) < (count if self.drop_last else 1):
             return None
-        return Draw(episode, row, None, {**state, "done": done})
+        return Draw(episode, row, None, {**state, "served": served})
 
     def check_loader(self, length: int, datasets: int) -> None:
         if datasets > 1:
@@ -82,12 +95,21 @@ class Epoch:
     def count_batches(self, windows: Windows, count: int) -> int:
         """The number of batches in a pass that begins now."""
         total = int(strided_counts(windows, self.stride).sum())
-        return -(-self._limit(windows, total, count) // count)
+        at_once = count * windows.world_size
+        return total // at_once if self.drop_last else -(-total // at_once)
 
-    def _limit(self, windows: Windows, total: int, count: int) -> int:
-        if self.drop_last:
-            return total // windows.world_size // count * count
-        return len(range(windows.rank, total, windows.world_size))
+    def _numbers(
+        self, state: JsonObject, total: int, rank: int, ranks: int, start: int, stop: int
+    ) -> Array:
+        """The windows at this rank's places of the order, from place `start` to `stop`."""
+        low, high = -((rank - start) // ranks), -((rank - stop) // ranks)
+        if not self.shuffle or low == high:
+            return np.arange(low, high) * ranks + rank
+        order = tuple(state["keys"]), state["world"], total
+        first, last = low // _CHUNK, (high - 1) // _CHUNK
+        chunks = [_chunk(*order, rank, ranks, index) for index in range(first, last + 1)]
+        joined = np.concatenate(chunks) if first < last else chunks[0]
+        return joined[low - first * _CHUNK : high - first * _CHUNK]
 
     def _plan(self, windows: Windows) -> dict[str, list[Any]]:
         return {
@@ -97,28 +119,50 @@ class Epoch:
         }
 
 
+def draw_key(rng: np.random.Generator) -> int:
+    """A rank's key for a pass, from the generator of the pass's first batch."""
+    return int(rng.integers(2**53))
+
+
+def upgraded(state: JsonObject, rank: int, ranks: int, count: int) -> JsonObject:
+    """Earlier releases saved one rank's `key`, and how many of its own windows it had `done`."""
+    if "done" not in state:
+        return state
+    total, done = sum(state["plan"]["counts"]), state["done"]
+    ended = done % count and done == len(range(rank, total, ranks))
+    served = total if ended else min(done * ranks, total)
+    return {"plan": state["plan"], "world": ranks, "keys": [state["key"]], "served": served}
+
+
 def _locate_plan(plan: dict[str, Any], windows: Windows) -> tuple[Any, Numbering, Array, Array]:
     index = np.array([windows.positions.get(key, -1) for key in plan["ids"]])
     return plan, Numbering(np.array(plan["counts"])), np.array(plan["starts"]), index
 
 
-def _shuffled(key: int, size: int, start: int, stop: int) -> Array:
-    """Part of a permutation of `range(size)` that is never held whole."""
-    first, last = start // _CHUNK, (stop - 1) // _CHUNK
-    chunks = [_chunk(key, size, index) for index in range(first, last + 1)]
-    joined = np.concatenate(chunks) if first < last else chunks[0]
-    return joined[start - first * _CHUNK : stop - first * _CHUNK]
-
-
 @functools.lru_cache(16)
-def _chunk(key: int, size: int, index: int) -> Array:
+def _chunk(
+    keys: tuple[int, ...], world: int, total: int, rank: int, ranks: int, index: int
+) -> Array:
+    """The windows at some of a rank's places. The order is never held whole."""
+    places = range(rank, total, ranks)[index * _CHUNK : (index + 1) * _CHUNK]
+    numbers, period = np.empty(len(places), np.int64), world // math.gcd(world, ranks)
+    for at, place in enumerate(places[:period]):
+        (start, owner), stop = divmod(place, world), places[at::period][-1] // world + 1
+        size = len(range(owner, total, world))
+        order = _shuffled(keys[owner % len(keys)], size, start, stop, period * ranks // world)
+        numbers[at::period] = order * world + owner
+    return numbers
+
+
+def _shuffled(key: int, size: int, start: int, stop: int, step: int = 1) -> Array:
+    """A slice of a permutation of `range(size)`."""
     rng = np.random.default_rng(key)
     if size <= _CHUNK:
-        return rng.permutation(size)
+        return rng.permutation(size)[start:stop:step]
     # A Feistel network permutes a power of 4. Repeating it leads each value back below `size`.
     bits = np.uint64(((size - 1).bit_length() + 1) // 2)
     keys = rng.integers(2**64, size=_ROUNDS, dtype=np.uint64)
-    values = np.arange(index * _CHUNK, min((index + 1) * _CHUNK, size), dtype=np.uint64)
+    values = np.arange(start, stop, step, dtype=np.uint64)
     todo = np.arange(len(values))
     while len(todo):
         left, right = np.divmod(values[todo], np.uint64(1) << bits)
