@@ -10,7 +10,7 @@ from collector.dataset.maintain.compact import CompactReport, compact
 from collector.dataset.maintain.freeze import freeze
 from collector.dataset.maintain.layers import LayerReport, add_layer, list_layers, remove_layer
 from collector.dataset.maintain.prune import PruneReport, prune
-from collector.dataset.maintain.tag import describe, tag
+from collector.dataset.maintain.tag import describe, match_tags, tag
 from collector.dataset.write.writer import Writer
 from collector.errors import (
     CollectorError,
@@ -91,6 +91,7 @@ __all__ = [
     "remove_layer",
     "replay",
     "split",
+    "match_tags",
     "tag",
     "verify",
 ]

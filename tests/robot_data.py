@@ -4,10 +4,10 @@ import json
 import os
 from fractions import Fraction
 
-import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
 CAMERA = "observation.images.top"
 STATE = "observation.state"
@@ -51,6 +51,7 @@ def shown(frames):
 
 
 def write_video(path, numbers, encoding="h264", fps=FPS):
+    av = pytest.importorskip("av")
     os.environ.setdefault("SVT_LOG", "1")
     codec, options, muxing = ENCODINGS[encoding]
     with av.open(str(path), "w", options=muxing) as container:
@@ -62,6 +63,7 @@ def write_video(path, numbers, encoding="h264", fps=FPS):
 
 
 def decoded(path):
+    av = pytest.importorskip("av")
     with av.open(str(path)) as container:
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
 
@@ -153,6 +155,7 @@ def edit_episodes(root, name, values):
 
 def with_depth(root, codes, **info):
     """Replace the videos of a version 2 dataset of one episode by these 12-bit codes."""
+    av = pytest.importorskip("av")
     with av.open(str(videos(root)[0]), "w") as container:
         # With B-frames allowed, muxing a video of two frames fails at random.
         options = {"x265-params": "lossless=1:keyint=2:bframes=0:log-level=0:pools=none"}

@@ -51,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_codecs(parser, ". lossless decodes a column; keep alone copies a source's frames")
     parser.add_argument("--append", action="store_true", help="add to a target that is not empty")
     parser.add_argument("--dry-run", action="store_true", help="only say what would be done")
+    parser.add_argument("--mixed-fps", action="store_true", help="allow rates to differ")
     options.add_storage_options(parser)
     add_workers(parser)
 
@@ -132,7 +133,7 @@ def run(args: argparse.Namespace) -> int:
         "columns",
         "compression",
     )
-    passed += ("split", "partial", "where", "layers", "sidecar")
+    passed += ("split", "partial", "where", "layers", "sidecar", "mixed_fps")
     bounds = ("min_return", "max_return", "min_steps", "max_steps")
     with options.progress_bar("episodes") as progress:
         report = convert(

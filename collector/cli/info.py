@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     data = options.open_dataset(args, args.path, cache_bytes=0)
     found = summary.summarize(view_of(data).index)
-    homes = [home for home in view_of(data).catalog.homes if LAYERS in home.names]
+    homes = [home for home in view_of(data).catalog.homes.all() if LAYERS in home.names]
     layers = sorted({name for home in homes for name in stored_layers(home.folder)})
     found |= {key: own for key, own in (("layers", layers), ("card", data.card)) if own}
     if args.json:

@@ -29,7 +29,7 @@ def key_and_value(text: str) -> tuple[str, Any]:
     """Parse `KEY=VALUE`. The value is JSON where it can be, else text. It is never echoed."""
     key, value = _split(text)
     try:
-        return key, json.loads(value)
+        return key, json.loads(value.lower() if value.lower() in ("true", "false") else value)
     except ValueError:
         return key, value
 
@@ -59,7 +59,7 @@ def add_sidecar(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sidecar",
         metavar="DIR",
-        help="the folder for layers, tags and the card, if not the dataset's",
+        help="a folder with layers, tags and a card, beside the dataset's own",
     )
 
 

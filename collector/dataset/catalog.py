@@ -8,23 +8,25 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from collector import _fork
 from collector._types import JsonObject
 from collector.dataset import marker
 from collector.dataset.additions import card
-from collector.dataset.additions.files import ADDED, LAYERS, layer_folder, layer_names
-from collector.dataset.additions.overlay import (
-    Home,
-    LayerSource,
-    all_tags,
-    holders_of,
-    overlaid,
-    positions_in,
-)
+from collector.dataset.additions.agreement import Agreement, agree, check_rates
+from collector.dataset.additions.files import ADDED, LAYERS, ROSTERS, layer_folder, layer_names
+from collector.dataset.additions.homes import Home, Homes
+from collector.dataset.additions.makers import check_makers
+from collector.dataset.additions.matching import doubt, matched
+from collector.dataset.additions.overlay import LayerSource, holders_of, overlaid, positions_in
+from collector.dataset.additions.tag_files import Tags, tags_of
 from collector.dataset.column_changes import ChangedShards, ColumnChanges, renamed
+from collector.dataset.copies import copies_among
 from collector.dataset.index import NO_ADDITIONS, Additions, Index, Layer
 from collector.dataset.indexing import Indexed, reindex
 from collector.dataset.listing import Scan, ShardSource, concurrently
+from collector.dataset.recoding import Recoded
 from collector.dataset.resident import ResidentColumns
 from collector.errors import (
     CollectorWarning,
@@ -32,6 +34,7 @@ from collector.errors import (
     NotFoundError,
     SchemaError,
     StorageError,
+    UsageError,
 )
 from collector.formats.shard import Shard
 from collector.schema.columns import HAS_OBSERVATION, Column, merge_columns, with_flag
@@ -55,10 +58,12 @@ class CatalogOptions(NamedTuple):
     quiet: bool = False
     changes: ColumnChanges | None = None
     layers: tuple[str, ...] = ()
-    #: Where the additions are, if not beside the shards.
+    #: A folder with additions, beside those in the sources' own folders.
     sidecar: Folder | None = None
     #: Whether tags and the card are passed over.
     bare: bool = False
+    #: Whether the sources may differ in their rates.
+    mixed_fps: bool = False
 
 
 class Catalog:
@@ -75,7 +80,12 @@ class Catalog:
         self.where = ", ".join(map(str, sources))
         self.cache: BlockCache = parent.cache if parent else BlockCache(options.cache_bytes)
         self.resident = ResidentColumns(self.cache, self.where)
-        self.homes = [] if options.bare else [Home(source, options.sidecar) for source in sources]
+        self.homes = Homes(() if options.bare else sources, options.sidecar)
+        #: Counts the times that something was added through a view. All views then take it in.
+        self.amendments = 0
+        #: What the index's additions were made of, and the tags that it gave.
+        self._added: list[object] = []
+        self._tags: Mapping[str, JsonObject] = {}
         self._is_layer = parent is not None
         #: What is being passed over, by file or episode id, each warned of once.
         self.skipped: dict[str, str] = parent.skipped if parent else {}
@@ -93,9 +103,9 @@ class Catalog:
         _fork.watch(self)
 
     def _layer_catalog(self, name: str) -> "Catalog":
-        folders = {home.folder.identity: layer_folder(home.folder, name) for home in self.homes}
+        folders = [layer_folder(home.folder, name) for home in self.homes.all()]
         options = CatalogOptions(skip=self.options.skip, quiet=self.options.quiet, bare=True)
-        return Catalog(list(map(LayerSource, folders.values())), options, self)
+        return Catalog(list(map(LayerSource, folders)), options, self)
 
     def _after_fork(self) -> None:
         self.lock = threading.RLock()
@@ -127,24 +137,57 @@ class Catalog:
             for source, found in zip(self.sources, scans, strict=True):
                 self._report(source, found, first=not self._opened and names is None)
             self._forget_mended(scans)
-            for home, found in zip(self.homes, scans, strict=False):
-                home.refresh(found, self._report_addition)
+            self.homes.refresh(() if self.options.bare else scans, self._report_addition)
             for layer in self._layers.values():
                 layer.refresh()
             if self.options.changes and self._changed and (stored := self._changed.stored_names()):
                 self.options.changes.check(self.where, stored)
             self._known = [found.shards | found.replaced for found in scans]
             pruned = frozenset(hash(key) for found in scans for key in found.pruned)
+            pruned |= copies_among([list(found.shards.values()) for found in scans])
+            if not self._opened:
+                self._check_sources()
             self._show([shard for found in scans for shard in found.shards.values()], pruned)
             self._opened = True
+
+    def take_in(self, home: Home) -> None:
+        """Read what was just added to one folder, and look for no new shard."""
+        with self.lock:
+            home.refresh(set(home.folder.names_if_any()), self._report_addition)
+            for layer in self._layers.values():
+                layer.refresh()
+            self._show(self.index.stored.shards, self._indexed.pruned)
+            self.amendments += 1
+
+    def rates(self) -> list[tuple[str, set[float | None]]]:
+        """For each folder, the rate on its card, or else those that recorders noted."""
+        found: dict[str, set[float | None]] = {}
+        for number, source in enumerate(self.sources):
+            rates = found.setdefault(source.folder.path, set())
+            if stated := self.homes.card_of(number).get("fps"):
+                rates.add(stated)
+                continue
+            shards = self._known[number].values()
+            noted = {own for shard in shards for own in shard.parts.field("environment") if own}
+            rates.update(own.noted.get("fps") for own in noted)
+        return list(found.items())
+
+    def _check_sources(self) -> None:
+        if not (self.options.mixed_fps or self.options.bare) and len(self.sources) > 1:
+            check_rates(self.rates(), "To mix them anyway, open them with Dataset(mixed_fps=True).")
+        for name, layer in self._layers.items():
+            held = [
+                (s.folder, k.values()) for s, k in zip(layer.sources, layer._known, strict=True)
+            ]
+            check_makers(name, held if len(held) > 1 else ())
 
     def shard_names(self) -> list[list[str]]:
         """For each source, the shards in use and the additions beside them."""
         used = set(self.index.stored.shards)
         names = [[name for name, shard in known.items() if shard in used] for known in self._known]
-        for listed, home in zip(names, self.homes, strict=False):
-            listed += ADDED & home.names
-        foreign = {number for number, home in enumerate(self.homes) if home.foreign}
+        for number, listed in enumerate(() if self.options.bare else names):
+            listed += ADDED.intersection(self.homes.own(number).names)
+        foreign = self.homes.foreign
         return [[_WHOLE] if number in foreign else listed for number, listed in enumerate(names)]
 
     def discard(self, error: CorruptShardError) -> bool:
@@ -200,14 +243,19 @@ class Catalog:
         if pruned != before.pruned or set(shards) != set(before.index.stored.shards):
             self._stored_columns = self._merge_columns(shards) or self._stored_columns
             indexed = reindex(before, shards, self._stored_columns, pruned, self._warn)
-        elif not self._additions_changed():
+        elif self._added == self._state_of_additions():
             return
         index = indexed.index
-        if (additions := self._additions(indexed)) is not NO_ADDITIONS or indexed is before:
+        added = self._state_of_additions()
+        if (additions := self._additions(indexed, added)) is not NO_ADDITIONS or indexed is before:
             index = overlaid(index, before.index, additions, self._stored_columns)
         if self.options.only is not None and shards:
             index = replace(index, columns=self._chosen(index.columns, shards))
-        self._indexed = replace(indexed, index=index)
+        self._indexed, self._added, self._tags = (
+            replace(indexed, index=index),
+            added,
+            additions.tags,
+        )
         if not self._is_layer:
             self.cache.demand = index.stored.rows * sum(c.row_bytes for c in index.columns.values())
 
@@ -224,23 +272,19 @@ class Catalog:
                 raise unknown_column(self.where, name, dict.fromkeys([*present, *columns]))
         return {name: columns[name] for name in with_flag(self.options.only or (), columns)}
 
-    def _card(self) -> JsonObject:
-        merged, changes = card.common([home.card for home in self.homes]), self.options.changes
-        if changes is None:
-            return merged
-        return card.with_names(merged, lambda name: renamed(name, changes.rename), changes.widen)
+    def _state_of_additions(self) -> list[object]:
+        return [self.homes.state(), [own.index for own in self._layers.values()]]
 
-    def _additions_changed(self) -> bool:
-        old, tags = self.index.additions, all_tags(self.homes)
-        return (
-            (tags is not old.tags and tags != old.tags)
-            or self._card() != old.card
-            or [own.index for own in self._layers.values()] != [own.index for own in old.layers]
-        )
-
-    def _additions(self, indexed: Indexed) -> Additions:
-        index, tags, own_card = indexed.index, all_tags(self.homes), self._card()
-        if not (tags or own_card or self._layers or self.index.additions.tags):
+    def _additions(self, indexed: Indexed, state: list[object]) -> Additions:
+        index, agreed = indexed.index, self._agreement()
+        unchanged = state[:1] == self._added[:1] and not index.stored.lazy
+        tags = self._tags if unchanged else self._matched_tags(index)
+        recoded = [
+            Recoded(columns, np.array([known.get(s.name) is s for s in index.stored.shards], bool))
+            for columns, known in zip(agreed.recodings, self._known, strict=False)
+            if columns
+        ]
+        if not (tags or agreed.card or recoded or self._layers or self._tags):
             return NO_ADDITIONS
         layers = [
             Layer(
@@ -251,11 +295,40 @@ class Catalog:
         for layer in layers:
             self._report_lacking(layer, index)
         holders = holders_of(layers)
-        return Additions(tags, own_card, layers, holders, holders.get("reward"))
+        return Additions(tags, agreed.card, layers, holders, holders.get("reward"), recoded)
+
+    def _agreement(self) -> Agreement:
+        members, changes = [], self.options.changes
+        layered = {name for own in self._layers.values() for name in own.index.columns}
+        for number, source in enumerate(() if self.options.bare else self.sources):
+            own = self.homes.card_of(number)
+            if changes is not None:
+                own = card.with_names(own, lambda n: renamed(n, changes.rename), changes.widen)
+            shards = self._known[number].values() if len(self.sources) > 1 else ()
+            kinds = {id(shard.columns): shard.columns for shard in shards}.values()
+            held = {column.name for columns in kinds for column in columns}
+            members.append((str(source), own, held & self._stored_columns.keys() | layered))
+        return agree(members)
+
+    def _matched_tags(self, index: Index) -> Tags:
+        if not any(home.tag_files.changes for home in self.homes.all()):
+            return {}
+        found = matched(self.homes, index)
+        if (sidecar := self.options.sidecar) is not None:
+            problem = doubt(self.where, sidecar.path, found.doubtful) if found.doubtful else None
+            if problem and not self.options.skip:
+                raise UsageError(problem)
+            lost = (
+                f"The sidecar {sidecar.path} has tags for {len(found.lost):,} ids that no episode "
+                f"of {self.where} has. Ids from before they followed the content hold only while "
+                f"no episode is deleted: see CHANGELOG.md."
+            )
+            self._warn(sidecar.where(ROSTERS), problem or (lost if found.lost else None))
+        return tags_of(found.changes)
 
     def _report_lacking(self, layer: Layer, index: Index) -> None:
         if len(index) and not layer.index.stored.shards and not self._opened:
-            present = {name for home in self.homes for name in layer_names(home.folder)}
+            present = {name for home in self.homes.all() for name in layer_names(home.folder)}
             raise NotFoundError(
                 f"{self.where} has no layer {layer.name!r}. It has: "
                 f"{', '.join(sorted(present - {layer.name})) or 'none'}. add_layer makes one."

@@ -9,6 +9,7 @@ import cloudpickle
 from collector import _args
 from collector._types import Arrays, JsonObject, PathOrUrl, StorageOptions
 from collector.dataset import splitting, summary
+from collector.dataset.additions.card import TASKS
 from collector.dataset.catalog import Catalog, CatalogOptions
 from collector.dataset.column_changes import ColumnChanges
 from collector.dataset.index import Index
@@ -17,6 +18,7 @@ from collector.dataset.listing import Sources, find_sources
 from collector.dataset.statistics import ColumnStatistics, statistics_of
 from collector.errors import OutOfRangeError, UsageError
 from collector.formats.frames.resize import Sizes
+from collector.schema.columns import TASK
 from collector.schema.meaning import Roles
 from collector.schema.records import EpisodeRecord
 from collector.schema.schema import Schema
@@ -39,13 +41,14 @@ class Dataset:
             shards then need to agree in no others.
         layers: Also read these layers. A layer's column replaces a stored one of its name, and
             episodes that lack a layer are left out, with a warning.
-        sidecar: The folder with the layers, tags and card, if not the dataset's own.
+        sidecar: A folder with layers, tags and a card, which add to the dataset's own.
         rename: New names by old name or group. It applies first, so other arguments use the new.
         resize: A `(height, width)` by column. Frames are scaled when read: colours are averaged,
             and depths and labels are picked.
         widen: A size for the last axis by column, reached by adding zeros.
         roles: By column, what it is, where the schema is wrong: "observation", "action", "reward",
             "other", "step" (row 0 is filler), "colours" or "measurements", or a list of these.
+        mixed_fps: Allow rates to differ among these folders, and from other datasets in a loader.
         cache_bytes: Bounds the decoded data that is kept. 0 keeps no heavy block; a loader may
             still keep up to 64 MiB of light columns.
         on_error: "skip" warns of a damaged shard and goes on without it.
@@ -63,6 +66,7 @@ class Dataset:
         resize: Sizes = None,
         widen: Mapping[str, int] | None = None,
         roles: Roles = None,
+        mixed_fps: bool = False,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         on_error: Literal["raise", "skip"] = "raise",
         storage_options: StorageOptions = None,
@@ -79,6 +83,7 @@ class Dataset:
             changes=ColumnChanges.chosen(rename, resize, widen, roles),
             layers=_args.names("layers", layers or ()),
             sidecar=None if sidecar is None else locate(sidecar, storage_options),
+            mixed_fps=_args.flag("mixed_fps", mixed_fps),
         )
         stored = None if options.only is None else (*options.only, *(rename or ()))
         sources = [own._replace(columns=stored) for own in find_sources(path, storage_options)]
@@ -103,7 +108,10 @@ class Dataset:
     @property
     def card(self) -> JsonObject:
         """A copy of what `describe` stored, over what recorders and importers noted."""
-        return copy.deepcopy(self._view.card())
+        found = dict(self._view.card())
+        if found.get(TASKS, {}).get("columns") == [f"{TASK}_index"]:  # `info/task` has the texts.
+            del found[TASKS]
+        return copy.deepcopy(found)
 
     @property
     def records(self) -> Sequence[EpisodeRecord]:
@@ -234,11 +242,11 @@ class _Records(Sequence[EpisodeRecord]):
     def __getitem__(self, index: slice) -> list[EpisodeRecord]: ...
     def __getitem__(self, index: int | slice) -> EpisodeRecord | list[EpisodeRecord]:
         if isinstance(index, slice):
-            return [self._index.part(at).record() for at in range(len(self))[index]]
-        return self._index.part(range(len(self))[index]).record()
+            return [self._index.record(at) for at in range(len(self))[index]]
+        return self._index.record(range(len(self))[index])
 
     def __iter__(self) -> Iterator[EpisodeRecord]:
-        return (part.record() for part in self._index.parts())
+        return self._index.records()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)

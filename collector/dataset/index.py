@@ -12,10 +12,12 @@ import numpy as np
 from collector._types import Array, Flags, Integers, Json, JsonObject
 from collector.dataset.joining import Stretch
 from collector.dataset.listing import concurrently
+from collector.dataset.recoding import Recoded
 from collector.formats.shard import Shard
 from collector.schema.columns import Column
-from collector.schema.parts import LazyParts, Parts
-from collector.schema.records import Part, tagged
+from collector.schema.content_ids import is_content_id
+from collector.schema.parts import Parts
+from collector.schema.records import EpisodeRecord, Part, tagged
 
 
 class EpisodeTable(NamedTuple):
@@ -72,7 +74,7 @@ class ShardSet:
     @functools.cached_property
     def lazy(self) -> bool:
         """Whether the ids of some episodes are computed from their rows."""
-        return any(isinstance(shard.parts, LazyParts) for shard in self.shards)
+        return any(shard.parts.lazy for shard in self.shards)
 
 
 class Layer(NamedTuple):
@@ -98,6 +100,7 @@ class Additions:
     holders: Mapping[str, Layer] = dataclasses.field(default_factory=dict)
     #: The layer whose rewards `total_reward` follows.
     rewards: Layer | None = None
+    recoded: Sequence[Recoded] = ()
 
 
 NO_ADDITIONS = Additions()
@@ -157,16 +160,27 @@ class Index:
         """An array of objects."""
         return self.field("id")
 
+    @functools.cached_property
+    def former_ids(self) -> Array:
+        """Those under which stored files may know episodes whose ids now follow their content."""
+        return self._of_parts(lambda parts: parts.field("former_id" if parts.lazy else "id"))
+
     def take(self, episodes: Array) -> "Index":
         """The index of these episodes, in this order."""
         return replace(self, table=self.table.take(episodes))
 
     def find(self, ids: Iterable[str]) -> Integers:
-        """The position of each id or handle; -1 for one that is not here."""
-        wanted = np.fromiter(map(hash, ids), np.int64)
+        """The position of each id, former id or handle; -1 for one that is not here."""
+        listed = list(ids) if self.stored.lazy else ids
+        wanted = np.fromiter(map(hash, listed), np.int64)
         found = match(self.table.key, wanted)
-        if self.stored.lazy and (found < 0).any():
-            return np.where(found < 0, match(self.id_keys, wanted), found)
+        if not self.stored.lazy or (found >= 0).all():
+            return found
+        found = np.where(found < 0, match(self.id_keys, wanted), found)
+        missing = itertools.compress(listed, found < 0)
+        if any(len(key) == 32 and not is_content_id(key) for key in missing):
+            former = np.fromiter(map(hash, self.former_ids), np.int64)
+            return np.where(found < 0, match(former, wanted), found)
         return found
 
     @functools.cached_property
@@ -194,6 +208,17 @@ class Index:
         stored = (lists[shard][number] for shard, number in places)
         amends = self.additions.tags or self.additions.rewards
         return map(self._amended, stored, itertools.count()) if amends else stored
+
+    def record(self, episode: int) -> EpisodeRecord:
+        if self.additions.tags or self.additions.rewards:
+            return self.part(episode).record()
+        return self.shard(episode).parts.record(self.table.part.item(episode))
+
+    def records(self) -> Iterator[EpisodeRecord]:
+        # A server is better asked for all at once than for one episode after the other.
+        if self.stored.lazy and all(s.folder.concurrency == 1 for s in self.stored.shards):
+            return map(self.record, range(len(self)))
+        return (part.record() for part in self.parts())
 
     def _amended(self, part: Part, episode: int) -> Part:
         if tags := self.additions.tags.get(part.id):

@@ -42,13 +42,31 @@ class _Shown(NamedTuple):
     prefix: bool
 
 
+class _WithoutTags:
+    """A record for a filter, which must not judge by tags when their folder was not found."""
+
+    def __init__(self, record: EpisodeRecord, why: str) -> None:
+        self._record, self._why = record, why
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "metadata":
+            raise NotFoundError(self._why)
+        return getattr(self._record, name)
+
+    def __eq__(self, other: object) -> bool:
+        return self._record == other
+
+    def __hash__(self) -> int:
+        return hash(self._record)
+
+
 class IndexView:
     """What the rest of the package uses of a Dataset; see `dataset.view_of`."""
 
     def __init__(self, catalog: Catalog, predicates: tuple[Predicate, ...] = ()) -> None:
         self.catalog, self.predicates, self.where = catalog, predicates, catalog.where
         self._shown = _Shown(catalog.index.take(np.zeros(0, np.int64)), 0, self._unfiltered)
-        self.refreshes = 0
+        self.refreshes, self._amendments = 0, catalog.amendments
 
     @property
     def _unfiltered(self) -> bool:
@@ -56,6 +74,9 @@ class IndexView:
 
     @property
     def index(self) -> Index:
+        if self._amendments != self.catalog.amendments:
+            with self.catalog.lock:
+                self._update()
         return self._shown.index
 
     def refresh(self) -> int:
@@ -66,8 +87,13 @@ class IndexView:
             return self._update()
 
     def filtered(self, predicate: Predicate) -> "IndexView":
-        view, (index, seen, _) = IndexView(self.catalog, (*self.predicates, predicate)), self._shown
-        passed = np.array([bool(predicate(part.record())) for part in index.parts()], bool)
+        with self.catalog.lock:
+            view = IndexView(self.catalog, (*self.predicates, predicate))
+            index, seen = self.index, self._shown.seen
+        records: Iterable[Any] = index.records()
+        if missing := self.catalog.homes.missing_sidecar():
+            records = (_WithoutTags(record, missing) for record in records)
+        passed = np.array([bool(predicate(record)) for record in records], bool)
         view._shown = _Shown(index.take(passed), seen, False)
         return view
 
@@ -102,9 +128,8 @@ class IndexView:
         return [present[name] for name in chosen]
 
     def card(self) -> JsonObject:
-        environments = dict.fromkeys(self.index.field("environment"))
-        noted = card.common([own.noted for own in environments if own])
-        return card.updated(noted, self.index.additions.card)
+        index = self.index
+        return card.updated(noted_card(index), index.additions.card)
 
     def environment(self, stored: Environment | None) -> Environment | None:
         """With spaces that describe the columns as they are shown."""
@@ -144,7 +169,7 @@ class IndexView:
 
     def _survivors(self) -> Integers:
         """Where the episodes shown so far are in the catalog's index."""
-        numbers, own = self.catalog.index.table.number, self.index.table.number
+        numbers, own = self.catalog.index.table.number, self._shown.index.table.number
         if not len(numbers):
             return numbers
         at = numbers.searchsorted(own).clip(max=len(numbers) - 1)
@@ -158,6 +183,7 @@ class IndexView:
         self._shown = _Shown(index if whole else index.take(positions), seen, prefix)
 
     def _update(self) -> int:
+        self._amendments = self.catalog.amendments
         current, (old, seen, prefix) = self.catalog.index, self._shown
         if prefix:
             self._shown = _Shown(current, current.version, True)
@@ -167,12 +193,12 @@ class IndexView:
             return 0
         kept, unseen = self._survivors(), current.table.changed > seen
         unchanged = old.losses == current.losses and not unseen[kept].any()
-        if self.predicates and (tags := {**old.additions.tags, **current.additions.tags}):
-            # An episode whose tags have changed is judged again.
-            again = np.intersect1d(kept[unseen[kept]], current.find(tags))
-            left_out = again[~self._passes(current.take(again))]
-        else:
-            left_out = kept[:0]
+        # An episode whose tags or whose layer's rewards have changed is judged again.
+        again = kept[unseen[kept]] if self.predicates else kept[:0]
+        if len(again) and not current.additions.rewards:
+            tagged = current.find({**old.additions.tags, **current.additions.tags})
+            again = np.intersect1d(again, tagged)
+        left_out = again[~self._passes(current.take(again))]
         unseen[kept] = False
         kept, new = kept[~np.isin(kept, left_out)], np.flatnonzero(unseen & current.complete())
         new = new[self._passes(current.take(new))]
@@ -187,8 +213,12 @@ class IndexView:
     def _passes(self, index: Index) -> Flags:
         if not self.predicates:
             return np.ones(len(index), bool)
-        records = (part.record() for part in index.parts())
-        return np.array([all(p(record) for p in self.predicates) for record in records], bool)
+        return np.array([all(p(own) for p in self.predicates) for own in index.records()], bool)
+
+
+def noted_card(index: Index) -> JsonObject:
+    """What the recorders of these episodes all noted alike."""
+    return card.common([own.noted for own in dict.fromkeys(index.field("environment")) if own])
 
 
 class StoredEpisode:

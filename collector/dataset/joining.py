@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from collector.formats.shard import Shard
+from collector.schema.content_ids import is_content_id
 from collector.schema.records import Part
 
 
@@ -101,10 +102,13 @@ def contradiction(parts: Sequence[StoredPart]) -> tuple[StoredPart, StoredPart] 
 
 
 def _origin(part: Part) -> tuple[object, ...]:
-    return part.created, part.seed, part.group
+    """An imported episode's date and metadata depend on its place in each source that has it."""
+    return (part.seed,) if is_content_id(part.id) else (part.created, part.seed, part.group)
 
 
 def _outcome(part: Part) -> tuple[object, ...]:
+    if is_content_id(part.id):
+        return part.stop, part.terminated, part.truncated
     return part.stop, repr(part.total_reward), part.terminated, part.truncated, part.metadata
 
 

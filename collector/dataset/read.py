@@ -9,6 +9,7 @@ import numpy as np
 from collector._types import Array, Arrays, Flags, Integers
 from collector.dataset.batch_memory import BatchMemory
 from collector.dataset.index import Index
+from collector.dataset.recoding import Recoded
 from collector.dataset.resident import ResidentColumns
 from collector.formats.shard import Shard
 from collector.schema.columns import Column, blank, empty_rows, finished_rows
@@ -61,6 +62,32 @@ def read(
     resources: ReadResources = _PLAIN,
 ) -> Arrays:
     """Return a new array for each column. With a mapping, each column has its own runs."""
+    arrays = _read_stored(index, runs, columns, resources)
+    for recoded in index.additions.recoded:
+        for column in columns:
+            if column.name in recoded.columns:
+                own = runs if isinstance(runs, Run | Runs) else runs[column.name]
+                _recode(index, recoded, column, Runs(*own), arrays[column.name])
+    return arrays
+
+
+def _recode(index: Index, recoded: Recoded, column: Column, runs: Runs, values: Array) -> None:
+    episode, row = np.asarray(runs.episode), np.asarray(runs.start)
+    if runs.count is not None:
+        episode, row = episode[..., None], row[..., None] + _steps(runs.count, runs.step)
+    episode, row, chosen = np.broadcast_arrays(episode, row, runs.real is None or runs.real)
+    if recoded.shards is not None:
+        chosen = chosen & recoded.shards.take(index.locate(episode, row * chosen)[0])
+    real = column.meaning.is_real(*index.ends(episode[chosen], row[chosen]))
+    values[chosen] = recoded.columns[column.name].apply(values[chosen], real)
+
+
+def _read_stored(
+    index: Index,
+    runs: Run | Runs | Mapping[str, Runs],
+    columns: Sequence[Column],
+    resources: ReadResources,
+) -> Arrays:
     if holders := index.additions.holders:
         names = {own.name if (own := holders.get(c.name)) else None for c in columns}
         if names - {None}:
@@ -91,7 +118,7 @@ def _read_with_layers(
         groups: dict[int, list[Column]] = {}
         for column in columns:
             groups.setdefault(id(holders.get(column.name)), []).append(column)
-        found = [read(index, runs, group, resources) for group in groups.values()]
+        found = [_read_stored(index, runs, group, resources) for group in groups.values()]
         arrays = {name: array for own in found for name, array in own.items()}
         return {column.name: arrays[column.name] for column in columns}
     layer = holders[columns[0].name]
@@ -103,7 +130,7 @@ def _read_with_layers(
         moved = {k: Runs(index.in_layer(layer, r.episode), *r[1:]) for k, r in distinct.items()}
         there = {column.name: moved[id(runs[column.name])] for column in columns}
     cache, pool, memory, resident = resources
-    return read(
+    return _read_stored(
         layer.index, there, columns, ReadResources(cache, pool, memory, resident and layer.resident)
     )
 

@@ -53,6 +53,11 @@ def _on_side(test: bool, held_out: Callable[[str], bool], record: EpisodeRecord)
     return held_out(_key(record.id, record.group)) == test
 
 
+def is_side(predicate: Predicate) -> bool:
+    """Whether a filter is one that `sides` made."""
+    return getattr(predicate, "func", None) is _on_side
+
+
 def _key(episode: str, group: str | None) -> str:
     return episode if group is None else group
 

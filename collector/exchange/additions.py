@@ -1,21 +1,33 @@
-"""Carrying the card, tags and layers of a conversion's sources to its target."""
+"""Carrying the tags, layers and frozen lists of a conversion's sources to its target."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from typing import NamedTuple
 
-import orjson
+import numpy as np
 
-from collector._types import Json, JsonObject
-from collector.dataset.additions import card
-from collector.dataset.additions.files import LAYERS, layer_folder
-from collector.dataset.additions.tag_files import TagFiles
+from collector.dataset.additions.files import FROZEN, LAYERS, layer_folder
+from collector.dataset.additions.makers import differ, makers_of, mixed
+from collector.dataset.additions.matching import matched
+from collector.dataset.additions.overlay import places_in
+from collector.dataset.additions.tag_files import TagFiles, merged_changes, redirected
+from collector.dataset.closeness import about_the_same
 from collector.dataset.column_changes import renamed
 from collector.dataset.index import Index
-from collector.dataset.maintain.layer_tasks import layer_index
+from collector.dataset.index_view import StoredEpisode
+from collector.dataset.maintain.freeze import (
+    Digests,
+    as_frozen,
+    read_frozen,
+    record_digest,
+    write_frozen,
+)
+from collector.dataset.maintain.layer_tasks import layer_catalog, layer_index, unlike
 from collector.dataset.maintain.layers import stored_layers
 from collector.dataset.maintain.rewriting import codec_of
 from collector.dataset.read import Run, read
+from collector.dataset.recoding import Recoding
 from collector.dataset.write.draft import Chunk
 from collector.dataset.write.publisher import Publisher
 from collector.exchange.destination import stored_index
@@ -23,99 +35,192 @@ from collector.exchange.importers.native import Native
 from collector.exchange.selection import Selection
 from collector.exchange.source import Source
 from collector.formats.containers.arrays import left_out
-from collector.schema.columns import FLAGS
+from collector.schema.columns import FLAGS, Column
 from collector.schema.records import sum_rewards
 from collector.storage.cache import stream_cache
 from collector.storage.folder import Folder
 
-#: A plain copy of episodes that have no card gets none, so its folder holds only shards.
-_SELECTING = {"min_return", "max_return", "min_steps", "max_steps", "ids", "where", "layers"}
+
+class _Layer(NamedTuple):
+    name: str
+    folder: Folder
+    #: As they are stored, by their names in the target.
+    columns: Mapping[str, Column]
 
 
-def card_of(sources: Sequence[Source], selection: Selection) -> JsonObject:
-    """What the sources' cards have in common, with the target's column names."""
-    merged = card.common([source.card for source in sources]) | {"sources": None}
-    return card.with_names(merged, selection.new_name, {})
+class Additions:
+    """Made before any episode is copied, so that layers which do not go together stop nothing."""
+
+    def __init__(self, sources: Sequence[Source], selection: Selection) -> None:
+        self._selection = selection
+        self._natives = {
+            n: source for n, source in enumerate(sources) if isinstance(source, Native)
+        }
+        #: By the number of a source, the layers that it has and was not opened with.
+        self._layers = {n: list(self._layers_of(own)) for n, own in self._natives.items()}
+
+    def _layers_of(self, source: Native) -> Iterator[_Layer]:
+        catalog = source.view.catalog
+        changes = catalog.options.changes
+        for home in catalog.homes.all():
+            for name in stored_layers(home.folder) if LAYERS in home.names else ():
+                if name not in catalog.options.layers:
+                    renames = changes.rename if changes else {}, self._selection.rename
+                    yield _layer(name, layer_folder(home.folder, name), *renames)
+
+    def column_names(self, number: int) -> list[str]:
+        return [name for layer in self._layers.get(number, ()) for name in layer.columns]
+
+    def check(self, target: Folder) -> None:
+        """Raise if one layer of the target would get the results of two functions."""
+        layers = {own.folder.identity: own for listed in self._layers.values() for own in listed}
+        for name in dict.fromkeys(layer.name for layer in layers.values()):
+            held = _layer(name, layer_folder(target, name))
+            same = [own for own in (held, *layers.values()) if own.name == name and own.columns]
+            for one, other in itertools.combinations(same, 2):
+                if how := _difference(one, other):
+                    raise mixed(name, one.folder, other.folder, how)
+
+    def notes(self, *, exported: bool) -> list[str]:
+        names = list(dict.fromkeys(own.name for listed in self._layers.values() for own in listed))
+        if not exported:
+            return [f"Layers are carried as layers: {', '.join(names)}."] * bool(names)
+        frozen = ["the frozen list"] * any(map(_frozen_home, self._natives.values()))
+        lost = left_out(names, "layers; --layer makes one's columns part of the export")
+        return lost + left_out(frozen, "an export has no place for it")
+
+    def carry(
+        self, target: Folder, former: Mapping[str, str], recodings: Sequence[Mapping[str, Recoding]]
+    ) -> list[str]:
+        """Running it again adds nothing twice. `former` has the target's ids where they differ."""
+        catalogs = [source.view.catalog for source in self._natives.values()]
+        changes = merged_changes(
+            matched(own.homes, own.index).changes
+            for own in catalogs
+            if any(home.tag_files.changes for home in own.homes.all())
+        )
+        frozen = any(map(_frozen_home, self._natives.values()))
+        if not (changes or frozen or any(self._layers.values())):
+            return []
+        stored = stored_index(target)
+        if changes:
+            changes = redirected(changes, {new: [old] for new, old in former.items()})
+            TagFiles(target).take_over(changes, set(stored.ids.tolist()))
+        #: For each source, its episodes that the target has, and the target's copies of them.
+        pairs = {}
+        for number, source in self._natives.items():
+            index = source.view.catalog.index
+            found = stored.find(former.get(key, key) for key in index.ids.tolist())
+            pairs[number] = index.take(found >= 0), stored.take(found[found >= 0])
+            for layer in self._layers[number]:
+                _copy_layer(
+                    layer, *pairs[number], layer_folder(target, layer.name), recodings[number]
+                )
+        return self._carry_frozen(target, pairs, recodings) if frozen else []
+
+    def _carry_frozen(
+        self,
+        target: Folder,
+        pairs: Mapping[int, tuple[Index, Index]],
+        recodings: Sequence[Mapping[str, Recoding]],
+    ) -> list[str]:
+        entries: dict[str, Digests] = {}
+        for number, source in self._natives.items():
+            if (home := _frozen_home(source)) is None:
+                continue
+            if self._selection.changes_values or source.changes_values or recodings[number]:
+                why = "the values were changed; `collector freeze` makes one for the copy"
+                return left_out(["the frozen list"], why)
+            whole = not (self._selection.filters or source.is_filtered)
+            entries |= _frozen_copies(home, *pairs[number], whole)
+        if not target.is_file(FROZEN):
+            return [f"The copy is frozen, with the fingerprint {write_frozen(target, entries)}."]
+        if read_frozen(target)[1] == entries:
+            return []
+        return left_out(
+            ["the frozen list"], "the target keeps its own; `collector freeze` renews it"
+        )
 
 
-def _layers(sources: Sequence[Source]) -> Iterator[tuple[str, Folder]]:
-    """Those that the sources have, and were not opened with."""
-    for source in sources:
-        if isinstance(source, Native):
-            catalog = source.view.catalog
-            for home in {home.folder.identity: home for home in catalog.homes}.values():
-                for name in stored_layers(home.folder) if LAYERS in home.names else ():
-                    if name not in catalog.options.layers:
-                        yield name, layer_folder(home.folder, name)
+def _layer(name: str, folder: Folder, *renames: Mapping[str, str]) -> _Layer:
+    columns = {n: column for n, column in layer_index(folder).columns.items() if n not in FLAGS}
+    for rename in renames:
+        columns = {renamed(n, rename): column for n, column in columns.items()}
+    return _Layer(name, folder, columns)
 
 
-def notes(sources: Sequence[Source], *, exported: bool) -> list[str]:
-    names = list(dict.fromkeys(name for name, _ in _layers(sources)))
-    if exported:
-        return left_out(names, "layers; --layer makes one's columns part of the export")
-    return [f"Layers are carried as layers: {', '.join(names)}."] * bool(names)
+def _difference(one: _Layer, other: _Layer) -> str | None:
+    """An episode that both have says more than their functions' code does."""
+    if problem := unlike(one.columns, other.columns):
+        return f"their columns differ. {problem[:-1]}"
+    catalogs = layer_catalog(one.folder), layer_catalog(other.folder)
+    finished = [own.index.take(own.index.table.finished) for own in catalogs]
+    shared = finished[0].ids[finished[1].find(finished[0].ids.tolist()) >= 0]
+    if not len(shared):
+        made = differ(*(makers_of(own.index.stored.shards) for own in catalogs))
+        return "were made by different functions" if made else None
+    ours, theirs = (StoredEpisode.find(catalog, shared[0]) for catalog in catalogs)
+    if ours is None or theirs is None or ours.part.revision == theirs.part.revision:
+        return None
+    for name, column in one.columns.items():
+        for start, rows in theirs.pieces([other.columns[name]], 0, min(ours.rows, theirs.rows)):
+            if not about_the_same(ours, column, start, *rows.values()):
+                return f"have other values of {name!r} for episode {shared[0]}"
+    return None
 
 
-def carry(
-    sources: Sequence[Source], selection: Selection, target: Folder, settings: Mapping[str, Json]
+def _frozen_home(source: Native) -> Folder | None:
+    homes = source.view.catalog.homes.all()
+    return next((home.folder for home in reversed(homes) if FROZEN in home.names), None)
+
+
+def _frozen_copies(home: Folder, index: Index, copies: Index, whole: bool) -> dict[str, Digests]:
+    """A whole copy also lists what its source has lost, so that `verify` tells of it there too."""
+    frozen, entries = read_frozen(home)[1], dict[str, Digests]()
+    for (key, entry), at in zip(frozen.items(), index.find(frozen).tolist(), strict=True):
+        if at < 0:
+            entries |= {key: entry} if whole else {}
+            continue
+        part, copy = index.part(at), copies.part(at)
+        if record_digest(as_frozen(part, key)) == entry.record:
+            moved = part._replace(created=copy.created, group=copy.group)
+            entry = entry._replace(record=record_digest(moved))
+        entries[copy.id] = entry
+    return entries
+
+
+def _copy_layer(
+    source: _Layer,
+    episodes: Index,
+    copies: Index,
+    folder: Folder,
+    recodings: Mapping[str, Recoding],
 ) -> None:
-    """Running it again adds nothing twice. `settings` are the arguments that were given."""
-    if settings.keys() & _SELECTING or any(source.card for source in sources):
-        _carry_card(sources, selection, target, settings)
-    tags = [s.view.index.additions.tags for s in sources if isinstance(s, Native)]
-    layers = list(_layers(sources))
-    if not any(tags) and not layers:
-        return
-    index, files = stored_index(target), TagFiles(target)
-    files.refresh()
-    changes: dict[bytes, list[str]] = {}
-    for own in tags:
-        for (key, values), position in zip(own.items(), index.find(own).tolist(), strict=True):
-            if position >= 0 and not values.items() <= files.tags.get(key, {}).items():
-                changes.setdefault(orjson.dumps(values), []).append(key)
-    files.publish((ids, orjson.loads(values)) for values, ids in changes.items())
-    for name, folder in layers:
-        _copy_layer(layer_index(folder), index, layer_folder(target, name), selection.rename)
-
-
-def _carry_card(
-    sources: Sequence[Source], selection: Selection, target: Folder, settings: Mapping[str, Json]
-) -> None:
-    before, fields = card.read_card(target), card_of(sources, selection)
-    if "sources" in before:  # What was said of the target holds no longer if this source differs.
-        differing = [key for key in ("license", "fps") if before.get(key) != fields.get(key)]
-        known = all(own.name in [old.get("path") for old in before["sources"]] for own in sources)
-        fields = {} if known else dict.fromkeys(k for k in differing if k in fields)
-    entries = list(before.get("sources") or ())
-    for source in sources:
-        entry = {"path": source.name, "format": source.format, "selection": dict(settings)}
-        entry |= {"card": source.card} if source.card else {}
-        entries += [entry] * (entry not in entries)
-    kept = {key: value for key, value in fields.items() if value is None or key not in before}
-    card.update_card(target, kept | {"sources": entries})
-
-
-def _copy_layer(layer: Index, episodes: Index, folder: Folder, rename: Mapping[str, str]) -> None:
-    ids, held = layer.ids.tolist(), layer_index(folder)
-    there = held.take(held.table.finished).find(ids) >= 0
-    layer = layer.take((episodes.find(ids) >= 0) & layer.table.finished & ~there)
-    if not len(layer):
+    layer = layer_index(source.folder)
+    places = places_in(layer, episodes)
+    wanted = np.flatnonzero((places >= 0) & (places_in(layer_index(folder), copies) < 0)).tolist()
+    if not wanted:
         return
     first = layer.shard(0)
     compression = {codec: name for name, codec in first.format.codecs.items()}.get(
         codec_of(first), "none"
     )
     publisher = Publisher(folder, first.format.name, compression=compression, flush_seconds=30)
-    stored = [column for column in layer.columns.values() if column.name not in FLAGS]
-    columns = publisher.admit([replace(c, name=renamed(c.name, rename)) for c in stored])
+    columns = publisher.admit([own.renamed(name) for name, own in source.columns.items()])
     with contextlib.closing(publisher), stream_cache() as cache:
-        for position in range(len(layer)):
+        for at in wanted:
+            position, copy = places.item(at), copies.stored_part(at)
             head = layer.stored_part(position)
+            head = head._replace(id=copy.id, created=copy.created, group=copy.group)
             for start, rows, shard, row in layer.stretches(position):
                 arrays = {
-                    new.name: shard.stored_rows(old, row, row + rows, cache)
-                    for old, new in zip(stored, columns, strict=True)
+                    name: shard.stored_rows(own, row, row + rows, cache)
+                    for name, own in source.columns.items()
                 }
+                for name in recodings.keys() & arrays.keys():
+                    ends = layer.ends(position, np.arange(start, start + rows))
+                    real = source.columns[name].meaning.is_real(*ends)
+                    arrays[name] = recodings[name].apply(np.asarray(arrays[name]), real)
                 part = head._replace(start=start, rows=rows)
                 if part.stop < head.stop:
                     total = _total_so_far(layer, position, part.stop)

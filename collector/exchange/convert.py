@@ -18,7 +18,8 @@ from collector.dataset.listing import find_sources
 from collector.dataset.write.admission import existing_format
 from collector.dataset.write.publisher import DEFAULT_PART_BYTES
 from collector.errors import ConversionError, NotFoundError, UsageError
-from collector.exchange import additions, export, frames
+from collector.exchange import cards, export, frames
+from collector.exchange.additions import Additions
 from collector.exchange.align import ALIGNMENTS
 from collector.exchange.destination import Destination, identity, refuse_overlap
 from collector.exchange.importers.d4rl import TERMINALS
@@ -63,6 +64,7 @@ def convert(
     *,
     append: bool = False,
     dry_run: bool = False,
+    mixed_fps: bool = False,
     source_format: str | None = None,
     alignment: str | None = None,
     mapping: Mapping[str, str | Sequence[str]] | None = None,
@@ -110,6 +112,7 @@ def convert(
             "minari", "d4rl", "lerobot". By default that of the target's shards, else npz.
         append: Add to a target that is not empty.
         dry_run: Write nothing, and give the same report.
+        mixed_fps: Allow the sources and the target to differ in their rates.
         source_format: Overrides detection.
         alignment: For a table: "into", "into-no-reset", "from", "from-final" or "mixed".
         mapping: For a table: its columns by the part they play, as in `{"observ": "obs_*"}`.
@@ -170,8 +173,8 @@ def convert(
     if layers or sidecar is not None:
         if not all(isinstance(item, str | os.PathLike) for item in given):
             raise UsageError("layers and sidecar apply to paths. Give them to a Dataset itself.")
-        added = {"layers": layers, "sidecar": sidecar, "storage_options": storage_options}
-        given = [Dataset(item, **added) for item in given]  # type: ignore[arg-type]
+        opening = {"layers": layers, "sidecar": sidecar, "storage_options": storage_options}
+        given = [Dataset(item, **opening) for item in given]  # type: ignore[arg-type]
     places = [
         own
         for item in given
@@ -213,6 +216,15 @@ def convert(
                 sources.append(opened)
         _refuse_unused(options, sources)
         job = Conversion(sources, selection, progress, stack, to_shards=format in FORMATS)
+        added, held = Additions(sources, selection), None
+        if destination is not None and format in FORMATS:
+            destination.read_shards()
+            added.check(folder)
+            if destination.catalog is not None:
+                held = folder.path, destination.card, destination.catalog.index.columns
+        every = [[*own, *added.column_names(n)] for n, own in enumerate(job.column_names)]
+        mixed_fps = _args.flag("mixed_fps", mixed_fps) or "fps" in extras
+        card, job.recodings = cards.agreed(sources, every, selection, held, mixed_fps)
         if destination is not None and format in FORMATS:
             part_bytes = _PART_BYTES[format] if part_bytes is None else part_bytes
             shards = {
@@ -225,14 +237,18 @@ def convert(
             folders = [folder, *(own.folder for own in places)]
             pool = None if dry_run else stack.enter_context(open_pool(workers, ray, folders))
             notes = _store(job, sources, destination, output, dry_run, append, pool)
-            notes += additions.notes(sources, exported=False)
+            notes += added.notes(exported=False)
             if not dry_run:
                 if any(tally.endings for tally in job.tallies):
-                    additions.carry(sources, selection, folder, stated_settings)
+                    others = bool(destination.records.keys() - job.met.keys())
+                    cards.carry_card(sources, card, folder, stated_settings, others)
+                    notes += added.carry(folder, job.former, job.recodings)
                 destination.finish()
         else:
-            notes = _export(job, sources, selection, destination, folder, format, dry_run, extras)
-    if selection.ids and (absent := selection.ids - job.met.keys()):
+            layout = _layout(job, sources[0], selection, card)
+            notes = _export(job, layout, destination, folder, format, dry_run, extras)
+            notes += added.notes(exported=True)
+    if selection.ids and (absent := selection.ids - job.named):
         notes.append(f"No selected episode has the id {', '.join(sorted(absent)[:5])}.")
     return _report(sources, job.tallies, str(place), format, notes, dry_run)
 
@@ -246,7 +262,7 @@ def _store(
     append: bool,
     pool: WorkerPool | None,
 ) -> list[str]:
-    destination.read_shards()
+    job.match_former_imports(destination.catalog, destination.resumed and not append)
     present, first = destination.records, destination.first or 0
     job.columns(destination.columns, destination.folder.path)
     if dry_run:
@@ -270,23 +286,23 @@ def _store(
     return ["Resumed an unfinished conversion."] * destination.resumed
 
 
+def _layout(
+    job: Conversion, first: Source, selection: Selection, card: JsonObject
+) -> export.ExportSchema:
+    spaces = selection.space(first.observation_space), selection.space(first.action_space, "action")
+    return export.ExportSchema(job.columns() or None, *spaces, first.env_spec, card)
+
+
 def _export(
     job: Conversion,
-    sources: Sequence[Source],
-    selection: Selection,
+    layout: export.ExportSchema,
     destination: Destination | None,
     folder: Folder,
     format: str,
     dry_run: bool,
     options: Mapping[str, Any],
 ) -> list[str]:
-    spaces = (
-        selection.space(sources[0].observation_space),
-        selection.space(sources[0].action_space, "action"),
-    )
-    layout = export.ExportSchema(
-        job.columns() or None, *spaces, sources[0].env_spec, additions.card_of(sources, selection)
-    )
+    job.match_former_imports(None, resumed=False)
     exporter = export.open_exporter(format, folder, layout, dry_run=dry_run, **options)
     destination = None if dry_run else destination
     if destination is not None:
@@ -303,7 +319,7 @@ def _export(
         raise
     if destination is not None:
         destination.finish()
-    return [f"Shift: {exporter.shift}", *exporter.notes, *additions.notes(sources, exported=True)]
+    return [f"Shift: {exporter.shift}", *exporter.notes]
 
 
 def _report(

@@ -7,18 +7,20 @@ from typing import Any
 
 import orjson
 
+from collector._types import JsonObject
 from collector.dataset import marker
+from collector.dataset.additions import card
+from collector.dataset.additions.files import CARD
 from collector.dataset.catalog import Catalog, CatalogOptions
 from collector.dataset.index import Index
+from collector.dataset.index_view import noted_card
 from collector.dataset.listing import FolderSource, ShardSource, refuse_foreign, shard_names
 from collector.errors import ConversionError, NotFoundError
 from collector.formats.containers.path import SourcePath
 from collector.schema.columns import FLAGS, Column
-from collector.schema.records import Part
+from collector.schema.records import UNDATED, Part
 from collector.storage.folder import Folder
 from collector.storage.local import TEMPORARY_SUFFIX, LocalFolder
-
-_UNDATED_SECONDS = 10**9  # a date before 2001 is one that a conversion counted out
 
 
 def identity(folder: Folder) -> str:
@@ -39,11 +41,15 @@ def held_names(folder: Folder) -> list[str]:
     return [n for n in folder.names_if_any() if n[0] != "." and not n.endswith(TEMPORARY_SUFFIX)]
 
 
-def stored_index(folder: Folder) -> Index:
+def stored_catalog(folder: Folder) -> Catalog:
     """The episodes in a folder, whether or not a conversion into it has finished."""
     catalog = Catalog([FolderSource(folder)], CatalogOptions(unfinished_ok=True, bare=True))
     catalog.refresh()
-    return catalog.index
+    return catalog
+
+
+def stored_index(folder: Folder) -> Index:
+    return stored_catalog(folder).index
 
 
 class Destination:
@@ -62,6 +68,9 @@ class Destination:
         self.first: int | None = None
         self.records: dict[str, Part] = {}
         self.columns: list[Column] = []
+        #: If it has shards: what they hold, and its card over what recorders noted.
+        self.catalog: Catalog | None = None
+        self.card: JsonObject = {}
         if found is not None:
             self.first = found.pop("first", None)
             if found != self._job:
@@ -82,12 +91,15 @@ class Destination:
     def read_shards(self) -> None:
         """Learn which episodes are there, so that none is written twice."""
         if shard_names(self._names):
-            index = stored_index(self.folder)
+            self.catalog = stored_catalog(self.folder)
+            index = self.catalog.index
+            own = card.read_card(self.folder) if CARD in self._names else {}
+            self.card = card.updated(noted_card(index), own)
             self.records = {part.id: part for part in index.parts()}
             self.columns = [c for c in index.columns.values() if c.name not in FLAGS]
         if self.first is None:
-            seconds = (part.created // 10**6 for part in self.records.values())
-            self.first = max((s + 1 for s in seconds if s < _UNDATED_SECONDS), default=0)
+            counted = (part.created for part in self.records.values() if part.created < UNDATED)
+            self.first = max((created // 10**6 + 1 for created in counted), default=0)
 
     def begin(self) -> None:
         self.folder.create()

@@ -3,15 +3,19 @@
 import copy
 import itertools
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from collector._args import usable_cores
-from collector._types import Progress
+from collector._types import JsonObject, Progress
+from collector.dataset.additions.where import check_conditions
+from collector.dataset.catalog import Catalog
+from collector.dataset.recoding import Recoding
 from collector.errors import ConversionError
 from collector.exchange import frames
+from collector.exchange.identity import FormerImports, equals_before
 from collector.exchange.importers.native import Native
 from collector.exchange.report import Tally
 from collector.exchange.selection import Selection, describe
@@ -47,6 +51,14 @@ class Conversion:
         self.tallies = [Tally() for _ in sources]
         #: The records met so far, kept only where a later step needs them.
         self.met: dict[str, Part] = {}
+        #: As in `Result`, of all sources.
+        self.former: dict[str, str] = {}
+        self.named: set[str] = set()
+        #: For each source, the names that its columns get, and how to make them agree with others.
+        self.column_names: list[list[str]] = [[] for _ in sources]
+        self.recodings: Sequence[Mapping[str, Recoding]] = [{} for _ in sources]
+        self._formers: FormerImports | None = None
+        self._dated = False
         self._streams: dict[int, Iterator[Episode]] = {}
         self._bytes = [0] * len(sources)
         self._members: list[tuple[str, Sequence[Column]]] = []
@@ -54,12 +66,20 @@ class Conversion:
         counts = [source.count for source in sources]
         self._total = None if None in counts else sum(filter(None, counts))
         names: dict[str, None] = {}
+        self._metadata: list[JsonObject] = []
         for index in range(len(sources)):
             names |= dict.fromkeys(self._check_first_episode(index, stack))
         if self._members:
             selection.check(names, {c.name: c for _, own in self._members for c in own})
         natives = [source for source in sources if isinstance(source, Native)]
-        absent = set(selection.ids or ()).difference(*(source.ids for source in natives))
+        if selection.where:
+            tags = [own for s in natives for own in s.view.index.additions.tags.values()]
+            removed, where = {key for own in tags for key in own}, sources[0].name
+            check_conditions(selection.where, self._metadata, removed, where)
+            self._metadata.clear()
+        absent = list(selection.ids or ())
+        for source in natives:
+            absent = list(itertools.compress(absent, source.view.index.find(absent) < 0))
         if absent and len(natives) == len(sources):
             raise ConversionError(f"No source has an episode with the id {min(absent)!r}.")
 
@@ -80,9 +100,13 @@ class Conversion:
                     check_codecs(frames.to_encode(self._selection.codecs), describe(sample))
                     source.notes += frames.notes(sample, self._selection.codecs)
                 self._members.append((source.name, describe(sample)))
+                self.column_names[index] = list(sample.columns)
+                self._dated |= episode.created is not None and episode.stored is None
                 size = sum(map(row_bytes, sample.columns.values())) * (episode.steps + 1)
                 self._bytes[index] = size * (source.count or 0)
                 break
+        if self._selection.where:
+            self._metadata += _metadata_of(source, seen)
         if source.count is None:
             self._streams[index] = itertools.chain(seen, stream)
         else:
@@ -93,6 +117,13 @@ class Conversion:
         """The columns of the result. Raises if the sources and the target disagree."""
         return merge_columns([*[(where, held)] * bool(held), *self._members], advice=_ADVICE)
 
+    def match_former_imports(self, target: Catalog | None, resumed: bool) -> None:
+        """Know the episodes that the target or a source has under their former ids."""
+        natives = [own.view.catalog for own in self._sources if isinstance(own, Native)]
+        if len(natives) < len(self._sources) or any(own.index.stored.lazy for own in natives):
+            catalogs = [*natives, *filter(None, [target])]
+            self._formers = FormerImports(catalogs, dated=self._dated, resumed=resumed) or None
+
     def _count_progress(self, count: int = 1) -> None:
         if self._progress is not None:
             with self._lock:
@@ -102,10 +133,16 @@ class Conversion:
     def _shares(self, first: int, present: dict[str, Part]) -> Iterator[tuple[int, Share, Result]]:
         """Each source as one share, and the result to fill in before the next is taken."""
         for index, source in enumerate(self._sources):
-            remember = index + 1 < len(self._sources) or self._selection.ids is not None
-            result = Result(self.tallies[index])
-            yield index, Share(source, self._selection, first, present, self.met, remember), result
+            remember, result = index + 1 < len(self._sources), Result(self.tallies[index])
+            share = Share(source, self._selection, first, present, self.met, remember)
+            yield (
+                index,
+                replace(share, recodings=self.recodings[index], formers=self._formers),
+                result,
+            )
             self.met |= result.records
+            self.former |= result.former
+            self.named |= result.named
             first += 0 if isinstance(source, Native) else result.positions
 
     def _selected_episodes(
@@ -145,17 +182,18 @@ class Conversion:
                 publisher.flush()
                 cuts = [(share.source.count or 0) * i // count for i in range(count + 1)]
                 shares = [
-                    replace(share, start=start, stop=stop, output=output)
-                    for start, stop in itertools.pairwise(cuts)
+                    replace(share, start=start, stop=stop, output=output, equals=equals)
+                    for (start, stop), equals in zip(
+                        itertools.pairwise(cuts), equals_before(share.source, cuts), strict=True
+                    )
                 ]
                 for own in self._run(shares, pool):
-                    result.tally.add(own.tally)
-                    result.records |= own.records
+                    result.add(own)
                 result.positions = cuts[-1]
 
     def _split(self, index: int, output: Output, pool: WorkerPool | None) -> int:
         """Into how many shares a source is split; 0 to convert it in this thread."""
-        episodes = self._sources[index].count or 0
+        episodes = 0 if self._formers else self._sources[index].count or 0
         if pool is not None:
             return min(episodes, pool.size)
         # The other formats' writers compress on several threads themselves.
@@ -183,3 +221,13 @@ class Conversion:
             finally:
                 cancel.set()
         yield from (future.result() for future in futures)
+
+
+def _metadata_of(source: Source, first: Sequence[Episode]) -> list[JsonObject]:
+    """Of all episodes, or of the `first` if the source can be read only once."""
+    if isinstance(source, Native):
+        return list(source.view.catalog.index.field("metadata").tolist())
+    if source.count is None:
+        return [episode.metadata for episode in first]
+    with closing(source.episodes()) as episodes:
+        return [episode.metadata for episode in episodes if episode.steps]

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from collector._types import Array
 from collector.dataset.additions.where import Condition
 from collector.dataset.column_changes import renamed
+from collector.dataset.recoding import Recoding
 from collector.errors import SchemaError, UsageError
 from collector.exchange.source import Episode, Options, matches
 from collector.formats.containers.arrays import left_out
@@ -22,7 +23,7 @@ from collector.formats.containers.lazy import (
     length,
     mapped,
 )
-from collector.formats.frames.codec import Codec
+from collector.formats.frames.codec import LOSSY, Codec
 from collector.formats.frames.resize import resize_rows, resized_column
 from collector.schema.changed_spaces import SpaceChanges
 from collector.schema.columns import (
@@ -33,6 +34,7 @@ from collector.schema.columns import (
     is_action,
     storable_dtype,
 )
+from collector.schema.content_ids import is_content_id
 from collector.schema.environment import Environment
 from collector.schema.meaning import with_words
 from collector.schema.values import fit
@@ -55,17 +57,38 @@ class Selection:
     codecs: Mapping[str, str | Codec] = field(default_factory=dict)
     roles: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
-    def keeps(self, episode: Episode) -> bool:
-        """Reads no more of the episode than the bounds that are set need."""
+    @property
+    def filters(self) -> bool:
+        """Whether it may leave episodes out."""
+        bounds = self.min_return, self.max_return, self.min_steps, self.max_steps
+        return bool(self.where) or any(own is not None for own in (*bounds, self.ids))
+
+    @property
+    def changes_values(self) -> bool:
+        lossy = any(isinstance(own, Codec) and own.name in LOSSY for own in self.codecs.values())
+        return bool(self.columns is not None or self.rename or self.dtypes or self.resize or lossy)
+
+    def admits(self, episode: Episode) -> bool:
+        """Whether it is within the bounds, which equal episodes all are or are not."""
         if not _within(episode.steps, self.min_steps, self.max_steps):
-            return False
-        if not all(condition.holds(episode.metadata) for condition in self.where):
-            return False
-        if self.ids is not None and episode.id not in self.ids:
             return False
         if self.min_return is None and self.max_return is None:
             return True
         return _within(episode.total_reward, self.min_return, self.max_return)
+
+    def name_of(self, episode: Episode) -> str | None:
+        """Which of `ids` names an episode, if any. It may be a former one."""
+        ids = self.ids or ()
+        if episode.id in ids:
+            return episode.id
+        return episode.former_id if self._has_former_ids and episode.former_id in ids else None
+
+    @cached_property
+    def _has_former_ids(self) -> bool:
+        return not all(map(is_content_id, self.ids or ()))
+
+    def holds(self, episode: Episode) -> bool:
+        return all(condition.holds(episode.metadata) for condition in self.where)
 
     def new_name(self, name: str) -> str | None:
         """What a column is called in the target; None if it is left out."""
@@ -142,6 +165,24 @@ def _resized(name: str, rows: LazyColumn, size: tuple[int, int], nearest: bool) 
         return concatenate([resize_rows(size, block, nearest) for block in blocks])
 
     return Lazy((length(rows), *column.shape), rows.dtype, read)
+
+
+def recode(episode: Episode, recodings: Mapping[str, Recoding]) -> None:
+    """Make an episode that has the target's column names agree with the other sources."""
+    for column in describe(episode) if recodings else ():
+        if (recoding := recodings.get(column.name)) is not None:
+            rows = episode.columns[column.name]
+            read = partial(_recoded, recoding, column, rows)
+            episode.columns = episode.columns | {column.name: Lazy(rows.shape, rows.dtype, read)}
+            how = "numbers of tasks" if recoding.order is None else "order of elements"
+            episode.notes.append(f"{column.name} got the {how} that the episodes before it have.")
+
+
+def _recoded(recoding: Recoding, column: Column, rows: LazyColumn, start: int, stop: int) -> Array:
+    row = np.arange(start, stop)
+    return recoding.apply(
+        rows[start:stop], column.meaning.is_real(row == 0, row == length(rows) - 1)
+    )
 
 
 def describe(episode: Episode) -> tuple[Column, ...]:

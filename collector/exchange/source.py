@@ -1,38 +1,33 @@
 """What every importer yields: a source of canonical episodes, and what it could not carry."""
 
 import fnmatch
-import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
-from isal.isal_zlib import crc32
 
 from collector._types import Array, JsonObject
+from collector.exchange import digests
 from collector.formats.containers.arrays import left_out
 from collector.formats.containers.lazy import (
     Columns,
     Lazy,
-    join,
     length,
-    packets_of,
     row_bytes,
-    view,
     whole,
-    with_packets,
 )
 from collector.formats.frames.codec import Codec
-from collector.schema.columns import HAS_OBSERVATION, is_action, is_text, is_under
+from collector.schema.columns import HAS_OBSERVATION, is_action, is_under
+from collector.schema.content_ids import content_id
 from collector.schema.meaning import Meaning
 from collector.schema.records import UNKNOWN, Ending, Part
 
 CHUNK_BYTES = 16 << 20
-_HASHED_BYTES = 8 << 20  # part of every imported id: changing it changes them
 
 
 @dataclass(frozen=True)
@@ -69,7 +64,7 @@ class Episode:
     """An episode in canonical rows, without the flags. It is readable until the next is taken.
 
     `position` counts episodes in the source, and `label` finds it there in a message. `created`
-    is None where the source has no dates. Columns in `unhashed` are too costly for the id.
+    is None where the source has no dates. `former_id` left the columns in `unhashed` out.
     `stored` is the record of an episode that is already in one of our formats, and `encoded`
     has the codec of each column that it holds as encoded frames.
     """
@@ -95,6 +90,10 @@ class Episode:
             for name, column in self.columns.items()
             if isinstance(column, Lazy) and column.meaning
         }
+        #: Gives the id and the group, for a source that knows them without reading every row.
+        self.identity: Callable[[], tuple[str, str]] | None = None
+        #: Gives `former_id`, for a stored episode that had another one.
+        self.former: Callable[[], str] | None = None
 
     @property
     def steps(self) -> int:
@@ -109,27 +108,32 @@ class Episode:
 
     @cached_property
     def id(self) -> str:
-        """A hash of the position, the shapes and the first 8 MiB of rows; never of a path."""
+        """Follows the content. A conversion sets it, since it also tells equal episodes apart."""
         if self.stored is not None:
             return self.stored.id
-        names = sorted(self.columns.keys() - self.unhashed)
-        rows = self.steps + 1
-        head = min(rows, 1 + _HASHED_BYTES // sum(row_bytes(self.columns[n]) for n in names))
-        digest = hashlib.blake2b(str(self.position).encode(), digest_size=16)
-        for name in names:
-            column = self.columns[name]
-            values = column[0:head]
-            # Keep what was read: some sources cannot go back cheaply.
-            kept = Lazy(values.shape, column.dtype, partial(_rows_of, values))
-            joined = kept if head == rows else join(kept, view(column, head, rows))
-            self.columns[name] = with_packets(joined, packets_of(column))
-            digest.update(repr((name, column.shape)).encode())
-            if is_text(values):
-                digest.update(repr(values.tolist()).encode())
-            else:
-                data = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
-                digest.update(data if len(data) < 1 << 16 else crc32(data).to_bytes(4, "big"))
-        return digest.hexdigest()
+        return self.identity()[0] if self.identity else content_id(self.digest()[0], 0)
+
+    def digest(self, wanted: Callable[[str], bool] = bool) -> tuple[str, str]:
+        """A hash of all values, the ending and the seed; and the group. Reads every row once.
+
+        The `wanted` columns are kept, so that reading them again does not go back in the source.
+        """
+        columns = self.columns
+        pictures = {name for name, rows in columns.items() if digests.is_picture(rows)}
+        found = digests.column_digests(columns, wanted)
+        others = {"reward", HAS_OBSERVATION, *pictures, *self.optional}
+        states = [n for n in found if not (n in others or is_action(n) or n.startswith("info/"))]
+        group = digests.group_of(
+            (found[n] for n in found if is_action(n)), map(found.__getitem__, states)
+        )
+        return digests.episode_digest(found, (self.ending, self.seed)), group
+
+    @cached_property
+    def former_id(self) -> str:
+        """Its id from before ids followed the content."""
+        if self.stored is not None:
+            return self.former() if self.former else self.stored.id
+        return digests.former_id(self.columns, self.position, self.unhashed)
 
     def chunks(self, columns: Columns | None = None) -> Iterator[dict[str, Array]]:
         """Yield consecutive rows of the episode's columns, or of those given, in bounded chunks."""
@@ -138,10 +142,6 @@ class Episode:
         step = max(2, CHUNK_BYTES // sum(map(row_bytes, columns.values())))
         for start in range(0, rows, step):
             yield {name: rows_[start : min(start + step, rows)] for name, rows_ in columns.items()}
-
-
-def _rows_of(values: Array, start: int, stop: int) -> Array:
-    return values[start:stop]
 
 
 Episodes = Generator[Episode, None, None]

@@ -1,6 +1,7 @@
 """A share of a conversion: some episodes of one source, written to shards of their own."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -10,14 +11,17 @@ from typing import Any
 import numpy as np
 import orjson
 
+from collector.dataset.recoding import Recoding
 from collector.dataset.write.draft import Chunk
 from collector.dataset.write.parts import Stored
 from collector.dataset.write.publisher import Publisher
 from collector.errors import CollectorError, ConversionError, SchemaError
 from collector.exchange import frames
+from collector.exchange.identity import FormerImports, set_identity
 from collector.exchange.report import Tally
-from collector.exchange.selection import Selection, describe
-from collector.exchange.source import Episode, Source
+from collector.exchange.selection import Selection, describe, recode
+from collector.exchange.source import Episode, Options, Source
+from collector.schema.content_ids import is_content_id
 from collector.schema.environment import Environment, describe_environment, environment_from_json
 from collector.schema.records import Part, to_datetime, to_microseconds
 from collector.schema.values import as_metadata
@@ -76,6 +80,11 @@ class Share:
     start: int = 0
     stop: int | None = None
     output: Output | None = None
+    recodings: Mapping[str, Recoding] = field(default_factory=dict)
+    #: How often each digest comes before `start`.
+    equals: Counter[str] = field(default_factory=Counter)
+    #: If there are any. They do not pickle, so such a source is not split.
+    formers: FormerImports | None = None
 
 
 @dataclass
@@ -83,6 +92,15 @@ class Result:
     tally: Tally = field(default_factory=Tally)
     records: dict[str, Part] = field(default_factory=dict)
     positions: int = 0
+    #: By an episode's id, the former one under which the target has it.
+    former: dict[str, str] = field(default_factory=dict)
+    #: Those of the selection's ids that name an episode.
+    named: set[str] = field(default_factory=set)
+
+    def add(self, other: "Result") -> None:
+        self.tally.add(other.tally)
+        self.records |= other.records
+        self.named |= other.named
 
 
 def run_share(
@@ -114,7 +132,8 @@ def selected(
     """
     selection, tally = share.selection, result.tally
     environment = lru_cache(maxsize=16)(selection.environment)
-    imported = _environment(share.source)
+    imported, equals = _environment(share.source), share.equals.copy()
+    reordered = any(own.order is not None for own in share.recodings.values())
     for episode in episodes:
         result.positions = episode.position + 1
         if tick is not None:
@@ -122,17 +141,24 @@ def selected(
         if not episode.steps and episode.stored is None:
             tally.passed["empty"] += 1
             continue
-        if not selection.keeps(episode):
+        if not _is_selected(share, episode, result, equals if identify else None):
             tally.passed["unselected"] += 1
             continue
         head = episode.stored or _record(episode, share.first, imported, identify)
-        head = head._replace(environment=environment(head.environment))
+        # The spaces of an environment do not describe elements in another order.
+        head = head._replace(environment=None if reordered else environment(head.environment))
+        formers = share.formers if share.formers and is_content_id(head.id) else None
+        if formers and (copy := formers.find(episode, selection.new_name)):
+            result.former[head.id] = episode.id = copy.id
+            head = head._replace(id=copy.id, created=copy.created, group=copy.group)
         earlier = share.earlier.get(head.id)
         known = earlier or share.present.get(head.id)
-        if known is not None and episode.stored is None:
-            head = head._replace(created=known.created)  # it depends on the order of the sources
+        if known is not None and (episode.stored is None or is_content_id(head.id)):
+            # These depend on its place in its source, and on the order of the sources.
+            head = head._replace(created=known.created, metadata=known.metadata)
         episode.created = to_datetime(head.created)
         selection.apply(episode)
+        recode(episode, share.recodings)
         needed = known is None or _adds_to(known, head, episode)
         if earlier is None:
             tally.count(episode)
@@ -145,6 +171,24 @@ def selected(
             yield episode, head, known
         elif earlier is None:
             tally.passed["present"] += 1
+
+
+def _is_selected(
+    share: Share, episode: Episode, result: Result, equals: Counter[str] | None
+) -> bool:
+    """An episode that `where` leaves out is identified too: a later one may be equal to it."""
+    selection = share.selection
+    if not selection.admits(episode):
+        return False
+    if equals is not None and episode.stored is None:
+        set_identity(episode, equals, Options(columns=selection.columns).wants)
+    if not selection.holds(episode):
+        return False
+    if selection.ids is not None:
+        if (name := selection.name_of(episode)) is None:
+            return False
+        result.named.add(name)
+    return True
 
 
 def store(

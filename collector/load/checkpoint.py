@@ -60,3 +60,14 @@ def check(state: Any, own: Mapping[str, Any]) -> None:
                 f"The state was saved with {name}={saved}, but this loader has {name}={value}. "
                 f"Build the loader as before, or start afresh without the state."
             )
+
+
+def with_ids(state: Any, new: Mapping[str, str]) -> Any:
+    """The state with other ids for some episodes, wherever it or a sampler's own state has them."""
+    if not new:
+        return state
+    if isinstance(state, Mapping):
+        return {new.get(key, key): with_ids(value, new) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(with_ids(item, new) for item in state)
+    return new.get(state, state) if isinstance(state, str) else state

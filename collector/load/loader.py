@@ -296,6 +296,7 @@ class SequenceLoader:
         """
         with self._lock:
             checkpoint.check(state, own := self._arguments())
+            state = checkpoint.with_ids(state, self._datasets.new_ids(state["episodes"]))
             changed = checkpoint.changed(state, own)
             ranks.check_seed(self._sampler, state, changed, self._given_seed)
             messages = self._restore(state) + ranks.doubts(self._sampler, state, changed)

@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -13,11 +13,13 @@ import numpy as np
 
 from collector import _args
 from collector._types import Flags, Integers, JsonObject, StorageOptions
+from collector.dataset.additions.agreement import agree, check_rates
 from collector.dataset.batch_memory import BatchMemory
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index import Index
 from collector.dataset.listing import Sources, find_sources
 from collector.dataset.read import ReadResources
+from collector.dataset.recoding import Recoded, Recoding
 from collector.dataset.write.live import Watchable
 from collector.errors import (
     CollectorError,
@@ -27,6 +29,7 @@ from collector.errors import (
     UsageError,
 )
 from collector.load.offer import Offer, WindowRules, make_offer
+from collector.schema.columns import is_under
 from collector.storage.pool import Pool
 
 _FOLLOW_SECONDS = 1.0
@@ -95,6 +98,8 @@ class LoaderDataset:
         #: The dataset's index at the last `look`, and what it offered.
         self._looked: tuple[Index, Offer] | None = None
         self._pinned: _Pinned | None = None
+        #: What makes it agree with the other datasets of a mixture.
+        self._recoded: Recoded | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_looked": None, "_pinned": None}
@@ -144,6 +149,10 @@ class LoaderDataset:
             else:
                 looked = self._looked = index, offer
         return looked[1]
+
+    def recode(self, columns: Mapping[str, Recoding]) -> None:
+        if columns:
+            self._recoded, self._looked = Recoded(columns), None
 
     def recover(self, error: CollectorError, offer: Offer) -> bool:
         """Whether a read that failed is worth repeating after another `look`."""
@@ -210,6 +219,9 @@ class LoaderDataset:
             rows = np.minimum(table.rows, pinned.rows[found >= 0])
             finished = table.finished & pinned.finished[found >= 0]
             index = replace(index, table=table._replace(rows=rows, finished=finished))
+        if self._recoded is not None:
+            recoded = [*index.additions.recoded, self._recoded]
+            index = replace(index, additions=replace(index.additions, recoded=recoded))
         return index.sorted_by_age()
 
 
@@ -238,7 +250,8 @@ class LoaderDatasets:
         for member in self.members:
             member.open(missing_ok=self.timeout > 0)
         self.concurrency = max(s.folder.concurrency for m in self.members for s in m.sources)
-        self.closed = False
+        self.closed, self._agreed = False, len(members) < 2
+        self._names = rules.layout.columns_to_open(columns)
         self._due = -math.inf
         self._reported = 0
         self._listings = deque([0.0], _LISTINGS_KEPT)
@@ -262,6 +275,15 @@ class LoaderDatasets:
         for member in copied.members:
             member.rules = rules
         return copied
+
+    def new_ids(self, states: Sequence[Any]) -> dict[str, str]:
+        """By former id, the id that each episode of a saved state has now."""
+        found: dict[str, str] = {}
+        for member, state in zip(self.members, states, strict=True):
+            if state and member.dataset and (index := view_of(member.dataset).index).stored.lazy:
+                places = zip(state["ids"], index.find(state["ids"]).tolist(), strict=True)
+                found |= {old: index.ids[at] for old, at in places if at >= 0}
+        return {old: new for old, new in found.items() if old != new}
 
     def pin(self, states: Sequence[Any]) -> list[str]:
         """Show the episodes of a saved state until the next refresh; return what to warn of."""
@@ -312,9 +334,29 @@ class LoaderDatasets:
                 raise UsageError("The loader was closed while it waited for episodes.")
             pause = min(max(pause * 1.2, _POLL_SECONDS), 1.0 if self.concurrency > 1 else 0.2)
             self.refresh()
+        if not self._agreed:
+            self._agree()
         offers = [offer for member in self.members if (offer := member.look())]
         self._report(offers)
         return offers
+
+    def _agree(self) -> None:
+        """Check the rates of a mixture, and give it one order of elements and of tasks."""
+        views = [view_of(member.opened()) for member in self.members]
+        rates = [
+            (view.where, {rate for _, own in view.catalog.rates() for rate in own})
+            for view in views
+            if not view.catalog.options.mixed_fps
+        ]
+        check_rates(rates, "To mix them anyway, open each with Dataset(mixed_fps=True).")
+
+        def read(name: str) -> bool:
+            return self._names is None or any(is_under(name, own) for own in self._names)
+
+        members = [(v.where, v.card(), [*filter(read, v.index.columns)]) for v in views]
+        for member, columns in zip(self.members, agree(members).recodings, strict=True):
+            member.recode(columns)
+        self._agreed = True
 
     def _shortage(self) -> str | None:
         return next(filter(None, (member.shortage() for member in self.members)), None)

@@ -10,7 +10,7 @@ from collector import _args
 from collector._types import PathOrUrl, Progress, StorageOptions
 from collector.dataset import marker
 from collector.dataset.additions.files import FROZEN, LAYERS, layer_folder
-from collector.dataset.additions.overlay import Home
+from collector.dataset.additions.homes import Homes
 from collector.dataset.catalog import Catalog, CatalogOptions
 from collector.dataset.conflicts import value_conflict
 from collector.dataset.dataset import Dataset
@@ -31,6 +31,7 @@ from collector.errors import (
 )
 from collector.formats.shard import Shard
 from collector.schema.columns import Column, merge_columns
+from collector.storage.folder import Folder
 from collector.storage.locate import locate
 from collector.storage.pool import Pool, shard_threads
 from collector.workers.pool import open_pool
@@ -151,14 +152,21 @@ def verify(
     if not count and not problems:
         problems.append(Problem(where, f"{where} holds no shard. Subfolders are not searched."))
     fingerprint, new = None, list[str]()
-    for source, found in zip(sources, scans, strict=True):
-        home = Home(source, None if sidecar is None else locate(sidecar, storage_options))
-        home.refresh(found, functools.partial(_note, problems))
+    homes = Homes(sources, None if sidecar is None else locate(sidecar, storage_options))
+    homes.refresh(scans, functools.partial(_note, problems))
+    if missing := homes.missing_sidecar():
+        problems.append(Problem(str(sidecar), missing))
+    for home in homes.all():
         for name in stored_layers(home.folder) if LAYERS in home.names else ():
             layer = verify(layer_folder(home.folder, name), quarantine=quarantine)
             problems += layer.problems
             moved += layer.quarantined
-        if FROZEN in home.names and (compared := _check_frozen(home, outcomes, problems)):
+        # A folder's own list is of that folder alone, with its own tags.
+        beside = home.folder if home is homes.sidecar else None
+        own = [s for s in sources if beside or s.folder.identity == home.folder.identity]
+        if FROZEN in home.names and (
+            compared := _check_frozen(home.folder, own, beside, outcomes, problems)
+        ):
             fingerprint, new = compared.fingerprint, new + compared.new
     verdict = None
     if alignment and not problems:
@@ -180,19 +188,23 @@ def _note(problems: list[Problem], where: str, error: Exception | None) -> None:
 
 
 def _check_frozen(
-    home: Home, outcomes: dict[str, Outcome], problems: list[Problem]
+    home: Folder,
+    sources: Sequence[FolderSource],
+    sidecar: Folder | None,
+    outcomes: dict[str, Outcome],
+    problems: list[Problem],
 ) -> Comparison | None:
     """The episodes of damaged shards count as missing."""
-    where, sidecar = home.folder.where(FROZEN), home.folder if home.is_sidecar else None
+    where = home.where(FROZEN)
     options = CatalogOptions(skip=True, unfinished_ok=True, quiet=True, sidecar=sidecar)
-    view = IndexView(Catalog([home.source], options))
+    view = IndexView(Catalog(sources, options))
     try:
         view.catalog.refresh()
         for error in outcomes.values():
             if isinstance(error, CorruptShardError):
                 view.catalog.discard(error)
         view.refresh()
-        compared = compare_with_frozen(Dataset(view), home.folder)
+        compared = compare_with_frozen(Dataset(view), home)
     except CollectorError as error:
         problems.append(Problem(where, f"Cannot compare with {where}: {error}"))
         return None
@@ -200,7 +212,7 @@ def _check_frozen(
     found = dict.fromkeys(compared.missing, "is missing")
     found |= {key: f"has changed in its {what}" for key, what in compared.changed.items()}
     problems += [
-        Problem(where, f"Episode {key} of {home.source} {what} since it was frozen. {advice}")
+        Problem(where, f"Episode {key} of {view.where} {what} since it was frozen. {advice}")
         for key, what in found.items()
     ]
     return compared

@@ -10,7 +10,8 @@ import orjson
 
 from collector._types import Json, JsonObject
 from collector.schema.environment import Environment
-from collector.schema.records import Part
+from collector.schema.read_only import read_only
+from collector.schema.records import EpisodeRecord, Part, to_datetime
 
 #: The fields that an index needs of every part.
 NUMBERS = np.dtype([("created", "<i8"), ("start", "<i8"), ("rows", "<i8"), ("last", "?")])
@@ -28,6 +29,8 @@ class Parts(Sequence[Part]):
     """`rows` is their sum. Subclasses make the `Part` objects only when one is asked for."""
 
     __slots__ = ("_count", "_list", "rows")
+    #: Whether ids are computed from the rows.
+    lazy = False
 
     def __init__(self, parts: Sequence[Part]) -> None:
         self._list: Sequence[Part] | None = parts
@@ -50,6 +53,9 @@ class Parts(Sequence[Part]):
         """One field of every part."""
         return [getattr(part, name) for part in self]
 
+    def record(self, number: int) -> EpisodeRecord:
+        return self[number].record()
+
     def numbers(self) -> bytes:
         """An array of the dtype `NUMBERS`, as bytes."""
         return b"".join([_NUMBERS.pack(p.created, p.start, p.rows, p.last) for p in self])
@@ -67,9 +73,13 @@ class Parts(Sequence[Part]):
 
 
 class LazyParts(Parts):
-    """Whole episodes, for whose other fields `compute(name)` may have to read rows."""
+    """Whole episodes, for whose other fields `compute(name)` may have to read rows.
+
+    They have one more field, `former_id`: the episode's id from before ids followed the content.
+    """
 
     __slots__ = ("_compute", "_fields", "_handles")
+    lazy = True
 
     def __init__(
         self,
@@ -95,9 +105,43 @@ class LazyParts(Parts):
     def handles(self) -> Sequence[str]:
         return self._handles
 
+    def record(self, number: int) -> EpisodeRecord:
+        record = object.__new__(_LazyRecord)
+        object.__setattr__(record, "_place", (self, number))
+        return record
+
     def _made(self) -> Sequence[Part]:
         self._list = list(map(_as_part, zip(*map(self.field, Part._fields), strict=True)))
         return self._list
+
+
+class _LazyRecord(EpisodeRecord):
+    """Works a field out when it is first used, so that a filter by length reads no file."""
+
+    __slots__ = ("_place",)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in EpisodeRecord.__slots__:
+            raise AttributeError(name)
+        parts, number = self._place
+        value = parts.field("rows" if name == "steps" else name)[number]
+        convert: Any = {"steps": lambda n: n - 1, "created": to_datetime, "metadata": read_only}
+        object.__setattr__(self, name, convert[name](value) if name in convert else value)
+        return getattr(self, name)
+
+    def __reduce__(self) -> tuple[type[EpisodeRecord], tuple[Any, ...]]:
+        return EpisodeRecord, tuple(getattr(self, name) for name in EpisodeRecord.__slots__)
+
+    def _whole(self) -> EpisodeRecord:
+        return EpisodeRecord(*self.__reduce__()[1])
+
+    def __eq__(self, other: object) -> bool:
+        return self._whole() == (other._whole() if isinstance(other, _LazyRecord) else other)
+
+    __hash__ = EpisodeRecord.__hash__
+
+    def __repr__(self) -> str:
+        return repr(self._whole())
 
 
 def parts_from_table(table: JsonObject, environments: Environments) -> list[Part]:

@@ -18,6 +18,8 @@ EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 MICROSECOND = timedelta(microseconds=1)
 #: The last moment that a JSON number holds exactly, in the year 2255.
 MAX_CREATED = 2**53 - 1
+#: A `created` before this one, in 2001, is no date: a conversion counted it out.
+UNDATED = 10**15
 MAX_ID_LENGTH = 64
 ID_PATTERN = re.compile(rf"[A-Za-z0-9_-]{{1,{MAX_ID_LENGTH}}}")
 

@@ -196,6 +196,7 @@ def test_smooth_deterministic_policy_is_decided():
 
 
 def test_positions_without_velocities_raise_no_false_alarm():
+    pytest.importorskip("mujoco")
     episodes = [{**e, "observ": e["observ"][:, :5]} for e in play("Hopper-v5", 2000)]
     result = check_alignment(episodes)
     assert result.verdict == "cannot tell" and "lack velocities" in result.reason

@@ -114,7 +114,7 @@ def test_the_card_is_stored_updated_and_carried(tmp_path):
     collector.convert(a, b, rename={"observ": "state"}, min_return=0, where={"task": "a"})
     carried = collector.Dataset(b).card
     selection = {"min_return": 0, "where": ['task="a"'], "rename": {"observ": "state"}}
-    source = {"path": a, "format": "parquet", "selection": selection, "card": card}
+    source = {"path": "a", "format": "parquet", "selection": selection, "card": card}
     assert carried == card | {
         "names": {"state": names["observ"], "action": ["x", "y"]},
         "sources": [source],

@@ -49,6 +49,8 @@ def rewritten(data, path, shifts, edit=None, named=True):
     ],
 )
 def test_replay_finds_the_shift_under_a_deterministic_policy(tmp_path, env_id, policy, options):
+    if env_id == "Hopper-v5":
+        pytest.importorskip("mujoco")
     data = record(tmp_path / "recorded", env_id, policy, 4, **options)
     for shift in (0, -1, 1):
         result = check_alignment(rewritten(data, tmp_path / str(shift), [shift] * 4))

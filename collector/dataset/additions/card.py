@@ -5,14 +5,14 @@ import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-import orjson
-
 from collector._types import Json, JsonObject
-from collector.dataset.additions.files import CARD, invalid, read_object
+from collector.dataset.additions.files import CARD, CHECKSUM, encoded, invalid, read_object
 from collector.errors import NotFoundError, StorageError, UsageError
 from collector.storage.folder import Folder
 
-MAX_CARD_BYTES = 2**24
+MAX_CARD_BYTES = 2**26
+#: The field with a table of tasks: its `texts`, and the `columns` that hold numbers of them.
+TASKS = "task_table"
 _ATTEMPTS = 100
 _LEAST_PAUSE = 0.05
 
@@ -25,11 +25,20 @@ def _is_names(value: Json) -> bool:
     )
 
 
+def _is_table(value: Json) -> bool:
+    lists = [value.get(key) for key in ("columns", "texts")] if isinstance(value, dict) else [0]
+    return all(
+        isinstance(own, list) and all(isinstance(text, str | None) for text in own) for own in lists
+    )
+
+
 _FIELDS: dict[str, tuple[str, Callable[[Json], bool]]] = {
     **dict.fromkeys(("license", "citation", "description"), ("text", lambda v: isinstance(v, str))),
     "fps": ("a positive number", lambda v: type(v) in (int, float) and 0 < v < math.inf),
     "names": ("a list of texts for each column, such as {'action': ['x', 'y']}", _is_names),
     "sources": ("a list", lambda v: isinstance(v, list)),
+    TASKS: ("an object with lists of texts as 'columns' and 'texts'", _is_table),
+    CHECKSUM: ("left out", lambda v: False),
 }
 
 
@@ -65,7 +74,7 @@ def update_card(home: Folder, fields: Mapping[str, Json]) -> JsonObject:
         began, card = time.monotonic(), read_card(home)
         if (wanted := updated(card, fields)) == card:
             return card
-        data = orjson.dumps(wanted, option=orjson.OPT_INDENT_2)
+        data = encoded(wanted, indented=True)
         if len(data) > MAX_CARD_BYTES:
             raise UsageError(f"A card may take {MAX_CARD_BYTES >> 20} MiB. Store less in it.")
         home.create()
@@ -98,4 +107,7 @@ def with_names(
         for old, listed in (card.get("names") or {}).items()
         if listed is not None and (new := new_name(old))
     }
-    return updated({**card, "names": names or None}, {})
+    table = card.get(TASKS)
+    columns = list(filter(None, map(new_name, table["columns"]))) if table else []
+    tasks = {**table, "columns": columns} if table and columns else None
+    return updated({**card, "names": names or None, TASKS: tasks}, {})

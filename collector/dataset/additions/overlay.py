@@ -1,20 +1,18 @@
 """Laying tags, the card and layers over the index of a dataset's shards."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from collector._types import Integers, JsonObject
-from collector.dataset.additions import card
-from collector.dataset.additions.files import CARD, TAGS
-from collector.dataset.additions.tag_files import TagFiles, Tags
+from collector._types import Integers
 from collector.dataset.index import Additions, Index, Layer, match
-from collector.dataset.listing import FolderSource, Scan, ShardSource
-from collector.errors import CorruptShardError, NotFoundError, SchemaError
+from collector.dataset.listing import FolderSource, Scan
+from collector.errors import NotFoundError, SchemaError
 from collector.formats.shard import Shard
 from collector.schema.columns import FLAGS, Column, check_columns
+from collector.schema.content_ids import is_content_id
 from collector.storage.folder import Folder
 
 
@@ -34,55 +32,29 @@ class LayerSource(NamedTuple):
             return Scan({}, {}, {}, set(), frozenset())
 
 
-class Home:
-    """The folder that holds one source's additions: its own, or a sidecar."""
-
-    def __init__(self, source: ShardSource, sidecar: Folder | None) -> None:
-        self.source, self.folder, self.is_sidecar = source, sidecar or source.folder, bool(sidecar)
-        self.tag_files = TagFiles(self.folder)
-        self.card: JsonObject = {}
-        #: What the folder held at the last refresh.
-        self.names: set[str] = set()
-        #: Whether the source is another library's dataset, which is never written to.
-        self.foreign = False
-
-    def refresh(self, found: Scan, report: Callable[[str, CorruptShardError | None], None]) -> None:
-        """Asks the server for nothing more where the scan's listing shows no addition."""
-        self.foreign = found.card is not None
-        self.names = set(self.folder.names_if_any()) if self.is_sidecar else found.names
-        if TAGS in self.names or self.tag_files.tags:
-            before = self.tag_files.failures
-            self.tag_files.refresh()
-            for name in before.keys() | self.tag_files.failures.keys():
-                report(self.folder.where(f"{TAGS}/{name}"), self.tag_files.failures.get(name))
-        try:
-            own = card.read_card(self.folder) if CARD in self.names else {}
-        except CorruptShardError as error:
-            return report(self.folder.where(CARD), error)
-        report(self.folder.where(CARD), None)
-        self.card = card.updated(found.card or {}, own)
-
-
-def all_tags(homes: Sequence[Home]) -> Tags:
-    filled = [home.tag_files.tags for home in homes if home.tag_files.tags]
-    if len(filled) == 1:
-        return filled[0]
-    merged: Tags = {}
-    for tags in filled:
-        for key, own in tags.items():
-            merged[key] = merged.get(key, {}) | own
-    return merged
-
-
 def positions_in(layer: Index, index: Index, numbers: int) -> Integers:
-    """By episode number, where the layer has all of the episode's rows; else -1."""
-    positions, found = np.full(numbers, -1), match(layer.table.key, index.id_keys)
-    if len(layer):
-        own, table = layer.table, index.table
-        same = own.finished[found] & (own.rows[found] == table.rows) & table.finished
-        same &= own.created[found] == table.created
-        positions[table.number] = np.where(same, found, -1)
+    """`places_in`, by episode number."""
+    positions = np.full(numbers, -1)
+    positions[index.table.number] = places_in(layer, index)
     return positions
+
+
+def places_in(layer: Index, index: Index) -> Integers:
+    """For each episode, where the layer has all of its rows; else -1."""
+    own, table = layer.table, index.table
+    if not len(layer):
+        return np.full(len(index), -1)
+    found = match(own.key, index.id_keys)
+    if index.stored.lazy and (found < 0).any() and not all(map(is_content_id, layer.ids)):
+        # Episodes that differ only in their pictures shared an id then, and so get no layer by it.
+        former = np.fromiter(map(hash, index.former_ids), np.int64)
+        _, same, counts = np.unique(former, return_inverse=True, return_counts=True)
+        found = np.where((found < 0) & (counts[same] == 1), match(own.key, former), found)
+    whole = (found >= 0) & own.finished[found] & (own.rows[found] == table.rows) & table.finished
+    # An id that a caller chose may have been another episode's, which was then pruned.
+    other = whole & (own.created[found] != table.created)
+    whole[other] = list(map(is_content_id, index.take(other).ids))
+    return np.where(whole, found, -1)
 
 
 def holders_of(layers: Sequence[Layer]) -> dict[str, Layer]:
@@ -104,6 +76,12 @@ def in_place_of(stored: Column | None, new: Column) -> Column:
     return replace(new, meaning=stored.meaning._replace(measured=new.meaning.measured))
 
 
+def _revisions(layer: Layer, index: Index) -> Integers:
+    """For each episode, when its rows in the layer were computed; -1 if it has none."""
+    at = np.append(layer.positions, -1).take(index.table.number, mode="clip")
+    return np.append(layer.index.field("revision"), -1).astype(np.int64).take(at)
+
+
 def overlaid(
     index: Index, before: Index, additions: Additions, stored: Mapping[str, Column]
 ) -> Index:
@@ -119,6 +97,8 @@ def overlaid(
     if additions.tags is not old.tags:
         keys = [k for k in {*additions.tags, *old.tags} if additions.tags.get(k) != old.tags.get(k)]
         changed[(found := index.find(keys))[found >= 0]] = True
+    if additions.rewards and old.rewards and additions.rewards.index is not old.rewards.index:
+        changed |= _revisions(additions.rewards, index) != _revisions(old.rewards, index)
     for layer, earlier in zip(additions.layers, old.layers, strict=False):
         had = np.append(earlier.positions >= 0, False).take(index.table.number, mode="clip")
         changed |= had != (layer.positions.take(index.table.number) >= 0)

@@ -2,20 +2,21 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import orjson
 
 from collector._types import Array, PathOrUrl, Progress, StorageOptions
-from collector.dataset.additions.files import FROZEN, invalid, read_object
+from collector.dataset.additions.files import FROZEN, invalid, read_object, write_object
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index_view import StoredEpisode
 from collector.dataset.maintain.target import Target, home_of, opened
 from collector.dataset.read import row_ranges
 from collector.errors import UsageError
 from collector.schema.columns import FLAGS, Column, filler
+from collector.schema.records import Part
 from collector.schema.values import lossless
 from collector.storage.cache import BlockCache, stream_cache
 from collector.storage.codecs import as_bytes
@@ -60,12 +61,32 @@ def freeze(
             episodes |= zip([own.part.id for own in some], pool.map(_digests, some), strict=True)
             if progress is not None:
                 progress(len(episodes), len(data))
-    lines = "".join(f"{key} {own.record} {own.values}\n" for key, own in sorted(episodes.items()))
-    fingerprint = hashlib.sha256(lines.encode()).hexdigest()
-    listed = {key: list(own) for key, own in episodes.items()}
-    home.folder.create()
-    home.folder.publish(FROZEN, orjson.dumps({"fingerprint": fingerprint, "episodes": listed}))
+    fingerprint = write_frozen(home.folder, episodes)
+    view.catalog.take_in(home)
     return fingerprint
+
+
+def _fingerprint(episodes: Mapping[str, Digests]) -> str:
+    lines = "".join(f"{key} {own.record} {own.values}\n" for key, own in sorted(episodes.items()))
+    return hashlib.sha256(lines.encode()).hexdigest()
+
+
+def write_frozen(home: Folder, episodes: Mapping[str, Digests]) -> str:
+    fingerprint, listed = _fingerprint(episodes), {k: list(own) for k, own in episodes.items()}
+    write_object(home, FROZEN, {"fingerprint": fingerprint, "episodes": listed})
+    return fingerprint
+
+
+def read_frozen(home: Folder) -> tuple[str, dict[str, Digests]]:
+    stored = read_object(home, FROZEN)
+    try:
+        frozen = {key: Digests(*own) for key, own in stored["episodes"].items()}
+        fingerprint = stored["fingerprint"]
+    except (LookupError, TypeError, AttributeError):
+        raise invalid(home, FROZEN, "it has no fingerprint and list of episodes") from None
+    if fingerprint != _fingerprint(frozen):
+        raise invalid(home, FROZEN, "its list of episodes does not give its fingerprint")
+    return fingerprint, frozen
 
 
 class Comparison(NamedTuple):
@@ -77,29 +98,33 @@ class Comparison(NamedTuple):
     new: list[str]
 
 
+def as_frozen(part: Part, key: str) -> Part:
+    """The record that a list has under `key`. Under a former id, an episode had no group yet."""
+    return part if part.id == key else part._replace(group=None)
+
+
 def compare_with_frozen(data: Dataset, home: Folder) -> Comparison:
-    stored = read_object(home, FROZEN)
-    try:
-        frozen = {key: Digests(*own) for key, own in stored["episodes"].items()}
-        fingerprint = str(stored["fingerprint"])
-    except (LookupError, TypeError, AttributeError):
-        raise invalid(home, FROZEN, "it has no fingerprint and list of episodes") from None
+    fingerprint, frozen = read_frozen(home)
+    index = view_of(data).index
+    keys = dict(zip(index.find(frozen).tolist(), frozen, strict=True))
+    keys.pop(-1, None)
 
     def difference(episode: StoredEpisode) -> str | None:
-        expected = frozen[episode.part.id]
-        if _record_digest(episode) != expected.record:
+        key = keys[episode.position]
+        expected = frozen[key]
+        if record_digest(as_frozen(episode.part, key)) != expected.record:
             return "record or tags"
         if expected.packets and _values_digest(episode, packets=True) == expected.packets:
             return None
         return "values" if _values_digest(episode) != expected.values else None
 
-    ids, changed = view_of(data).index.ids.tolist(), dict[str, str]()
+    changed = dict[str, str]()
     with contextlib.closing(Pool(computing_threads())) as pool:
-        for some in _episodes(data, [at for at, key in enumerate(ids) if key in frozen]):
+        for some in _episodes(data, sorted(keys)):
             found = zip(some, pool.map(difference, some), strict=True)
             changed |= {episode.part.id: what for episode, what in found if what}
-    new = [key for key in ids if key not in frozen]
-    return Comparison(fingerprint, sorted(frozen.keys() - set(ids)), changed, new)
+    new = [key for at, key in enumerate(index.ids.tolist()) if at not in keys]
+    return Comparison(fingerprint, sorted(frozen.keys() - set(keys.values())), changed, new)
 
 
 def _episodes(data: Dataset, positions: Sequence[int]) -> Iterator[list[StoredEpisode]]:
@@ -111,12 +136,11 @@ def _episodes(data: Dataset, positions: Sequence[int]) -> Iterator[list[StoredEp
 def _digests(episode: StoredEpisode) -> Digests:
     encoded = any(map(episode.frames, episode.index.columns.values()))
     packets = _values_digest(episode, packets=True) if encoded else None
-    return Digests(_record_digest(episode), _values_digest(episode), packets)
+    return Digests(record_digest(episode.part), _values_digest(episode), packets)
 
 
-def _record_digest(episode: StoredEpisode) -> str:
+def record_digest(part: Part) -> str:
     """Without `total_reward`, whose last digits depend on how the episode was cut into parts."""
-    part = episode.part
     fields = [part.created, part.stop, part.last, part.terminated, part.truncated]
     fields += [None if part.seed is None else str(part.seed), part.group, part.metadata]  # type: ignore[list-item]
     return hashlib.sha256(orjson.dumps(fields, option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]

@@ -3,14 +3,16 @@
 import contextlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from collector._types import Arrays
-from collector.dataset.additions.overlay import LayerSource
+from collector.dataset.additions.makers import noting
+from collector.dataset.additions.overlay import LayerSource, in_place_of
 from collector.dataset.catalog import Catalog, CatalogOptions
+from collector.dataset.closeness import about_the_same
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index import Index
 from collector.dataset.index_view import StoredEpisode
@@ -25,9 +27,9 @@ from collector.schema.columns import (
     blank,
     column_of,
     concatenate_rows,
-    is_step,
     size_of,
 )
+from collector.schema.meaning import DERIVED, reserved_meaning, with_words
 from collector.schema.records import Part
 from collector.schema.values import as_array, fit, flatten
 from collector.storage.cache import stream_cache
@@ -41,10 +43,14 @@ _FLUSH_SECONDS = 10.0
 _READ_AHEAD = 2
 
 
-def layer_index(folder: Folder) -> Index:
-    catalog = Catalog([LayerSource(folder)], CatalogOptions(bare=True))
+def layer_catalog(*folders: Folder) -> Catalog:
+    catalog = Catalog(list(map(LayerSource, folders)), CatalogOptions(bare=True))
     catalog.refresh()
-    return catalog.index
+    return catalog
+
+
+def layer_index(*folders: Folder) -> Index:
+    return layer_catalog(*folders).index
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,9 @@ class LayerTask:
     rows: int | None
     dtypes: Mapping[str, np.dtype]
     options: Mapping[str, Any]
+    roles: Mapping[str, tuple[str, ...]]
+    #: `maker_of` the function, as it was when the caller gave it.
+    maker: str
 
 
 def compute(task: LayerTask, advance: Callable[[int], None] | None = None) -> int:
@@ -82,6 +91,24 @@ def compute(task: LayerTask, advance: Callable[[int], None] | None = None) -> in
         raise
     publisher.close()
     return len(task.ids)
+
+
+def difference(job: tuple[LayerTask, Sequence[Folder], str]) -> str | None:
+    """How the result for a task's one episode differs from what some folders have under an id."""
+    task, folders, key = job
+    stored = StoredEpisode.find(layer_catalog(*folders), key)
+    if stored is None:
+        return None
+    columns = {name: c for name, c in stored.index.columns.items() if name not in FLAGS}
+    with contextlib.closing(_read_ahead(task)) as pieces:
+        for head, start, stop, rows in pieces:
+            arrays = _as_arrays(task, head, start, stop, task.function(rows))
+            if problem := unlike(columns, {n: column_of(n, a) for n, a in arrays.items()}):
+                return problem
+            for name, values in arrays.items():
+                if not about_the_same(stored, columns[name], start, values):
+                    return f"Column {name!r} has other values than before."
+    return None
 
 
 def _read_ahead(task: LayerTask) -> Generator[tuple[Part, int, int, Arrays], None, None]:
@@ -118,24 +145,22 @@ class _Output:
 
     def __init__(self, task: LayerTask, publisher: Publisher) -> None:
         self._task, self._publisher = task, publisher
+        #: As the function gave them, and as they are stored.
+        self._given: tuple[Column, ...] = ()
         self._columns: tuple[Column, ...] = ()
         # Of two runs that compute one episode, the later one holds.
         self._revision = records.now()
         self._pending: list[Arrays] = []
 
     def add(self, head: Part, start: int, stop: int, result: Mapping[str, Any]) -> None:
-        try:
-            arrays = self._checked(result, stop - start)
-        except SchemaError as error:
-            raise SchemaError(
-                f"The layer's function failed on episode {head.id}, rows {start} to {stop - 1}: "
-                f"{error} The episodes before it are stored."
-            ) from error
+        arrays = _as_arrays(self._task, head, start, stop, result)
+        columns = tuple(column_of(name, arrays[name]) for name in sorted(arrays))
+        if columns != self._given:
+            with _failing_on(head, start, stop):
+                self._given, self._columns = columns, self._admitted(columns)
         if not start:
-            origin = head.id, head.created, head.seed, head.group, None
+            origin = head.id, head.created, head.seed, head.group, noting(self._task.maker)
             self._stored, self._pending, self._size = Stored(*origin, 0, self._revision), [], 0
-            for name in [name for name in arrays if is_step(name)]:
-                arrays[name][0] = blank(arrays[name])
         self._pending.append(arrays)
         self._size += sum(map(size_of, arrays.values()))
         if stop == head.stop or self._size >= _PART_BYTES:
@@ -149,38 +174,76 @@ class _Output:
             self._publisher.check()
             self._publisher.submit(Chunk(self._columns, joined, [part]))
 
-    def _checked(self, result: Mapping[str, Any], rows: int) -> Arrays:
+    def _admitted(self, columns: tuple[Column, ...]) -> tuple[Column, ...]:
+        task, found = self._task, {column.name: column for column in columns}
+        for what, named in (("codecs", self._publisher.options.codecs), ("roles", task.roles)):
+            if unused := named.keys() - found.keys():
+                raise SchemaError(
+                    f"{what} names {min(unused)!r}, but it returned {', '.join(found)}."
+                )
+        earlier = {c.name: c for c in self._columns} or layer_index(task.folder).columns
+        if earlier and (problem := unlike(earlier, found)):
+            raise SchemaError(f"{problem} Keep it alike, or use a new layer.")
+        meant = [_meant(task, column) for column in columns]
+        for column in meant:
+            if column.name in task.roles and earlier.get(column.name, column) != column:
+                raise SchemaError(
+                    f"roles gives {column.name!r} another meaning than it has in the layer. Remove "
+                    f"the layer first, or give roles= to Dataset when you read it."
+                )
+        return self._publisher.admit([earlier.get(column.name, column) for column in meant])
+
+
+def _meant(task: LayerTask, column: Column) -> Column:
+    """A new column is no observation unless `roles` says so: most are labels."""
+    if reserved_meaning(column.name):
+        return column
+    stored = view_of(task.data).catalog.index.columns.get(column.name)
+    new = replace(column, meaning=DERIVED._replace(measured=column.meaning.measured))
+    new = in_place_of(stored, new)
+    return replace(new, meaning=with_words(new.meaning, task.roles.get(column.name, ())))
+
+
+def unlike(earlier: Mapping[str, Column], found: Mapping[str, Column]) -> str | None:
+    for name in sorted((earlier.keys() | found.keys()) - set(FLAGS)):
+        now, before = (str(own.get(name, "missing")) for own in (found, earlier))
+        if now != before:
+            return f"Column {name!r} is {now}, but was {before} before."
+    return None
+
+
+@contextlib.contextmanager
+def _failing_on(head: Part, start: int, stop: int) -> Iterator[None]:
+    try:
+        yield
+    except SchemaError as error:
+        raise SchemaError(
+            f"The layer's function failed on episode {head.id}, rows {start} to {stop - 1}: "
+            f"{error} The episodes before it are stored."
+        ) from error
+
+
+def _as_arrays(
+    task: LayerTask, head: Part, start: int, stop: int, result: Mapping[str, Any]
+) -> Arrays:
+    """Copies of what the function returned for these rows, with zeros where filler belongs."""
+    arrays = {}
+    with _failing_on(head, start, stop):
         if not isinstance(result, Mapping) or not result:
             raise SchemaError(f"It must return a dict of arrays, got {type(result).__name__}.")
-        arrays = {}
         for name, value in flatten(result):
             array = as_array(name, value)
             if name in FLAGS:
                 raise SchemaError(f"The flag {name!r} cannot be replaced. Choose another name.")
-            if array.shape[:1] != (rows,):
+            if array.shape[:1] != (stop - start,):
                 raise SchemaError(
                     f"Column {name!r} has the shape {array.shape}. Return one row for each of the "
-                    f"{rows} that it was given."
+                    f"{stop - start} that it was given."
                 )
-            if (dtype := self._task.dtypes.get(name)) is not None:
+            if (dtype := task.dtypes.get(name)) is not None:
                 array = fit(name, array, dtype, rounding=True)
-            arrays[name] = array.copy()
-        columns = tuple(column_of(name, arrays[name]) for name in sorted(arrays))
-        if columns != self._columns:
-            self._columns = self._admitted(columns)
-        return arrays
-
-    def _admitted(self, columns: tuple[Column, ...]) -> tuple[Column, ...]:
-        names = [column.name for column in columns]
-        if unused := self._publisher.options.codecs.keys() - names:
-            raise SchemaError(f"codecs names {min(unused)!r}, but it returned {', '.join(names)}.")
-        shards = layer_index(self._task.folder).stored.shards if not self._columns else ()
-        earlier = {c.name: c for c in self._columns or (shards[0].columns if shards else columns)}
-        found = {column.name: column for column in columns}
-        for name in sorted((earlier.keys() | found.keys()) - set(FLAGS)):
-            if earlier.get(name) != found.get(name):
-                raise SchemaError(
-                    f"Column {name!r} is {found.get(name, 'missing')}, but was "
-                    f"{earlier.get(name, 'missing')} before. Keep it alike, or use a new layer."
-                )
-        return self._publisher.admit(columns)
+            arrays[name] = array = array.copy()
+            if (meaning := _meant(task, column_of(name, array)).meaning).has_zero_rows:
+                row = np.arange(start, stop)
+                array[~meaning.is_real(row == 0, row == head.stop - 1)] = blank(array)
+    return arrays

@@ -12,23 +12,30 @@ import numpy as np
 from collector import _args
 from collector._types import Flags, PathOrUrl, Progress, StorageOptions
 from collector.dataset.additions.files import layer_folder, layer_names
-from collector.dataset.additions.overlay import positions_in
-from collector.dataset.dataset import view_of
+from collector.dataset.additions.makers import differ, maker_of, makers_of
+from collector.dataset.additions.overlay import places_in
+from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index import Index
+from collector.dataset.index_view import IndexView
 from collector.dataset.listing import shard_names
-from collector.dataset.maintain.layer_tasks import LayerFunction, LayerTask, compute, layer_index
+from collector.dataset.maintain.layer_tasks import (
+    LayerFunction,
+    LayerTask,
+    compute,
+    difference,
+    layer_index,
+)
 from collector.dataset.maintain.rewriting import delete_from
 from collector.dataset.maintain.target import Target, home_of, opened
-from collector.errors import NotFoundError, UsageError
+from collector.errors import NotFoundError, SchemaError, UsageError
 from collector.formats.frames.codec import Codecs
-from collector.schema.columns import (
-    DTYPES,
-)
+from collector.schema.columns import DTYPES
+from collector.schema.meaning import Roles, chosen_roles
 from collector.schema.values import chosen_dtypes
 from collector.storage.folder import Folder
 from collector.storage.local import LocalFolder
 from collector.storage.locate import locate
-from collector.workers.pool import open_pool
+from collector.workers.pool import WorkerPool, open_pool
 
 _SHARES_A_WORKER = 4
 
@@ -61,6 +68,8 @@ def add_layer(
     compression: str | None = None,
     codecs: Codecs = None,
     dtypes: Mapping[str, Any] | None = None,
+    roles: Roles = None,
+    force: bool = False,
     workers: int | None = None,
     ray: str | None = None,
     progress: Progress | None = None,
@@ -70,6 +79,7 @@ def add_layer(
     """Store what `function` makes of each finished episode that lacks the layer `name`.
 
     Run it again after a crash, or as the dataset grows. `Dataset(path, layers=[name])` reads it.
+    If the layer exists, `function` must give what is stored for one episode, within 0.1%.
 
     Args:
         path: A folder or URL, or a Dataset: the function then gets its episodes and columns.
@@ -78,6 +88,8 @@ def add_layer(
         reads: The columns that it gets; all by default.
         rows: How many rows of an episode it gets at a time; all by default.
         format, compression, codecs, dtypes: As for Writer.
+        roles: As for Dataset. A new column has the role "other" unless this says "observation".
+        force: Add to the layer without that comparison, as for a function that draws noise.
         workers, ray: Compute in this many processes, or on a Ray cluster, as for `collect`.
         progress: Called with the number of episodes done, and their total. By default, a bar.
         sidecar: The folder for the layer, if not the dataset's own.
@@ -85,17 +97,30 @@ def add_layer(
     if not callable(function):
         raise UsageError(f"function must take a dict of arrays and return one, got {function!r}.")
     data = opened(path, sidecar, storage_options)
-    view, folder = view_of(data), layer_folder(home_of(data).folder, name)
-    index = view.index
+    view, home = view_of(data), home_of(data)
+    index, folder = view.index, layer_folder(home.folder, name)
+    if name in view.catalog.options.layers and not view.catalog.index.complete().all():
+        raise UsageError(
+            f"This Dataset was opened with the layer {name!r}, so it leaves out the episodes that "
+            f"lack it. Give add_layer one that is opened without it, or the path."
+        )
     columns = view.columns(reads) if len(index) else []
     options = {"format": format, "compression": compression, "codecs": codecs}
     casts = {"reward": DTYPES["float32"]} | chosen_dtypes(dtypes)
     rows = _args.optional_whole_number("rows", rows, 1)
-    share = LayerTask(data, [], folder, function, columns, rows, casts, options)
-    lacking = _lacking(index, folder)
+    given = casts, options, chosen_roles(roles), maker_of(function)
+    share = LayerTask(data, [], folder, function, columns, rows, *given)
+    places = [layer_folder(own.folder, name) for own in view.catalog.homes.all()]
+    layer = layer_index(*places)
+    lacking = _lacking(index, layer, folder)
     ids = index.take(lacking & index.table.finished).ids.tolist()
     folders = [folder, *(source.folder for source in view.catalog.sources)]
     with _counting(progress, name, len(ids)) as advance, open_pool(workers, ray, folders) as pool:
+        if len(layer) and not _args.flag("force", force):
+            compared = _check_function(name, share, layer, places, pool)
+            # Storing that episode again notes that both functions give the layer's values.
+            if compared and not ids and differ({share.maker}, makers_of(layer.stored.shards)):
+                list((pool.map if pool else map)(compute, [compared]))
         if pool is None:
             compute(replace(share, ids=ids), advance)
         elif ids:
@@ -105,15 +130,44 @@ def add_layer(
             for listed in ([ids[:1]], [ids[a:b] for a, b in zip(cuts, cuts[1:], strict=False)]):
                 for done in pool.map(compute, [replace(share, ids=own) for own in listed]):
                     advance(done)
+    if data is path:
+        view.catalog.take_in(home)
     return LayerReport(
         name, len(ids), len(index) - int(lacking.sum()), int(lacking.sum()) - len(ids)
     )
 
 
-def _lacking(index: Index, folder: Folder) -> Flags:
+def _check_function(
+    name: str, task: LayerTask, layer: Index, places: list[Folder], pool: WorkerPool | None
+) -> LayerTask | None:
+    """Raise unless the function is the layer's. Returns the task of the episode that showed it."""
+    view, problem, compared = view_of(task.data), None, None
+    # An episode outside the view will do, since the layer is the whole dataset's.
+    for index in (view.index, view.catalog.index):
+        at = places_in(layer, index)
+        if len(having := np.flatnonzero((at >= 0) & index.complete())):
+            one = IndexView(view.catalog)
+            one.show([key := index.take(having[:1]).handles()[0]])
+            compared = replace(task, data=Dataset(one), ids=[key])
+            job = compared, places, layer.ids[at[having[0]]]
+            (problem,) = [difference(job)] if pool is None else pool.map(difference, [job])
+            problem = problem and f"On episode {index.part(having[0]).id}: {problem}"
+            break
+    else:
+        if differ({task.maker}, makers_of(layer.stored.shards)):
+            problem = "Its code differs, and no episode here has the layer to compare values with."
+    if problem:
+        raise SchemaError(
+            f"The layer {name!r} was made by another function. {problem} Use a new layer, or call "
+            f"remove_layer first. If the difference does not matter, pass force=True."
+        )
+    return compared
+
+
+def _lacking(index: Index, layer: Index, folder: Folder) -> Flags:
     """Also deletes what the layer holds of an earlier episode that had one of these ids."""
-    layer, numbers = layer_index(folder), index.table.number
-    lacking = positions_in(layer, index, int(numbers.max(initial=-1)) + 1).take(numbers) < 0
+    lacking = places_in(layer, index) < 0
+    layer = layer_index(folder) if lacking.any() else layer
     begun = layer.find(ids := index.take(lacking & index.table.finished).ids.tolist())
     if stale := frozenset(np.array(ids, object)[begun >= 0]):
         own = index.take(index.find(stale))
@@ -147,11 +201,11 @@ def _counting(progress: Progress | None, name: str, total: int) -> Iterator[Call
 def list_layers(
     path: PathOrUrl, *, sidecar: PathOrUrl | None = None, storage_options: StorageOptions = None
 ) -> list[str]:
-    """The names of a folder's layers."""
-    home = locate(path if sidecar is None else sidecar, storage_options)
+    """The names of a folder's layers, and of those in the sidecar."""
+    homes = [locate(own, storage_options) for own in (path, sidecar) if own is not None]
     if sidecar is None:
-        home.names()  # A folder that does not exist is an error.
-    return stored_layers(home)
+        homes[0].names()  # A folder that does not exist is an error.
+    return sorted({name for home in homes for name in stored_layers(home)})
 
 
 def stored_layers(home: Folder) -> list[str]:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from collector import _args
 from collector._types import PathOrUrl, StorageOptions
 from collector.dataset.additions.files import LAYERS, TAGS, layer_folder, layer_names
-from collector.dataset.additions.tag_files import TagFiles
-from collector.dataset.additions.where import Condition, Where, conditions
+from collector.dataset.additions.tag_files import TagFiles, tags_of
+from collector.dataset.additions.where import Condition, Where, check_conditions, conditions
 from collector.dataset.joining import StoredPart, parts_by_id
 from collector.dataset.listing import Scan
 from collector.dataset.maintain.rewriting import (
@@ -87,22 +87,21 @@ def prune(
                 f"in full, as Dataset.records has them."
             )
         tag_files = TagFiles(folder)
-        if TAGS in found.names:
-            tag_files.refresh()
-            for error in tag_files.failures.values():
-                raise error
-            heads = [
-                h._replace(metadata=tagged(h.metadata, tag_files.tags.get(h.id, {}))) for h in heads
-            ]
+        if tags := tags_of(tag_files.sound_changes() if TAGS in found.names else ()):
+            heads = [h._replace(metadata=tagged(h.metadata, tags.get(h.id, {}))) for h in heads]
         deleting = named if keep_steps is None else _older_than(heads, keep_steps)
         if wanted:
             deleting = _matching(folder, heads, wanted)
         if not dry_run:
-            # Layers go first, since they can be computed again; tags last, since they may choose.
-            for name in layer_names(folder) if deleting and LAYERS in found.names else ():
-                delete_from(layer_folder(folder, name), deleting)
+            names = layer_names(folder) if deleting and LAYERS in found.names else []
+            layers = [layer_folder(folder, name) for name in names]
+            for layer in layers:
+                sound_scan(layer)
+            # Episodes go first, so that one which a failure leaves has its layers and tags still.
             delete_whole(folder, found, deleting)
-            if not deleting.isdisjoint(tag_files.tags):
+            for layer in layers:
+                delete_from(layer, deleting)
+            if not deleting.isdisjoint(tags):
                 tag_files.join(without=deleting)
     kept = [head.stop - 1 for head in heads if head.id not in deleting]
     deleted = [head.record() for head in heads if head.id in deleting]
@@ -134,12 +133,7 @@ def _prune_copies(
 
 
 def _matching(folder: Folder, heads: list[Part], wanted: Sequence[Condition]) -> frozenset[str]:
-    for condition in wanted:
-        if condition.holds({}) and not any(condition.key in head.metadata for head in heads):
-            raise UsageError(
-                f"No episode of {folder.path} has the key {condition.key!r}, so {condition} would "
-                f"delete them all. Check its spelling."
-            )
+    check_conditions(wanted, [head.metadata for head in heads], (), folder.path)
     return frozenset(h.id for h in heads if h.last and all(c.holds(h.metadata) for c in wanted))
 
 

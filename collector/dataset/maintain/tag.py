@@ -7,10 +7,14 @@ from collections.abc import Collection, Iterable, Mapping
 from collector import _args
 from collector._types import Json, JsonObject, PathOrUrl, StorageOptions
 from collector.dataset.additions import card
-from collector.dataset.additions.tag_files import TagFiles
-from collector.dataset.catalog import unknown_column
+from collector.dataset.additions.homes import Home
+from collector.dataset.additions.matching import Matched, matched
+from collector.dataset.additions.rosters import write_roster
+from collector.dataset.additions.tag_files import TagFiles, redirected, tags_of
+from collector.dataset.catalog import Catalog, CatalogOptions, unknown_column
 from collector.dataset.dataset import Dataset, view_of
-from collector.dataset.listing import shard_names
+from collector.dataset.index_view import IndexView
+from collector.dataset.listing import Sources, find_sources, shard_names
 from collector.dataset.maintain.target import Target, home_of, opened
 from collector.dataset.marker import PRUNING
 from collector.errors import CollectorError, NotFoundError, UsageError
@@ -34,8 +38,8 @@ def tag(
 ) -> None:
     """Set JSON values in the `metadata` of stored episodes. None removes a key.
 
-    No shard changes. All episodes are tagged at once or, if an id is unknown, none is. Open
-    datasets show the tags after their next `refresh`.
+    No shard changes. All episodes are tagged at once or, if an id is unknown, none is. A Dataset
+    that is given here shows the tags at once, and others after their next `refresh`.
     """
     write_tags(path, ids, tags, sidecar, storage_options)
 
@@ -56,15 +60,57 @@ def write_tags(
         with contextlib.suppress(CollectorError):  # Opening the dataset then says what is wrong.
             held = _surely_holds(folder, keys)
         if held:
-            return TagFiles(folder).publish([(keys, values)] * bool(keys))
+            return TagFiles(folder).publish(keys, values)
     data = opened(path, sidecar, storage_options)
-    home, index = home_of(data), view_of(data).catalog.index
-    if unknown := [key for key, at in zip(keys, index.find(keys), strict=True) if at < 0]:
+    home, catalog = home_of(data), view_of(data).catalog
+    index = catalog.index
+    found = index.find(keys)
+    if unknown := [key for key, at in zip(keys, found, strict=True) if at < 0]:
         raise NotFoundError(
             f"{view_of(data).where} has no episode {unknown[0]!r}, so nothing was tagged. Give ids "
             f"in full, as Dataset.records has them."
         )
-    TagFiles(home.folder).publish([(keys, values)] * bool(keys))
+    known = matched(catalog.homes, index)
+    _settle(home, known, {})
+    home.tag_files.publish(set(index.take(found).ids.tolist()), values, after=known.changes)
+    if data is path:
+        catalog.take_in(home)
+
+
+def match_tags(
+    path: Sources, *, same: bool, sidecar: PathOrUrl, storage_options: StorageOptions = None
+) -> int:
+    """Say whether episodes of another library's dataset are the tagged ones that they resemble.
+
+    Opening asks for this where a tool has changed episodes, and the match is not certain. With
+    `same`, each gets the tags of those that it resembles. Returns how many were in doubt.
+    """
+    options = CatalogOptions(skip=True, quiet=True, sidecar=locate(sidecar, storage_options))
+    view = IndexView(Catalog(find_sources(path, storage_options), options))
+    view.refresh()
+    if missing := view.catalog.homes.missing_sidecar():
+        raise NotFoundError(missing)
+    known = matched(view.catalog.homes, view.index)
+    decided = {key: new * _args.flag("same", same) for key, new in known.doubtful.items()}
+    _settle(home_of(Dataset(view)), known, decided)
+    return len(decided)
+
+
+def _settle(home: Home, known: Matched, decided: Mapping[str, list[str]]) -> None:
+    """Store tags under the ids that their episodes have now, and then note which those are."""
+    moved = {**known.followed, **decided}
+    if moved:
+        heirs = {key for new in moved.values() for key in new}
+        home.tag_files.take_over(redirected(known.changes, decided), heirs)
+    if known.doubtful.keys() - decided.keys():
+        return
+    tagged = tags_of(known.changes).keys() - moved.keys() if known.present else ()
+    for name, present in known.present.items():
+        before = home.rosters.get(name, {})
+        # One that is missing may only be left out of a download, and come back changed.
+        roster = {key: group for key, group in before.items() if key in tagged} | dict(present)
+        if roster != before:
+            write_roster(home.folder, name, roster)
 
 
 def _surely_holds(folder: Folder, ids: Collection[str]) -> bool:
@@ -111,8 +157,10 @@ def write_card(
     for name, listed in (values.get("names") or {}).items():
         if listed is not None and data.schema:
             _check_names(data, name, listed)
-    stored = card.update_card(home_of(data).folder, values) if values else {}
-    return card.updated(card.updated(data.card, values), stored)
+    if values:
+        card.update_card(home_of(data).folder, values)
+        view_of(data).catalog.take_in(home_of(data))
+    return data.card
 
 
 def _check_names(data: Dataset, name: str, listed: list[str]) -> None:

@@ -1,7 +1,7 @@
 """The dataset that something is added to, given as a path or as an open Dataset."""
 
 from collector._types import PathOrUrl, StorageOptions
-from collector.dataset.additions.overlay import Home
+from collector.dataset.additions.homes import Home
 from collector.dataset.dataset import Dataset, view_of
 from collector.errors import UsageError
 from collector.storage.folder import Folder
@@ -20,15 +20,13 @@ def opened(path: Target, sidecar: PathOrUrl | None, storage_options: StorageOpti
 def home_of(data: Dataset) -> Home:
     """Where additions to a dataset go."""
     catalog = view_of(data).catalog
-    home = catalog.homes[0]
-    if not home.is_sidecar and (home.foreign or home.source.name or len(catalog.homes) > 1):
-        what = (
-            "another library's dataset, which is never changed"
-            if home.foreign
-            else "not one folder"
-        )
+    homes = catalog.homes
+    if homes.sidecar is not None:
+        return homes.sidecar
+    if homes.foreign or catalog.sources[0].name or len(catalog.sources) > 1:
+        foreign = "another library's dataset, which is never changed"
         raise UsageError(
-            f"{catalog.where} is {what}. Name a folder for what is added with sidecar= "
-            f"(--sidecar), and give the same when you open it."
+            f"{catalog.where} is {foreign if homes.foreign else 'not one folder'}. Name a folder "
+            f"for what is added with sidecar= (--sidecar), and give the same when you open it."
         )
-    return home
+    return homes.own(0)

@@ -8,12 +8,12 @@ import numpy as np
 
 from collector._types import Array, Arrays
 from collector.dataset.catalog import Catalog, CatalogOptions
+from collector.dataset.closeness import as_close_as
 from collector.dataset.conflicts import same_values
 from collector.dataset.index_view import StoredEpisode
 from collector.dataset.listing import FolderSource
 from collector.dataset.write.parts import Stored
 from collector.errors import SchemaError
-from collector.formats.frames.packets import psnr_of
 from collector.schema.columns import FLAGS, Column, filler, merge_columns
 from collector.schema.records import Part
 from collector.schema.values import lossless
@@ -21,8 +21,6 @@ from collector.storage.folder import Folder
 
 #: Looking for other writers' shards takes at most one part in this many of the time.
 _LISTING_SHARE = 20
-#: In dB. The stored figure is that of a sample of the shard's frames.
-_PSNR_SLACK = 6
 _QUIETLY = CatalogOptions(only=(), skip=True, unfinished_ok=True, quiet=True, bare=True)
 
 
@@ -94,8 +92,7 @@ class Rewrite:
         psnr = self._stored.psnr(column)
         if psnr == math.inf or given.shape != stored.shape:
             return same_values(given, stored)
-        error = np.square(stored.astype(np.float32) - given).mean()
-        return psnr is not None and psnr_of(float(error)) > psnr - _PSNR_SLACK
+        return psnr is not None and as_close_as(psnr, given, stored)
 
     def check_origin(self, new: Stored) -> None:
         self._check(new, "created", "seed", "group")

@@ -12,7 +12,6 @@ from typing import Any, cast
 
 from collector import _fork
 from collector._types import Arrays
-from collector.dataset.additions.overlay import Home
 from collector.dataset.catalog import Catalog, CatalogOptions
 from collector.dataset.dataset import DEFAULT_CACHE_BYTES, Dataset
 from collector.dataset.index import Index
@@ -259,7 +258,6 @@ class _LiveCatalog(Catalog):
     def _add_sources(self) -> int:
         """A recorder of several agents gains a folder with each new one."""
         if count := len(self.sources) - len(self._known):
-            self.homes += [Home(source, None) for source in self.sources[len(self.homes) :]]
             self._known += [{} for _ in range(count)]
         return count
 

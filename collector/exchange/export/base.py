@@ -28,6 +28,7 @@ from collector.schema.columns import (
     is_action,
     is_observation,
 )
+from collector.schema.content_ids import is_content_id
 from collector.schema.records import CUT_SHORT
 from collector.storage.folder import Folder
 
@@ -247,7 +248,10 @@ class Exporter(ABC):
     def _lose_record(self, episode: Episode, *fields: str) -> None:
         """Count the record's `fields` as lost, where they hold something."""
         for name in fields:
-            if getattr(episode, name) not in (None, {}):
+            # An import makes its group anew from the rows.
+            if getattr(episode, name) not in (None, {}) and not (
+                name == "group" and is_content_id(episode.id)
+            ):
                 self._count(f"Not carried: the record's {name}")
 
     def _review_ending(

@@ -13,6 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from collector._types import Array, Arrays, JsonObject
+from collector.dataset.additions.card import TASKS
+from collector.dataset.recoding import Recoding
 from collector.errors import UsageError
 from collector.exchange import states
 from collector.exchange.export import lerobot_statistics as statistics
@@ -40,7 +42,7 @@ from collector.schema.records import UNKNOWN
 
 DEFAULT_FPS = 30
 _FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-_CARRIED_CARD = ("fps", "names", "robot_type", "lerobot")
+_CARRIED_CARD = ("fps", "names", "robot_type", "lerobot", TASKS)
 
 
 @dataclass
@@ -83,6 +85,10 @@ class LeRobotExporter(Exporter):
             columns, card, self._options.get("flatten", False), imported
         )
         self._remarks += features.remarks
+        table = card.get(TASKS) or {"columns": [], "texts": []}
+        #: The features that hold numbers of tasks, and the text of each number in the source.
+        self._indices = [features.keys[name] for name in table["columns"] if name in features.keys]
+        self._texts: list[str | None] = table["texts"]
         pictures = [
             n for n, key in features.keys.items() if tables.is_picture(features.columns[key])
         ]
@@ -197,6 +203,7 @@ class LeRobotExporter(Exporter):
             block["index"] = first + frames
             own = [task] if texts is None else [t or task for t in texts[start:stop].tolist()]
             block["task_index"] = np.resize(self._task_indices(own, row), len(frames))
+            block |= {key: self._renumbered(block[key]) for key in self._indices}
             files = {
                 key: [bytes(file) for group in packets.groups for file in group.packets]
                 for key, rows in features.items()
@@ -214,6 +221,14 @@ class LeRobotExporter(Exporter):
         tasks = self._state["tasks"]
         row["tasks"] = list(dict.fromkeys([*row["tasks"], *texts]))
         return np.array([tasks.setdefault(text, len(tasks)) for text in texts], np.int64)
+
+    def _renumbered(self, numbers: Array) -> Array:
+        """The numbers that the same tasks have in the export."""
+        tasks, new = self._state["tasks"], np.arange(len(self._texts))
+        for old in np.unique(numbers).tolist():
+            if 0 <= old < len(new) and (text := self._texts[old]) is not None:
+                new[old] = tasks.setdefault(text, len(tasks))
+        return Recoding(numbers=new).apply(numbers, np.ones(len(numbers), bool))
 
     def _write_video(self, key: str, rows: LazyColumn, entry: _Entry) -> None:
         files, steps = self._videos[key], entry.row["length"]

@@ -5,11 +5,13 @@ from contextlib import closing
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from collector._types import Array
+from collector._types import Array, JsonObject
 from collector.dataset.catalog import Catalog, CatalogOptions
 from collector.dataset.dataset import Dataset, view_of
+from collector.dataset.index import Index
 from collector.dataset.index_view import IndexView, StoredEpisode
 from collector.dataset.listing import FolderSource, Scan
+from collector.dataset.splitting import is_side
 from collector.errors import NotFoundError, UsageError
 from collector.exchange.align import SHIFTS
 from collector.exchange.importer import Importer, Probe
@@ -25,6 +27,7 @@ from collector.formats.registry import format_of
 from collector.formats.shard import Shard
 from collector.schema.columns import FLAGS, Column, is_action
 from collector.schema.records import sum_rewards, to_datetime
+from collector.schema.values import as_json
 from collector.storage.cache import BlockCache, stream_cache
 from collector.storage.folder import Folder
 
@@ -66,6 +69,8 @@ class Native(Source):
 
     def __init__(self, data: Dataset, format: str | None = None) -> None:
         view = view_of(data)
+        if missing := view.catalog.homes.missing_sidecar():
+            raise NotFoundError(missing)
         index = view.index
         kinds = {shard.format.name if shard.version else "version 0" for shard in index.shards()}
         super().__init__(view.where, format or ", ".join(sorted(kinds)) or "empty", SHIFTS["into"])
@@ -79,7 +84,7 @@ class Native(Source):
                 "them. Open it with both, and choose among the others with convert's own columns=."
             )
         self.observation_space, self.action_space = schema.observation_space, schema.action_space
-        self.env_spec, self.card = schema.env_spec, data.card
+        self.env_spec, self.card = schema.env_spec, view.card()
         if format in ("dreamer_v1", "dreamerv3_torch", "dreamer_v2"):
             lengths = set(index.rows.tolist())
             if len(index) > 1 and len(lengths) == 1 and all(index.field("terminated")):
@@ -91,6 +96,30 @@ class Native(Source):
     @property
     def view(self) -> IndexView:
         return view_of(self._data)
+
+    @property
+    def is_filtered(self) -> bool:
+        """Whether its folders have episodes that it leaves out on purpose."""
+        catalog = self.view.catalog
+        chosen = any(source.name for source in catalog.sources)
+        return bool(self.view.predicates or catalog.options.layers or chosen)
+
+    @property
+    def changes_values(self) -> bool:
+        options = self.view.catalog.options
+        changed = options.changes and options.changes._replace(roles={})
+        recoded = self.view.index.additions.recoded
+        return bool(options.layers or options.only is not None or recoded or any(changed or ()))
+
+    def selection(self) -> JsonObject:
+        """How the Dataset differs from its folders, for the target's card."""
+        catalog, options = self.view.catalog, self.view.catalog.options
+        found: JsonObject = {"layers": options.layers, "columns": options.only}
+        found |= options.changes._asdict() if options.changes else {}
+        if self.view.predicates:
+            kind = "side" if all(map(is_side, self.view.predicates)) else "filter"
+            found[kind] = f"{len(self.ids):,} of {len(catalog.index):,} episodes"
+        return dict(as_json("The selection", {key: own for key, own in found.items() if own}))
 
     @classmethod
     def open(
@@ -158,15 +187,23 @@ class Native(Source):
                     c.name: own[0].format.codec for c in columns if (own := stored.frames(c))
                 }
                 part = part._replace(environment=environment(part.environment))
-                yield Episode(
+                episode = Episode(
                     *(found, position, label, (part.terminated, part.truncated), []),
                     *(part.metadata, part.seed, part.group, to_datetime(part.created)),
                     optional=optional,
                     stored=part._replace(metadata=index.stored_part(place).metadata),
                     encoded=encoded,
                 )
+                if index.shard(place).parts.lazy:
+                    episode.unhashed = frozenset(encoded)
+                    episode.former = partial(_former_id, index, place)
+                yield episode
                 if not index.shard(place).version:  # Its members are decoded whole, and only once.
                     cache.clear()
+
+
+def _former_id(index: Index, place: int) -> str:
+    return str(index.shard(place).parts.field("former_id")[index.table.part[place]])
 
 
 def _rows(episode: StoredEpisode, column: Column, cache: BlockCache) -> LazyColumn:

@@ -3,6 +3,7 @@
 import itertools
 import math
 import tempfile
+import weakref
 
 import numpy as np
 
@@ -18,6 +19,7 @@ class Spool:
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(32 << 20)  # noqa: SIM115
         self._size = 0
+        weakref.finalize(self, self._file.close)
 
     def keep(self, values: Array) -> LazyColumn:
         """Store a block, with its mask if it has one, and return it as a column.

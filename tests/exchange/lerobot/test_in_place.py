@@ -138,7 +138,7 @@ def test_opening_touches_no_video_and_a_window_is_one_read(tmp_path, reads):
 
 def test_no_id_is_computed_to_sample_or_to_pickle(tmp_path, monkeypatch):
     source = dataset(tmp_path / "in", 2)
-    monkeypatch.setattr("collector.exchange.source.Episode.id", property(lambda _: 1 / 0))
+    monkeypatch.setattr("collector.exchange.importers.lerobot.ids.Ids._read_tables", None)
     data = pickle.loads(pickle.dumps(Dataset(source)))
     with SequenceLoader(data, 4, 2, metadata=["episode_index"]) as loader:
         assert next(loader)[CAMERA].shape == (4, 2, 64, 128, 3)
@@ -171,7 +171,9 @@ def test_a_partial_download_opens_and_grows(tmp_path, version):
     video.rename(tmp_path / "aside")
     with pytest.warns(CollectorWarning, match="Leaving out 1 episode of 3"):
         data = Dataset(source)
-    assert data.records == whole[:2] and Dataset(source, columns=[STATE]).records == whole
+    assert data.records == whole[:2]
+    without = Dataset(source, columns=[STATE]).records
+    assert without[:2] == whole[:2] and without[2].group == whole[2].group
     (tmp_path / "aside").rename(video)
     assert data.refresh() == 1 and data.records == whole
 

@@ -57,7 +57,7 @@ def scan(folder: SourcePath, known: Mapping[str, Shard], columns: Collection[str
         )
     found = {shard.name: known.get(shard.name, shard) for shard in shards}
     doctor = Doctor(meta, files, shards)
-    card = steps.card_of(meta, shards[0].common.tables.like if shards else ())
+    card = steps.card_of(meta, shards[0].common.tables.like if shards else {})
     result = Scan(found, {}, failures, set(), frozenset(), card, warning, doctor.check)
     if found and not missing and not failures:
         cast(SharedParts, next(iter(found.values())).parts).common.complete = result

@@ -123,6 +123,12 @@ class Meta:
                 return {int(row["task_index"]): _task_text(row) for row in rows}
         return None
 
+    def task_texts(self) -> list[str | None]:
+        """By `task_index`. Empty if there is no table, or if its numbers are mostly gaps."""
+        tasks = self.tasks or {}
+        count = max(tasks, default=-1) + 1
+        return [tasks.get(at) for at in range(count)] if count <= 4 * len(tasks) + 1024 else []
+
     def not_carried(self) -> list[str]:
         """What the metadata holds beside the episodes, their tasks, the card and statistics."""
         lost = []

@@ -14,10 +14,13 @@ from collector.errors import CollectorError, CollectorWarning, ConversionError, 
 from collector.exchange.importers.lerobot import cameras, steps
 from collector.exchange.importers.lerobot.cameras import Camera
 from collector.exchange.importers.lerobot.files import DataFile, Files, index_file
+from collector.exchange.importers.lerobot.ids import Ids
 from collector.exchange.importers.lerobot.memo import Memo
 from collector.exchange.importers.lerobot.meta import Meta
 from collector.exchange.importers.lerobot.readers import RowsReader, Runs, VideoReader, block_starts
 from collector.exchange.importers.lerobot.tables import Tables, mismatch
+from collector.exchange.selection import describe
+from collector.exchange.source import Episode
 from collector.exchange.tasks import SECOND
 from collector.formats.containers.lazy import Columns, LazyColumn, concatenate, length, views
 from collector.formats.containers.video import Video
@@ -29,11 +32,9 @@ from collector.schema.columns import (
     HAS_OBSERVATION,
     TASK,
     Column,
-    always_optional,
     blank,
     check_columns,
     filler,
-    storable_dtype,
 )
 from collector.schema.parts import LazyParts
 from collector.schema.records import sum_rewards
@@ -56,6 +57,7 @@ class Common:
     def __init__(self, meta: Meta, files: Files, first: int) -> None:
         self.meta, self.files, listed = meta, files, meta.listed[first]
         data = files.indexed.get(listed.number)
+        self.ids = Ids(meta, files)
         self.tables = Tables(files[listed.path] if data is None else data.file)
         self.cameras = {key: Camera.declared(meta, key) for key in meta.cameras}
         self.loaded, self._videos, self._checked = Memo(2**26), Memo(2**28), set[str]()
@@ -66,12 +68,8 @@ class Common:
         self.roles = {new: role for role, new in roles.values()}
         self.marks_observations = any(name.endswith(HAS_OBSERVATION) for name in found)
         self.roles |= {"reward": "reward", HAS_OBSERVATION: "infos"}
-        columns = [
-            self.cameras[name].column
-            if name in self.cameras
-            else Column(name, storable_dtype(name, own.dtype), own.shape[1:], always_optional(name))
-            for name, own in canonical(meta, found).items()
-        ]
+        like = describe(Episode(canonical(meta, found), first, str(meta.folder)))
+        columns = [self.cameras[c.name].column if c.name in self.cameras else c for c in like]
         self.columns = (*columns, *FLAG_COLUMNS)
         check_columns(self.columns)
         self.shards: list[InPlaceShard] = []
@@ -196,12 +194,17 @@ class InPlaceShard(Shard):
             return [0.0] * len(episodes)
         if name in ("terminated", "truncated") and _ENDINGS & common.tables.like.keys():
             return [steps.ending_of(self.found(at))[name == "truncated"] for at in episodes]
-        return list(map(self._id, episodes)) if name == "id" else [None] * len(episodes)
+        if name in ("id", "group"):
+            return (common.ids.ids if name == "id" else common.ids.groups)(self.positions)
+        return (
+            list(map(self._former_id, episodes)) if name == "former_id" else [None] * len(episodes)
+        )
 
-    def _id(self, episode: int) -> str:
+    def _former_id(self, episode: int) -> str:
         meta = self.common.meta
         videos = steps.unread_cameras(meta, self.listed[episode].rows)
-        return steps.episode_of(meta, self.positions[episode], self.found(episode), videos, []).id
+        found = self.found(episode)
+        return steps.episode_of(meta, self.positions[episode], found, videos, []).former_id
 
     def clip(self, episode: int, key: str) -> tuple[Video, range | Integers]:
         common, listed = self.common, self.listed[episode]

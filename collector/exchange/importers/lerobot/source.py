@@ -1,6 +1,7 @@
 """A LeRobot dataset as a source for `convert`."""
 
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from collector.exchange.importers.lerobot.cameras import (
     frames_of_rows,
 )
 from collector.exchange.importers.lerobot.files import WITHOUT_VIDEOS, Files
+from collector.exchange.importers.lerobot.ids import Ids
 from collector.exchange.importers.lerobot.meta import Meta
 from collector.exchange.source import Episode, Episodes, Options, Source, without_steps
 from collector.formats.containers.arrays import OpenFiles, left_out
@@ -37,12 +39,13 @@ class LeRobot(Source):
         self.count, self._codecs = len(meta.listed), options.codecs
         wanted = list(filter(options.wants, meta.cameras))
         self._files = files = Files(meta, wanted)
+        self._ids = Ids(meta, files)
         there = [episode for episode in meta.listed if not files.lacks(episode)]
         if missing := files.missing():
             what, only_videos = missing
             if not (options.partial and there):
-                partial = f"take the {_args.counted(len(there), 'whole episode')} with --partial"
-                ways = ["Download it", *[f"{partial} (partial=True)"] * bool(there)]
+                take = f"take the {_args.counted(len(there), 'whole episode')} with --partial"
+                ways = ["Download it", *[f"{take} (partial=True)"] * bool(there)]
                 raise ConversionError(
                     f"{what} {', or '.join(ways + [WITHOUT_VIDEOS] * only_videos)}."
                 )
@@ -96,7 +99,9 @@ class LeRobot(Source):
                 notes.append(f"{DRIFT} {BY_COUNT if isinstance(frames, range) else BY_TIME}")
         if steps.unknown_tasks(meta, found):
             notes.append(f"{TASK} is empty where meta/tasks lacks a row's task_index.")
-        return steps.episode_of(meta, position, found, cameras, notes)
+        episode = steps.episode_of(meta, position, found, cameras, notes)
+        episode.identity = partial(self._ids.identity, position)
+        return episode
 
     def _video_notes(self, camera: Camera, video: Video, keepable: bool) -> list[str]:
         key = camera.column.name

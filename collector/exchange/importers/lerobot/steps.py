@@ -1,11 +1,13 @@
 """From the rows of a data file to canonical columns, for an import and for reading in place."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 import numpy as np
 
 from collector._types import Array, JsonObject
+from collector.dataset.additions.card import TASKS
 from collector.errors import ConversionError
 from collector.exchange.align import Steps, align
 from collector.exchange.importers.lerobot.cameras import depth_unit
@@ -16,13 +18,15 @@ from collector.formats.containers.lazy import (
     Lazy,
     LazyColumn,
     mapped,
+    meant,
     packets_of,
     reshaped,
     squeezed,
     whole,
     with_packets,
 )
-from collector.schema.columns import TASK, TEXT, text_array
+from collector.schema.columns import TASK, TEXT, Typed, text_array
+from collector.schema.meaning import DERIVED
 from collector.schema.records import CUT_SHORT, UNKNOWN, Ending
 
 COUNTERS = ("frame_index", "episode_index", "index")
@@ -87,6 +91,11 @@ def canonical(meta: Meta, found: Columns, videos: Columns, label: str, notes: li
     return align(steps, "from", label, notes)
 
 
+def indexes_tasks(feature: str) -> bool:
+    """Whether its integers are numbers in `meta/tasks`, as those of GR00T's annotations are."""
+    return feature.startswith("annotation.") or bool(re.search(r"(^|[._])task_index$", feature))
+
+
 def task_column(meta: Meta, found: Columns) -> LazyColumn | None:
     """The instruction of each row; the added last row repeats the one before."""
     if meta.tasks is None or "task_index" not in found:
@@ -102,7 +111,7 @@ def task_column(meta: Meta, found: Columns) -> LazyColumn | None:
             np.array([tasks.get(number, "") for number in own.tolist()], object)[rows]
         )
 
-    return Lazy((len(numbers) + 1,), TEXT, read)
+    return meant(Lazy((len(numbers) + 1,), TEXT, read), DERIVED)
 
 
 def unknown_tasks(meta: Meta, found: Columns) -> list[int]:
@@ -125,7 +134,6 @@ def label_of(meta: Meta, position: int) -> str:
 def episode_of(
     meta: Meta, position: int, found: Columns, videos: Columns, notes: list[str]
 ) -> Episode:
-    """Its id depends on neither the videos nor the tasks' texts."""
     listed, label = meta.listed[position], label_of(meta, position)
     columns, unhashed = canonical(meta, found, videos, label, notes), set(videos)
     if TASK not in columns and (tasks := task_column(meta, found)) is not None:
@@ -139,7 +147,7 @@ def metadata_of(meta: Meta, listed: Listed) -> JsonObject:
     return {"episode_index": listed.number, "tasks": listed.tasks, "fps": meta.fps}
 
 
-def card_of(meta: Meta, table: Iterable[str]) -> JsonObject:
+def card_of(meta: Meta, table: Mapping[str, Typed]) -> JsonObject:
     """Under "lerobot", it has what an export needs to give columns their features back."""
     columns = {key: new for key, (_, new) in roles(meta, [*table, *meta.cameras]).items()}
     made_anew = (*COUNTERS, "timestamp", "task_index", "task")
@@ -150,7 +158,10 @@ def card_of(meta: Meta, table: Iterable[str]) -> JsonObject:
         "depth": {columns[k]: unit for k in columns if (unit := depth_unit(meta, k)) is not None},
     }
     origin = {key: value for key, value in origin.items() if value}
-    return meta.card(columns) | ({"lerobot": origin} if origin else {})
+    indices = [columns[k] for k in table if indexes_tasks(k) and table[k].dtype.kind in "iu"]
+    texts = meta.task_texts()
+    tasks = {TASKS: {"columns": indices, "texts": texts}} if indices and texts else {}
+    return meta.card(columns) | ({"lerobot": origin} if origin else {}) | tasks
 
 
 def in_memory(found: Columns) -> Columns:

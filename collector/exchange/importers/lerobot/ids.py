@@ -1,0 +1,207 @@
+"""The ids and groups of a dataset's episodes, for an import and for reading in place.
+
+An id hashes an episode's rows as its data file has them, and the sizes of its videos' packets. It
+leaves out what LeRobot's tools number anew, and takes a task's text in place of its number.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest, xxh3_128_digest, xxh3_128_hexdigest
+
+from collector._types import Array
+from collector.dataset.listing import concurrently
+from collector.errors import ConversionError, NotFoundError
+from collector.exchange.digests import group_of
+from collector.exchange.importers.lerobot import steps
+from collector.exchange.importers.lerobot.files import Files, index_file, open_parquet
+from collector.exchange.importers.lerobot.memo import Memo
+from collector.exchange.importers.lerobot.meta import Clip, Meta
+from collector.formats.containers.arrow_digests import range_digests
+from collector.formats.containers.mp4 import read_samples
+from collector.formats.containers.path import SourcePath
+from collector.schema.content_ids import content_id
+
+#: Flat or drawn pictures give packets of few sizes, which tell them apart too little. If the first
+#: `_LOOKED_AT` have fewer than `_VARIED` sizes, the bytes of the first packets are hashed as well.
+_LOOKED_AT, _VARIED, _MOST_BYTES = 16, 8, 1 << 20
+
+
+class _Tables(NamedTuple):
+    #: By position, the digest of the episode's rows and its group, or why they cannot be read.
+    rows: dict[int, tuple[bytes, str] | ConversionError]
+    #: The positions of the episodes that have each digest.
+    equals: dict[bytes, list[int]]
+    nbytes: int = 0
+
+
+class _Clips(NamedTuple):
+    #: By position. A video that is missing or damaged has none.
+    digests: dict[int, bytes]
+    nbytes: int = 0
+
+
+class Ids:
+    """Works out what it is asked for, once. Equal episodes are told apart by their order."""
+
+    def __init__(self, meta: Meta, files: Files) -> None:
+        self._meta, self._files, self._memo = meta, files, Memo(1)
+        self._tables: _Tables | None = None
+        self._ids: dict[int, str] = {}
+
+    def groups(self, positions: Sequence[int]) -> list[str]:
+        """Reads all data files, and no video."""
+        return [self._rows(position)[1] for position in positions]
+
+    def ids(self, positions: Sequence[int]) -> list[str]:
+        digests = {self._rows(at)[0] for at in positions if at not in self._ids}
+        alike = [(digest, self._all_tables().equals[digest]) for digest in digests]
+        places = {place for _, own in alike for at in own for place in self._places[at]}
+        found = concurrently([self._meta.folder.folder], self._clips, list(places))
+        clips = dict(zip(places, found, strict=True))
+        for digest, own in alike:
+            earlier = Counter[str]()
+            for at in own:
+                videos = [clips[place].digests.get(at, b"") for place in self._places[at]]
+                whole = xxh3_128_hexdigest(digest + b"".join(videos))
+                self._ids[at] = content_id(whole, earlier[whole])
+                earlier[whole] += 1
+        return [self._ids[position] for position in positions]
+
+    def identity(self, position: int) -> tuple[str, str]:
+        return self.ids([position])[0], self._rows(position)[1]
+
+    def _rows(self, position: int) -> tuple[bytes, str]:
+        found = self._all_tables().rows[position]
+        if isinstance(found, ConversionError):
+            raise found
+        return found
+
+    def _all_tables(self) -> _Tables:
+        if self._tables is None:
+            self._tables = self._memo.get("tables", self._read_tables)
+        return self._tables
+
+    def _read_tables(self) -> _Tables:
+        files, by_file = self._files, dict[SourcePath, list[int]]()
+        for position, listed in enumerate(self._meta.listed):
+            if listed.rows and not files.lacks_rows(listed):
+                data = files.indexed.get(listed.number)
+                by_file.setdefault(data.file if data else files[listed.path], []).append(position)
+        found = _Tables({}, {})
+        for own in concurrently([self._meta.folder.folder], self._read_file, list(by_file.items())):
+            found.rows.update(own)
+        for position, rows in sorted(found.rows.items()):
+            if not isinstance(rows, ConversionError):
+                found.equals.setdefault(rows[0], []).append(position)
+        return found
+
+    def _read_file(
+        self, item: tuple[SourcePath, list[int]]
+    ) -> dict[int, tuple[bytes, str] | ConversionError]:
+        (file, positions), meta = item, self._meta
+        found: dict[int, tuple[bytes, str] | ConversionError] = {}
+        ranges: dict[int, tuple[int, int]] = {}
+        data = self._files.indexed.get(meta.listed[positions[0]].number)
+        try:
+            with open_parquet(file, data and data.footer) as reader:
+                data = data or index_file(file, reader)
+                for position in positions:
+                    try:
+                        ranges[position] = data.rows_of(meta.listed[position])
+                    except ConversionError as error:
+                        found[position] = error
+                schema = reader.schema_arrow
+                names = sorted(set(schema.names) - set(steps.COUNTERS))
+                texts = dict.fromkeys(filter(steps.indexes_tasks, names), self._as_texts)
+                digests = range_digests(reader, names, list(ranges.values()), texts)
+        except ConversionError as error:
+            return dict.fromkeys(positions, error)
+        roles = steps.roles(meta, names)
+        pictures = {name for name in names if meta.features.get(name, {}).get("dtype") == "image"}
+        actions, states = (
+            [at for at, name in enumerate(names) if roles[name][0] == role and name not in pictures]
+            for role in ("actions", "observations")
+        )
+        head = repr(names).encode()
+        for position, own in zip(ranges, zip(*digests, strict=True), strict=True):
+            group = group_of([own[at] for at in actions], [own[at] for at in states])
+            found[position] = xxh3_128_digest(head + b"".join(own)), group
+        return found
+
+    def _as_texts(self, numbers: Array) -> Array:
+        """A hash of each task's text, or its number if it has none."""
+        hashes = self._task_hashes
+        if numbers.dtype.kind not in "iu" or not len(hashes):
+            return numbers
+        listed = (numbers >= 0) & (numbers < len(hashes))
+        return np.where(listed, hashes.take(numbers.astype(np.int64), mode="clip"), numbers)
+
+    @cached_property
+    def _task_hashes(self) -> Array:
+        texts = [(text or "").encode(errors="surrogatepass") for text in self._meta.task_texts()]
+        return np.array([xxh3_64_intdigest(text) >> 1 for text in texts], np.int64)
+
+    @cached_property
+    def _with_videos(self) -> Meta:
+        """An import without videos has the ids of one with them, if they are there."""
+        if self._meta.cameras != self._meta.videos:
+            with contextlib.suppress(ConversionError):
+                return Meta(self._meta.folder)
+        return self._meta
+
+    @cached_property
+    def _places(self) -> list[list[tuple[str, str]]]:
+        """For each episode, each camera and its file."""
+        cameras = sorted(self._with_videos.cameras)
+        return [[(key, own.clips[key].path) for key in cameras] for own in self._with_videos.listed]
+
+    @cached_property
+    def _in_file(self) -> dict[tuple[str, str], dict[int, Clip]]:
+        found: dict[tuple[str, str], dict[int, Clip]] = {}
+        for position, listed in enumerate(self._with_videos.listed):
+            for key, clip in listed.clips.items():
+                found.setdefault((key, clip.path), {})[position] = clip
+        return found
+
+    def _clips(self, place: tuple[str, str]) -> _Clips:
+        return self._memo.get(place, partial(self._read_clips, place))
+
+    def _read_clips(self, place: tuple[str, str]) -> _Clips:
+        file, clips = self._files[place[1]], self._in_file[place]
+        try:
+            with file.reading():
+                digests = _clip_digests(file, list(clips.values()), self._meta.fps)
+        except ConversionError:
+            return _Clips({})
+        except NotFoundError:
+            if self._files.has(place[1]):
+                raise
+            return _Clips({})
+        return _Clips(dict(zip(clips, digests, strict=True)))
+
+
+def _clip_digests(file: SourcePath, clips: Sequence[Clip], fps: float) -> list[bytes]:
+    samples, _ = read_samples(file)
+    order = samples.ticks.argsort(kind="stable")
+    sizes, offsets = samples.sizes[order].astype("<u4"), samples.offsets[order]
+    seconds = np.array([clip[1:] for clip in clips]) - 0.5 / fps
+    bounds = (samples.ticks[order] / samples.rate).searchsorted(seconds).tolist()
+    digests = []
+    for first, end in bounds:
+        hashed = sizes[first:end].tobytes()
+        if first < end and len(set(sizes[first:end][:_LOOKED_AT].tolist())) < _VARIED:
+            end = first + max(1, int(sizes[first:end].cumsum().searchsorted(_MOST_BYTES)))
+            hashed += _packet_bytes(file, offsets[first:end].tolist(), sizes[first:end].tolist())
+        digests.append(xxh3_128_digest(hashed))
+    return digests
+
+
+def _packet_bytes(file: SourcePath, offsets: list[int], sizes: list[int]) -> bytes:
+    low, high = min(offsets), max(map(sum, zip(offsets, sizes, strict=True)))
+    data = file.holder.read(file.name, low, min(high - low, 16 * _MOST_BYTES))
+    return b"".join(data[at - low : at - low + n] for at, n in zip(offsets, sizes, strict=True))
