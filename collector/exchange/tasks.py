@@ -1,5 +1,6 @@
 """A share of a conversion: some episodes of one source, written to shards of their own."""
 
+import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -220,11 +221,12 @@ def store(
 
 
 def _record(episode: Episode, first: int, environment: Environment | None, identify: bool) -> Part:
+    """Its total reward is summed only as its rows are stored."""
     created = (first + episode.position) * SECOND
     if episode.created is not None:
         created = max(0, to_microseconds(episode.created))
     return Part(
-        *(episode.id if identify else "", created, 0, episode.steps + 1, True, 0, 0.0),
+        *(episode.id if identify else "", created, 0, episode.steps + 1, True, 0, math.nan),
         *(*episode.ending, episode.seed, episode.group, as_metadata(episode.metadata), environment),
     )
 
