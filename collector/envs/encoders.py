@@ -10,6 +10,9 @@ from PIL import Image
 from collector._optional import require
 from collector._types import Array
 
+#: FFmpeg's numbers for how PyAV converts RGB.
+_BT601, _LIMITED_RANGE = 6, 1
+
 
 def require_av() -> Any:
     return require("av", purpose="Writing mp4 (format='gif' does not)", package="av")
@@ -20,7 +23,9 @@ class Mp4Encoder:
 
     def __init__(self, path: Path, fps: float, shape: tuple[int, ...]) -> None:
         self._av = require_av()
-        self._container = self._av.open(str(path), "w", format="mp4")
+        self._container = self._av.open(
+            str(path), "w", format="mp4", options={"movflags": "write_colr"}
+        )
         codec = "libx264" if "libx264" in self._av.codecs_available else "mpeg4"
         self._stream = self._container.add_stream(codec, Fraction(fps).limit_denominator(1000))
         # Players want yuv420p, which wants even sides.
@@ -28,6 +33,8 @@ class Mp4Encoder:
         context = self._stream.codec_context
         context.height, context.width = shape[0] + shape[0] % 2, shape[1] + shape[1] % 2
         context.pix_fmt = "yuv420p"
+        # Without these tags, players take a large video for BT.709 and shift its colours.
+        context.colorspace, context.color_range = _BT601, _LIMITED_RANGE
         if codec == "libx264":
             context.options = {"crf": "18", "preset": "veryfast"}
 

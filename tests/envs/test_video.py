@@ -35,6 +35,19 @@ def test_one_labelled_video_per_episode_under_the_log_folder(Counter, tmp_path, 
     assert set((tmp_path / "clips").iterdir()) == set(env.videos)
 
 
+def test_an_mp4_states_the_matrix_and_the_range_of_its_colours(Counter, tmp_path):
+    class Green(Counter):
+        def render(self):
+            return np.tile(np.uint8([30, 220, 60]), (16, 16, 1))
+
+    with RecordEpisodeVideo(Green(1), tmp_path) as env:
+        env.reset(), env.step(0)
+    with av.open(str(env.videos[0])) as video:
+        frame = next(video.decode(video=0))
+    assert (frame.colorspace, frame.color_range) == (6, 1)  # BT.601, limited
+    np.testing.assert_allclose(frame.to_ndarray()[[0, -1], 0] * 1.0, [141, 56], atol=2)
+
+
 def test_recorders_that_share_a_folder_overwrite_nothing(Counter, tmp_path):
     def wrap(_):
         return RecordEpisodeVideo(Counter(1), tmp_path, log_dir="elsewhere", format="gif", every=2)
