@@ -169,6 +169,27 @@ def test_resize_averages_stripes_that_picking_pixels_would_keep(tmp_path, codec,
     np.testing.assert_array_equal(next(collector.SequenceLoader(data, 1, 3))["image"][0], small)
 
 
+@pytest.mark.parametrize("codec", LOSSY)
+@pytest.mark.parametrize("stripe", [4, 8])
+def test_resize_gives_each_new_pixel_a_colour_of_its_own(tmp_path, codec, stripe):
+    image, is_red = np.zeros((2, 64, 128, 3), np.uint8), np.arange(128) // stripe % 2 == 0
+    image[:, :, is_red, 0], image[:, :, ~is_red, 2] = 220, 220
+    (stored,) = write(tmp_path, "npz", codec, [film(2) | {"image": image}])
+    height, width = size = 64 // stripe, 128 // stripe
+    means = stored.reshape(2, height, stripe, width, stripe, 3).mean((2, 4))
+    small = collector.Dataset(tmp_path, resize={"image": size})[0]["image"]
+    assert np.abs(small - means).mean() < 25  # Purple would be off by over 60.
+
+
+@pytest.mark.parametrize(("codec", "decoder"), [("h264", "h264"), ("av1", "libdav1d")])
+def test_packets_state_their_colour_matrix_and_range(tmp_path, codec, decoder):
+    write(tmp_path, "parquet", codec, [film(2)])
+    context = av.CodecContext.create(decoder, "r")
+    packet = pq.read_table(tmp_path)["image"][0].as_py()
+    (frame,) = context.decode(av.Packet(packet)) + context.decode(None)
+    assert (frame.colorspace, frame.color_range) == (6, 1)  # BT.601, limited
+
+
 @pytest.mark.parametrize("dtype", ["?", "u1", "u2", "i8", "f2", "f8"])
 @pytest.mark.parametrize("channels", [(), (1,), (3,), (5,)])
 def test_nearest_copies_the_pixel_under_each_centre_bit_for_bit(dtype, channels):

@@ -11,9 +11,11 @@ import numpy as np
 from collector._optional import require
 from collector._types import Array, JsonObject
 from collector.exchange.export.workspace import Workspace
+from collector.formats.containers.images import header_of
 from collector.formats.containers.lazy import LazyColumn, blocks, length, packets_of
-from collector.formats.frames.codec import VIDEO
+from collector.formats.frames.codec import BT601, FULL_RANGE, LIMITED_RANGE, VIDEO
 from collector.formats.frames.decode import VideoDecoder, decode_group
+from collector.formats.frames.orientation import UPRIGHT
 from collector.formats.frames.packets import FrameFormat, Group, Packets
 from collector.storage.folder import Buffer
 
@@ -22,11 +24,33 @@ PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
 _ROWS_AT_A_TIME = 1024
 #: Statistics come from about one frame in so many.
 _SAMPLED = 32
+#: FFmpeg's numbers for the matrix of RGB, which is none, and for one that is not stated.
+_RGB, _UNSPECIFIED = 0, 2
 
 
 def _fits(rows: LazyColumn, format: FrameFormat) -> bool:
-    """Whether an mp4 file would show such packets as these rows."""
-    return format.codec in VIDEO and (*format.size, 3) == rows.shape[1:]
+    """Whether an mp4 file would show such packets as these rows. Some readers turn no frame."""
+    is_upright = format.orientation == UPRIGHT
+    return format.codec in VIDEO and is_upright and (*format.size, 3) == rows.shape[1:]
+
+
+def _key_frame(rows: LazyColumn, packets: Packets) -> Any:
+    """The frame, as it is decoded, that the packets of the first row start with."""
+    rows[0:1]  # A damaged packet is reported by the source.
+    return next(VideoDecoder(packets.format).frames([(0, packets.groups[0].packets[0])]))
+
+
+def image_files(rows: LazyColumn, start: int, stop: int) -> list[bytes] | None:
+    """The JPEG or PNG files of these rows; None unless LeRobot would show them as the rows are."""
+    packets = read(start, stop) if (read := packets_of(rows)) else None
+    if packets is None or (format := packets.format).codec not in ("jpeg", "png") or format.bgr:
+        return None
+    files = [bytes(file) for group in packets.groups for file in group.packets]
+    # LeRobot follows a file's own orientation, and takes a palette's indices for grey.
+    alike = all(
+        h.orientation == format.orientation and h.mode != "P" for h in map(header_of, files)
+    )
+    return files if alike else None
 
 
 def feature_info(rows: LazyColumn, fps: float) -> JsonObject | None:
@@ -34,8 +58,7 @@ def feature_info(rows: LazyColumn, fps: float) -> JsonObject | None:
     packets = read(0, 1) if (read := packets_of(rows)) else None
     if packets is None or not _fits(rows, format := packets.format):
         return None
-    rows[0:1]  # A damaged packet is reported by the source.
-    frame = next(VideoDecoder(format).frames([(0, packets.groups[0].packets[0])]))
+    frame = _key_frame(rows, packets)
     own = {"height": frame.height, "width": frame.width, "codec": format.codec, "fps": fps}
     own |= {"pix_fmt": frame.format.name, "channels": 3}
     return {f"video.{k}": v for k, v in own.items()} | {"is_depth_map": False, "has_audio": False}
@@ -79,7 +102,7 @@ class VideoFiles:
             if packets.format != self._format:
                 if row:
                     return None
-                self._begin(packets.format, packets.groups[0].packets[0])
+                self._begin(packets.format, packets.groups[0].packets[0], _key_frame(rows, packets))
             for group in packets.groups:
                 if not group.skip or list(group.packets[: group.skip]) != self._group:
                     if row and group.skip:
@@ -98,24 +121,28 @@ class VideoFiles:
         context.height, context.width, context.pix_fmt = *rows.shape[1:3], "rgb24"
         context.gop_size, context.time_base = 1, 1 / self._rate
         context.options = {"qp": "0", "preset": "ultrafast", "tune": "zerolatency"}
-        format = FrameFormat("h264", (rows.shape[1], rows.shape[2]), colorspace=0)
+        context.colorspace, context.color_range = _RGB, FULL_RANGE
+        format = FrameFormat("h264", (rows.shape[1], rows.shape[2]), colorspace=_RGB)
         for start, block in blocks(rows):
             for number, pixels in enumerate(block, start):
                 frame = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
                 frame.pts = number
                 yield Packets(format, [Group([bytes(own)]) for own in context.encode(frame)])
 
-    def _begin(self, format: FrameFormat, first: Buffer) -> None:
+    def _begin(self, format: FrameFormat, first: Buffer, frame: Any) -> None:
         self.seal()
         self._path, self._format = self._workspace.temporary(), format
-        self._container = self._av.open(self._path, "w", "mp4", {"movflags": "faststart"})
-        # Only a stream that is made from a template takes extradata and opens no encoder.
-        with self._av.open(io.BytesIO(), "w", "null") as other:
-            template = other.add_stream(format.codec)
+        options = {"movflags": "faststart+write_colr"}
+        self._container = self._av.open(self._path, "w", "mp4", options)
+        # A stream that is made from one that was read opens no encoder, which would put its own
+        # extradata in place of that of the packets.
+        with self._av.open(io.BytesIO(), "r", format.codec) as empty:
+            template = empty.streams.video[0]
             self._stream = stream = self._container.add_stream_from_template(template, True)
         context, stream.time_base = stream.codec_context, 1 / self._rate
         context.height, context.width = format.size
-        context.color_range, context.colorspace = format.color_range, format.colorspace
+        context.pix_fmt, context.color_range = frame.format.name, frame.color_range or LIMITED_RANGE
+        context.colorspace = BT601 if frame.colorspace == _UNSPECIFIED else frame.colorspace
         # The muxer finds the settings of the other codecs in the first packet by itself.
         context.extradata = format.extradata or (bytes(first) if format.codec == "av1" else None)
 

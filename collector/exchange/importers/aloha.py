@@ -1,26 +1,26 @@
 """The episodes of ALOHA and ACT: one HDF5 file each, with raw or JPEG cameras."""
 
-from collector._types import Array
 from collector.errors import ConversionError
 from collector.exchange.align import SHIFTS, Steps, align
-from collector.exchange.frames import is_kept
 from collector.exchange.importer import Importer, Probe
 from collector.exchange.importers.table.source import passed_over
 from collector.exchange.source import Episode, Episodes, Options, Source, metadata_of
 from collector.formats.containers import hdf5
 from collector.formats.containers.arrays import NamedArrays, left_out
-from collector.formats.containers.lazy import LazyColumn, length, mapped
+from collector.formats.containers.images import reformatted
+from collector.formats.containers.lazy import LazyColumn, length, mapped, packets_of, with_packets
 from collector.formats.containers.path import SourcePath
 
-_SWAPPED = "ALOHA hands RGB frames to OpenCV's JPEG encoder, which takes them for BGR."
-_REORDERED = f"{_SWAPPED} Red and blue were swapped back, as in ACT's loader."
-_KEPT = f"{_SWAPPED} The files are kept as they are, so their frames are BGR: use [..., ::-1]."
+_REORDERED = (
+    "ALOHA hands RGB frames to OpenCV's JPEG encoder, which takes them for BGR. Red and blue were "
+    "swapped back, as in ACT's loader."
+)
 
 
 class EpisodeFiles(Source):
     def __init__(self, location: SourcePath, options: Options) -> None:
         super().__init__(location, "aloha", SHIFTS["from"])
-        self._files, self._codecs = [location], options.codecs
+        self._files = [location]
         if location.is_folder():
             self._files = [f for f in location.files() if f.suffix in (".hdf5", ".h5", ".hdf")]
             if not self._files:
@@ -39,7 +39,7 @@ class EpisodeFiles(Source):
                 cameras = hdf5.decode_cameras(file, root, arrays)
                 notes = arrays.notes()
                 for name in cameras if by_opencv else ():
-                    arrays.columns[name] = self._in_rgb(name, arrays.columns[name], notes)
+                    arrays.columns[name] = _in_rgb(arrays.columns[name], notes)
                 metadata = {"file": file.name, **metadata_of(attributes, notes)}
                 columns = align(_steps(file, arrays, notes), "from", str(file), notes)
                 # Decoders of JPEG differ in their last bit, and an id must not.
@@ -48,18 +48,13 @@ class EpisodeFiles(Source):
                     columns, position, str(file), notes=notes, metadata=metadata, unhashed=unhashed
                 )
 
-    def _in_rgb(self, name: str, frames: LazyColumn, notes: list[str]) -> LazyColumn:
-        if frames.shape[3:] != (3,):
-            return frames
-        if is_kept(self._codecs, name.removeprefix("observations/")):
-            notes.append(_KEPT)
-            return frames
-        notes.append(_REORDERED)
-        return mapped(frames, _reversed_channels)
 
-
-def _reversed_channels(frames: Array) -> Array:
-    return frames[..., ::-1].copy()
+def _in_rgb(frames: LazyColumn, notes: list[str]) -> LazyColumn:
+    if frames.shape[3:] != (3,):
+        return frames
+    notes.append(_REORDERED)
+    packets = reformatted(packets_of(frames), lambda format: format._replace(bgr=True))
+    return with_packets(mapped(frames, lambda rows: rows[..., ::-1].copy()), packets)
 
 
 def _steps(file: SourcePath, arrays: NamedArrays, notes: list[str]) -> Steps:

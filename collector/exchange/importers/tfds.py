@@ -13,17 +13,10 @@ from collector._types import Array
 from collector.errors import ConversionError
 from collector.exchange.importer import Importer, Probe
 from collector.exchange.importers.rlds import RldsSource
+from collector.exchange.importers.tfds_images import frames
 from collector.exchange.source import Episode, Episodes, Options, without_steps
 from collector.formats.containers.arrays import NamedArrays, left_out
-from collector.formats.containers.images import decoded
-from collector.formats.containers.lazy import (
-    Lazy,
-    LazyColumn,
-    length,
-    packets_of,
-    reshaped,
-    with_packets,
-)
+from collector.formats.containers.lazy import Lazy, LazyColumn
 from collector.formats.containers.path import SourcePath
 from collector.formats.containers.tfrecord import examples
 from collector.schema.columns import DTYPES, TEXT, text_array
@@ -207,7 +200,7 @@ def _features(
 def _column(file: SourcePath, feature: _Feature, values: Array) -> LazyColumn:
     key, dtype, shape, encoding = feature
     if encoding == "image":
-        return _frames(file, feature, values)
+        return frames(file, key, values, dtype, shape)
     if encoding != "none":
         return _unpacked(file, feature, values)
     values = values.reshape(-1, *shape)
@@ -233,20 +226,6 @@ def _unpacked(file: SourcePath, feature: _Feature, values: Array) -> LazyColumn:
             return np.stack([np.frombuffer(item, dtype).reshape(shape) for item in items])
 
     return Lazy((len(values), *shape), dtype, read)
-
-
-def _frames(file: SourcePath, feature: _Feature, values: Array) -> LazyColumn:
-    key, dtype, shape, _ = feature
-    frames = decoded(file, key, values)
-    if dtype == np.float32 and frames.shape[3:] == (4,):  # A float's bytes are a PNG's channels.
-        size = (length(frames), *frames.shape[1:3], 1)
-        return Lazy(size, dtype, lambda a, b: frames[a:b].view(dtype))
-    if frames.dtype != dtype:
-        raise ValueError(f"its images should be {dtype}, but decode to {frames.dtype}")
-    is_grey = len(frames.shape) == 3 and shape[-1:] == (1,)
-    if is_grey:
-        return with_packets(reshaped(frames, (*frames.shape[1:], 1)), packets_of(frames))
-    return frames
 
 
 def _detect(probe: Probe) -> bool:

@@ -13,6 +13,7 @@ from collector._optional import require
 from collector._types import Array
 from collector.errors import ConversionError
 from collector.formats.containers.path import SourcePath
+from collector.formats.frames.orientation import orientation_of
 from collector.formats.frames.packets import FrameFormat
 
 #: By sample entry, the codec and the box with its settings.
@@ -47,7 +48,14 @@ def read_samples(file: SourcePath) -> tuple[Samples, int]:
         raise ValueError("it is empty")
     if tail.startswith(b"version https://git-lfs"):
         raise ConversionError(f"{file} is only a Git LFS pointer. Run: git lfs pull")
-    return _parse(_movie_box(file, tail, size), size) or _demux(file), size
+    movie = _movie_box(file, tail, size)
+    tracks = (box for kind, box in _boxes(movie) if kind == b"trak")
+    track = next((t for t in tracks if b"vide" in bytes(_inside(t, b"mdia")[b"hdlr"][:12])), None)
+    if track is None:
+        raise ValueError("it has no frames")
+    samples = _parse(movie, track, size) or _demux(file)
+    format = samples.format._replace(orientation=_orientation(movie, track))
+    return samples._replace(format=format), size
 
 
 def _header(data: bytes | memoryview, left: int) -> tuple[bytes, int, int]:
@@ -103,12 +111,22 @@ def _rate(header: memoryview) -> int:
     return int(struct.unpack_from(">I", header, 20 if header[0] else 12)[0])
 
 
-def _parse(movie: memoryview, file_size: int) -> Samples | None:
+def _orientation(movie: memoryview, track: memoryview) -> int:
+    """What the track's matrix and then the movie's do, to the nearest quarter turn."""
+
+    def matrix(header: memoryview, offset: int) -> Array:
+        offset += 12 if header[0] else 0  # Version 1 has three times of 8 bytes, not 4.
+        return np.frombuffer(header, ">i4", 9, offset).reshape(3, 3)[:2, :2].astype(float)
+
+    both = matrix(_inside(track)[b"tkhd"], 40) @ matrix(_inside(movie)[b"mvhd"], 36)
+    (x_to_x, x_to_y), (y_to_x, y_to_y) = both.tolist()
+    if abs(x_to_y) + abs(y_to_x) > abs(x_to_x) + abs(y_to_y):
+        return orientation_of(True, y_to_x < 0, x_to_y < 0)
+    return orientation_of(False, x_to_x < 0, y_to_y < 0)
+
+
+def _parse(movie: memoryview, track: memoryview, file_size: int) -> Samples | None:
     """None for what LeRobot does not write: other codecs, fragments, or several edits."""
-    tracks = (box for kind, box in _boxes(movie) if kind == b"trak")
-    track = next((t for t in tracks if b"vide" in bytes(_inside(t, b"mdia")[b"hdlr"][:12])), None)
-    if track is None:
-        raise ValueError("it has no frames")
     table, boxes = _inside(track, b"mdia", b"minf", b"stbl"), _inside(movie)
     rate = _rate(_inside(track, b"mdia")[b"mdhd"])
     format, start = _format(table[b"stsd"]), _start(track, rate / _rate(boxes[b"mvhd"]))

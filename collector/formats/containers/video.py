@@ -1,8 +1,10 @@
 """The frames of a video file, by number: a few of them take one ranged read."""
 
+import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import pairwise
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -14,14 +16,41 @@ from collector.formats.containers.lazy import Lazy, LazyColumn
 from collector.formats.containers.mp4 import read_samples
 from collector.formats.containers.path import SourcePath
 from collector.formats.frames.codec import MAX_SIDE, VIDEO
-from collector.formats.frames.decode import Shape, Targets, VideoDecoder, decode_video
-from collector.formats.frames.packets import Group, Packets
+from collector.formats.frames.decode import NoFrameError, Shape, Targets, VideoDecoder, decode_video
+from collector.formats.frames.packets import FrameFormat, Group, Packets
 
 _MOST_REQUEST = 2**22
+#: How many recovery points before a frame its picture may have begun to be built up.
+_MOST_RECOVERY = 8
+#: H.264's numbers for a slice of a picture other than IDR, and for one that needs no other picture.
+_SLICE, _INTRA = 1, 2
 
 
 def _narrowed(values: Array) -> Array:
     return values.astype(np.uint32) if values.max() < 2**32 and values.min() >= 0 else values
+
+
+def _is_recovery_point(format: FrameFormat, packet: memoryview) -> bool:
+    """Whether a packet that is listed as a key frame is an H.264 picture that needs earlier ones.
+
+    Streams with intra refresh have these. Decoding from one gives whole pictures only later.
+    """
+    if format.codec != "h264" or len(format.extradata) < 5:
+        return False
+    width, at = (format.extradata[4] & 3) + 1, 0
+    while at + width < len(packet):
+        unit = packet[at + width :]
+        if unit[0] & 31 == _SLICE and _slice_type(unit) != _INTRA:
+            return True
+        at += width + int.from_bytes(packet[at : at + width], "big")
+    return False
+
+
+def _slice_type(unit: memoryview) -> int:
+    """The second number of its header. Each is n zeros, then its value plus 1 in n + 1 bits."""
+    bits = "".join(f"{byte:08b}" for byte in unit[1:9])
+    bits = bits[2 * bits.find("1") + 1 :]
+    return (int(bits[: 2 * bits.find("1") + 1] or "0", 2) - 1) % 5
 
 
 class Video:
@@ -72,12 +101,37 @@ class Video:
         """About the memory that the table takes."""
         return (32 if self.reordered else 16) * len(self._sizes) + 2**11
 
-    @property
+    def in_grey(self, grey: str) -> "Video":
+        """The same file, whose frames are converted to this grey format of FFmpeg's."""
+        other = copy.copy(self)
+        other.format = self.format._replace(grey=grey)
+        return other
+
+    @cached_property
     def why_not_kept(self) -> str | None:
         """Why a shard cannot hold these packets, if it cannot."""
         if self.format.codec not in VIDEO:
             return f"its codec is {self.format.codec}"
-        return "its frames are stored out of order (B-frames)" if self.reordered else None
+        if self.reordered:
+            return "its frames are stored out of order (B-frames)"
+        # An encoder's first key frame always stands alone, so the second tells.
+        if self.format.codec == "h264" and len(self._keys) > 1:
+            with self._decoding(0):
+                if _is_recovery_point(self.format, self._packet(int(self._keys[1]))):
+                    return "its key frames depend on earlier frames (intra refresh)"
+        return None
+
+    def _packet(self, number: int) -> memoryview:
+        return next(self._read([(number, number + 1)]))[1]
+
+    def _starts(self, key: int, packet: memoryview) -> list[int]:
+        """Where to start decoding for the frames of this key: at the first that yields them."""
+        if not _is_recovery_point(self.format, packet):
+            return [key]
+        # From some recovery points, FFmpeg calls pictures whole a round of refreshing too soon.
+        # So one round is let pass before that which builds up the wanted frames.
+        earlier = self._keys.searchsorted(key) - 2 - np.arange(_MOST_RECOVERY)
+        return list(dict.fromkeys(self._keys[np.maximum(earlier, 0)].tolist()))
 
     def _packets_of(self, frames: Integers) -> Integers:
         return frames + self._hidden if self._packets is None else self._packets[frames]
@@ -95,7 +149,7 @@ class Video:
             if runs and key <= runs[-1][1]:
                 runs[-1] = runs[-1][0], max(runs[-1][1], packet + 1)
             else:
-                runs.append((key, packet + 1))
+                runs.append((key, max(key, packet) + 1))  # Not empty, even if the table is wrong.
         return runs
 
     def _read(self, runs: Sequence[tuple[int, int]]) -> Iterator[tuple[int, memoryview]]:
@@ -130,18 +184,22 @@ class Video:
             raise
         except (ValueError, av.FFmpegError) as error:
             raise ConversionError(
-                f"Cannot decode {self.file} from frame {frame} on: {error}. Download it again."
+                f"Cannot decode {self.file} from frame {frame} on: {error}. Download it again, or "
+                "if it is whole, encode it again."
             ) from error
 
-    def pixel_format(self) -> str:
-        """FFmpeg's name for it, from the first frame."""
+    def measure(self) -> str:
+        """Decode the first frame, and return FFmpeg's name for its pixel format.
+
+        `format` gets that frame's size: a stream may crop its frames without the table saying so.
+        """
         with self._decoding(0):
-            for frame in VideoDecoder(self.format).frames(self._read(self._runs(np.arange(1)))):
-                return str(frame.format.name)
-            raise ValueError("a packet gives no frame")
+            _, frame = next(self._stream(np.arange(1)))
+        self.format = self.format._replace(size=(frame.height, frame.width))
+        return str(frame.format.name)
 
     def decode(self, shape: Shape, targets: Targets, nearest: bool = False) -> None:
-        """Fill the arrays of each frame. `shape` is that of a frame as it is stored."""
+        """Fill the arrays of each frame. `shape` is that of a frame before it is resized."""
         frames = np.array(sorted(targets))
         runs = self._runs(frames)
         packets, keys = self._read(runs), self._keys_of(frames)
@@ -150,7 +208,13 @@ class Video:
             for (first, stop), (low, high) in zip(runs, pairwise([*cuts, None]), strict=True):
                 own = [next(packets) for _ in range(first, stop)]
                 wanted = {frame: targets[frame] for frame in frames[low:high].tolist()}
-                decode_video(self.format, shape, own, wanted, nearest)
+                for start in self._starts(first, own[0][1]):
+                    earlier = self._read([(start, first)]) if start < first else ()
+                    with suppress(NoFrameError):
+                        decode_video(self.format, shape, chain(earlier, own), wanted, nearest)
+                        break
+                else:
+                    raise NoFrameError
 
     def packets(self, frames: Integers) -> Packets | None:
         """These frames, with the packets that they depend on."""
@@ -163,6 +227,8 @@ class Video:
         groups = []
         for low, high in pairwise([0, *cuts.tolist(), len(frames)]):
             key, first, last = int(keys[low]), int(frames[low]), int(frames[high - 1])
+            if _is_recovery_point(self.format, data[key]):
+                return None
             groups.append(Group([data[frame] for frame in range(key, last + 1)], first - key))
         return Packets(self.format, groups)
 
@@ -181,7 +247,8 @@ class Video:
             position = -1
             with self._decoding(frames[start]):
                 for target, (decoder, frame) in zip(out, source, strict=False):
-                    decoder.store(frame, shape, target)
+                    decoder.check(frame)
+                    decoder.store(frame, shape, [target])
             position = stop
             return out
 
@@ -190,15 +257,17 @@ class Video:
         return Lazy((len(frames), *shape), dtype, read, packets)
 
     def _stream(self, frames: Integers) -> Iterator[tuple[VideoDecoder, Any]]:
-        decoder, frame = VideoDecoder(self.format), None
-        runs = self._runs(frames)
-        decoded = decoder.frames(self._read([(runs[0][0], runs[-1][1])]))
+        decoder, runs = VideoDecoder(self.format), self._runs(frames)
+        key, stop = runs[0][0], runs[-1][1]
+        head = next(rest := self._read([(key, stop)]))
+        for start in self._starts(key, head[1]):
+            packets = chain([head], rest) if start == key else self._read([(start, stop)])
+            decoded = decoder.frames(packets)
+            frame = next((frame for frame in decoded if frame.pts >= frames[0]), None)
+            if frame is not None and frame.pts == frames[0]:
+                break
         for number in frames.tolist():
             while frame is None or frame.pts != number:
                 if (frame := next(decoded, None)) is None:
-                    raise ValueError("a packet gives no frame")
-            if (frame.height, frame.width) != self.format.size:
-                raise ValueError("the size of its frames changes")
-            if frame.is_corrupt:
-                raise ValueError("a frame is incomplete")
+                    raise NoFrameError
             yield decoder, frame

@@ -19,6 +19,8 @@ LOSSY = ("jpeg", *VIDEO)
 STORED = (*LOSSY, "png", "delta")
 MAX_SIDE = 16384
 MAX_KEYFRAMES = 1000
+#: FFmpeg's numbers for colour ranges, and for the matrix that it takes where none is stated.
+LIMITED_RANGE, FULL_RANGE, BT601 = 1, 2, 6
 
 
 class _Settings(NamedTuple):

@@ -4,16 +4,20 @@ import io
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from collector._types import Array
 from collector.formats.frames import delta
-from collector.formats.frames.codec import VIDEO, library, one_thread
+from collector.formats.frames.codec import BT601, FULL_RANGE, VIDEO, library, one_thread
+from collector.formats.frames.orientation import UPRIGHT, shown, turned
 from collector.formats.frames.packets import FrameFormat, Group
 from collector.formats.frames.resize import resize_frame
 from collector.storage.folder import Buffer
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 #: By row of a block, the arrays that get its frame. They may have another height and width.
 Targets: TypeAlias = Mapping[int, Sequence[Array]]
@@ -21,29 +25,47 @@ Shape: TypeAlias = tuple[int, ...]
 
 _DECODERS = {"av1": "libdav1d"}
 _DECODERS_KEPT = 8
+#: A second number for BT.601, which PyAV before 17 takes to mean: keep the last matrix.
+_DEFAULT_MATRIX = 5
+#: By a frame's matrix, that to convert it with: BT.709, FCC, SMPTE 240M, BT.2020 or BT.601.
+_MATRICES = {1: 1, 4: 4, 7: 7, 9: 9, 10: 9} | dict.fromkeys((0, 2, 3, 5, 6), BT601)
+
+
+class NoFrameError(ValueError):
+    """The decoder took the packets, but gave no whole picture for a wanted row."""
+
+    def __init__(self, message: str = "a packet gives no frame") -> None:
+        super().__init__(message)
 
 
 def decode_group(
     format: FrameFormat, shape: Shape, group: Group, targets: Targets, nearest: bool = False
 ) -> None:
-    """Decode as far as the last wanted row. `shape` is that of a stored row."""
+    """Decode as far as the last wanted row. `shape` is that of a row before it is resized."""
     packets, skip = group
     if format.codec in VIDEO:
         timed = enumerate(packets[: skip + max(targets) + 1], -skip)
         return decode_video(format, shape, timed, targets, nearest)
     decode = {"jpeg": _decode_jpeg, "png": _decode_png, "delta": _decode_delta}[format.codec]
     for row, arrays in targets.items():
-        _fill(partial(decode, packets[skip + row]), shape, arrays, nearest)
+        _fill(partial(decode, format, packets[skip + row]), format, shape, arrays, nearest)
 
 
 def _fill(
-    decode: Callable[[Shape, Array], None], shape: Shape, arrays: Sequence[Array], nearest: bool
+    decode: Callable[[Shape, Array], None],
+    format: FrameFormat,
+    shape: Shape,
+    arrays: Sequence[Array],
+    nearest: bool,
 ) -> None:
-    """Give one frame to all its arrays. `decode` averages if its array has another size."""
+    """Give one frame to all its arrays. `decode` turns nothing, and resizes by averaging."""
     out, *others = arrays
-    if nearest and out.shape != shape:
-        decode(shape, whole := np.empty(shape, out.dtype))
-        out[...] = resize_frame(whole, out.shape, nearest)
+    picks, orientation = nearest and out.shape != shape, format.orientation
+    if picks or orientation != UPRIGHT:
+        stored = np.empty(turned(shape if picks else out.shape, orientation), out.dtype)
+        decode(turned(shape, orientation), stored)
+        frame = shown(stored, orientation)
+        out[...] = resize_frame(frame, out.shape, nearest) if picks else frame
     else:
         decode(shape, out)
     for other in others:
@@ -60,10 +82,10 @@ def _store(frame: Array, out: Array) -> None:
     out[...] = frame if frame.shape == out.shape else resize_frame(frame, out.shape[:2])
 
 
-def _decode_jpeg(packet: Buffer, shape: Shape, out: Array) -> None:
+def _decode_jpeg(format: FrameFormat, packet: Buffer, shape: Shape, out: Array) -> None:
     jpeg = library("jpeg")
     _check_shape(jpeg.decode_jpeg_header(packet, strict=False)[:2], shape[:2])
-    colors = "RGB" if shape[2:] == (3,) else "GRAY"
+    colors = "GRAY" if shape[2:] != (3,) else "BGR" if format.bgr else "RGB"
     if out.shape == shape:
         jpeg.decode_jpeg(packet, colors, buffer=out, strict=False)
         return
@@ -77,21 +99,26 @@ def _divides(factor: int, shape: Shape, wanted: Shape) -> bool:
     return all(n % factor == 0 and n // factor >= wanted[axis] for axis, n in enumerate(shape[:2]))
 
 
-def _decode_png(packet: Buffer, shape: Shape, out: Array) -> None:
+def image_pixels(image: "Image") -> Array:
+    return np.asarray(image.convert("RGB") if image.mode == "P" else image)
+
+
+def _decode_png(format: FrameFormat, packet: Buffer, shape: Shape, out: Array) -> None:
     from PIL import Image
 
     try:
         with Image.open(io.BytesIO(packet), formats=["PNG"]) as image:
             _check_shape(image.size[::-1], shape[:2])
-            frame = np.asarray(image.convert("RGB") if image.mode == "P" else image)
+            frame = image_pixels(image)
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(str(error)) from error
     if not np.can_cast(frame.dtype, out.dtype):
         raise ValueError(f"a frame is {frame.dtype}, not {out.dtype}")
-    _store(frame.reshape(shape), out)
+    frame = frame.reshape(shape)
+    _store(frame[..., ::-1] if format.bgr and shape[2:] == (3,) else frame, out)
 
 
-def _decode_delta(packet: Buffer, shape: Shape, out: Array) -> None:
+def _decode_delta(format: FrameFormat, packet: Buffer, shape: Shape, out: Array) -> None:
     frame = out if out.shape == shape else np.empty(shape, out.dtype)
     delta.decode(packet, frame)
     if frame is not out:
@@ -103,13 +130,17 @@ class VideoDecoder:
 
     def __init__(self, format: FrameFormat) -> None:
         self.av = av = library(format.codec)
+        self._format = format
         self._context = context = av.CodecContext.create(
             _DECODERS.get(format.codec, format.codec), "r"
         )
         context.thread_count, context.extradata = 1, format.extradata or None
         context.color_range, context.colorspace = format.color_range, format.colorspace
         height, width = format.size
-        context.options = {"max_pixels": str((height + 320) * (width + 192))}
+        if format.extradata:  # It is from an mp4 file, whose size may crop the frames.
+            context.height, context.width = height, width
+        # Unless lines may start at any address, a crop of the left edge is rounded down.
+        context.options = {"max_pixels": str((height + 320) * (width + 192)), "flags": "+unaligned"}
         self._threads = one_thread(av)
         self._converters = [av.video.reformatter.VideoReformatter() for _ in range(2)]
 
@@ -125,18 +156,51 @@ class VideoDecoder:
             yield from context.decode(packet)
         yield from context.decode(None)
 
-    def store(self, frame: Any, shape: Shape, out: Array) -> None:
+    def check(self, frame: Any) -> None:
+        _check_shape((frame.height, frame.width), self._format.size)
+        if frame.is_corrupt:
+            raise ValueError("a frame is incomplete")
+
+    def store(
+        self, frame: Any, shape: Shape, arrays: Sequence[Array], nearest: bool = False
+    ) -> None:
+        _fill(partial(self._convert, frame), self._format, shape, arrays, nearest)
+
+    def _convert(self, frame: Any, shape: Shape, out: Array) -> None:
         height, width = shape[:2]
+        convert, scale = (converter.reformat for converter in self._converters)
         if out.dtype != np.uint8:  # Depth, as its codes.
+            if (grey := self._format.grey) and grey != frame.format.name:
+                # With one matrix on both sides, the luma is taken without a detour through RGB.
+                same = {"src_colorspace": _DEFAULT_MATRIX, "dst_colorspace": BT601}
+                frame = convert(frame, format=grey, **_colors(frame) | same, **self._threads)
             return _store(frame.to_ndarray()[:height, :width], out)
+        colors = _colors(frame)
         if out.shape != shape and (frame.height, frame.width) == (height, width):
             height, width = out.shape[:2]
             shrinks = height <= shape[0] and width <= shape[1]
             scaling = {"interpolation": "AREA" if shrinks else "BILINEAR", **self._threads}
-            frame = self._converters[1].reformat(frame, width, height, **scaling)
-        plane = self._converters[0].reformat(frame, format="rgb24", **self._threads).planes[0]
+            # Into planes of green, blue and red: in most formats, two new pixels share a colour.
+            frame, colors = scale(frame, width, height, "gbrp", **colors, **scaling), {}
+        plane = convert(frame, format="rgb24", **colors, **self._threads).planes[0]
         pixels: Array = np.ndarray((height, width, 3), np.uint8, plane, 0, (plane.line_size, 3, 1))
         _store(pixels if shape[2:] == (3,) else pixels[..., 1], out)
+
+
+def _colors(frame: Any) -> dict[str, int]:
+    """The options that have a frame converted with its own matrix and range.
+
+    Before 17, PyAV heeds them only if they are given, and differ from those of the result.
+    """
+    if frame.colorspace not in _MATRICES:
+        raise ValueError(f"FFmpeg cannot convert its colour matrix, number {frame.colorspace}")
+    is_full = frame.format.name.startswith(("gray", "yuvj"))
+    return {
+        "src_colorspace": _MATRICES[frame.colorspace],
+        "dst_colorspace": _DEFAULT_MATRIX,
+        "src_color_range": FULL_RANGE if is_full else frame.color_range,
+        "dst_color_range": FULL_RANGE,
+    }
 
 
 class _PerThread(threading.local):
@@ -163,14 +227,12 @@ def decode_video(
     missing = set(targets)
     try:
         for frame in decoder.frames(packets):
-            _check_shape((frame.height, frame.width), format.size)
-            if frame.is_corrupt:
-                raise ValueError("a frame is incomplete")
+            decoder.check(frame)
             if frame.pts in missing:
-                _fill(partial(decoder.store, frame), shape, targets[frame.pts], nearest)
+                decoder.store(frame, shape, targets[frame.pts], nearest)
                 missing.remove(frame.pts)
                 if not missing:
                     return
     except decoder.av.FFmpegError as error:
         raise ValueError(error.strerror) from error
-    raise ValueError("a packet gives no frame")
+    raise NoFrameError

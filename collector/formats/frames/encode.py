@@ -10,7 +10,15 @@ import numpy as np
 from collector._types import Array
 from collector.errors import MissingDependencyError
 from collector.formats.frames import delta
-from collector.formats.frames.codec import LOSSY, VIDEO, Codec, library, one_thread
+from collector.formats.frames.codec import (
+    BT601,
+    LIMITED_RANGE,
+    LOSSY,
+    VIDEO,
+    Codec,
+    library,
+    one_thread,
+)
 from collector.formats.frames.decode import decode_group
 from collector.formats.frames.packets import FrameFormat, Group, Packets, psnr_of
 
@@ -92,6 +100,7 @@ def _encode_video(codec: Codec, frames: Array) -> Packets:
     context.height, context.width, context.pix_fmt = height, width, "yuv420p"
     context.gop_size, context.max_b_frames, context.thread_count = codec.keyframes, 0, 1
     context.time_base, context.framerate = Fraction(1, 30), 30
+    context.colorspace, context.color_range = BT601, LIMITED_RANGE
     context.options = {**_OPTIONS[codec.name], "crf": str(codec.quality)}
     converter, packets = av.video.reformatter.VideoReformatter(), []
     for number, pixels in enumerate(frames.reshape(*frames.shape[:3], -1)):

@@ -9,6 +9,7 @@ from typing import NamedTuple, cast
 
 from collector._types import Array, Json, JsonObject
 from collector.formats.frames.codec import LOSSY, MAX_SIDE, VIDEO
+from collector.formats.frames.orientation import ORIENTATIONS, UPRIGHT, turned
 from collector.schema.columns import concatenate_rows, size_of
 from collector.storage.encodings import prefixed, unprefixed
 from collector.storage.folder import Buffer
@@ -29,12 +30,25 @@ class FrameFormat(NamedTuple):
     #: FFmpeg's numbers, for a stream that does not state them. The defaults mean "unspecified".
     color_range: int = 0
     colorspace: int = 2
+    #: How a decoded frame is turned to give its row. `size` is that before it is turned.
+    orientation: int = UPRIGHT
+    #: Whether an image file's red and blue change places in its row.
+    bgr: bool = False
+    #: For a depth video, FFmpeg's name for the grey format of its codes. No shard holds one.
+    grey: str = ""
+
+    @property
+    def shown_size(self) -> tuple[int, ...]:
+        return turned(self.size, self.orientation)
 
     def describe(self, psnr: float | None) -> JsonObject:
         """The field `frames` of a layout."""
         extradata = base64.b64encode(self.extradata).decode()
         colors = {"color_range": self.color_range, "colorspace": self.colorspace}
-        return {"size": self.size, "extradata": extradata, **colors, "psnr": psnr}
+        frames = {"size": self.size, "extradata": extradata, **colors, "psnr": psnr}
+        # A shard with one of these has a later version of the format.
+        frames |= {"orientation": self.orientation} if self.orientation != UPRIGHT else {}
+        return frames | ({"bgr": True} if self.bgr else {})
 
 
 def parse_frames(codec: str, frames: Json) -> tuple[FrameFormat, float | None]:
@@ -44,12 +58,17 @@ def parse_frames(codec: str, frames: Json) -> tuple[FrameFormat, float | None]:
         numbers = height, width, frames["color_range"], frames["colorspace"]
         limits = (MAX_SIDE, MAX_SIDE, 2, 32)
         extradata = base64.b64decode(frames["extradata"], validate=True)
+        orientation, bgr = frames.get("orientation", UPRIGHT), frames.get("bgr", False)
         if (
             all(type(n) is int and 0 <= n <= most for n, most in zip(numbers, limits, strict=True))
             and len(extradata) <= _MAX_EXTRADATA
             and (psnr is None or (type(psnr) in (int, float) and 0 <= psnr <= _MAX_PSNR))
+            and (type(orientation), type(bgr)) == (int, bool)
+            and orientation in ORIENTATIONS
+            and (not bgr or codec in ("jpeg", "png"))
         ):
-            return FrameFormat(codec, (height, width), extradata, *numbers[2:]), psnr
+            format = FrameFormat(codec, (height, width), extradata, *numbers[2:])
+            return format._replace(orientation=orientation, bgr=bgr), psnr
     except (LookupError, TypeError) as error:
         raise ValueError(repr(error)) from error
     raise ValueError("a number is out of range")

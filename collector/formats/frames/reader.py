@@ -71,8 +71,9 @@ class PacketReader(FrameReader, BlockReader):
         except ValueError as error:
             return f"has no valid description of its frames ({error})"
         most = _MOST_PADDING * (codec in frame_codecs.VIDEO)
-        if not all(0 <= a - b <= most for a, b in zip(self.format.size, self.shape, strict=False)):
-            return f"has frames of size {self.format.size}"
+        size = self.format.shown_size
+        if not all(0 <= a - b <= most for a, b in zip(size, self.shape, strict=False)):
+            return f"has frames of size {size}"
         return None
 
     def _decoded_limits(self, size: int, rows: int, skip: int) -> tuple[int, int]:

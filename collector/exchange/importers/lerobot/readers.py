@@ -115,6 +115,7 @@ class VideoReader(FrameReader):
         wanted: dict[int, list[Array]] = {}
         for row, arrays in targets.items():
             wanted.setdefault(int(frames[min(first + row, len(frames) - 1)]), []).extend(arrays)
+        video = self._camera.reading(video)
         if (millimetres := self._camera.millimetres) is None:
             return video.decode(self.shape, wanted, self.nearest)
         codes = {frame: [np.empty(self.shape, np.uint16)] for frame in wanted}
