@@ -64,8 +64,14 @@ def write_video(path, numbers, encoding="h264", fps=FPS):
 
 def decoded(path):
     av = pytest.importorskip("av")
+
+    def pixels(frame):
+        # Before 17, PyAV takes every video for BT.601 unless it is told otherwise.
+        colors = {"src_colorspace": frame.colorspace, "src_color_range": frame.color_range}
+        return frame.to_ndarray(format="rgb24", dst_colorspace="default", **colors)
+
     with av.open(str(path)) as container:
-        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+        return np.stack(list(map(pixels, container.decode(video=0))))
 
 
 def rows_of(number, count, first):

@@ -53,7 +53,7 @@ class FrameReading:
             name: Codec("h264" if codec == "hevc" else codec)
             for name, codec in episode.encoded.items()
             if name in kept.keys() - self._packets.keys()
-            and codec in (*LOSSY, "delta")
+            and (codec == "delta" or (codec in LOSSY and not _is_measured(episode, name)))
             and suits(codec, Column(name, kept[name].dtype, kept[name].shape[1:]))
         }
         codecs = [c for c in (*choices.values(), *self._again.values()) if isinstance(c, Codec)]
@@ -80,6 +80,11 @@ class FrameReading:
         return join_rows(self._pool.map(lambda piece: encode.encode(codec, piece), pieces))
 
 
+def _is_measured(episode: Episode, name: str) -> bool:
+    """A lossy codec would make up depths or classes."""
+    return name in episode.meanings and episode.meanings[name].measured
+
+
 def _packet_bytes(column: LazyColumn) -> int:
     """What a row takes in its source, from the first few."""
     read, rows = packets_of(column), min(length(column), _SAMPLED_ROWS)
@@ -102,6 +107,7 @@ def notes(episode: Episode, choices: Choices) -> list[str]:
             if codec in LOSSY
             and name not in (*unnamed, *choices)
             and episode.columns[name].dtype == np.uint8
+            and not _is_measured(episode, name)
         ]
     if not unnamed or "*" in choices:
         return found

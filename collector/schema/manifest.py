@@ -18,9 +18,11 @@ from collector.schema.parts import PackedParts, Parts, check_table, parts_from_t
 from collector.schema.records import MAX_CREATED, MAX_ID_LENGTH, Part
 from collector.schema.values import spell
 
-VERSION = 2
+VERSION = 3
 #: A shard with no other codec is written as version 1.
 _CODECS_OF_VERSION_1 = ("deflate", "zlib", "zstd", "lz4")
+#: A shard whose `frames` have none of these is written as version 2 at most.
+_FIELDS_OF_VERSION_3 = frozenset({"orientation", "bgr"})
 MAX_MANIFEST_BYTES = 2**27
 MAX_DEPTH = 64
 MAX_ROWS = 2**40
@@ -83,6 +85,12 @@ class Manifest(NamedTuple):
     version: int = 1
 
 
+def _least_version(layout: BlockTable) -> int:
+    if layout.codec in _CODECS_OF_VERSION_1:
+        return 1
+    return 2 if _FIELDS_OF_VERSION_3.isdisjoint(layout.frames or ()) else 3
+
+
 def encode_manifest(manifest: Manifest) -> bytes:
     episodes: JsonObject = dict(zip(Part._fields, zip(*manifest.parts, strict=True), strict=True))
     environments = {e: None for e in episodes["environment"] if e is not None}
@@ -93,7 +101,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
     return orjson.dumps(
         {
             "format": "collector",
-            "version": 1 if all(t.codec in _CODECS_OF_VERSION_1 for t in manifest.layouts) else 2,
+            "version": max(map(_least_version, manifest.layouts), default=1),
             "columns": _described(manifest.columns),
             "environments": [orjson.loads(environment.json) for environment in environments],
             "episodes": episodes,

@@ -301,7 +301,7 @@ def test_unknown_manifest_fields_are_ignored(tmp_path, format):
 def test_a_newer_version_says_to_upgrade(tmp_path, format):
     # Scenario 27
     forge(three_shards(tmp_path, format)[0], {"format": "collector", "version": 7})
-    with pytest.raises(collector.VersionError, match="version 7.*0 to 2.*[Uu]pgrade"):
+    with pytest.raises(collector.VersionError, match="version 7.*0 to 3.*[Uu]pgrade"):
         Dataset(tmp_path)
 
 

@@ -301,11 +301,10 @@ def test_aloha_cameras_arrive_as_rgb_frames(tmp_path, folder, camera):
 
 @pytest.mark.parametrize("options", [{}, {"alignment": "from", "boundaries": "files"}])
 def test_keep_stores_the_jpeg_files_of_an_hdf5_file_without_padding(tmp_path, folder, options):
-    _, report = imported(aloha(folder, walks(), padded, True), tmp_path, codecs="keep", **options)
+    imported(aloha(folder, walks(), padded, True), tmp_path, codecs="keep", **options)
     table = pq.read_table(tmp_path / "out")
     (name,) = [name for name in table.column_names if name.endswith("top")]
     assert table[name][1].as_py() == encoded(red(50)[..., ::-1].copy())
-    assert ("frames are BGR" in str(report)) == (not options)
 
 
 def test_numbers_that_begin_like_a_jpeg_file_stay_numbers(tmp_path, folder):

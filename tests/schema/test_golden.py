@@ -122,6 +122,18 @@ def test_golden_shards_of_version_2_hold_their_known_values(format):
         jsonschema.validate(manifest, schema)
 
 
+def test_the_golden_shard_of_version_3_is_turned_and_has_red_and_blue_swapped():
+    (episode,) = collector.Dataset(folder := GOLDEN / "v3")
+    stored = np.arange(36, dtype=np.uint8).reshape(2, 2, 3, 3)
+    np.testing.assert_array_equal(episode["turned"], np.rot90(stored, -1, (1, 2)), strict=True)
+    np.testing.assert_array_equal(episode["swapped"], stored[..., ::-1], strict=True)
+    assert collector.verify(folder).ok
+    manifest = manifest_of(next(folder.iterdir()))
+    assert manifest["version"] == 3
+    schema = json.loads((GOLDEN.parent / "v2.schema.json").read_text())
+    pytest.importorskip("jsonschema").validate(manifest, schema)
+
+
 def test_golden_additions_mean_what_they_meant():
     pytest.importorskip("av"), pytest.importorskip("simplejpeg")
     data = collector.Dataset(GOLDEN / "v2/parquet", layers=["double"])

@@ -32,7 +32,6 @@ from collector.formats.containers.lazy import (
     Columns,
     LazyColumn,
     blocks,
-    packets_of,
     row_bytes,
     view,
 )
@@ -205,12 +204,10 @@ class LeRobotExporter(Exporter):
             block["task_index"] = np.resize(self._task_indices(own, row), len(frames))
             block |= {key: self._renumbered(block[key]) for key in self._indices}
             files = {
-                key: [bytes(file) for group in packets.groups for file in group.packets]
+                key: copied
                 for key, rows in features.items()
                 if tables.is_picture(plan.columns[key])
-                and (read := packets_of(rows))
-                and (packets := read(start, stop))
-                and packets.format.codec in ("jpeg", "png")
+                and (copied := videos.image_files(rows, start, stop))
             }
             size = sum(values.nbytes for values in block.values())
             job = functools.partial(self._encode, block, files)
