@@ -7,9 +7,11 @@ from collections.abc import Callable
 
 
 class Stage(enum.IntEnum):
-    FINISH_EPISODES = 0
-    PUBLISH = 1
-    RELEASE = 2
+    BEGIN = 0
+    FINISH_EPISODES = 1
+    PUBLISH = 2
+    RELEASE = 3
+    END = 4
 
 
 _handlers: list[tuple[Stage, Callable[[], None]]] = []
@@ -19,11 +21,15 @@ def register(stage: Stage, handler: Callable[[], None]) -> None:
     _handlers.append((stage, handler))
 
 
+def run(stage: Stage) -> None:
+    for handler in [handler for own, handler in _handlers if own == stage]:
+        try:
+            handler()
+        except Exception as error:
+            print(f"collector: a step failed at exit: {error!r}", file=sys.stderr)
+
+
 @atexit.register
-def _run_handlers() -> None:
+def _run_stages() -> None:
     for stage in Stage:
-        for handler in [handler for own, handler in _handlers if own == stage]:
-            try:
-                handler()
-            except Exception as error:
-                print(f"collector: a step failed at exit: {error!r}", file=sys.stderr)
+        run(stage)

@@ -1,10 +1,6 @@
 """`collector collect ENV DIR`."""
 
 import argparse
-import contextlib
-import signal
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 from collector._args import counted
@@ -83,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
     options.import_from_here()
     chosen = {name: value for name in _MAKE_OPTIONS if (value := getattr(args, name)) is not None}
     unit = "episodes" if args.steps is None else "steps"
-    with _terminate_as_interrupt(), options.progress_bar(unit) as progress:
+    with options.progress_bar(unit) as progress:
         done = collect(
             args.env,
             args.path,
@@ -113,16 +109,3 @@ def run(args: argparse.Namespace) -> int:
     result = f"mean return {done.mean_return:.6g}, " if done.episodes else ""
     print(f"Added {episodes} and {done.steps:,} steps ({result}--seed {done.seed}).")
     return 0
-
-
-@contextlib.contextmanager
-def _terminate_as_interrupt() -> Iterator[None]:
-    """Schedulers end a job with SIGTERM, which should keep as much as Ctrl-C does."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)

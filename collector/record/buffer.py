@@ -127,6 +127,7 @@ class EpisodeBuffer(CurrentEpisode):
             and (type(reward) is float or type(reward) is float64)
             and -3e38 < reward < 3e38
             and type(terminated) is bool is type(truncated)
+            and self.running
         ):
             self.step([encoded], observation, reward, terminated, truncated, info)
             return result
@@ -149,6 +150,8 @@ class EpisodeBuffer(CurrentEpisode):
         info: Mapping[str, Any],
     ) -> None:
         """Add a row. If a value is refused, the episode is cut short before this step."""
+        if not self.running:  # SIGTERM has ended the episode, while the environment was stepping.
+            return
         full = self._rows >= self._part_rows
         if full:
             self._send()

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from collector import _fork
+from collector import _fork, _sigterm
 from collector._threads import uninterrupted
 from collector.dataset.write.draft import Chunk
 from collector.dataset.write.live import Live
@@ -61,7 +61,7 @@ class CurrentEpisode:
         #: An episode of fewer rows may wait for others.
         self._short_rows = 0
         _fork.watch(self)
-        finish_at_exit(self)
+        finish_at_exit(self, self._publisher)
 
     def _forget(self) -> None:
         # The tracks hold the `_rows` rows after those of `_stored`, which is None before any part.
@@ -156,6 +156,7 @@ class CurrentEpisode:
 
     def finish(self) -> None:
         """End the current episode: one that is still running is cut short."""
+        _sigterm.hold()
         if self._backlog is not None and self._publisher is not None:
             with self._lock:
                 uninterrupted(self._send_ended)

@@ -1,20 +1,25 @@
 """The end of a recorded episode: calling `on_episode`, and ending running ones at exit."""
 
+import contextlib
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
 
-from collector import _args, _exit
+from collector import _args, _exit, _sigterm
 from collector._types import Array, Arrays
 from collector.dataset.write.draft import Chunk
+from collector.dataset.write.publisher import Publisher
 from collector.errors import UsageError
 from collector.schema import records
 from collector.schema.columns import Column, concatenate_rows, filler
 
 OnEpisode = Callable[..., object]
+#: After SIGTERM, recorders end on several threads. They may share one `on_episode`.
+_one_at_a_time = threading.RLock()
 
 
 def wants_record(on_episode: OnEpisode | None) -> bool:
@@ -44,7 +49,8 @@ def call_back(on_episode: OnEpisode, with_record: bool, chunks: list[Chunk]) -> 
         for column in chunks[-1].columns
     }
     episode |= records.flag_arrays([final._replace(start=0, rows=final.stop)])
-    on_episode(episode, **({"record": final.record()} if with_record else {}))
+    with _one_at_a_time if _sigterm.received else contextlib.nullcontext():
+        on_episode(episode, **({"record": final.record()} if with_record else {}))
 
 
 def _joined(column: Column, pieces: list[Array]) -> Array:
@@ -58,8 +64,13 @@ class _Finishing(Protocol):
 _unfinished: "weakref.WeakSet[_Finishing]" = weakref.WeakSet()
 
 
-def finish_at_exit(buffer: _Finishing) -> None:
+def finish_at_exit(buffer: _Finishing, publisher: Publisher | None) -> None:
+    """Have `buffer.finish()` called when the interpreter exits, and after SIGTERM."""
     _unfinished.add(buffer)
+    if publisher is None:
+        _sigterm.guard(buffer, lambda own: own.finish())
+    else:
+        publisher.buffers.add(buffer)
 
 
 def _finish_all() -> None:

@@ -60,7 +60,7 @@ def collect(
 ) -> Collection:
     """Add episodes to a folder, each from a seed of its own that no episode there has.
 
-    Ctrl-C and errors keep every finished episode. A worker that dies is replaced.
+    Ctrl-C, SIGTERM and errors keep every finished episode. A worker that dies is replaced.
 
     Args:
         env: A descriptor for `collector.envs.make`, or a function that returns an environment.

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from collector import _sigterm
 from collector._args import counted
 from collector._types import Progress
 from collector.errors import CollectorWarning, UsageError
@@ -85,6 +86,7 @@ class Collection:
         """Wait for the end, and raise any failure. False if `timeout` seconds pass first."""
         if not self._ended.wait(timeout):
             return False
+        _sigterm.hold()
         atexit.unregister(self._stop_at_exit)
         self._cleanup.close()
         self._raise_failure()
@@ -124,6 +126,16 @@ class Collection:
         if self._source is not None:
             self._source.stopping = True
 
+    def _stop_after_sigterm(self) -> None:
+        """The workers must be done first: a container's other processes end with its first."""
+        if not self._ended.wait(_sigterm.STEP_SECONDS) and isinstance(self._source, Dispatcher):
+            self._source.terminate_workers()
+        self.stop()
+
+    def _end(self) -> None:
+        self._ended.set()
+        _sigterm.release(self)
+
     def _unused_seeds(self, old_shards: set[str]) -> Iterator[int]:
         shards = open_new_shards(self._job.folder, old_shards)
         return episode_seeds(self.seed, {part.seed for shard in shards for part in shard.parts})
@@ -160,12 +172,15 @@ class Collection:
         old_shards: set[str] = set()
         seeds = self._unused_seeds(old_shards)
         with contextlib.ExitStack() as cleanup:
+            cleanup.callback(_sigterm.hold)
+            cleanup.callback(self._end)
             group = cleanup.enter_context(
                 contextlib.closing(open_workers(workers, ray, ray_options))
             )
             if ray is not None:
                 job.folder.create()  # A node that cannot see it then refuses to collect.
             self._source = source = Dispatcher(job, packed, seeds, old_shards, group, bool(ray))
+            _sigterm.guard(self, Collection._stop_after_sigterm, Collection._ask_to_stop)
             if background:
                 self._cleanup = cleanup.pop_all()
                 atexit.register(self._stop_at_exit, os.getpid())
@@ -178,7 +193,6 @@ class Collection:
                 return
             with _interrupts_deferred(self._ask_to_stop):
                 self._drive(source)
-        self._ended.set()
 
     def _drive(self, source: Dispatcher) -> None:
         try:
@@ -197,7 +211,7 @@ class Collection:
         except BaseException as error:
             self._error = error
         finally:
-            self._ended.set()
+            self._end()
 
 
 def _packed(policy: Policy, version: int) -> PackedPolicy:
@@ -207,25 +221,29 @@ def _packed(policy: Policy, version: int) -> PackedPolicy:
 
 @contextlib.contextmanager
 def _interrupts_deferred(stop: Callable[[], None]) -> Iterator[None]:
-    """Turn the first Ctrl-C into a call of `stop`, and raise it when the block has ended."""
+    """Turn the first Ctrl-C into a call of `stop`, and raise it when the block has ended.
+
+    So with the `SystemExit` that the handler of `ray.init` makes of SIGTERM.
+    """
     caught: list[int] = []
+    deferred: dict[int, Any] = {}
 
     def handler(kind: int, frame: object) -> None:
         if caught:
-            raise KeyboardInterrupt
+            deferred[kind](kind, frame)
         caught.append(kind)
         stop()
 
-    kinds = [signal.SIGINT, signal.SIGTERM]
-    ours = [kind for kind in kinds if signal.getsignal(kind) is signal.default_int_handler]
-    if threading.current_thread() is not threading.main_thread():
-        ours = []
-    for kind in ours:
-        signal.signal(kind, handler)
+    if threading.current_thread() is threading.main_thread():
+        for kind in (signal.SIGINT, signal.SIGTERM):
+            own = signal.getsignal(kind)
+            of_ray = str(getattr(own, "__module__", "")).startswith("ray.")
+            if own is signal.default_int_handler or of_ray:
+                deferred[kind] = signal.signal(kind, handler)
     try:
         yield
     finally:
-        for kind in ours:
-            signal.signal(kind, signal.default_int_handler)
+        for number, before in deferred.items():
+            signal.signal(number, before)
     if caught:
-        raise KeyboardInterrupt
+        deferred[caught[0]](caught[0], None)

@@ -160,6 +160,10 @@ class Dispatcher:
         self._count()
         return True
 
+    def terminate_workers(self) -> None:
+        """Have the workers save and end in mid-step. Any thread may call this."""
+        self._group.terminate()
+
     def _count(self) -> None:
         states, saved = self._workers.values(), self._of_ended_workers
         self.episodes = saved.episodes + sum(own.episodes for own in states)

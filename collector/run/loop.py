@@ -159,6 +159,7 @@ class Loop:
         deadline = time.monotonic() + SLICE_SECONDS
         idle, running, outbox = self._idle, self._running, self._outbox
         while (room := limit - self.steps) > 0 and not self.stopping:
+            outbox.check()
             while idle and len(running) < room and (seed := next(seeds, None)) is not None:
                 self._begin(idle[-1], seed)
                 running.append(idle.pop())
@@ -180,7 +181,6 @@ class Loop:
                     if self.eager:
                         self.eager -= 1
                         outbox.flush()
-            outbox.check()
             if time.monotonic() >= deadline:
                 return
 

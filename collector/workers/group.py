@@ -65,6 +65,9 @@ class WorkerGroup(ABC):
         self._stop(worker, gently=worker not in self.busy)
         self.busy.discard(worker)
 
+    def terminate(self) -> None:  # noqa: B027
+        """Pass SIGTERM on to the workers that a signal can reach. Any thread may call this."""
+
     @abstractmethod
     def close(self) -> None:
         """End every worker. None outlives this."""

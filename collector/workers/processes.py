@@ -76,6 +76,10 @@ class ProcessWorkers(WorkerGroup):
             _end(process, 0)
         pipe.close()
 
+    def terminate(self) -> None:
+        for process, _ in list(self._workers.values()):
+            process.terminate()
+
     def close(self) -> None:
         for worker in list(self._workers):
             self.remove_worker(worker)

@@ -130,8 +130,8 @@ def connect(address: str, cpus: int = 1) -> None:
             import_ray().init(address, **options)
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise _unreachable(address, error) from error
-    if callable(on_terminate) and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, on_terminate)  # Ray puts its own handler over the program's.
+    if on_terminate is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_terminate)  # Ray has put its own handler in that place.
 
 
 def _unreachable(address: str, error: Exception) -> WorkerError:

@@ -98,7 +98,7 @@ def test_dm_control_pixels_exit_without_noise(tmp_path, workers):
 
 @pytest.mark.parametrize(
     ("kind", "workers"),
-    [(signal.SIGINT, 0), (signal.SIGINT, 2), (signal.SIGTERM, 0), (signal.SIGKILL, 1)],
+    [(signal.SIGINT, 0), (signal.SIGINT, 2), (signal.SIGTERM, 0), (signal.SIGTERM, 2), (signal.SIGKILL, 1)],
 )
 def test_a_signal_keeps_every_finished_episode_and_leaves_no_worker(tmp_path, kind, workers):
     walk = ["--env-option", "length=3", "--env-option", "pause=0.01", "--info-key", "pid"]
@@ -118,7 +118,8 @@ def test_a_signal_keeps_every_finished_episode_and_leaves_no_worker(tmp_path, ki
         os.killpg(process.pid, kind)
         _, err = process.communicate(timeout=120)  # The workers share these pipes.
     if kind != signal.SIGKILL:
-        assert (process.returncode, err) == (130, "collector: interrupted\n")
+        ending = (130, "collector: interrupted\n") if kind == signal.SIGINT else (-kind, "")
+        assert (process.returncode, err) == ending
     records = collector.Dataset(tmp_path / "run").records
     assert [record.steps for record in records] == [3] * log.stat().st_size
     until(lambda: not any(map(is_alive, pids(tmp_path / "run"))))

@@ -6,11 +6,12 @@ import numbers
 import sys
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
-from collector import _args, _exit, _fork
+from collector import _args, _exit, _fork, _sigterm
 from collector._threads import Waiters, start_thread
 from collector._types import PathOrUrl, StorageOptions
 from collector.dataset.write import admission, grouping
@@ -91,8 +92,11 @@ class Publisher:
         self.format.container.builder  # noqa: B018  (imports the format's library now, not in mid-episode)
         self._admission = admission.Admission(self.folder)
         self._hinted = self.format.many_episodes
+        #: The buffers whose running episodes SIGTERM ends, by calling their `finish`.
+        self.buffers = weakref.WeakSet[Any]()
         self._after_fork()
         _fork.watch(self)
+        self._guard()
 
     def __getstate__(self) -> dict[str, Any]:
         kept = ("folder", "format", "options", "shard_bytes", "queue_bytes", "_flush_seconds")
@@ -106,8 +110,8 @@ class Publisher:
         _busy.discard(self)
         #: A failure of the thread that the caller has not seen yet. `check` raises it.
         self.error: Exception | None = None
-        #: Whether `check` has anything to do.
-        self.alert, self._yield_at = False, 0.0
+        #: Whether `check` has anything to do. A forked copy is guarded from its first use on.
+        self.alert, self._guarded, self._yield_at = True, False, 0.0
         #: Called on the thread with the name and the parts of each shard that it has published.
         self.on_published: list[Callable[[str, list[Part]], object]] = []
         self._on_queued: list[Callable[[Chunk], object]] = []
@@ -222,9 +226,13 @@ class Publisher:
         """Raise a failure of the thread, and let it have the GIL if it has fallen behind.
 
         Beside busy Python code, it waits 5 ms whenever it wants the GIL back. The queue would fill,
-        and one step would wait for a whole episode.
+        and one step would wait for a whole episode. After SIGTERM, this does not return.
         """
-        self.alert = behind = self._queued_bytes > _BEHIND_BYTES
+        if not self._guarded:
+            self._guard()
+        behind = self._queued_bytes > _BEHIND_BYTES
+        self.alert = behind or _sigterm.received
+        _sigterm.hold()
         if (error := self.error) is not None:
             self._raise(error)
         if behind and time.monotonic() >= self._yield_at:
@@ -266,6 +274,19 @@ class Publisher:
         """Flush, and let the threads end. The publisher can still be used."""
         self.flush()
         self.options.pool.close()
+        self.alert, self._guarded = True, False
+        _sigterm.release(self)
+
+    def _guard(self) -> None:
+        _sigterm.guard(self, Publisher._end_episodes, lambda own: setattr(own, "alert", True))
+        self._guarded = True
+
+    def _end_episodes(self) -> None:
+        """After SIGTERM everything is due, so the thread publishes even if a callback hangs."""
+        with self._lock:
+            self._sleeper.wake()
+        for buffer in list(self.buffers):
+            _sigterm.attempt(buffer.finish)
 
     def _choose_delay(self) -> float:
         """Workers end without running `atexit`, or are killed, so they cannot leave work behind."""
@@ -343,7 +364,7 @@ class Publisher:
             fits = behind and has_room and (draft is None or draft.accepts(queue[0]))
             return 0 if fits and self._wanted <= self._published else math.inf
         due = min(self._due, queue[0].due if queue else math.inf)
-        if now >= due and self._wanted <= self._published:
+        if (now >= due or _sigterm.received) and self._wanted <= self._published:
             self._wanted = queue[-1].number if queue else self._drafted
         if self._sealed is not None or self._wanted > self._published:
             return 0
@@ -395,7 +416,7 @@ class Publisher:
         """Returns False if the draft is to be sealed."""
         with self._lock:
             draft = self._draft
-            wanted = self._published < self._wanted <= self._drafted
+            wanted = self._published < self._wanted <= self._drafted or _sigterm.is_late()
             if draft is not None and (wanted or draft.full(self.shard_bytes)):
                 return False
             if not self._queue or self._waits(self._queue[0]):

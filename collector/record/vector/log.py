@@ -89,7 +89,7 @@ class VectorLog:
 
     def _register(self) -> None:
         _fork.watch(self)
-        finish_at_exit(self)
+        finish_at_exit(self, self._publisher)
 
     def _after_fork(self) -> None:
         """The original stores what it has. A copy stores the episodes that it goes on with."""
