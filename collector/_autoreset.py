@@ -15,17 +15,17 @@ from collector.errors import UsageError
 _MODES = "'next_step', 'same_step' or 'disabled'"
 
 
-def is_batched(env: Any, alone: bool = True) -> bool:
+def is_batched(env: Any) -> bool:
     """Whether `env` is a `gymnasium.Env` that steps a batch, as Isaac Lab's and ManiSkill's do.
 
-    With `alone`, a batch of one does not count if it takes its action without that axis.
+    A batch of one does not count if it takes its action without that axis.
     """
     if not isinstance(env, gymnasium.Env):
         return False
     count, single = (inherited(env, name) for name in ("num_envs", "single_action_space"))
     if not isinstance(count, int | np.integer) or single is None:
         return False
-    return bool(count > 1 or not alone or env.action_space == batch_space(single, 1))
+    return bool(count > 1 or env.action_space == batch_space(single, 1))
 
 
 def inherited(env: Any, name: str) -> Any:

@@ -24,12 +24,17 @@ def _forward(adapter: Any, name: str) -> Any:
     return getattr(adapter.env, name)
 
 
-def _from_gym_space(space: Any) -> spaces.Space[Any]:
+def as_gymnasium_space(space: Any) -> spaces.Space[Any]:
+    """A space of old Gym, or one of mjlab's, whose bounds may be single numbers or tuples."""
     if isinstance(space, spaces.Space):
         return space
     kinds = {base.__name__ for base in type(space).__mro__}
     if "Box" in kinds:
-        return spaces.Box(space.low, space.high, space.shape, space.dtype)
+        bounds = space.low, space.high
+        low, high = (
+            np.full(space.shape, own, space.dtype) if np.ndim(own) else own for own in bounds
+        )
+        return spaces.Box(low, high, space.shape, space.dtype)
     if "Discrete" in kinds:
         return spaces.Discrete(int(space.n), start=int(getattr(space, "start", 0)))
     if "MultiDiscrete" in kinds:
@@ -39,11 +44,11 @@ def _from_gym_space(space: Any) -> spaces.Space[Any]:
     if "Text" in kinds:
         return spaces.Text(space.max_length, min_length=space.min_length, charset=space.characters)
     if "Tuple" in kinds:
-        return spaces.Tuple([_from_gym_space(part) for part in space.spaces])
+        return spaces.Tuple([as_gymnasium_space(part) for part in space.spaces])
     if "Dict" in kinds:
-        return join_spaces({key: _from_gym_space(part) for key, part in space.spaces.items()})
+        return join_spaces({key: as_gymnasium_space(part) for key, part in space.spaces.items()})
     raise UsageError(
-        f"Cannot adapt the Gym space {space!r}. Use Box, Discrete, MultiDiscrete, MultiBinary, "
+        f"Cannot adapt the space {space!r}. Use Box, Discrete, MultiDiscrete, MultiBinary, "
         "Text, Tuple or Dict, or give the environment a Gymnasium space."
     )
 
@@ -65,8 +70,8 @@ class OldGymWrapper(gymnasium.Env):
         if missing:
             raise UsageError(f"Expected a Gym environment, but {env!r} lacks {', '.join(missing)}.")
         self.env = env
-        self.observation_space = _from_gym_space(env.observation_space)
-        self.action_space = _from_gym_space(env.action_space)
+        self.observation_space = as_gymnasium_space(env.observation_space)
+        self.action_space = as_gymnasium_space(env.action_space)
         inner = getattr(env, "unwrapped", env)
         self._reset_takes = set(inspect.signature(inner.reset).parameters)
         render = getattr(inner, "render", None)

@@ -13,6 +13,7 @@ import gymnasium
 
 from collector.envs._common import process_context
 from collector.errors import UsageError
+from collector.schema import rate
 from collector.workers.hosts import ProcessWorker, ThreadWorker, Worker, snapshot
 
 _FIXED = ("observation_space", "action_space", "metadata", "render_mode", "spec")
@@ -30,7 +31,8 @@ def _build(constructor: Callable[[], Any]) -> gymnasium.Env:
 
 def _describe(env: gymnasium.Env) -> dict[str, Any]:
     recipe = {"recipe": vars(env)["recipe"]} if "recipe" in vars(env) else {}
-    return {name: getattr(env, name) for name in _FIXED} | recipe
+    seconds = {rate.REMOTE_SECONDS: rate.step_seconds(env)}
+    return {name: getattr(env, name) for name in _FIXED} | recipe | seconds
 
 
 def _look_up(env: gymnasium.Env, name: str) -> tuple[str, Any]:

@@ -103,9 +103,10 @@ def _build(descriptor: str, options: dict[str, Any], kwargs: dict[str, Any]) -> 
     pixels = options.pop("pixels", kind in ("dmc", "atari"))
     if kind == "atari":
         if not pixels or "camera" in options:
+            game = "".join(word[:1].upper() + word[1:] for word in name.split("_"))
             raise UsageError(
                 f"{descriptor} always has pixels, and has no camera. For the console's memory, "
-                f"make 'ALE/{name}-v5' with obs_type='ram'."
+                f"make 'ALE/{game}-v5' with obs_type='ram'."
             )
         return make_atari(name, **options, **kwargs)
     if "preset" in options:

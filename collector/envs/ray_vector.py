@@ -14,6 +14,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from collector._autoreset import reset_mask
 from collector._types import Array
 from collector.errors import CollectorError, UsageError, WorkerError
+from collector.schema import rate
 from collector.workers.protocol import State, Warnings, environment_failure, pack_call, unpack_reply
 from collector.workers.ray_actors import CollectorWorker
 from collector.workers.ray_cluster import actor_class, cause_of_death, connected
@@ -36,7 +37,13 @@ class _RemoteMember:
 
     def build(self, builder: Callable[[], gymnasium.Env]) -> tuple[Any, ...]:
         self.env = env = builder()
-        facts = env.metadata, env.render_mode, env.spec, vars(env).get("recipe")
+        facts = (
+            env.metadata,
+            env.render_mode,
+            env.spec,
+            vars(env).get("recipe"),
+            rate.step_seconds(env),
+        )
         return env.observation_space, env.action_space, *facts
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, ...]:
@@ -98,7 +105,7 @@ class RayVectorEnv(VectorEnv):
             raise
 
     def _describe(self, members: list[tuple[Any, ...]]) -> None:
-        observations, actions, metadata, self.render_mode, self.spec, recipe = members[0]
+        observations, actions, metadata, self.render_mode, self.spec, recipe, seconds = members[0]
         for index, (own_observations, own_actions, *_) in enumerate(members):
             if (own_observations, own_actions) != (observations, actions):
                 raise UsageError(
@@ -109,6 +116,8 @@ class RayVectorEnv(VectorEnv):
         self.observation_space = batch_space(observations, self.num_envs)
         self.action_space = batch_space(actions, self.num_envs)
         self.metadata = {**metadata, "autoreset_mode": self.autoreset_mode}
+        if all(member[-1] == seconds for member in members):
+            vars(self)[rate.REMOTE_SECONDS] = seconds
         if recipe is not None:
             self.recipe = recipe
 

@@ -2,42 +2,20 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
-import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from collector import _args
 from collector._autoreset import as_mode
+from collector._members import copied, copied_info
 from collector.envs._common import Reset, Step, leaves, process_context
 from collector.envs.factory import make
 from collector.errors import UsageError
-
-_IMMUTABLE = (bool, int, float, str, np.number, np.bool_, type(None))
-
-
-def _copied(value: Any) -> Any:
-    """Return a deep copy, several times faster than `deepcopy` for what environments return."""
-    if type(value) is np.ndarray and value.dtype != object:
-        return value.copy()
-    if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
-    return value if isinstance(value, _IMMUTABLE) else copy.deepcopy(value)
-
-
-def _copied_info(info: dict[str, Any]) -> dict[str, Any]:
-    """Copy the arrays and dicts of an info. Other objects may be live handles, and are shared."""
-    return {
-        key: _copied_info(value)
-        if isinstance(value, dict)
-        else (value.copy() if isinstance(value, np.ndarray) else value)
-        for key, value in info.items()
-    }
 
 
 class Member(gymnasium.Wrapper):
@@ -61,11 +39,11 @@ class Member(gymnasium.Wrapper):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Reset:
         seed, self._first_seed = self._first_seed if seed is None else seed, None
         observation, info = self.env.reset(seed=seed, options=options)
-        return _copied(observation), _copied_info(info)
+        return copied(observation), copied_info(info)
 
     def step(self, action: Any) -> Step:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        return _copied(observation), reward, terminated, truncated, _copied_info(info)
+        return copied(observation), reward, terminated, truncated, copied_info(info)
 
 
 def make_member(

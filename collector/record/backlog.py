@@ -33,7 +33,7 @@ class Backlog:
         columns: tuple[Column, ...],
         when_due: Callable[[], None],
     ) -> None:
-        self._publisher, self._environment, self.columns = publisher, environment, columns
+        self._publisher, self.environment, self.columns = publisher, environment, columns
         self._when_due = when_due
         #: For each episode the bytes of its three columns, its rows, time, ending, seed and tags.
         self.episodes: list[tuple[Any, ...]] = []
@@ -75,7 +75,7 @@ class Backlog:
         same = itertools.repeat
         fields = zip(
             *(records.new_ids(len(rows)), created, same(0), rows, same(True), same(0), totals),
-            *(*zip(*endings, strict=True), seeds, same(None), tags, same(self._environment)),
+            *(*zip(*endings, strict=True), seeds, same(None), tags, same(self.environment)),
             strict=False,
         )
         return Chunk(self.columns, arrays, list(map(tuple.__new__, same(Part), fields)))

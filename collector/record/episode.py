@@ -99,6 +99,18 @@ class CurrentEpisode:
         self._after_fork()
         self._register()
 
+    def describe(self, environment: Environment | None) -> None:
+        """Change what the running episode and later ones say of their environment."""
+        if environment is self._environment:
+            return
+        with self._lock:
+            if self._backlog is not None:
+                self._backlog.hand_over()
+                self._backlog.environment = environment
+            self._environment = environment
+            self._origin = self._origin and self._origin._replace(environment=environment)
+            self._stored = self._stored and self._stored._replace(environment=environment)
+
     def _end(self, terminated: bool, truncated: bool) -> None:
         backlog = self._backlog
         if self._rows < self._short_rows and backlog is not None and self._stored is None:

@@ -30,6 +30,7 @@ from collector.record.buffer import (
 )
 from collector.record.episode_end import OnEpisode, wants_record
 from collector.record.layout import RowLayout
+from collector.record.meter import with_fps
 from collector.record.parallel_api import (
     ALL,
     Failures,
@@ -43,6 +44,7 @@ from collector.record.parallel_api import (
     turn_taking,
 )
 from collector.schema import records
+from collector.schema.environment import Environment
 from collector.schema.values import as_array, as_metadata
 from collector.storage.folder import Folder
 
@@ -51,6 +53,8 @@ from collector.storage.folder import Folder
 class _Agent:
     buffer: EpisodeBuffer
     publisher: Publisher | None
+    #: Its environment without a rate, which holds only while it gets a row with every step.
+    untimed: Environment | None
     #: Whether it is in the game. Its buffer stops earlier if a value is refused.
     playing: bool = False
     #: The action that its next observation answers, and the rewards since.
@@ -399,7 +403,7 @@ class CollectParallelDataset(Recorder):
         reward = _sum(own.reward, reward)
         if observation is UNOBSERVED and own.playing:
             own.reward = None if reward is None else as_array("reward", reward).copy()
-            return
+            return own.buffer.describe(own.untimed)
         action, own.action, own.reward = own.action, None, None
         if action is None:
             warnings.warn(
@@ -436,16 +440,18 @@ class CollectParallelDataset(Recorder):
             )
             self._folder_names[agent] = name
             publisher = self._publisher(self._folder.child(name))
+        environment = layout.describe(self.env)
+        untimed = environment and with_fps(environment, None)
         buffer = EpisodeBuffer(
             layout,
             publisher,
-            layout.describe(self.env),
+            environment if self._turns is None else untimed,
             on_episode=self._on_episode,
             keep_partial=self._keep_partial,
         )
         if self._live is not None and self._live.attached:
             buffer.show_to(self._live, storing(publisher))
-        own = self._agents[agent] = _Agent(buffer, publisher)
+        own = self._agents[agent] = _Agent(buffer, publisher, untimed)
         return own
 
     def _share_memory(self, newcomer: _Agent) -> None:

@@ -18,6 +18,7 @@ from collector.record.base import Recorder, recording_threads, storing
 from collector.record.buffer import EpisodeBuffer
 from collector.record.episode_end import OnEpisode
 from collector.record.layout import RowLayout
+from collector.record.meter import meter_for
 from collector.storage.folder import Folder
 
 
@@ -39,7 +40,7 @@ class CollectDataset(Recorder, gymnasium.Wrapper):
             storage_options: As for `Writer`.
     """
 
-    _RECORDING = ("_buffer", "_publisher", "_promise")
+    _RECORDING = ("_buffer", "_publisher", "_promise", "_meter")
 
     def __init__(
         self,
@@ -95,15 +96,17 @@ class CollectDataset(Recorder, gymnasium.Wrapper):
                 threads=recording_threads(codecs),
                 storage_options=storage_options,
             )
+        environment = layout.describe(env)
         self._buffer = EpisodeBuffer(
             layout,
             self._publisher,
-            layout.describe(env),
+            environment,
             on_episode=on_episode,
             keep_partial=keep_partial,
             part_bytes=part_bytes,
             alone=True,
         )
+        self._meter = meter_for(env, environment, self._buffer.describe)
         self._promise: Callable[[], Any] | None = None
         self._autoreset = resets_in_next_step(env)
 
@@ -145,7 +148,7 @@ class CollectDataset(Recorder, gymnasium.Wrapper):
             return self._step_unrecorded(action, {} if blocking else {"blocking": False})
         try:
             if blocking:
-                return buffer.take(self.env, action)
+                return buffer.take(self._meter or self.env, action)
             record = functools.partial(buffer.step, buffer.encode_action(action))
             env: Any = self.env
             return self._defer(env.step(action, blocking=False), record)

@@ -17,6 +17,7 @@ from collector.envs.factory import make
 from collector.errors import UsageError
 from collector.record.buffer import EpisodeBuffer
 from collector.record.layout import RowLayout
+from collector.record.meter import Meter, meter_for
 from collector.run.policy import Actor, Policy, PolicyEpisode
 from collector.schema.records import Part
 from collector.storage.folder import Folder
@@ -98,9 +99,9 @@ class _ReportingPublisher(Publisher):
 class _Slot(PolicyEpisode):
     """One environment, and the episode that it is in."""
 
-    def __init__(self, env: gymnasium.Env, buffer: EpisodeBuffer) -> None:
+    def __init__(self, env: gymnasium.Env, buffer: EpisodeBuffer, meter: Meter | None) -> None:
         super().__init__(env.action_space, buffer.annotate_action)
-        self.env, self.buffer = env, buffer
+        self.env, self.buffer, self.step = env, buffer, (meter or env).step
 
 
 class Loop:
@@ -127,15 +128,16 @@ class Loop:
             self._outbox = _ReportingPublisher(job, isolate)
             cleanup.callback(self._outbox.close)
             for env in envs:
+                environment = layout.describe(env)
                 buffer = EpisodeBuffer(
                     layout,
                     self._outbox,
-                    layout.describe(env),
+                    environment,
                     keep_partial=job.episodes is None or job.steps is not None,
                     part_bytes=job.part_bytes,
                 )
                 cleanup.callback(buffer.finish)
-                self._idle.append(_Slot(env, buffer))
+                self._idle.append(_Slot(env, buffer, meter_for(env, environment, buffer.describe)))
             self._first_buffer = self._idle[0].buffer
             self._cleanup = cleanup.pop_all()
 
@@ -169,7 +171,7 @@ class Loop:
             for slot, action in zip(slots, self._actor.act(slots), strict=True):
                 buffer = slot.buffer
                 stored = buffer.encode_action(action)
-                result = slot.env.step(action)
+                result = slot.step(action)
                 buffer.step(stored, *result)
                 slot.observation = result[0]
                 self.steps += 1

@@ -2,15 +2,19 @@ import contextlib
 import fcntl
 import os
 import pty
+import shlex
 import signal
 import struct
 import subprocess
 import sys
 import termios
+import types
 from pathlib import Path
 
+import gymnasium
 import pytest
 from collecting import WALK, contents, is_alive, pids, until
+from toys import Counter
 
 import collector
 from collector.cli.main import main
@@ -20,7 +24,8 @@ from collector.dataset.dataset import view_of
 @contextlib.contextmanager
 def command(*words, **options):
     """The command in a process group of its own, as a shell would start it."""
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
+    paths = [str(Path(file).parents[1]) for file in (__file__, collector.__file__)]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
     with subprocess.Popen(
         [sys.executable, "-m", "collector", "collect", *map(str, words)],
@@ -87,6 +92,36 @@ def test_a_mistake_is_one_line(tmp_path, capsys, words, message):
     assert message in line
 
 
+def with_a_route():
+    route = gymnasium.spaces.Sequence(gymnasium.spaces.Discrete(3))
+    space = gymnasium.spaces.Dict({"t": gymnasium.spaces.Discrete(9), "my route": route})
+    return Counter(space=space, observe=lambda t: {"t": t, "my route": (1, 2)})
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ("routes:make", "--max-length 'my route=32'"),
+        ("routes:make", "--exclude 'my route'"),
+        ("CartPole-v1 --size 16", "--pixels"),
+    ],
+)
+def test_advice_names_flags_that_work(tmp_path, capsys, monkeypatch, words, advice):
+    pytest.importorskip("pygame")
+    monkeypatch.setitem(sys.modules, "routes", types.SimpleNamespace(make=with_a_route))
+    env, *flags = words.split()
+    assert run(env, tmp_path, "--episodes", 1, *flags) == 1
+    assert advice in capsys.readouterr().err
+    assert run(env, tmp_path, "--episodes", 1, *flags, *shlex.split(advice)) == 0
+
+
+def test_the_advice_for_ataris_memory_works(tmp_path, capsys):
+    pytest.importorskip("ale_py")
+    assert run("atari:ms_pacman", tmp_path, "--steps", 1, "--no-pixels") == 1
+    assert "'ALE/MsPacman-v5' with --env-option obs_type=ram" in capsys.readouterr().err
+    assert run("ALE/MsPacman-v5", tmp_path, "--steps", 1, "--env-option", "obs_type=ram") == 0
+
+
 @pytest.mark.parametrize("workers", [[], ["--workers", 1]])
 def test_dm_control_pixels_exit_without_noise(tmp_path, workers):
     pytest.importorskip("dm_control")
@@ -98,7 +133,13 @@ def test_dm_control_pixels_exit_without_noise(tmp_path, workers):
 
 @pytest.mark.parametrize(
     ("kind", "workers"),
-    [(signal.SIGINT, 0), (signal.SIGINT, 2), (signal.SIGTERM, 0), (signal.SIGTERM, 2), (signal.SIGKILL, 1)],
+    [
+        (signal.SIGINT, 0),
+        (signal.SIGINT, 2),
+        (signal.SIGTERM, 0),
+        (signal.SIGTERM, 2),
+        (signal.SIGKILL, 1),
+    ],
 )
 def test_a_signal_keeps_every_finished_episode_and_leaves_no_worker(tmp_path, kind, workers):
     walk = ["--env-option", "length=3", "--env-option", "pause=0.01", "--info-key", "pid"]

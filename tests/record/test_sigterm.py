@@ -400,7 +400,8 @@ def test_a_worker_that_is_stuck_in_a_step_saves_the_steps_before(tmp_path, start
                 wait()
             return [0, 0]
 
-        collector.collect(WALK, "run", steps=99, policy=policy, env_options={"length": 9}, workers=1)
+        walk = {"length": 9}
+        collector.collect(WALK, "run", steps=99, policy=policy, env_options=walk, workers=1)
     """
     assert terminated(start(program)) == (KILLED, "", "")
     assert steps(tmp_path / "run") == [3]

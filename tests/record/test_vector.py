@@ -176,13 +176,12 @@ def test_a_recorder_inside_keeps_the_final_value_of_a_reused_buffer(tmp_path, fo
     assert [e["x"][:, 0].tolist() for e in Dataset(tmp_path)] == [[0, 1, 2, 3]] * 4
 
 
-def test_a_recorder_outside_warns_of_an_overwritten_final_observation(tmp_path):
+@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+def test_a_recorder_outside_keeps_the_final_value_of_a_reused_buffer(tmp_path, kind):
     # Scenario 9
-    with (
-        CollectVectorDataset(SyncVectorEnv([reusing], autoreset_mode=SAME), tmp_path) as envs,
-        pytest.warns(collector.CollectorWarning, match="each sub-environment"),
-    ):
-        run(envs, 3)
+    with CollectVectorDataset(kind([reusing] * 2, autoreset_mode=SAME), tmp_path) as envs:
+        run(envs, 6)
+    assert [e["x"][:, 0].tolist() for e in Dataset(tmp_path)] == [[0, 1, 2, 3]] * 4
 
 
 def test_batches_that_are_overwritten_are_copied(tmp_path):

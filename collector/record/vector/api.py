@@ -11,6 +11,8 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
+from collector._args import to_numpy
+from collector._members import call_on_members, copied, copied_info
 from collector._types import Array
 from collector.errors import SchemaError
 from collector.record.layout import Tree
@@ -28,7 +30,7 @@ def made_from(envs: VectorEnv) -> Any:
     inner = envs.unwrapped
     if "recipe" in vars(inner):
         return envs
-    spec = inner.envs[0].spec if isinstance(inner, SyncVectorEnv) else inner.spec
+    spec = getattr(inner.envs[0] if isinstance(inner, SyncVectorEnv) else inner, "spec", None)
     if isinstance(spec, EnvSpec):
         kwargs = {key: value for key, value in spec.kwargs.items() if key not in _OF_MAKE_VEC}
         spec = dataclasses.replace(spec, kwargs=kwargs)
@@ -116,6 +118,14 @@ def info_leaves(
         yield from ((name, rows, leaf) for rows, leaf in leaves if len(leaf))
 
 
+def spread(value: Any, count: int) -> Any:
+    """An info of a simulator, with each number that is of the whole batch given to every member."""
+    if isinstance(value, Mapping):
+        return {key: spread(own, count) for key, own in value.items()}
+    single = isinstance(value, int | float) or getattr(value, "ndim", None) == 0
+    return np.broadcast_to(to_numpy(value), count) if single else value
+
+
 def _boxed(item: Any) -> Array:
     array = np.empty(1, object)
     array[0] = item
@@ -147,7 +157,7 @@ def may_lack_finals(envs: VectorEnv, stated: object) -> bool:
     inner = envs.unwrapped
     if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
         return False
-    return stated is None or isinstance(inner, gymnasium.Env)
+    return stated is None or not isinstance(inner, VectorEnv)
 
 
 def final_leaves(tree: Tree, finals: Any, rows: Array, batch: list[Array]) -> list[Array]:
@@ -192,12 +202,24 @@ def _no_final() -> SchemaError:
     )
 
 
-def overwrote_final(envs: VectorEnv, tree: Tree, info: Mapping[str, Any], env: int) -> bool:
-    """Whether the reset wrote into the arrays of `final_obs`. That shows only in this process."""
-    inner = envs.unwrapped
-    latest = getattr(inner, "_env_obs", None)
-    if inner is not envs or not isinstance(inner, SyncVectorEnv) or latest is None or tree.padded:
-        return False
-    pairs = zip(tree.leaves(info["final_obs"][env]), tree.leaves(latest[env]), strict=True)
-    shared = [np.may_share_memory(old, new) for old, new in pairs if isinstance(old, np.ndarray)]
-    return bool(shared) and all(shared)
+def protect_final_observations(envs: VectorEnv) -> None:
+    """Gymnasium resets a member before it copies `final_obs`, whose arrays the reset may reuse."""
+    if isinstance(inner := envs.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+        call_on_members(inner, _copy_last_steps)
+
+
+def _copy_last_steps(env: Any) -> None:
+    if not isinstance(env.step, _CopyingStep):
+        env.step = _CopyingStep(env)
+
+
+class _CopyingStep:
+    def __init__(self, env: Any) -> None:
+        self._env, self._shadowed = env, vars(env).get("step")
+
+    def __call__(self, action: Any) -> Any:
+        env, shadowed = self._env, self._shadowed
+        result = type(env).step(env, action) if shadowed is None else shadowed(action)
+        if result[2] or result[3]:
+            return copied(result[0]), *result[1:4], copied_info(result[4])
+        return result

@@ -45,6 +45,9 @@ class VectorLog:
     are not recorded). Those two masks are replaced, never changed; `idle` is None if none is.
     """
 
+    #: Whether tagging a stream without a row is an error. A recorder's is just not being recorded.
+    _NEEDS_ROWS_TO_TAG = False
+
     def __init__(
         self,
         count: int,
@@ -188,6 +191,11 @@ class VectorLog:
         """Choose the columns, before the first row."""
         self.tracks, self._rules = tracks, self._rules._replace(endings_known=endings_known)
 
+    def describe(self, environment: Environment) -> None:
+        """Change what the episodes that are not handed over yet say of their environment."""
+        with self.lock:
+            self._rules = self._rules._replace(environment=environment)
+
     def admit(self) -> None:
         """Fix the columns, or raise if the folder holds others."""
         tracks = self.tracks
@@ -230,7 +238,7 @@ class VectorLog:
 
     def encode_annotations(self, values: Mapping[str, Any], count: int, of_action: bool) -> Arrays:
         if self._stale.all():
-            raise _needs_reset("annotate_action" if of_action else "annotate")
+            raise self._no_episode("annotate_action" if of_action else "annotate")
         batches = (
             (n, as_batch(n, value, count)) for n, value in flatten(values) if value is not None
         )
@@ -251,6 +259,8 @@ class VectorLog:
                 f"got {which!r}. Give the metadata as keywords."
             ) from None
         with self.lock:
+            if self._NEEDS_ROWS_TO_TAG and which is not None and self._stale[envs].any():
+                raise self._no_episode("tag")
             rows = self._newest_rows("tag")[envs[~self._stale[envs]]]
             self._amend(Note(rows, {}, as_metadata(values)))
         self.after_change()
@@ -318,7 +328,7 @@ class VectorLog:
     def _newest_rows(self, method: str) -> Array:
         """For each environment that is not stale, its newest row as a `Note` names it."""
         if self._stale.all():
-            raise _needs_reset(method)
+            raise self._no_episode(method)
         newest = ~np.arange(len(self.everyone))
         for rows in reversed(self._log.rows):
             if rows.when is not None:  # The row beside it is of the same episode.
@@ -327,6 +337,9 @@ class VectorLog:
             if rows.envs is self.everyone or (self._stale | (newest >= 0)).all():
                 break
         return newest
+
+    def _no_episode(self, method: str) -> UsageError:
+        return UsageError(f"{method}() needs an episode. Call it after reset().")
 
     def _amend(self, note: Note) -> None:
         if self._log.episodes.closed.any():
@@ -424,7 +437,3 @@ class VectorLog:
 def _hand_over(reference: "weakref.ref[VectorLog]") -> None:
     if (log := reference()) is not None:
         log.flush()
-
-
-def _needs_reset(method: str) -> UsageError:
-    return UsageError(f"{method}() needs an episode. Call it after reset().")

@@ -4,11 +4,10 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from collector._autoreset import find_mode, is_batched, reset_mask
+from collector._autoreset import find_mode, reset_mask
 from collector._types import Array, Arrays, PathOrUrl, StorageOptions
 from collector.dataset.write.live import Live
 from collector.dataset.write.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
@@ -18,9 +17,10 @@ from collector.record.base import Recorder
 from collector.record.buffer import DEFAULT_BUFFER_BYTES
 from collector.record.episode_end import OnEpisode
 from collector.record.layout import ECHOES, FIRST_ROW, RowLayout
+from collector.record.meter import meter_for
 from collector.record.tracks import as_batch
 from collector.record.vector import api
-from collector.record.vector.batched import BatchedEnv
+from collector.record.vector.batched import BatchedEnv, is_maniskill, is_simulator
 from collector.record.vector.log import VectorLog
 from collector.record.vector.rows import blank_like, scatter
 from collector.schema.columns import HAS_OBSERVATION, blank
@@ -34,8 +34,8 @@ class CollectVectorDataset(Recorder, VectorWrapper):
     observation, and without the step that only resets. Its record has `metadata["env_index"]`, and
     a seed if a `reset` gave that sub-environment one of its own.
 
-    `envs` may also be a `gymnasium.Env` with `num_envs` and single spaces, as Isaac Lab's are. If
-    it resets within the step and gives no final observation, that row lacks `has_observation`.
+    `envs` may also be a simulator with `num_envs` and single spaces, as Isaac Lab's and mjlab's.
+    If it resets within the step and gives no final observation, that row lacks `has_observation`.
 
     Args:
         autoreset_mode: "next_step", "same_step" or "disabled", if `envs` does not say.
@@ -46,11 +46,11 @@ class CollectVectorDataset(Recorder, VectorWrapper):
             `CollectDataset`.
     """
 
-    _RECORDING = ("_log", "_publisher")
+    _RECORDING = ("_log", "_publisher", "_meter")
 
     def __init__(
         self,
-        envs: VectorEnv | gymnasium.Env,
+        envs: Any,
         path: PathOrUrl | Folder | None,
         format: str | None = None,
         *,
@@ -70,14 +70,15 @@ class CollectVectorDataset(Recorder, VectorWrapper):
         block_rows: int | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        if not isinstance(envs, VectorEnv) and is_batched(envs, alone=False):
+        if not isinstance(envs, VectorEnv) and is_simulator(envs):
             envs = BatchedEnv(envs, autoreset_mode)
         if not isinstance(envs, VectorEnv):
             raise UsageError(
-                f"CollectVectorDataset wraps a gymnasium.vector.VectorEnv or a batched simulator, "
-                f"got "
-                f"{type(envs).__name__}. For any other kind, such as Stable-Baselines3's VecEnv, "
-                f"wrap each environment in CollectDataset."
+                f"CollectVectorDataset wraps a gymnasium.vector.VectorEnv, or a batched simulator "
+                f"with num_envs, single_observation_space and single_action_space; got "
+                f"{type(envs).__name__}. If it is made of single environments, as "
+                f"Stable-Baselines3's VecEnv is, wrap each in CollectDataset. Otherwise give its "
+                f"steps to a StepWriter."
             )
         self.autoreset_mode = find_mode(envs, autoreset_mode)
         self._same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
@@ -103,11 +104,12 @@ class CollectVectorDataset(Recorder, VectorWrapper):
                 block_rows=block_rows,
                 storage_options=storage_options,
             )
+        environment = self._layout.describe(api.made_from(envs))
         self._log = VectorLog(
             envs.num_envs,
             self._layout.plan,
             self._publisher,
-            self._layout.describe(api.made_from(envs)),
+            environment,
             on_episode=on_episode,
             keep_partial=keep_partial,
             part_bytes=part_bytes,
@@ -125,18 +127,28 @@ class CollectVectorDataset(Recorder, VectorWrapper):
         self._never_reset = ~self._log.nobody
         #: The environments that are about to reset themselves, although `reset` just did.
         self._resetting: Array | None = None
-        self._checked_final = False
+        self._meter = meter_for(envs, environment, self._log.describe)
+        self._of_simulator = not isinstance(envs.unwrapped, VectorEnv)
+        self._of_maniskill = is_maniskill(envs.unwrapped)
+        if self._same_step:
+            api.protect_final_observations(envs)
         self._may_lack_finals = api.may_lack_finals(envs, autoreset_mode)
         #: Still true if the last step was interrupted, so that the log may lack it.
         self._stepping = False
         # Last, or in Gymnasium 1.1 a wrapper that refuses its arguments would close `envs`.
         super().__init__(envs)
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        """Start new episodes, in all environments or in those of `options["reset_mask"]`."""
+    def reset(
+        self, *, seed: Any = None, options: dict[str, Any] | None = None, env_ids: Any = None
+    ) -> Any:
+        """Start new episodes, in all environments or in those of `options["reset_mask"]`.
+
+        `env_ids` is for the simulators whose own `reset` takes it, as Isaac Lab's and mjlab's.
+        """
+        more = {} if env_ids is None else {"env_ids": env_ids}
         if not self._prepare():
-            return self.env.reset(seed=seed, options=options)
-        log, mask = self._log, reset_mask(options, self.num_envs)
+            return self.env.reset(seed=seed, options=options, **more)
+        log, mask = self._log, reset_mask({"env_idx": env_ids} if more else options, self.num_envs)
         seeds = api.reset_seeds(self.env, seed, mask)
         if (self._never_reset & mask).any():
             defaults = api.first_seeds(self.env)
@@ -146,7 +158,7 @@ class CollectVectorDataset(Recorder, VectorWrapper):
             earlier = self._resetting
             self._resetting = log.starting if earlier is None else log.starting | earlier
         log.abandon(mask)
-        observation, info = result = self.env.reset(seed=seed, options=options)
+        observation, info = result = self.env.reset(seed=seed, options=options, **more)
         with log.lock:
             self._stepping = True
             batch = self._batch = self._whose(info)
@@ -181,7 +193,7 @@ class CollectVectorDataset(Recorder, VectorWrapper):
             self._annotations = {}
         missed = log.idle is not None and log.idle[self._batch].any()
         self._stepping = True
-        result = self.env.step(actions)
+        result = (self._meter or self.env).step(actions)
         with log.lock:
             self._record(values, *result)
         self._stepping = False
@@ -363,7 +375,10 @@ class CollectVectorDataset(Recorder, VectorWrapper):
             self._log.tracks,
             api.final_observations(info),
         )
-        if self._layout.info_keys:
+        if self._layout.info_keys and self._of_maniskill and "final_info" in info:
+            # That has the step's infos of all environments, and `info` those of the partial reset.
+            self._put_infos(values, info["final_info"], np.ones_like(ended))
+        elif self._layout.info_keys:
             self._put_infos(values, info, ~ended)
             self._put_infos(values, info.get("final_info"), ended)
         if finals is None and self._may_lack_finals:
@@ -373,16 +388,6 @@ class CollectVectorDataset(Recorder, VectorWrapper):
             tracks.observation, api.final_leaves(tree, finals, rows, leaves), strict=True
         ):
             values[track.name] = scatter(values[track.name], rows, track.encode(final, copy=False))
-        if not self._checked_final:
-            self._checked_final = True
-            if api.overwrote_final(self.env, tree, info, int(rows[0])):
-                warnings.warn(
-                    "The environment reuses its observation's arrays, so the reset has overwritten "
-                    "info['final_obs'] and last rows are wrong. Wrap each sub-environment in "
-                    "CollectDataset instead, or use next-step autoreset or envs.make_vector.",
-                    CollectorWarning,
-                    stacklevel=4,
-                )
         return []
 
     def _put_infos(self, values: Arrays, info: Any, mask: Array, stepping: bool = True) -> None:
@@ -391,6 +396,8 @@ class CollectVectorDataset(Recorder, VectorWrapper):
             if key not in info:
                 continue
             tracks.unseen.discard(key)
+            if self._of_simulator:
+                info = {**info, key: api.spread(info[key], len(mask))}
             for name, rows, leaf in api.info_leaves(info, key, mask):
                 if (found := tracks.encode_info(name, leaf, stepping)) is None:
                     continue

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from collector._types import Array, Arrays, Flags, Integers
-from collector.errors import CollectorWarning, SchemaError
+from collector.errors import CollectorWarning, SchemaError, UsageError
 from collector.record.vector.log import VectorLog
 from collector.record.vector.rows import LogRows, blank_like, scatter
 from collector.schema.columns import HAS_OBSERVATION, is_action, is_text
@@ -54,6 +54,8 @@ def read_marks(given: Mapping[str, Flags], alignment: str) -> Marks:
 
 class StepLog(VectorLog):
     """An action that is given before the observation that it causes waits here for that row."""
+
+    _NEEDS_ROWS_TO_TAG = True
 
     def __init__(
         self, count: int, *more: Any, alignment: str, with_action: Collection[str], **options: Any
@@ -130,6 +132,12 @@ class StepLog(VectorLog):
                     rows = LogRows(len(envs), envs, never, never, never, closing, None, repeat)
                     self.extend([rows], envs, ~never, ended=True, own=True)
         super().finish()
+
+    def _no_episode(self, method: str) -> UsageError:
+        return UsageError(
+            f"{method}() belongs to the episode of a stream's newest row, and there is none. Call "
+            f"it after add() or extend() has taken the episode's first row."
+        )
 
     def _shift(self, values: Arrays, envs: Array) -> Arrays:
         """Move the columns that are given a row early. Their last row waits for the next call."""
