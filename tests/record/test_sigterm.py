@@ -148,6 +148,7 @@ def test_threads_that_step_and_flush_lose_no_episode_and_shift_no_row(tmp_path, 
             play(KINDS)
         for kind in KINDS:
             threading.Thread(target=play, args=([kind],)).start()
+        time.sleep(60 * (sys.version_info[:2] == (3, 12)))  # 3.12.1 starts no thread later.
     """
     process, logs = start(program), [tmp_path / f"{kind}.log" for kind in KINDS]
     until(lambda: all(log.exists() and int(log.read_text() or 0) > 40 for log in logs))

@@ -115,6 +115,8 @@ def assert_stored(data, expected):
 
 @pytest.mark.parametrize("name", [name for name in SINGLE if hasattr(wrappers, name)])
 def test_a_single_recorder_stores_what_the_wrapper_gives(tmp_path, name):
+    if name == "ResizeObservation":
+        pytest.importorskip("cv2")
     kind, *arguments = SINGLE[name]
     inner = getattr(wrappers, name)(wrappers.TimeLimit(Toy(kind), 9), *arguments)
     with collector.CollectDataset(
@@ -157,6 +159,8 @@ def vector_loop(envs, mode):
 
 @pytest.mark.parametrize("name", [name for name in VECTOR if hasattr(vector, name)])
 def test_a_vector_recorder_stores_what_the_wrapper_gives(tmp_path, name):
+    if name in ("ResizeObservation", "HumanRendering"):
+        pytest.importorskip("cv2")
     kind, *arguments = VECTOR[name]
 
     def make(mode):
