@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from collector import _fork
+from collector import _fork, _sigterm
 from collector._threads import uninterrupted
 from collector.dataset.write.draft import Chunk
 from collector.dataset.write.live import Live
@@ -61,7 +61,7 @@ class CurrentEpisode:
         #: An episode of fewer rows may wait for others.
         self._short_rows = 0
         _fork.watch(self)
-        finish_at_exit(self)
+        finish_at_exit(self, self._publisher)
 
     def _forget(self) -> None:
         # The tracks hold the `_rows` rows after those of `_stored`, which is None before any part.
@@ -98,6 +98,18 @@ class CurrentEpisode:
         vars(self).update(state)
         self._after_fork()
         self._register()
+
+    def describe(self, environment: Environment | None) -> None:
+        """Change what the running episode and later ones say of their environment."""
+        if environment is self._environment:
+            return
+        with self._lock:
+            if self._backlog is not None:
+                self._backlog.hand_over()
+                self._backlog.environment = environment
+            self._environment = environment
+            self._origin = self._origin and self._origin._replace(environment=environment)
+            self._stored = self._stored and self._stored._replace(environment=environment)
 
     def _end(self, terminated: bool, truncated: bool) -> None:
         backlog = self._backlog
@@ -156,6 +168,7 @@ class CurrentEpisode:
 
     def finish(self) -> None:
         """End the current episode: one that is still running is cut short."""
+        _sigterm.hold()
         if self._backlog is not None and self._publisher is not None:
             with self._lock:
                 uninterrupted(self._send_ended)
