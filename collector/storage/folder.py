@@ -1,6 +1,7 @@
 """A folder of immutable files, on a local disk or in an object store."""
 
 import contextlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
@@ -8,6 +9,13 @@ from typing import BinaryIO
 from collector.errors import NotFoundError
 
 Buffer = bytes | bytearray | memoryview
+
+#: Stands for one state of a folder; see `Folder.pin`.
+Pin = tuple[str, str]
+
+
+def as_pieces(data: Buffer | Iterable[Buffer]) -> Iterable[Buffer]:
+    return [data] if isinstance(data, bytes | bytearray | memoryview) else data
 
 
 class Folder(ABC):
@@ -24,6 +32,10 @@ class Folder(ABC):
     tail_bytes = 2**13
     #: Whether the last batch that was read from here needed nothing from a server.
     last_read_cached = False
+    #: Where changes are commits, of which only a few are allowed: how long to gather them. Else 0.
+    commit_seconds = 0.0
+    #: How many files the folder can hold.
+    most_files = math.inf
 
     @property
     def identity(self) -> str:
@@ -59,7 +71,7 @@ class Folder(ABC):
 
     @abstractmethod
     def publish(self, name: str, data: Buffer | Iterable[Buffer]) -> None:
-        """Store a file durably. It appears whole or not at all."""
+        """Store a file durably, or with its `batch`. It appears whole or not at all."""
 
     @abstractmethod
     def remove(self, name: str) -> None:
@@ -84,10 +96,36 @@ class Folder(ABC):
         self.copy(name, target, target_name)
         self.remove(name)
 
+    def stage(self, name: str, data: Buffer | Iterable[Buffer]) -> None:
+        """As `publish`, but the file need not be there before `commit` has returned."""
+        self.publish(name, data)
+
+    def commit(self) -> None:  # noqa: B027
+        """Publish the staged files. If that fails, they stay staged."""
+
     @contextlib.contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """Keep other housekeeping out, where the storage has locks that end with their process."""
+    def batch(self) -> Iterator[None]:
+        """Let the changes to this folder and its children share commits, where there are such.
+
+        The first change is stored at once. A crash may undo later ones, but never one without all
+        that came after it. This process reads what it has written.
+        """
         yield
+
+    def exclusive(self) -> contextlib.AbstractContextManager[None]:
+        """A `batch` that keeps other housekeeping out, where locks end with their process."""
+        return self.batch()
+
+    def pin(self, like: Pin | None = None) -> Pin | None:
+        """Where the storage keeps its history, read from now on only what it holds now.
+
+        That holds for children and pickles that are made afterwards too, and a second call changes
+        nothing. `like` is what this returned for a folder nearby, whose state is to be shared.
+        """
+        return None
+
+    def tag_version(self, name: str) -> None:  # noqa: B027
+        """If the folder is a whole repository, give its state this name, once its `batch` ends."""
 
     def names_if_any(self) -> list[str]:
         """As `names`, but a folder that does not exist holds nothing."""

@@ -6,16 +6,25 @@ Hub's download address, and everything else from the storage that this address r
 
 import contextlib
 import os
+import posixpath
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from collector._args import counted
 from collector._optional import require
 from collector._redaction import describe
+from collector.storage.folder import Pin
 from collector.storage.ranges import Reply, range_header, to_piece
 from collector.storage.remote_file import Piece
 from collector.storage.retries import RefusalError
-from collector.storage.store import Attempt, FsspecStore, as_transient, status_of
+from collector.storage.store import (
+    TRANSIENT_STATUSES,
+    Attempt,
+    FsspecStore,
+    as_transient,
+    status_of,
+)
 
 _MOST_LOCATIONS = 2**15
 #: By process, endpoint and token. fsspec makes one for each thread, and each asks for the repo.
@@ -33,6 +42,7 @@ class HubStore(FsspecStore):
         self._listed: dict[str, tuple[int, str | None]] = {}
         self._locations: dict[str, str] = {}
         self._created: set[str] = set()
+        self._api = self._hub.HfApi(endpoint=fs.endpoint, token=fs.token)
 
     def _resolve(self, path: str) -> Any:
         with self._lock:
@@ -93,15 +103,15 @@ class HubStore(FsspecStore):
         place = self._resolve(path)
         if not hasattr(place, "repo_id"):  # a bucket
             return str(self._fs.url(path))
-        names = {"repo_type": place.repo_type, "revision": place.revision}
-        endpoint = self._fs.endpoint
-        return str(
-            self._hub.hf_hub_url(place.repo_id, place.path_in_repo, endpoint=endpoint, **names)
-        )
+        names = {"filename": place.path_in_repo, "endpoint": self._fs.endpoint}
+        return str(self._hub.hf_hub_url(**_repository(place), **names))
 
     def _locate(self, path: str) -> str:
         """Where the Hub redirects to for a file, or its own address if it does not."""
-        location = str(self._request("HEAD", self._url(path), {}).url)
+        response = self._request("HEAD", self._url(path), {})
+        if response.status_code in TRANSIENT_STATUSES:  # That is no sign that it never redirects.
+            self._utils.hf_raise_for_status(response)
+        location = str(response.url)
         if len(self._locations) >= _MOST_LOCATIONS:
             self._locations.clear()
         self._locations[path] = location
@@ -143,6 +153,72 @@ class HubStore(FsspecStore):
     def create(self, path: str) -> None:
         """A folder needs no making, and a repository is never made."""
         self._created.add(self._resolve(path).unresolve())
+
+    def pin(self, path: str) -> Pin | None:
+        """The start of `path` that names the repository, and the one for its newest commit."""
+        place = self._resolve(path)
+        with _translating():
+            commit = self._api.repo_info(**_repository(place), expand=["sha"]).sha
+        kind = self._hub.constants.REPO_TYPES_URL_PREFIXES.get(place.repo_type, "")
+        start = path.removesuffix(place.path_in_repo).rstrip("/")
+        return (start, f"{kind}{place.repo_id}@{commit}") if commit else None
+
+    def addition(self, path: str, content: bytes | str) -> Any:
+        """For `upload` and `commit`: a file with these bytes, or with those at this local path."""
+        return self._hub.CommitOperationAdd(self._resolve(path).path_in_repo, content)
+
+    def upload(self, additions: Mapping[str, Any]) -> set[str]:
+        """Send files ahead of their commit. Returns the paths of those that the Hub took so."""
+        place = self._resolve(next(iter(additions)))
+        with _translating():
+            self._api.preupload_lfs_files(**_repository(place), additions=additions.values())
+        return {path for path, addition in additions.items() if not addition.path_or_fileobj}
+
+    def commit(self, changes: Mapping[str, Any]) -> None:
+        """Make one commit of an `addition` for each path, or None to delete it if it is there."""
+        deleted = {path for path, change in changes.items() if change is None}
+        # One missing file would fail the whole commit, also if only a reply was lost.
+        there = {
+            f"{folder}/{name}"
+            for folder in {posixpath.dirname(path) for path in deleted}
+            for name in self.entries(folder)
+        }
+        operations = [change for change in changes.values() if change is not None] + [
+            self._hub.CommitOperationDelete(self._resolve(path).path_in_repo)
+            for path in deleted & there
+        ]
+        for path in changes:
+            self._forget(path)
+        if operations:
+            place = self._resolve(next(iter(changes)))
+            message = f"Change {counted(len(operations), 'file')} with collector"
+            with _translating():
+                self._api.create_commit(
+                    **_repository(place), operations=operations, commit_message=message
+                )
+
+    def entries(self, path: str) -> set[str]:
+        """The names in a folder, which need not exist."""
+        place = self._resolve(path)
+        try:
+            return {posixpath.basename(item["name"]) for item in self._list(place.unresolve())}
+        except FileNotFoundError:
+            return set()
+
+    def tag(self, path: str, name: str) -> None:
+        """Tag the branch of `path`, if that is the root. Only the main one takes another's tag."""
+        place = self._resolve(path)
+        if place.path_in_repo:
+            return
+        if place.revision == self._hub.constants.DEFAULT_REVISION:
+            with contextlib.suppress(FileNotFoundError), _translating():
+                self._api.delete_tag(place.repo_id, repo_type=place.repo_type, tag=name)
+        with _translating():
+            self._api.create_tag(**_repository(place), tag=name, exist_ok=True)
+
+
+def _repository(place: Any) -> dict[str, str]:
+    return {"repo_id": place.repo_id, "repo_type": place.repo_type, "revision": place.revision}
 
 
 @contextlib.contextmanager

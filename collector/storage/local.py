@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 from collector.errors import NotFoundError, StorageError
-from collector.storage.folder import Buffer, Folder
+from collector.storage.folder import Buffer, Folder, as_pieces
 
 _READ = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 TEMPORARY_SUFFIX = ".collector-tmp"
@@ -69,9 +69,7 @@ class LocalFolder(Folder):
         temporary = f"{self._prefix}.{os.urandom(8).hex()}{TEMPORARY_SUFFIX}"
         try:
             with open(temporary, "xb") as file:
-                file.writelines(
-                    [data] if isinstance(data, bytes | bytearray | memoryview) else data
-                )
+                file.writelines(as_pieces(data))
                 file.flush()
                 sync(file.fileno())
             os.replace(temporary, self._prefix + name)

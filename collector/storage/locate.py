@@ -21,9 +21,11 @@ def locate(location: PathOrUrl | Folder, storage_options: StorageOptions = None)
     path = local_path(_as_text(location))
     if not _URL.match(path):
         return LocalFolder(path)
-    from collector.storage.remote import RemoteFolder  # Importing fsspec is slow.
+    from collector.storage.hub_folder import HubFolder  # Importing fsspec is slow.
+    from collector.storage.remote import RemoteFolder
 
-    return RemoteFolder(path, storage_options)
+    is_repository = path.startswith("hf://") and not path.startswith("hf://buckets/")
+    return (HubFolder if is_repository else RemoteFolder)(path, storage_options)
 
 
 def locate_file(location: PathOrUrl, storage_options: StorageOptions = None) -> tuple[Folder, str]:

@@ -30,11 +30,30 @@ def shard_threads() -> int:
     return min(_args.usable_cores(), 4)
 
 
+class _Interest:
+    """Ends when nobody will take the results of a pool, or of one call of `map`."""
+
+    ended = False
+
+
+class _Working(threading.local):
+    #: Of the job that this thread runs, and of the jobs that wait for that one.
+    interests: tuple[_Interest, ...] = ()
+
+
+_working = _Working()
+
+
+def is_abandoned() -> bool:
+    """Whether this thread runs a job that nobody wants any more. A long wait should then end."""
+    return any(interest.ended for interest in _working.interests)
+
+
 class Job(Generic[Result]):
     """A call that runs once on a pool's thread, unless it is cancelled first."""
 
-    def __init__(self, call: Callable[[], Result]) -> None:
-        self._call = [call]
+    def __init__(self, call: Callable[[], Result], interests: tuple[_Interest, ...]) -> None:
+        self._call, self._interests = [call], interests
         self._outcome: tuple[Result | None, BaseException | None] | None = None
         self._running = threading.Lock()
         self._running.acquire()
@@ -62,6 +81,7 @@ class Job(Generic[Result]):
             call = self._call.pop()
         except IndexError:
             return
+        _working.interests = self._interests
         try:
             self._outcome = (None, CancelledError()) if cancelled else (call(), None)
         except BaseException as error:
@@ -76,18 +96,18 @@ class _Threads:
         self.jobs: queue.SimpleQueue[Job[Any] | None] = queue.SimpleQueue()
         self.started: list[threading.Thread] = []
         self.idle: list[None] = []
-        self.stopping = False
+        self.interest = _Interest()
         _running.add(self)
 
     def work(self) -> None:
         while (job := self.jobs.get()) is not None:
-            job.run(self.stopping)
+            job.run(self.interest.ended)
             del job
             self.idle.append(None)
         self.jobs.put(None)
 
     def stop(self, wait: bool = False) -> None:
-        self.stopping = True
+        self.interest.ended = True
         self.jobs.put(None)
         for thread in self.started if wait else ():
             if thread is not threading.current_thread():
@@ -127,9 +147,11 @@ class Pool:
 
     def submit(self, function: Callable[..., Result], *args: Any) -> Job[Result]:
         """Raises RuntimeError if the interpreter is exiting."""
+        return self._submit(partial(function, *args), _working.interests)
+
+    def _submit(self, call: Callable[[], Result], interests: tuple[_Interest, ...]) -> Job[Result]:
         if _exiting:
             raise RuntimeError("The interpreter is exiting.")
-        job = Job(partial(function, *args))
         with self._lock:
             if (threads := self._threads) is None:
                 threads = _Threads()
@@ -139,6 +161,7 @@ class Pool:
                 threads.idle.pop()
             elif len(threads.started) < self.threads:
                 threads.started.append(start_thread(threads.work, "collector"))
+            job = Job(call, (*interests, threads.interest))
             threads.jobs.put(job)
         return job
 
@@ -160,13 +183,16 @@ class Pool:
             finally:
                 todo.clear()
 
-        helpers = []
+        helpers, interest = [], _Interest()
         try:
             # An interpreter that is exiting starts no more work, so this thread then does it all.
             with contextlib.suppress(RuntimeError):
                 for _ in range(min(self.threads, len(items)) - 1):
-                    helpers.append(self.submit(work))
+                    helpers.append(self._submit(work, (*_working.interests, interest)))
             work()
+        except BaseException:
+            interest.ended = True
+            raise
         finally:
             todo.clear()
             failures = [helper.exception() for helper in helpers if not helper.cancel()]

@@ -24,7 +24,7 @@ from collector.errors import (
     UsageError,
 )
 from collector.storage.disk_cache import PAGE_BYTES, SET_BYTES, DiskCache
-from collector.storage.folder import Buffer, Folder
+from collector.storage.folder import Buffer, Folder, as_pieces
 from collector.storage.hub import HubStore
 from collector.storage.remote_file import Piece, Pieces, RemoteFile, garbage_guard, opening
 from collector.storage.retries import RefusalError, Retrier, TransientError
@@ -37,6 +37,8 @@ DEFAULT_DISK_CACHE_BYTES = 2**33
 DEFAULT_CONCURRENCY = 48
 #: How long readers wait for a server. Writers wait for good, since giving up would lose episodes.
 READ_PATIENCE = 60.0
+#: How long readers wait in all where the server says when to come back, as at a rate limit.
+ASKED_PATIENCE = 3600.0
 #: How long anyone waits for a server that has never replied, whose address may just be wrong.
 FIRST_PATIENCE = 4.0
 _S3 = ("s3://", "s3a://")
@@ -205,11 +207,11 @@ class RemoteFolder(Folder):
         return self._list()[1]
 
     def _list(self) -> tuple[list[str], list[str]]:
-        store, path = self._find("")
+        store, path = self._find_to_read("")
         return store.listing(path, lambda request: self._attempt("list", "", request))
 
     def is_file(self, name: str) -> bool:
-        store, path = self._find(name)
+        store, path = self._find_to_read(name)
         return self._attempt("find", name, lambda: store.is_file(path))
 
     def tail(self, name: str, size: int) -> tuple[bytes, int]:
@@ -219,7 +221,7 @@ class RemoteFolder(Folder):
         return piece.data if size else b"", piece.total or 0
 
     def _tail(self, name: str, size: int) -> Piece:
-        store, path = self._find(name)
+        store, path = self._find_to_read(name)
         piece = self._attempt("read", name, lambda: store.tail(path, size))
         if self._server.cache is not None:
             self._versions[name] = piece.version or ""
@@ -261,7 +263,7 @@ class RemoteFolder(Folder):
 
     def _fetch(self, name: str, offset: int, size: int) -> Piece:
         self._server.fetches += 1
-        store, path = self._find(name)
+        store, path = self._find_to_read(name)
         return self._attempt("read", name, lambda: store.read(path, offset, size))
 
     def open(self, name: str) -> BinaryIO:
@@ -276,9 +278,8 @@ class RemoteFolder(Folder):
     def publish(self, name: str, data: Buffer | Iterable[Buffer]) -> None:
         self._writing = True
         store, path = self._find(name)
-        pieces = [data] if isinstance(data, bytes | bytearray | memoryview) else data
         self._versions.pop(name, None)
-        store.put(path, pieces, lambda request: self._attempt("write", name, request))
+        store.put(path, as_pieces(data), lambda request: self._attempt("write", name, request))
 
     def remove(self, name: str) -> None:
         store, path = self._find(name)
@@ -296,12 +297,15 @@ class RemoteFolder(Folder):
         store, root = server._connection or self._attempt("open", "", server.connect, plain=True)
         return store, f"{root}{self._below}/{name}" if name else root + self._below
 
-    def _patience(self) -> float:
+    def _find_to_read(self, name: str) -> tuple[Store, str]:
+        return self._find(name)
+
+    def _patience(self, asked: bool) -> float:
         if self._server.patience is not None:
             return self._server.patience
         if not self._server.retrier.answered:
             return FIRST_PATIENCE
-        return math.inf if self._writing else READ_PATIENCE
+        return math.inf if self._writing else ASKED_PATIENCE if asked else READ_PATIENCE
 
     def _attempt(
         self, verb: str, name: str, request: Callable[[], Result], *, plain: bool = False
@@ -338,9 +342,10 @@ def _failure(what: str, error: Exception) -> CollectorError:
     if isinstance(error, RefusalError):
         return StorageError(f"{what}: {reason}. The server keeps refusing this request.")
     if isinstance(error, TransientError):
+        advice = "Try again then" if error.wait else "Check the endpoint and the network"
         return StorageError(
-            f"{what}: {reason}. Check the endpoint and the network; the storage option "
-            f"retry_seconds says how long to keep trying."
+            f"{what}: {reason}. {advice}; the storage option retry_seconds says how long to keep "
+            f"trying."
         )
     if isinstance(error, PermissionError) or "Credentials" in kind:
         return StorageError(f"{what}: {reason}. Check the keys, and what they are allowed to do.")

@@ -17,7 +17,7 @@ from collector.errors import StorageError
 from collector.storage.folder import Buffer
 from collector.storage.ranges import Reply, Target, range_header, to_piece
 from collector.storage.remote_file import Piece
-from collector.storage.retries import RefusalError, Retrier, TransientError
+from collector.storage.retries import RefusalError, Retrier, TransientError, asked_wait
 from collector.storage.s3_client import SIGNED_SECONDS, client_for
 from collector.storage.store import TRANSIENT_STATUSES, Attempt, Store, causes
 
@@ -95,7 +95,8 @@ class S3Store(Store):
             if reply.status == 404 and b"NoSuchBucket" not in reply.body:
                 raise FileNotFoundError("it does not exist")
             if reply.status in TRANSIENT_STATUSES:
-                raise TransientError(_replied(reply.status, _field(reply, "Code")), answered=True)
+                reason = _replied(reply.status, _field(reply, "Code"))
+                raise TransientError(reason, answered=True, wait=asked_wait(reply.headers))
             region = reply.headers.get("x-amz-bucket-region") or _field(reply, "Region")
             if region and f"%2F{region}%2F" not in target.path and region not in target.host:
                 client.regions[self._fs.split_path(path)[0]] = region
@@ -178,9 +179,9 @@ class S3Store(Store):
         except StorageError:
             raise
         except OSError as error:
-            status, code = _refusal(error)
+            status, code, wait = _refusal(error)
             if status in TRANSIENT_STATUSES or code in _BUSY_CODES:
-                raise TransientError(_replied(status, code), answered=True) from None
+                raise TransientError(_replied(status, code), answered=True, wait=wait) from None
             if code in _REFUSAL_CODES:
                 raise RefusalError(_replied(status, code)) from None
             if code == "NoSuchBucket":
@@ -206,13 +207,13 @@ def _field(reply: Reply, name: str) -> str | None:
     return found[1] if found else None
 
 
-def _refusal(error: BaseException) -> tuple[int | None, str | None]:
-    """The status and the code of the reply behind an error of s3fs."""
+def _refusal(error: BaseException) -> tuple[int | None, str | None, float]:
+    """The status and the code of the reply behind an error of s3fs, and the wait it asks for."""
     for cause in causes(error):
         if isinstance(reply := getattr(cause, "response", None), dict):
-            status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode")
-            return status, reply.get("Error", {}).get("Code")
-    return None, None
+            facts, code = reply.get("ResponseMetadata", {}), reply.get("Error", {}).get("Code")
+            return facts.get("HTTPStatusCode"), code, asked_wait(facts.get("HTTPHeaders", {}))
+    return None, None, 0.0
 
 
 def _parts(pieces: Iterable[Buffer]) -> Iterator[bytes]:

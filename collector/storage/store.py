@@ -14,7 +14,7 @@ from collector._redaction import describe
 from collector.storage.folder import Buffer
 from collector.storage.local import TEMPORARY_SUFFIX
 from collector.storage.remote_file import Piece
-from collector.storage.retries import TransientError
+from collector.storage.retries import TransientError, asked_wait
 
 #: Runs one request, again while it fails transiently, and turns its failure into a StorageError.
 Attempt = Callable[[Callable[[], Any]], Any]
@@ -86,7 +86,11 @@ def as_transient(error: BaseException) -> TransientError | None:
         return None
     for cause in causes(error):
         if (status := status_of(cause)) in TRANSIENT_STATUSES:
-            return TransientError(f"the server replied with status {status}", answered=True)
+            headers = getattr(getattr(cause, "response", cause), "headers", None)
+            wait = asked_wait(headers or {})
+            return TransientError(
+                f"the server replied with status {status}", answered=True, wait=wait
+            )
         if (
             isinstance(cause, socket.gaierror)
             or getattr(cause, "errno", None) in _NETWORK_ERRNOS
@@ -94,6 +98,15 @@ def as_transient(error: BaseException) -> TransientError | None:
         ):
             return TransientError(describe(cause))
     return None
+
+
+@contextlib.contextmanager
+def spooled(pieces: Iterable[Buffer]) -> Iterator[str]:
+    """The path of a temporary file that holds the pieces, so that an upload can be repeated."""
+    with tempfile.TemporaryDirectory(prefix="collector-") as folder:
+        with open(spool := os.path.join(folder, "upload"), "wb") as file:
+            file.writelines(pieces)
+        yield spool
 
 
 class FsspecStore(Store):
@@ -149,10 +162,7 @@ class FsspecStore(Store):
         return Piece(data, offset, None, None)
 
     def put(self, path: str, pieces: Iterable[Buffer], attempt: Attempt) -> None:
-        with tempfile.TemporaryDirectory(prefix="collector-") as folder:
-            spool = os.path.join(folder, "upload")
-            with open(spool, "wb") as file:
-                file.writelines(pieces)
+        with spooled(pieces) as spool:
             attempt(lambda: self._upload(spool, path))
 
     def _upload(self, spool: str, path: str) -> None:

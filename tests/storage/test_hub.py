@@ -1,25 +1,17 @@
 """hf:// through the real HfFileSystem, against a Hub on loopback."""
 
+import pickle
+
 import numpy as np
 import pytest
-from hub_server import REPO, TOKEN, Hub
+from hub_server import REPO, TOKEN
 
 import collector
 from collector.errors import NotFoundError
-from collector.storage import retries
 from collector.storage.locate import locate
 
-pytest.importorskip("huggingface_hub")
+pytest_plugins = ["hub_fixtures"]
 URL = f"hf://datasets/{REPO}/walker"
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    monkeypatch.setattr(retries, "FIRST_PAUSE", 0.005)
-    monkeypatch.setattr("collector.storage.hub._filesystems", {})
-    made = Hub()
-    yield made
-    made.close()
 
 
 def episode(seed, rows=200):
@@ -54,6 +46,26 @@ def test_api_calls_do_not_grow_with_the_shards_nor_resolving_with_the_windows(hu
     assert hub.calls.keys() == {"storage"}
     hub.signature += 1  # Every address that was handed out has expired.
     np.testing.assert_array_equal(windows, sample(data))
+
+
+def test_a_folder_of_shards_follows_the_branch(hub, tmp_path):
+    upload(hub, tmp_path, 1)
+    data = collector.Dataset(URL, storage_options=hub.options)
+    copy = pickle.loads(pickle.dumps(data))
+    upload(hub, tmp_path, 2)
+    for own in (data, copy):
+        own.refresh()
+        assert len(own) == 3
+
+
+def test_a_busy_reply_does_not_make_every_later_window_ask_the_hub(hub):
+    hub.files["walker/file"] = b"abc"
+    folder = locate(URL, hub.options)
+    assert folder.is_file("file")
+    hub.statuses += [429]
+    assert folder.read("file", 0, 1) == b"a"
+    hub.calls.clear()
+    assert folder.read("file", 1, 1) == b"b" and hub.calls == {"storage": 1}
 
 
 def test_the_disk_cache_serves_a_second_reader(hub, tmp_path):
