@@ -12,6 +12,7 @@ import pytest
 
 import collector
 from collector import ConversionError
+from collector.cli.main import main
 from collector.exchange.importers.table import text
 
 CSV = """\
@@ -69,7 +70,7 @@ SPELLINGS = {
     "crlf and bom": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "cr": CSV.replace("\n", "\r"),
     "utf-16": CSV.replace(",", "\t").encode("utf-16"),
-    "windows-1252": CSV.encode("cp1252"),
+    "utf-16, big end first": ("\ufeff" + CSV).encode("utf-16-be"),
     "accents apart": CSV.replace("é", "e\u0301"),
     "sep line": "sep=;\n" + SEMICOLONS,
     "decimal comma": SEMICOLONS.replace(".", ",").replace("1234", "1.234"),
@@ -98,6 +99,60 @@ SPELLINGS = {
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_csv_reads_the_same_however_it_was_saved(tmp_path, spelling):
     check(read(tmp_path, SPELLINGS[spelling])[0])
+
+
+@pytest.mark.parametrize("name", ["steps.csv", "steps.jsonl", "steps.csv.gz"])
+@pytest.mark.parametrize(
+    ("encoding", "task"),
+    [
+        ("windows-1252", "café à 5 €"),
+        ("cp1251", "возьми кубик"),
+        ("windows-1250", "zvedni kostku, Łódź"),
+        ("shift_jis", "箱を持ち上げる"),
+        ("gbk", "拿起方块"),
+        ("cp850", "Würfel"),  # a name that only Python knows
+    ],
+)
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, name, encoding, task):
+    line = json.dumps({"ep": 0, "obs": 1, "action": 2, "task": task}, ensure_ascii=False)
+    content = (line if "json" in name else f'ep,obs,action,task\n0,1,2,"{task}"').encode(encoding)
+    content = gzip.compress(content) if "gz" in name else content
+    with pytest.raises(ConversionError, match=f"{name}, line . is not utf-8.*--encoding"):
+        read(tmp_path, content, name)
+    assert read(tmp_path, content, name, encoding=encoding)[0][0]["info/task"][0] == task
+
+
+def test_the_flag_applies_to_a_folders_files_and_yields_to_a_byte_order_mark(tmp_path):
+    (tmp_path / "logs").mkdir()
+    for number, encoding in enumerate(["cp1251", "utf-8-sig", "utf-16"]):
+        content = f"ep,obs,action,task\n{number},1,2,кубик".encode(encoding)
+        (tmp_path / f"logs/{number}.csv").write_bytes(content)
+    paths = [str(tmp_path / "logs"), str(tmp_path / "out")]
+    assert main(["convert", *paths, "--alignment", "from", "--encoding", "windows-1251"]) == 0
+    assert [episode["info/task"][0] for episode in collector.Dataset(paths[1])] == ["кубик"] * 3
+
+
+def test_utf_16_without_a_mark_is_read_as_its_error_advises(tmp_path):
+    check(read(tmp_path, CSV.encode("utf-16-le"), encoding="utf-16le")[0])
+
+
+@pytest.mark.parametrize("encoding", ["klingon", "hex", "", 8])
+def test_an_unknown_encoding_is_refused(tmp_path, encoding):
+    with pytest.raises(collector.UsageError, match="--encoding.*must name a text encoding"):
+        read(tmp_path, CSV, encoding=encoding)
+
+
+@pytest.mark.parametrize("size", [1, 2, 7])
+def test_characters_and_line_endings_may_span_reads(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(text, "_READ_BYTES", size)
+    content = (CSV + "# the end").replace("\n", "\r\n").encode("utf-8-sig")
+    data, report = read(tmp_path, content)
+    check(data)
+    assert report.notes[0].endswith("line 7.")
+    records = "\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS)
+    check(read(tmp_path / "out", records, "steps.jsonl")[0])
+    with pytest.raises(ConversionError, match="line 5 is not utf-8"):
+        read(tmp_path / "out/out", CSV.encode("cp1252"))
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "json", "csv.gz", "parquet", "feather", "npz", "h5", ""])
@@ -169,6 +224,10 @@ def test_each_alignment_gives_the_canonical_rows(tmp_path, alignment, rows, real
         (with_vectors(lambda row: row[: 1 + (row[0] > 0.6)]), r"line 3.*shape \(2,\)"),
         ("\n".join(LINES), "needs a row of column names"),
         ("", "has no table"),
+        (CSV.encode("cp1252"), "line 5 is not utf-8 text.*--encoding"),
+        (CSV.encode()[:-2], "line 6 is not utf-8 text"),
+        (CSV.replace("é", "e").encode("utf-16-le"), "line 1 holds NUL.*--encoding.*utf-16le"),
+        (CSV.replace("0.75", "0.7\x005"), "line 3 holds NUL"),
     ],
 )
 def test_what_is_wrong_or_ambiguous_stops_before_anything_is_written(tmp_path, content, message):
@@ -336,10 +395,12 @@ def test_comments_between_json_records_are_counted(tmp_path):
 
 def test_what_a_folder_holds_beside_its_table_is_named(tmp_path):
     (tmp_path / "logs/old").mkdir(parents=True)
-    for name in ("a.csv", "_b.csv", "c.jsonl", "plot.png"):
+    videos = [f"{number}.mp4" for number in range(14)]
+    for name in ("a.csv", "a.json", "_b.csv", "c.jsonl", "plot.png", ".DS_Store", *videos):
         (tmp_path / "logs" / name).write_text(CSV)
     _, report = read(tmp_path, None, "logs")
-    assert report.notes[:2] == [
-        "Not carried (other table files in the folder): _b.csv, c.jsonl.",
+    unread = [f"{', '.join(videos[:12])} and 2 more", "_b.csv", "a.json", "c.jsonl", "plot.png"]
+    assert report.notes[:6] == [
+        *(f"Not carried (files that were not read): {names}." for names in unread),
         "Not carried (subfolders, which are not searched): old.",
     ]

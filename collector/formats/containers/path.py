@@ -6,7 +6,7 @@ import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO
 
 from collector import _redaction as redaction
@@ -18,6 +18,7 @@ from collector.errors import (
     StorageError,
     UsageError,
 )
+from collector.formats.containers.text import decoded
 from collector.storage.folder import Folder
 from collector.storage.local import LocalFolder, is_gone
 from collector.storage.locate import local_path, locate, locate_file
@@ -33,12 +34,14 @@ class SourcePath:
     """A file or a folder. `str()` of it is safe to show: it holds no credentials.
 
     `folder` is the place itself, taken as a folder, and `home` the one that it is in, if known.
+    `encoding` is that of the text files here and nearby, if it is not UTF-8.
     """
 
     folder: Folder = field(compare=False)
     home: Folder | None = field(compare=False)
     name: str
     shown: str
+    encoding: str | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, url: PathOrUrl, storage_options: StorageOptions = None) -> "SourcePath":
@@ -53,6 +56,16 @@ class SourcePath:
         return cls(folder, None if home.path.endswith("://") else home, name, shown)
 
     @classmethod
+    def to_read(
+        cls, url: PathOrUrl, storage_options: StorageOptions = None, encoding: str | None = None
+    ) -> "SourcePath":
+        """As `of`, but on the Hub all that is read through it comes from one commit."""
+        found = cls.of(url, storage_options)
+        if (pin := found.folder.pin()) and found.home:
+            found.home.pin(pin)
+        return replace(found, encoding=encoding)
+
+    @classmethod
     def within(cls, folder: Folder, name: str) -> "SourcePath":
         return cls(folder.child(name), folder, name, folder.where(name))
 
@@ -64,7 +77,8 @@ class SourcePath:
             raise ConversionError(f"{self}: the dataset names {path!r}, which lies outside it.")
         found = self
         for name in filter(None, path.split("/")):
-            found = SourcePath(found.folder.child(name), found.folder, name, f"{found}/{name}")
+            home = found.folder
+            found = SourcePath(home.child(name), home, name, f"{found}/{name}", self.encoding)
         return found
 
     @property
@@ -76,7 +90,7 @@ class SourcePath:
     def parent(self) -> "SourcePath":
         home = self.holder
         shown = (os.path.dirname(self.shown) or ".") if self.is_local else home.path
-        return SourcePath(home, None, posixpath.basename(home.path), shown)
+        return SourcePath(home, None, posixpath.basename(home.path), shown, self.encoding)
 
     @property
     def suffix(self) -> str:
@@ -125,9 +139,12 @@ class SourcePath:
     def content(self) -> bytes:
         return self.holder.read_all(self.name)
 
+    def text(self) -> str:
+        return "".join(decoded([self.content()], self.encoding, self))
+
     def json(self) -> Any:
         with self.reading():
-            return json.loads(self.content())
+            return json.loads(self.text())
 
     @contextmanager
     def reading(self, what: str = "") -> Iterator[None]:

@@ -5,7 +5,6 @@ import itertools
 import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from typing import IO
 
 from collector.errors import ConversionError
 from collector.exchange.importers.table import cells, line_counts
@@ -21,12 +20,12 @@ _ERROR_VALUE = re.compile(r"#(N/?[ABDV]|[^\s!?]+[!?]|#{2,})\s*")
 class CsvRows:
     """`names` are the columns. Iterating gives each step's cells and its line."""
 
-    def __init__(self, file: SourcePath, text: IO[str], counts: LineCounts) -> None:
+    def __init__(self, file: SourcePath, lines: Iterator[str], counts: LineCounts) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), 1 << 28))
         self._file, self._counts = file, counts
-        head = list(itertools.islice(text, _HEAD_LINES))
+        head = list(itertools.islice(lines, _HEAD_LINES))
         self._separator, above = _layout(file, head)
-        self._lines = _Lines(itertools.chain(head, text))
+        self._lines = _Lines(itertools.chain(head, lines))
         self._reader = self._parse(self._lines)
         for row in itertools.islice(self._reader, above):
             line = self._lines.take()[0]
@@ -139,7 +138,7 @@ class _Lines:
         again = (self._again.popleft() for _ in range(len(self._again)))
         for line in itertools.chain(again, self._lines):
             self._record.append(line)
-            yield line.replace("\0", "")
+            yield line
         self.ended = True
 
     def take(self) -> tuple[int, list[str]]:

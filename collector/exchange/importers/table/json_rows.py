@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any
 
 from collector.errors import ConversionError
 from collector.exchange.importers.table import line_counts
@@ -11,13 +11,12 @@ from collector.exchange.importers.table.line_counts import COMMENTS, LineCounts
 from collector.formats.containers.path import SourcePath
 from collector.schema.values import flatten
 
-_READ_CHARACTERS = 1 << 20
 _COMMENT = re.compile(rf"(?:{'|'.join(COMMENTS)})[^\r\n]*")
 _BETWEEN = re.compile(rf"(?:[\s,\[\]]+|{_COMMENT.pattern}[\r\n])*")
 
 
 def json_rows(
-    file: SourcePath, text: IO[str], counts: LineCounts
+    file: SourcePath, text: Iterator[str], counts: LineCounts
 ) -> Iterator[tuple[dict[str, Any], int, int]]:
     """Each record, flat, with its line and size: one a line, or the items of one array."""
     decoder = json.JSONDecoder()
@@ -28,7 +27,7 @@ def json_rows(
             record, end = decoder.raw_decode(buffer, start)
         except json.JSONDecodeError as error:
             if not ended and (error.pos > len(buffer) - 4096 or "Unterminated" in error.msg):
-                more = text.read(max(_READ_CHARACTERS, len(buffer) - at))
+                more = _take(text, len(buffer) - at)
                 buffer, at, ended = buffer[at:] + (more or "\n"), 0, not more
                 continue
             if start == len(buffer):
@@ -45,6 +44,15 @@ def json_rows(
             raise ConversionError(f"{file}, line {line}: each step must be a JSON object.")
         yield dict(flatten(record)), line, end - start
         line, at = line + buffer.count("\n", start, end), end
+
+
+def _take(text: Iterator[str], least: int) -> str:
+    """Over `least` characters if there are so many, so that a long record is parsed few times."""
+    pieces: list[str] = []
+    while least >= 0 and (piece := next(text, "")):
+        pieces.append(piece)
+        least -= len(piece)
+    return "".join(pieces)
 
 
 def _count_comments(between: str, file: SourcePath, line: int, counts: LineCounts) -> None:

@@ -49,16 +49,15 @@ def table_files(location: SourcePath) -> list[SourcePath]:
 
 
 def passed_over(folder: SourcePath, read: Sequence[SourcePath]) -> list[str]:
-    """The note for what else in a folder may hold steps."""
+    """The notes for all else in a folder: one for each suffix, so that no kind hides another."""
     taken = {file.name for file in read}
-    taken |= {
-        f"{name.rpartition('.')[0]}.json" for name in taken
-    }  # Such a file describes the other.
-    files = [f for f in folder.files() if text_suffix(f) or f.suffix in (*_ARROW, *_FLAT)]
-    others = [file.name for file in files if file.name not in taken]
-    return left_out(others, "other table files in the folder") + left_out(
-        [below.name for below in folder.folders()], "subfolders, which are not searched"
-    )
+    kinds: dict[str, list[str]] = {}
+    for file in folder.files():
+        if file.name not in taken:
+            kinds.setdefault(file.suffix, []).append(file.name)
+    notes = [n for names in kinds.values() for n in left_out(names, "files that were not read")]
+    below = [subfolder.name for subfolder in folder.folders()]
+    return notes + left_out(below, "subfolders, which are not searched")
 
 
 def _open(file: SourcePath) -> AbstractContextManager[NamedArrays]:

@@ -1,11 +1,10 @@
 """CSV and JSON Lines as people save them, parsed once into spooled columns."""
 
-import io
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,12 +16,12 @@ from collector.exchange.importers.table.line_counts import LineCounts
 from collector.formats.containers.lazy import Lazy, LazyColumn, join
 from collector.formats.containers.path import SourcePath
 from collector.formats.containers.spool import Spool
+from collector.formats.containers.text import decoded, lines_of
 
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
 _JSON = (".jsonl", ".ndjson", ".json")
 _CSV = (".csv", ".tsv", ".txt")
-#: Tried in this order, unless a byte order mark names the encoding.
-_ENCODINGS = ("utf-8", "windows-1252")
+_READ_BYTES = 1 << 18
 _BATCH_CHARACTERS = 1 << 20
 
 _Batch = tuple[dict[str, Sequence[Any]], list[int]]  # cells by column, and each row's line
@@ -55,7 +54,6 @@ class TextTable:
         decimal: str | None,
         is_key: Callable[[str], bool],
     ) -> None:
-        self.notes: list[str] = []
         self.file_starts: list[int] = []
         self._spool, self._is_key, self._rows = spool, is_key, 0
         self._columns: dict[str, _TextColumn] = {}
@@ -64,12 +62,12 @@ class TextTable:
             self.file_starts.append(self._rows)
             is_json = text_suffix(file) in _JSON
             sign = "." if is_json else decimal
-            with _open(file, self.notes) as text, file.reading():
+            with _open(file) as text:
                 for batch in (_json if is_json else _csv)(file, text, counts):
                     sample = [cell for column in batch[0].values() for cell in column[:200]]
                     sign = sign or cells.decimal_sign(sample)
                     self._add(file, batch, sign)
-        self.notes += counts.notes()
+        self.notes = counts.notes()
         self.problems = {name: c.problem for name, c in self._columns.items() if c.problem}
         self.columns = {name: self._joined(column) for name, column in self._columns.items()}
 
@@ -127,42 +125,25 @@ def _empty(rows: int, shape: tuple[int, ...], dtype: np.dtype) -> LazyColumn:
 
 
 @contextmanager
-def _open(file: SourcePath, notes: list[str]) -> Iterator[IO[str]]:
-    from bs4 import UnicodeDammit
+def _open(file: SourcePath) -> Iterator[Iterator[str]]:
+    """Gives the file's text, in pieces."""
     from fsspec.compression import compr
 
-    with ExitStack() as stack:
-        with file.reading():
-            raw = stack.enter_context(file.open())
-            if file.suffix in _COMPRESSIONS:
-                raw = stack.enter_context(compr[_COMPRESSIONS[file.suffix]](raw, mode="rb"))
-            sample = next((block for block in _blocks(raw) if not block.isascii()), b"\n")
-            encoding = UnicodeDammit(sample, user_encodings=_ENCODINGS).original_encoding
-            raw.seek(0)
-        if encoding == "windows-1252":
-            notes.append(f"{file} is not UTF-8, so its text was read as Windows-1252.")
-        text = io.TextIOWrapper(raw, encoding, newline="")
-        if text.read(1) != "\N{BYTE ORDER MARK}":
-            text.seek(0)
-        yield text
+    with file.reading(), ExitStack() as stack:
+        raw = stack.enter_context(file.open())
+        if file.suffix in _COMPRESSIONS:
+            raw = stack.enter_context(compr[_COMPRESSIONS[file.suffix]](raw, mode="rb"))
+        yield decoded(iter(lambda: raw.read(_READ_BYTES), b""), file.encoding, file)
 
 
-def _blocks(raw: IO[bytes]) -> Iterator[bytes]:
-    """Yield about a MiB at a time, without ending inside a character."""
-    while block := bytearray(raw.read(1 << 20)):
-        while block[-1] > 127 and (more := raw.read(4)):
-            block += more
-        yield bytes(block)
-
-
-def _csv(file: SourcePath, text: IO[str], counts: LineCounts) -> Iterator[_Batch]:
-    table = CsvRows(file, text, counts)
+def _csv(file: SourcePath, text: Iterator[str], counts: LineCounts) -> Iterator[_Batch]:
+    table = CsvRows(file, lines_of(text), counts)
     sized = ((row, line, sum(map(len, row)) + 4 * len(row)) for row, line in table)
     for rows, lines in _batches(sized):
         yield dict(zip(table.names, zip(*rows, strict=True), strict=True)), lines
 
 
-def _json(file: SourcePath, text: IO[str], counts: LineCounts) -> Iterator[_Batch]:
+def _json(file: SourcePath, text: Iterator[str], counts: LineCounts) -> Iterator[_Batch]:
     for rows, lines in _batches(json_rows(file, text, counts)):
         names = dict.fromkeys(name for row in rows for name in row)
         yield {name: [row.get(name) for row in rows] for name in names}, lines
