@@ -1,7 +1,8 @@
-"""The viewer's HTTP server: loopback only, and for its own page alone."""
+"""The viewer's HTTP server: loopback only, for its own page alone, and behind a token."""
 
 import errno
 import re
+import secrets
 import socketserver
 import sys
 from collections.abc import Callable
@@ -26,6 +27,7 @@ _TYPES = {
     "js": "text/javascript; charset=utf-8",
     "svg": "image/svg+xml",
 }
+_NO_TOKEN = "Open the address that `collector view` printed. It has a new token at each start."
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -44,7 +46,8 @@ class Viewer(socketserver.ThreadingTCPServer):
     """Listens from the moment it is made; `serve_forever` answers.
 
     Port 0 is any free one, and None is `DEFAULT_PORT` unless that is taken. Without `edit`,
-    nothing can be changed.
+    nothing can be changed. Every request for data needs the `token` that `url` holds. It is no
+    cookie, since a browser would also send that to other users' servers on this machine.
     """
 
     daemon_threads = True
@@ -56,6 +59,7 @@ class Viewer(socketserver.ThreadingTCPServer):
             raise UsageError(f"The port must be from 0 to 65535, got {port}.")
         self.api = Api(data, edit)
         self.files = _static_files()
+        self.token = secrets.token_hex(24)
         try:
             super().__init__(("127.0.0.1", DEFAULT_PORT if port is None else port), _Handler)
         except OSError as error:
@@ -67,8 +71,13 @@ class Viewer(socketserver.ThreadingTCPServer):
             super().__init__(("127.0.0.1", 0), _Handler)
 
     @property
+    def origin(self) -> str:
+        return f"http://127.0.0.1:{self.server_address[1]}"
+
+    @property
     def url(self) -> str:
-        return f"http://127.0.0.1:{self.server_address[1]}/"
+        """Holds the token, so no reply may repeat it."""
+        return f"{self.origin}/?token={self.token}"
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         """A page cancels requests that it no longer needs, which is no error."""
@@ -93,15 +102,18 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 120
 
     def do_GET(self) -> None:
-        path, _, query = self.path.partition("?")
+        path, _, text = self.path.partition("?")
+        query = dict(parse_qsl(text))
         if "Content-Length" in self.headers or "Transfer-Encoding" in self.headers:
             self.close_connection = True  # The body is never read, and must not pass for a request.
         if not self._is_own(path):
-            self._refuse(HTTPStatus.FORBIDDEN, f"Open the viewer at {self.server.url}")
+            self._refuse(HTTPStatus.FORBIDDEN, "Open the address that `collector view` printed.")
         elif path in self.server.files:
             self._send(HTTPStatus.OK, self.server.files[path])
+        elif not self._has_token(query.get("token")):
+            self._refuse(HTTPStatus.UNAUTHORIZED, _NO_TOKEN)
         elif path in self.server.api.routes:
-            self._answer(lambda: self.server.api.routes[path](dict(parse_qsl(query))))
+            self._answer(lambda: self.server.api.routes[path](query))
         else:
             self._refuse(HTTPStatus.NOT_FOUND, "There is no such page.")
 
@@ -119,7 +131,9 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(length))
         is_json = self.headers.get_content_type() == "application/json"
         if not (self._is_own(self.path) and "Origin" in self.headers and is_json):
-            self._refuse(HTTPStatus.FORBIDDEN, f"Only the page at {self.server.url} may tag.")
+            self._refuse(HTTPStatus.FORBIDDEN, f"Only the page at {self.server.origin} may tag.")
+        elif not self._has_token():
+            self._refuse(HTTPStatus.UNAUTHORIZED, _NO_TOKEN)
         elif tagging is None:
             self._refuse(HTTPStatus.FORBIDDEN, "Tagging is off. Start `collector view --edit`.")
         else:
@@ -136,6 +150,10 @@ class _Handler(BaseHTTPRequestHandler):
             "same-origin",
             "none",
         )
+
+    def _has_token(self, in_query: str | None = None) -> bool:
+        given = in_query or self.headers.get("Authorization", "").removeprefix("Bearer ")
+        return given.isascii() and secrets.compare_digest(given, self.server.token)
 
     def _answer(self, make: Callable[[], Response]) -> None:
         try:
@@ -156,6 +174,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Type", reply.type)
         self.send_header("Content-Length", str(len(reply.body)))
+        if status == HTTPStatus.UNAUTHORIZED:
+            self.send_header("WWW-Authenticate", "Bearer")
         if self.close_connection:
             self.send_header("Connection", "close")
         self.end_headers()

@@ -3,8 +3,10 @@ import re
 import signal
 import subprocess
 import sys
+import urllib.error
 import urllib.request
 
+import pytest
 from toys import make_episode
 
 import collector
@@ -24,10 +26,13 @@ def test_view_serves_until_interrupted(tmp_path):
     ) as process:
         try:
             url = re.match(
-                r"Showing 1 episode at (http://127.0.0.1:\d+/)", process.stdout.readline()
+                r"Showing 1 episode at (http://127.0.0.1:\d+/)(\?token=\w{48}) ",
+                process.stdout.readline(),
             )
             opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            with opener.open(f"{url[1]}api/episodes") as response:
+            with pytest.raises(urllib.error.HTTPError, match="401"):
+                opener.open(f"{url[1]}api/episodes")
+            with opener.open(f"{url[1]}api/episodes{url[2]}") as response:
                 assert json.load(response)["rows"]["id"] == [record.id]
             process.send_signal(signal.SIGINT)
             assert process.communicate(timeout=60) == ("", "") and process.returncode == 0

@@ -155,8 +155,9 @@ def test_video_and_view(run, s3, s3_url, tmp_path):
         threading.Thread(target=viewer.serve_forever, daemon=True).start()
         episode = f"id={data.records[0].id}"
         try:
-            for page in ("episodes", f"episode?{episode}", f"frames?{episode}&column=image"):
-                with urllib.request.urlopen(f"{viewer.url.rstrip('/')}/api/{page}") as reply:
+            for page in ("episodes", "episode", "frames"):
+                query = f"{episode}&column=image&token={viewer.token}"
+                with urllib.request.urlopen(f"{viewer.origin}/api/{page}?{query}") as reply:
                     assert_clean(reply.read().decode("latin-1"))
         finally:
             viewer.shutdown()

@@ -48,9 +48,9 @@ def show(browser, serve):
     page.on("request", lambda request: requests.append(request.url))
 
     def start(path, address="", **options):
-        url = serve(path, **options).url
-        origins.append(url)
-        page.goto(url + address)
+        viewer = serve(path, **options)
+        origins.append(f"{viewer.origin}/")
+        page.goto(viewer.url + address)
         return page
 
     yield start

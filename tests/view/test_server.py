@@ -18,7 +18,8 @@ def get(viewer, path, headers=None, method="GET", body=None, **query):
     connection = http.client.HTTPConnection(*viewer.server_address, timeout=60)
     try:
         target = f"{path}?{urlencode(query)}" if query else path
-        connection.request(method, target, body, headers=headers or {})
+        headers = {"Authorization": f"Bearer {viewer.token}"} | (headers or {})
+        connection.request(method, target, body, {k: v for k, v in headers.items() if v})
         response = connection.getresponse()
         response.body = response.read()
         return response
@@ -217,8 +218,8 @@ def test_a_taken_port_is_an_error_only_if_it_was_asked_for(viewer, tmp_path, mon
 
 
 def post_tag(viewer, headers=None, body=None, **asked):
-    own = {"Origin": viewer.url.rstrip("/"), "Content-Type": "application/json"}
-    headers = {name: value for name, value in (own | (headers or {})).items() if value}
+    own = {"Origin": viewer.origin, "Content-Type": "application/json"}
+    headers = own | (headers or {})
     body = body or json.dumps({"id": "one", "key": "bad", "value": "true"} | asked)
     return get(viewer, "/api/tag", headers, "POST", body)
 
@@ -252,6 +253,27 @@ def test_a_tag_is_taken_only_with_edit_and_from_its_own_page(viewer, tmp_path, s
     assert collector.Dataset(tmp_path).records[0].metadata == {}
     assert post_tag(viewer).status == 200
     assert collector.Dataset(tmp_path).records[0].metadata == {"bad": True}
+
+
+def test_nothing_of_the_dataset_is_served_or_tagged_without_the_token(viewer, tmp_path, serve):
+    other, viewer = viewer, serve(tmp_path, edit=True)
+    for wrong in [None, "Bearer ", f"Bearer {other.token}", f"Bearer {viewer.token[:-1]}", "é"]:
+        headers = {"Authorization": wrong}
+        replies = [get(viewer, route, headers, id="one") for route in viewer.api.routes]
+        replies += [get(viewer, "/api/episodes", headers, token=wrong), post_tag(viewer, headers)]
+        assert {reply.status for reply in replies} == {401}
+        assert {reply.body for reply in replies} == {replies[0].body}
+        assert b"`collector view` printed" in replies[0].body
+    assert collector.Dataset(tmp_path).records[0].metadata == {}
+    assert get(viewer, "/api/episodes", {"Authorization": None}, token=viewer.token).status == 200
+
+
+def test_no_reply_gives_the_token_away(viewer):
+    replies = [post_tag(viewer, {"Authorization": None, "Origin": None})]
+    for headers in [{}, {"Host": "other.test"}]:
+        paths = [*viewer.files, *viewer.api.routes, "/missing"]
+        replies += [get(viewer, path, {"Authorization": None} | headers) for path in paths]
+    assert not [r for r in replies if viewer.token in f"{r.headers}{r.body}"]
 
 
 def test_a_tag_returns_the_value_that_undoes_it(viewer, tmp_path, serve, monkeypatch):

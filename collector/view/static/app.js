@@ -150,11 +150,13 @@ async function sync() {
   [syncing, syncAgain] = [true, false];
   const query = { version: episodes.version, filter: $("#filter").value };
   const resting = document.hidden && episodes.version;
-  const news = resting ? undefined : await json("episodes", query).catch(() => null);
+  const news = resting ? undefined : await json("episodes", query).catch((error) => error);
   syncing = false;
   polling = setTimeout(sync, syncAgain ? 0 : POLL_MILLISECONDS);
-  if (news === null) showStatus("Disconnected", "error", "Is `collector view` still running?");
-  if (news) takeIn(news);
+  if (news?.status === 401) showStatus(news.message, "error");
+  else if (news instanceof Error)
+    showStatus("Disconnected", "error", "Is `collector view` still running?");
+  else if (news) takeIn(news);
 }
 
 function takeIn(news) {

@@ -28,10 +28,23 @@ export const pressed = (button) => button.getAttribute("aria-pressed") === "true
 export const press = (button, on) => button.setAttribute("aria-pressed", Boolean(on));
 export const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 
+// The token leaves the address, so that no bookmark or screenshot holds it. It is stored once it has
+// worked, since an address from an earlier start must not lock out the other tabs.
+let offered = new URLSearchParams(location.search).get("token");
+if (offered) history.replaceState(null, "", location.pathname + location.hash);
+
 async function answer(url, options) {
-  const response = await fetch(url, options).catch(() => {
+  const tried = offered;
+  const token = encodeURIComponent(tried ?? localStorage.getItem("token"));
+  const headers = { ...options.headers, Authorization: `Bearer ${token}` };
+  const response = await fetch(url, { ...options, headers }).catch(() => {
     throw new Error("The viewer does not answer. Is `collector view` still running?");
   });
+  if (tried !== null) {
+    offered = null;
+    if (response.status === 401) return answer(url, options);
+    localStorage.setItem("token", tried);
+  }
   if (response.ok) return response;
   throw Object.assign(new Error((await response.json()).error), { status: response.status });
 }
