@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote
 
 REPO, TOKEN = "lab/runs", "hf_dummytoken0123456789"
 _API = f"/api/datasets/{REPO}"
-#: These go up ahead of their commit, by Git LFS.
+#: These go up ahead of their commit, by Git LFS, as does any file over 10 MB.
 _LARGE = (".npz", ".h5", ".hdf5", ".parquet", ".mp4")
 
 
@@ -144,7 +144,7 @@ class _Handler(BaseHTTPRequestHandler):
     def preupload(self, files, folder, body):
         asked = json.loads(body)["files"]
         for file in asked:
-            mode = "lfs" if file["path"].endswith(_LARGE) else "regular"
+            mode = "lfs" if file["path"].endswith(_LARGE) or file["size"] > 10**7 else "regular"
             file |= {"uploadMode": mode, "shouldIgnore": False}
         self.reply(200, {"files": asked})
 

@@ -50,6 +50,7 @@ def test_a_bookmark_holds_no_token_and_works_in_this_browser_alone(
         expect(cells(opened(profile, url), 0)).to_have_count(2)
     with browser.new_context() as stranger:
         expect_refusal(page := opened(stranger, bookmark))
+        expect(page.get_by_text("new token at each start")).to_have_count(2)
         expect(cells(page, 0)).to_have_count(0)
 
 

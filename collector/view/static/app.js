@@ -153,8 +153,10 @@ async function sync() {
   const news = resting ? undefined : await json("episodes", query).catch((error) => error);
   syncing = false;
   polling = setTimeout(sync, syncAgain ? 0 : POLL_MILLISECONDS);
-  if (news?.status === 401) showStatus(news.message, "error");
-  else if (news instanceof Error)
+  if (news?.status === 401) {
+    showStatus(news.message, "error");
+    if (!episodes.version) player.close(news.message);
+  } else if (news instanceof Error)
     showStatus("Disconnected", "error", "Is `collector view` still running?");
   else if (news) takeIn(news);
 }
