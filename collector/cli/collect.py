@@ -11,7 +11,6 @@ from typing import Any
 from collector._args import counted
 from collector.cli import options
 from collector.cli.options import PAIRS, add_workers
-from collector.dataset.write.publisher import DEFAULT_FLUSH_SECONDS
 from collector.errors import CollectorError, UsageError
 from collector.run.collect import collect
 
@@ -72,7 +71,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--env-option", help="passed to the environment, as JSON or text; repeatable", **PAIRS)
 
     add = parser.add_argument_group("storage").add_argument
-    add("--format", choices=["npz", "hdf5", "parquet"], help="(default: the folder's, else npz)")
+    add(
+        "--format",
+        choices=["npz", "hdf5", "parquet"],
+        help="(default: the folder's, else npz; on the Hub, parquet)",
+    )
     add("--info-key", metavar="KEY", help="store this key of info; repeatable", **repeated)
     add("--exclude", metavar="COLUMN", help="leave out this column; repeatable", **repeated)
     add("--max-length", help="pad this Sequence or Graph to a length; repeatable", **PAIRS)
@@ -80,9 +83,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--flush-seconds",
         type=float,
-        default=DEFAULT_FLUSH_SECONDS,
         metavar="S",
-        help="publish an episode this long after its end; more makes larger shards (default: 2)",
+        help="publish an episode this long after its end; more makes larger shards (default: 2, "
+        "and 300 on the Hub)",
     )
     options.add_compression(parser)
     options.add_codecs(parser)

@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format",
         choices=[*FORMATS, *export.FORMATS],
-        help="the target's format (default: that of its shards, else npz)",
+        help="the target's format (default: that of its shards, else npz; on the Hub, parquet)",
     )
     options.add_compression(parser)
     options.add_codecs(parser, ". lossless decodes a column; keep alone copies a source's frames")
@@ -70,6 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--terminals", choices=CHOICES["terminals"], help=f"for D4RL. {_explained(TERMINALS)}")
     add("--boundaries", choices=CHOICES["boundaries"], help="what ends an episode, where in doubt")
     add("--decimal", choices=CHOICES["decimal"], metavar="SIGN", help="of a CSV file: . or ,")
+    add("--encoding", metavar="NAME", help="of text files, such as windows-1252 (default: UTF-8)")
     add("--no-videos", dest="videos", action="store_false", help="leave LeRobot's videos out")
     add("--split", metavar="NAME", help="for RLDS in a TFDS folder: the split to read")
     add("--partial", action="store_true", help="take what is there of a partial LeRobot download")
@@ -133,7 +134,7 @@ def run(args: argparse.Namespace) -> int:
         "columns",
         "compression",
     )
-    passed += ("split", "partial", "where", "layers", "sidecar", "mixed_fps")
+    passed += ("split", "partial", "where", "layers", "sidecar", "mixed_fps", "encoding")
     bounds = ("min_return", "max_return", "min_steps", "max_steps")
     with options.progress_bar("episodes") as progress:
         report = convert(

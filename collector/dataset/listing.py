@@ -120,6 +120,7 @@ class FolderSource(NamedTuple):
         found = _scan(self, known)
         if self.name or found.shards or not (format := foreign_format(self.folder, found.names)):
             return found
+        self.folder.pin()  # Unlike shards, its files are replaced under their names.
         return format.scan(_as_path(self.folder), known, self.columns)
 
 

@@ -15,7 +15,7 @@ from collector.dataset.additions.where import Where, conditions
 from collector.dataset.column_changes import chosen_names
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.listing import find_sources
-from collector.dataset.write.admission import existing_format
+from collector.dataset.write.admission import default_format, existing_format
 from collector.dataset.write.publisher import DEFAULT_PART_BYTES
 from collector.errors import ConversionError, NotFoundError, UsageError
 from collector.exchange import cards, export, frames
@@ -31,6 +31,7 @@ from collector.exchange.selection import Selection
 from collector.exchange.source import Options, Source
 from collector.exchange.tasks import Output
 from collector.formats.containers.path import SourcePath
+from collector.formats.containers.text import encoding_named
 from collector.formats.frames.codec import KEEP
 from collector.formats.frames.resize import Sizes, chosen_sizes
 from collector.formats.registry import FORMATS
@@ -51,7 +52,7 @@ _SHARD_BYTES = 32 << 20
 #: npz keeps an episode in one file where it can. The others join parts inside a shard.
 _PART_BYTES = {"npz": DEFAULT_PART_BYTES, "hdf5": 8 << 20, "parquet": 8 << 20}
 #: Left out of the marker otherwise, so that a conversion of an earlier release resumes.
-_NOTED_IF_GIVEN = ("split", "partial", "resize", "codecs", "where", "layers", "roles")
+_NOTED_IF_GIVEN = ("split", "partial", "resize", "codecs", "where", "layers", "roles", "encoding")
 _LISTED_IDS = 100
 
 _Path = PathOrUrl
@@ -71,6 +72,7 @@ def convert(
     terminals: str | None = None,
     boundaries: str | None = None,
     decimal: str | None = None,
+    encoding: str | None = None,
     videos: bool = True,
     split: str | None = None,
     partial: bool = False,
@@ -109,7 +111,8 @@ def convert(
         source: A path, a URL, a Dataset, a list of these (an id counts once), or an iterable of
             RLDS episodes.
         format: "npz", "hdf5", "parquet", or one to export to: "planet", "dreamer", "dreamerv3",
-            "minari", "d4rl", "lerobot". By default that of the target's shards, else npz.
+            "minari", "d4rl", "lerobot". By default that of the target's shards, else npz; on
+            the Hub, else Parquet.
         append: Add to a target that is not empty.
         dry_run: Write nothing, and give the same report.
         mixed_fps: Allow the sources and the target to differ in their rates.
@@ -120,6 +123,8 @@ def convert(
             or is to be "ignore"d.
         boundaries: Where signs of an episode's end disagree: "flags", "observations" or "files".
         decimal: The decimal sign of a CSV file, where its numbers do not show it.
+        encoding: That of the source's text files, if it is not UTF-8 and they have no byte order
+            mark.
         videos: False leaves LeRobot's videos out.
         split: For RLDS in a TFDS folder: which split to read, such as "train".
         partial: Take the episodes that are there of a LeRobot download that lacks files.
@@ -145,7 +150,7 @@ def convert(
     names = None if columns is None else _args.names("columns", columns)
     choices = frames.chosen(codecs)
     stated = alignment, mapping, terminals, boundaries, decimal, videos, names
-    options = Options(*stated, split, _args.flag("partial", partial), choices)
+    options = Options(*stated, split, _args.flag("partial", partial), choices, encoding)
     selection = Selection(
         min_return=_bound("min_return", min_return),
         max_return=_bound("max_return", max_return),
@@ -215,7 +220,9 @@ def convert(
                 stack.callback(opened.close)
                 sources.append(opened)
         _refuse_unused(options, sources)
+        _refuse_too_many_files(folder, format, sources, selection)
         job = Conversion(sources, selection, progress, stack, to_shards=format in FORMATS)
+        stack.enter_context(folder.batch())
         added, held = Additions(sources, selection), None
         if destination is not None and format in FORMATS:
             destination.read_shards()
@@ -368,6 +375,7 @@ def _bound(name: str, value: Any) -> Any:
 
 
 def _check_options(options: Options) -> None:
+    encoding_named(options.encoding)
     for name, choices in CHOICES.items():
         if (value := getattr(options, name)) not in (None, *choices):
             raise UsageError(
@@ -390,6 +398,20 @@ def _refuse_unused(options: Options, sources: Sequence[Source]) -> None:
             )
 
 
+def _refuse_too_many_files(
+    folder: Folder, format: str, sources: Sequence[Source], selection: Selection
+) -> None:
+    """Where their number is known. Otherwise the folder refuses the first that does not fit."""
+    one_each = format in ("npz", "planet", "dreamer") and not selection.filters
+    count = max(source.count or 0 for source in sources)  # Sources may repeat each other.
+    if one_each and count >= folder.most_files:
+        raise ConversionError(
+            f"{folder.path} takes at most {folder.most_files:,} files, and {format} makes one for "
+            f'each of the {count:,} episodes. Use --format parquet (format="parquet"), or convert '
+            "a selection into each of several folders."
+        )
+
+
 def _checked_format(
     format: str | None,
     folder: Folder,
@@ -402,7 +424,7 @@ def _checked_format(
         try:
             format = "npz" if where.is_file() else existing_format(folder).name
         except NotFoundError:
-            format = "npz"
+            format = default_format(folder).name
     if format not in (*FORMATS, *export.FORMATS):
         every = ", ".join((*FORMATS, *export.FORMATS))
         raise UsageError(f"format must be one of {every}; got {format!r}.")

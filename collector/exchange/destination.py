@@ -37,8 +37,9 @@ def refuse_overlap(target: SourcePath, sources: Sequence[ShardSource]) -> None:
 
 
 def held_names(folder: Folder) -> list[str]:
-    """What occupies a folder: all but hidden and temporary files."""
-    return [n for n in folder.names_if_any() if n[0] != "." and not n.endswith(TEMPORARY_SUFFIX)]
+    """What occupies a folder: all but hidden and temporary files, and a new repository's README."""
+    names = (name for name in folder.names_if_any() if name != "README.md")
+    return [name for name in names if name[0] != "." and not name.endswith(TEMPORARY_SUFFIX)]
 
 
 def stored_catalog(folder: Folder) -> Catalog:

@@ -50,7 +50,7 @@ def open_sources(
                 f"{type(source).__name__}."
             )
         return [RLDS(source, options)]
-    return _open(SourcePath.of(source, storage_options), stated, options)
+    return _open(SourcePath.to_read(source, storage_options, options.encoding), stated, options)
 
 
 def _open(path: SourcePath, stated: Importer | None, options: Options) -> list[Source]:
@@ -68,7 +68,7 @@ def _open(path: SourcePath, stated: Importer | None, options: Options) -> list[S
         if not files:
             raise ConversionError(f"{path} holds no npz or HDF5 file.")
         sources = [opened for file in files for opened in _open(file, stated, options)]
-        sources[0].notes += passed_over(path, files)
+        sources[0].notes += passed_over(path, [*files, *(f for own in sources for f in own.beside)])
         return sources
     try:
         return [importer.open(path, options)]

@@ -21,6 +21,7 @@ from collector.formats.containers.lazy import (
     row_bytes,
     whole,
 )
+from collector.formats.containers.path import SourcePath
 from collector.formats.frames.codec import Codec
 from collector.schema.columns import HAS_OBSERVATION, is_action, is_under
 from collector.schema.content_ids import content_id
@@ -46,6 +47,7 @@ class Options:
     partial: bool = False
     #: The argument `codecs=`, with `"*"` for a plain "keep".
     codecs: Mapping[str, str | Codec] = field(default_factory=dict)
+    encoding: str | None = None
 
     def wants(self, name: str) -> bool:
         """Whether a column is selected. No episode can do without those that always are."""
@@ -162,6 +164,8 @@ class Source(ABC):
         self.notes: list[str] = []
         #: Columns that were not even opened, because the options do not want them.
         self.unselected: list[str] = []
+        #: For a source that is one file, the others in its folder that were read for it.
+        self.beside: tuple[SourcePath, ...] = ()
         self.observation_space: Any = None
         self.action_space: Any = None
         self.env_spec: JsonObject | None = None

@@ -10,6 +10,7 @@ from collector.dataset import marker
 from collector.dataset.additions.card import read_card, update_card
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.listing import Sources
+from collector.dataset.write.admission import default_format
 from collector.errors import ConversionError, UsageError
 from collector.exchange.convert import convert
 from collector.exchange.destination import held_names, identity, refuse_overlap, stored_index
@@ -52,7 +53,8 @@ def split(
 
     The sides are those of `Dataset.split`, and the source stays as it is. The same call again
     resumes, or adds what the source has gained; a folder that holds anything else is refused.
-    `format` is by default the source's. `layers` and `sidecar` are as for `convert`. A side that
+    `format` is by default the source's, but on the Hub Parquet in place of npz.
+    `layers` and `sidecar` are as for `convert`. A side that
     has a card says there, under "split", how it was made.
     """
     if not isinstance(source, Dataset):
@@ -73,6 +75,8 @@ def split(
     index = view_of(data).index
     formats = Counter(index.shard(episode).format.name for episode in range(len(index)))
     usual = max(formats, key=formats.__getitem__, default="npz")
+    if usual == "npz":
+        usual = default_format(places[0].folder).name
     format = format or (usual if usual in FORMATS else "parquet")
 
     def copy(index: int) -> ConversionReport:

@@ -49,7 +49,7 @@ class Output:
         publisher = Publisher(
             self.folder,
             self.format,
-            flush_seconds=_FLUSH_SECONDS,
+            flush_seconds=max(_FLUSH_SECONDS, self.folder.commit_seconds),
             threads=threads,
             codecs=frames.to_encode(self.codecs),
             **self.options,

@@ -11,9 +11,9 @@ import gymnasium
 from collector import _args
 from collector._types import PathOrUrl, Progress, StorageOptions
 from collector.dataset.write.publisher import (
-    DEFAULT_FLUSH_SECONDS,
     DEFAULT_PART_BYTES,
     DEFAULT_SHARD_BYTES,
+    default_flush_seconds,
 )
 from collector.errors import UsageError
 from collector.formats.frames.codec import Codecs, chosen_codecs
@@ -54,7 +54,7 @@ def collect(
     compression: str | None = None,
     codecs: Codecs = None,
     shard_bytes: int = DEFAULT_SHARD_BYTES,
-    flush_seconds: float = DEFAULT_FLUSH_SECONDS,
+    flush_seconds: float | None = None,
     part_bytes: int = DEFAULT_PART_BYTES,
     storage_options: StorageOptions = None,
 ) -> Collection:
@@ -91,6 +91,8 @@ def collect(
         )
     if episodes is None and steps is None and not background:
         raise UsageError("Say how much to collect, with episodes or steps.")
+    folder = locate(path, storage_options)
+    flush_seconds = default_flush_seconds(folder) if flush_seconds is None else flush_seconds
     for name, number in (("noise", noise), ("flush_seconds", flush_seconds)):
         if not isinstance(number, numbers.Real) or not 0 <= number < math.inf:
             raise UsageError(f"{name} must be a number of 0 or more, got {number!r}.")
@@ -112,7 +114,7 @@ def collect(
         tags=as_metadata(tags or {}),
         episodes=None if episodes is None else _args.whole_number("episodes", episodes),
         steps=None if steps is None else _args.whole_number("steps", steps),
-        folder=locate(path, storage_options),
+        folder=folder,
         part_bytes=_args.whole_number("part_bytes", part_bytes),
         layout={
             "info_keys": _args.names("info_keys", info_keys),

@@ -73,7 +73,8 @@ class LayerTask:
 def compute(task: LayerTask, advance: Callable[[int], None] | None = None) -> int:
     if not task.ids:
         return 0
-    publisher = Publisher(task.folder, flush_seconds=_FLUSH_SECONDS, **task.options)
+    gathering = task.folder.commit_seconds
+    publisher = Publisher(task.folder, flush_seconds=gathering or _FLUSH_SECONDS, **task.options)
     output, done = _Output(task, publisher), 0
     try:
         with contextlib.closing(_read_ahead(task)) as pieces:
@@ -81,8 +82,8 @@ def compute(task: LayerTask, advance: Callable[[int], None] | None = None) -> in
                 output.add(head, start, stop, task.function(rows))
                 if stop == head.stop:
                     done += 1
-                    if done & (done - 1) == 0:  # So even a short run keeps half of its work.
-                        publisher.flush()
+                    if done & (done - 1) == 0 and not gathering:
+                        publisher.flush()  # So even a short run keeps half of its work.
                     if advance is not None:
                         advance(1)
     except BaseException:

@@ -125,7 +125,8 @@ def add_layer(
             compute(replace(share, ids=ids), advance)
         elif ids:
             # The first episode goes alone, so that all workers find the layer's columns.
-            count = min(len(ids) - 1, pool.size * _SHARES_A_WORKER)
+            each = 1 if folder.commit_seconds else _SHARES_A_WORKER  # A share takes a commit.
+            count = min(len(ids) - 1, pool.size * each)
             cuts = [1 + (len(ids) - 1) * number // max(count, 1) for number in range(count + 1)]
             for listed in ([ids[:1]], [ids[a:b] for a, b in zip(cuts, cuts[1:], strict=False)]):
                 for done in pool.map(compute, [replace(share, ids=own) for own in listed]):

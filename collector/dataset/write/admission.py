@@ -1,5 +1,6 @@
 """The folder that a writer adds to: which format it has, and which columns it admits."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,11 +19,16 @@ MANY_FILES = 20_000
 _ADVICE = "Write to another folder, or make the columns agree (dtypes= chooses a dtype)."
 
 
+def default_format(folder: Folder) -> Format:
+    """npz, unless the folder could not take a file for each episode."""
+    return FORMATS["npz" if folder.most_files == math.inf else "parquet"]
+
+
 def existing_format(folder: Folder) -> Format:
-    """The format of a folder's newest shard, else npz."""
+    """The format of a folder's newest shard, else the default one."""
     if not (names := shard_names(listed := folder.names())):
         refuse_foreign(folder, listed)
-    return (format_of(names[-1]) if names else None) or FORMATS["npz"]
+    return (format_of(names[-1]) if names else None) or default_format(folder)
 
 
 class Admission:

@@ -36,6 +36,10 @@ _RETRY_SECONDS = 1.0
 _IDLE_SECONDS = 1.0
 
 
+def default_flush_seconds(folder: Folder) -> float:
+    return max(DEFAULT_FLUSH_SECONDS, folder.commit_seconds)
+
+
 class _Sealed(NamedTuple):
     name: str
     data: list[Buffer]
@@ -129,6 +133,8 @@ class Publisher:
         self._wake_bytes = self._group_bytes
         self._draft: Draft | None = None
         self._sealed: _Sealed | None = None
+        #: Shards that the folder holds for its next commit, without their data.
+        self._staged: list[_Sealed] = []
         self._storing = False
         # Chunks are numbered from 1. These are the last numbers to have reached each stage.
         self._numbered = self._taken = self._drafted = self._published = self._wanted = 0
@@ -292,7 +298,7 @@ class Publisher:
         """Workers end without running `atexit`, or are killed, so they cannot leave work behind."""
         worker = _fork.in_worker()
         if self._flush_seconds is None:
-            return 0.0 if worker else DEFAULT_FLUSH_SECONDS
+            return 0.0 if worker else default_flush_seconds(self.folder)
         if worker:
             multiprocessing.util.Finalize(None, flush_at_exit, exitpriority=0)
         return float(self._flush_seconds)
@@ -392,12 +398,16 @@ class Publisher:
         """Publish the sealed shard, or add a group to the draft. Seal a draft that is complete."""
         if self._sealed is not None and not self._storing:
             return self._publish()
+        if self._staged and not self._storing and self._is_all_staged():
+            return self._commit()
         if self._add_group() or (draft := self._draft) is None:
             return
         if self._storing or self._sealed is not None:
             return
         self._sealed = _Sealed(*draft.finish(), draft.parts, self._drafted)
-        self._draft, self._due, self._wake_bytes = None, math.inf, self._group_bytes
+        self._draft, self._wake_bytes = None, self._group_bytes
+        if not self.folder.commit_seconds:
+            self._due = math.inf
         if self._wanted <= self._published and self._running and self.format.many_episodes:
             self._storing = True
             try:
@@ -441,7 +451,7 @@ class Publisher:
                 self._failure = None
             self._callers.wake()
             if (draft := self._draft) is None:
-                if self._sealed is None:
+                if self._sealed is None and not self._staged:
                     self._published = self._drafted
                 return True
             self._due = min(self._due, first.due)
@@ -479,12 +489,28 @@ class Publisher:
         sealed = cast(_Sealed, self._sealed)
         if self._reported:  # The caller knows of the failure, so a vanished folder may come back.
             self.folder.create()
-        self.folder.publish(sealed.name, sealed.data)
+        self.folder.stage(sealed.name, sealed.data)
         with self._lock:
-            for listener in self.on_published:
-                listener(sealed.name, sealed.parts)
+            self._staged.append(sealed._replace(data=[]))
             self._sealed = None
-            self._published = self._drafted if self._draft is None else sealed.number
+        if not self.folder.commit_seconds:
+            self._commit()
+
+    def _is_all_staged(self) -> bool:
+        """Whether chunks are wanted in the folder, and only a commit is missing for that."""
+        reached = self._drafted if self._draft is None else self._staged[-1].number
+        return self._published < self._wanted <= reached
+
+    def _commit(self) -> None:
+        self.folder.commit()
+        with self._lock:
+            for shard in self._staged:
+                for listener in self.on_published:
+                    listener(shard.name, shard.parts)
+            self._published = self._drafted if self._draft is None else self._staged[-1].number
+            self._staged = []
+            if self._draft is None:
+                self._due = math.inf
             self._failure, self._reported = None, False
             self._callers.wake()
 

@@ -47,14 +47,15 @@ class Writer(WatchableWriter):
     episode as soon as `write` has returned.
 
     Args:
-        format: "npz", "hdf5" or "parquet". By default that of the folder's shards, else npz.
+        format: "npz", "hdf5" or "parquet". By default that of the folder's shards, else npz; on
+            the Hub, else Parquet.
         compression: "deflate" for npz; "gzip" or "zstd" for HDF5; "zstd" or "lz4" for Parquet.
             "none" is sampled through a memory map.
         codecs: By column, "jpeg", "h264", "av1", the lossless "delta", or a `Codec`.
         dtypes: The dtype to store, by column. A float dtype may round.
         shard_bytes: The size at which an HDF5 or Parquet shard is published. It is built in memory.
-        flush_seconds: How long an episode may wait to be published. The default is 2, but in
-            worker processes 0, which publishes before `write` returns.
+        flush_seconds: How long an episode may wait to be published. The default is 2, on the Hub
+            300, and in worker processes 0, which publishes before `write` returns.
         part_bytes: An episode that is larger, decoded, is stored in parts.
         block_rows: The rows in a block of a heavy column. By default they take 200 to 400 KB.
         threads: How many threads compress npz and HDF5 blocks. By default up to 4.

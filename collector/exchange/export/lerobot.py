@@ -40,6 +40,7 @@ from collector.schema.columns import TASK
 from collector.schema.records import UNKNOWN
 
 DEFAULT_FPS = 30
+_VERSION = "v3.0"
 _FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 _CARRIED_CARD = ("fps", "names", "robot_type", "lerobot", TASKS)
 
@@ -330,7 +331,7 @@ class LeRobotExporter(Exporter):
         tasks, features = list(self._state["tasks"]), self._features
         robot = self._layout.card.get("robot_type")
         info = {
-            "codebase_version": "v3.0",
+            "codebase_version": _VERSION,
             "robot_type": None if robot is None else str(robot),
             "total_episodes": self.episodes,
             "total_frames": self.steps,
@@ -350,6 +351,7 @@ class LeRobotExporter(Exporter):
         publish(tables.parquet_bytes(tables.tasks_table(tasks)), "meta/tasks.parquet")
         publish(json.dumps(self._statistics()).encode(), "meta/stats.json")
         publish(json.dumps(info, indent=4).encode(), "meta/info.json")  # Readers start from it.
+        self._folder.tag_version(_VERSION)  # LeRobot downloads from the Hub by this tag.
 
 
 def _file_name(number: int) -> str:

@@ -37,6 +37,7 @@ class Trajectories(Source):
         if beside.is_file():
             with beside.reading():
                 self._describe(beside.json())
+            self.beside = (beside,)
         else:
             self.notes.append(f"There is no {beside}, so the environment and seeds are unknown.")
 

@@ -13,6 +13,7 @@ from collector._types import Json, JsonObject
 from collector.dataset.listing import concurrently
 from collector.errors import ConversionError, NotFoundError, StorageError
 from collector.formats.containers.path import SourcePath
+from collector.formats.containers.text import lines_of
 
 _FIELD = re.compile(r"\{(\w+)(:0?\d{0,2}d)?\}")
 _KNOWN = {
@@ -170,7 +171,7 @@ def parquet_files(folder: SourcePath) -> list[SourcePath]:
 
 def _json_lines(file: SourcePath) -> list[JsonObject]:
     with file.reading():
-        return [json.loads(line) for line in file.content().splitlines() if line.strip()]
+        return [json.loads(line) for line in lines_of([file.text()]) if line.strip()]
 
 
 def _parquet_rows(file: SourcePath) -> list[JsonObject]:
