@@ -62,5 +62,5 @@ def _field(shards: Sequence[Shard], name: str) -> list[str]:
 
 
 def _keys_of(shards: Sequence[Shard], name: str, taken: set[str]) -> set[int]:
-    handles = [handle for shard in shards for handle in shard.parts.handles()]
-    return {hash(h) for h, key in zip(handles, _field(shards, name), strict=True) if key in taken}
+    keys = np.frombuffer(b"".join(shard.parts.keys() for shard in shards), np.int64).tolist()
+    return {key for key, own in zip(keys, _field(shards, name), strict=True) if own in taken}

@@ -16,7 +16,7 @@ from collector.dataset.index import Index
 from collector.dataset.index_view import IndexView, Predicate
 from collector.dataset.listing import Sources, find_sources
 from collector.dataset.statistics import ColumnStatistics, statistics_of
-from collector.errors import OutOfRangeError, UsageError
+from collector.errors import NotFoundError, OutOfRangeError, UsageError
 from collector.formats.frames.resize import Sizes
 from collector.schema.columns import TASK
 from collector.schema.meaning import Roles
@@ -213,6 +213,11 @@ class Dataset:
         catalog.refresh(state["shards"])
         self._view = IndexView(catalog, cloudpickle.loads(state["predicates"]))
         self._view.show(state["ids"])
+        if catalog.index.stored.lazy and len(self) < len(state["ids"]):
+            raise NotFoundError(
+                f"{catalog.where} has lost or replaced episodes since this Dataset was pickled. "
+                f"Open it again."
+            )
 
 
 def view_of(data: Dataset) -> IndexView:

@@ -116,7 +116,12 @@ class IndexView:
                 elif not (isinstance(error, CorruptShardError) and catalog.discard(error)):
                     return False
             if catalog.index.losses != self.index.losses:
-                self._show(self._survivors(), self._shown.seen)
+                survivors = self._survivors()
+                # Another library's episodes were not pruned but replaced, and would be missed.
+                replaced = failed.stored.lazy and isinstance(error, NotFoundError)
+                if replaced and len(survivors) < len(self.index):
+                    return False
+                self._show(survivors, self._shown.seen)
             return catalog.index.losses != failed.losses
 
     def columns(self, names: Iterable[str] | None = None) -> list[Column]:

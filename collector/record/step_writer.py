@@ -277,6 +277,10 @@ class StepWriter(WatchableWriter):
                 else:
                     target[name] = tracks.encode_optional(name, array, True)[1]
                     tracks.of_action[name] = name in self._with_action
+                    if name in self._with_action or self.alignment == "into-no-reset":
+                        tracks.lacks(name, "step")
+                    elif self.alignment == "from" and name not in finals:
+                        tracks.lacks(name, "lacks_last")
         if tracks.columns is None:
             self._log.admit()
         self._required = required

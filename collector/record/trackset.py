@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -55,6 +56,8 @@ class TrackSet:
         self.unused_codecs = set(publisher.options.codecs if publisher else ())
         self.unused_codecs -= {track.name for track in self.all}
         self._uneven: set[str] = set()
+        #: For optional columns, the fields of their meaning that say which rows are made up.
+        self._made_up: dict[str, dict[str, bool]] = {}
         #: The columns as the publisher admitted them; None whenever a track may have changed.
         self.columns: tuple[Column, ...] | None = None
 
@@ -77,13 +80,27 @@ class TrackSet:
             track, item = self.encode_optional(name, value, True)
             encoded[track] = item
             self.of_action[name] = of_action
+            if of_action:
+                self.lacks(name, "step")
         return encoded
+
+    def lacks(self, name: str, field: Literal["step", "lacks_last"]) -> None:
+        """Note that a column holds filler in row 0, or in an episode's last row."""
+        if field not in self._made_up.get(name, ()):
+            self._made_up.setdefault(name, {})[field] = True
+            self.columns = None
+
+    def _meant(self, column: Column) -> Column:
+        made_up = self._made_up.get(column.name)
+        return replace(column, meaning=column.meaning._replace(**made_up)) if made_up else column  # type: ignore[arg-type]
 
     def encode_info(self, name: str, value: Any, stepping: bool) -> tuple[Track, Any] | None:
         """None if the value counts as absent, or if it is left out because it does not fit."""
         if is_absent(value):
             return None
         try:
+            if stepping and name not in self._optional:  # `reset` did not give it.
+                self.lacks(name, "step")
             return self.encode_optional(name, value, stepping)
         except SchemaError as error:
             if name in self._dtypes:
@@ -122,7 +139,7 @@ class TrackSet:
         """Fix the columns. From here on, a value must fit the dtype that its track has."""
         for track in self.all:
             track.settle()
-        columns = tuple(track.column for track in self.all if track.column)
+        columns = tuple(self._meant(track.column) for track in self.all if track.column)
         self.columns = self._publisher.admit(columns) if self._publisher else columns
         return self.columns
 

@@ -102,6 +102,9 @@ class LazyParts(Parts):
     def numbers(self) -> bytes:
         return b"".join(map(_NUMBERS.pack, *map(self.field, NUMBERS.names or ())))
 
+    def keys(self) -> bytes:
+        return struct.pack(f"{self._count}q", *map(hash, self._handles))
+
     def handles(self) -> Sequence[str]:
         return self._handles
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 from collector.errors import NotFoundError
+from collector.storage.versions import Versions
 
 Buffer = bytes | bytearray | memoryview
 
@@ -36,6 +37,8 @@ class Folder(ABC):
     commit_seconds = 0.0
     #: How many files the folder can hold.
     most_files = math.inf
+
+    versions: Versions | None = None
 
     @property
     def identity(self) -> str:
@@ -115,6 +118,24 @@ class Folder(ABC):
     def exclusive(self) -> contextlib.AbstractContextManager[None]:
         """A `batch` that keeps other housekeeping out, where locks end with their process."""
         return self.batch()
+
+    def watched(self) -> "Folder":
+        """The same folder, in which reading a file fails once it has been replaced.
+
+        A file counts from when it is first found, listed or read. That holds for children too.
+        """
+        return self
+
+    def version(self, name: str) -> str | None:
+        """In a `watched` folder, stands for what a file held when it was first seen."""
+        return None if self.versions is None else self.versions.seen.get(self.where(name))
+
+    def check(self, name: str) -> None:  # noqa: B027
+        """In a `watched` folder, raise if a file that was read by its path has been replaced."""
+
+    def has_changed(self) -> bool:
+        """In a `watched` folder, whether a file is known to have been replaced."""
+        return self.versions is not None and self.versions.changed
 
     def pin(self, like: Pin | None = None) -> Pin | None:
         """Where the storage keeps its history, read from now on only what it holds now.

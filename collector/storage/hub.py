@@ -22,6 +22,7 @@ from collector.storage.store import (
     TRANSIENT_STATUSES,
     Attempt,
     FsspecStore,
+    Listing,
     as_transient,
     status_of,
 )
@@ -54,7 +55,7 @@ class HubStore(FsspecStore):
                     "the repository is private (pass a token), or it or its revision does not exist"
                 ) from None
 
-    def listing(self, path: str, attempt: Attempt) -> tuple[list[str], list[str]]:
+    def listing(self, path: str, attempt: Attempt) -> Listing:
         return super().listing(attempt(lambda: self._resolve(path)).unresolve(), attempt)
 
     def _list(self, path: str) -> Any:

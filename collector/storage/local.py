@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import stat
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,7 @@ from typing import BinaryIO
 
 from collector.errors import NotFoundError, StorageError
 from collector.storage.folder import Buffer, Folder, as_pieces
+from collector.storage.versions import Versions
 
 _READ = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 TEMPORARY_SUFFIX = ".collector-tmp"
@@ -103,6 +105,9 @@ class LocalFolder(Folder):
     def child(self, name: str) -> "LocalFolder":
         return LocalFolder(self._prefix + name)
 
+    def watched(self) -> "LocalFolder":
+        return _WatchedFolder(self.path, Versions())
+
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
         if sys.platform == "win32":
@@ -142,6 +147,47 @@ class LocalFolder(Folder):
                 sync(descriptor)
             finally:
                 os.close(descriptor)
+
+
+class _WatchedFolder(LocalFolder):
+    versions: Versions
+
+    def __init__(self, path: str, versions: Versions) -> None:
+        super().__init__(path)
+        self.versions = versions
+
+    def child(self, name: str) -> LocalFolder:
+        return _WatchedFolder(self._prefix + name, self.versions)
+
+    def is_file(self, name: str) -> bool:
+        if (version := _version(self._prefix + name)) is not None:
+            self.versions.seen.setdefault(self._prefix + name, version)
+        return version is not None
+
+    def tail(self, name: str, size: int) -> tuple[bytes, int]:
+        found = super().tail(name, size)
+        self.check(name)
+        return found
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        found = super().read(name, offset, size)
+        self.check(name)
+        return found
+
+    def check(self, name: str) -> None:
+        self.versions.check(self._prefix + name, _version(self._prefix + name))
+
+    def has_changed(self) -> bool:
+        return any(_version(path) != first for path, first in list(self.versions.seen.items()))
+
+
+def _version(path: str) -> str | None:
+    """None for anything but a file."""
+    try:
+        found = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return f"{found.st_size}:{found.st_mtime_ns}" if stat.S_ISREG(found.st_mode) else None
 
 
 def sync(descriptor: int) -> None:

@@ -29,7 +29,8 @@ from collector.storage.hub import HubStore
 from collector.storage.remote_file import Piece, Pieces, RemoteFile, garbage_guard, opening
 from collector.storage.retries import RefusalError, Retrier, TransientError
 from collector.storage.s3 import S3Store
-from collector.storage.store import FsspecStore, Store, as_transient
+from collector.storage.store import FsspecStore, Listing, Store, as_transient
+from collector.storage.versions import Versions
 
 Result = TypeVar("Result")
 
@@ -206,9 +207,29 @@ class RemoteFolder(Folder):
     def subfolders(self) -> list[str]:
         return self._list()[1]
 
-    def _list(self) -> tuple[list[str], list[str]]:
+    def _list(self) -> Listing:
         store, path = self._find_to_read("")
-        return store.listing(path, lambda request: self._attempt("list", "", request))
+        found = store.listing(path, lambda request: self._attempt("list", "", request))
+        if self.versions is not None:
+            for name, version in found[0].items():
+                if version:
+                    self.versions.seen.setdefault(self.where(name), version)
+        return found
+
+    def watched(self) -> "RemoteFolder":
+        folder = copy.copy(self)
+        folder.versions = Versions()
+        return folder
+
+    def _checked(self, name: str, piece: Piece) -> Piece:
+        if self.versions is not None and piece.version:
+            where = self.where(name)
+            first = self.versions.seen.get(where, piece.version)
+            # A server may spell a version in one way in a listing, and in another in a reply.
+            if first != piece.version and self._list()[0].get(name) == first:
+                self.versions.seen[where] = piece.version
+            self.versions.check(where, piece.version)
+        return piece
 
     def is_file(self, name: str) -> bool:
         store, path = self._find_to_read(name)
@@ -222,7 +243,7 @@ class RemoteFolder(Folder):
 
     def _tail(self, name: str, size: int) -> Piece:
         store, path = self._find_to_read(name)
-        piece = self._attempt("read", name, lambda: store.tail(path, size))
+        piece = self._checked(name, self._attempt("read", name, lambda: store.tail(path, size)))
         if self._server.cache is not None:
             self._versions[name] = piece.version or ""
         return piece
@@ -264,7 +285,8 @@ class RemoteFolder(Folder):
     def _fetch(self, name: str, offset: int, size: int) -> Piece:
         self._server.fetches += 1
         store, path = self._find_to_read(name)
-        return self._attempt("read", name, lambda: store.read(path, offset, size))
+        piece = self._attempt("read", name, lambda: store.read(path, offset, size))
+        return self._checked(name, piece)
 
     def open(self, name: str) -> BinaryIO:
         """Never reads from the disk cache, so `verify` sees what the server holds."""

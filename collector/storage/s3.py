@@ -19,7 +19,7 @@ from collector.storage.ranges import Reply, Target, range_header, to_piece
 from collector.storage.remote_file import Piece
 from collector.storage.retries import RefusalError, Retrier, TransientError, asked_wait
 from collector.storage.s3_client import SIGNED_SECONDS, client_for
-from collector.storage.store import TRANSIENT_STATUSES, Attempt, Store, causes
+from collector.storage.store import TRANSIENT_STATUSES, Attempt, Listing, Store, causes
 
 #: A longer stream goes up in parts of this size, since Cloudflare R2 takes only equal ones.
 PART_BYTES = 2**26
@@ -43,16 +43,19 @@ class S3Store(Store):
         self._client = client_for(options)
         self._fs, self._retrier = self._client.fs, retrier
 
-    def listing(self, path: str, attempt: Attempt) -> tuple[list[str], list[str]]:
-        files: list[str] = []
+    def listing(self, path: str, attempt: Attempt) -> Listing:
+        files: dict[str, str | None] = {}
         folders: list[str] = []
         start: dict[str, str] = {}
         while True:
             prefix, page = attempt(lambda: self._page(path, **start))
-            files += [item["Key"][len(prefix) :] for item in page.get("Contents", ())]
+            for item in page.get("Contents", ()):
+                tag = item.get("ETag")
+                files[item["Key"][len(prefix) :]] = tag and f"{item['Size']}:{tag.lower()}"
             folders += [item["Prefix"][len(prefix) : -1] for item in page.get("CommonPrefixes", ())]
             if not page.get("IsTruncated"):
-                return list(filter(None, files)), list(filter(None, folders))
+                files.pop("", None)
+                return files, list(filter(None, folders))
             start["ContinuationToken"] = page["NextContinuationToken"]
 
     def _page(self, path: str, **more: Any) -> tuple[str, Any]:

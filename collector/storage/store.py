@@ -18,6 +18,8 @@ from collector.storage.retries import TransientError, asked_wait
 
 #: Runs one request, again while it fails transiently, and turns its failure into a StorageError.
 Attempt = Callable[[Callable[[], Any]], Any]
+#: The names of the files, each with its version as a `Piece` has it, and those of the subfolders.
+Listing = tuple[dict[str, str | None], list[str]]
 
 TRANSIENT_STATUSES = frozenset({408, 429, *range(500, 600)} - {501, 505})
 _NETWORK_ERRNOS = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EADDRNOTAVAIL)
@@ -41,8 +43,7 @@ class Store(ABC):
     """Each method but `put` is one attempt, which raises whatever its library raises."""
 
     @abstractmethod
-    def listing(self, path: str, attempt: Attempt) -> tuple[list[str], list[str]]:
-        """The names of the files and of the subfolders."""
+    def listing(self, path: str, attempt: Attempt) -> Listing: ...
 
     @abstractmethod
     def is_file(self, path: str) -> bool: ...
@@ -109,6 +110,11 @@ def spooled(pieces: Iterable[Buffer]) -> Iterator[str]:
         yield spool
 
 
+def _version(info: Any) -> str | None:
+    stamps = [info[key] for key in ("ETag", "etag", "generation", "mtime") if info.get(key)]
+    return f"{info['size']}:{stamps}" if stamps else None
+
+
 class FsspecStore(Store):
     """Any filesystem, through the calls that all of them have. `query` ends every path."""
 
@@ -117,13 +123,17 @@ class FsspecStore(Store):
         protocols = {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
         self._flat = bool(protocols & _OBJECT_STORES)
 
-    def listing(self, path: str, attempt: Attempt) -> tuple[list[str], list[str]]:
-        files: list[str] = []
+    def listing(self, path: str, attempt: Attempt) -> Listing:
+        files: dict[str, str | None] = {}
         folders: list[str] = []
         for item in attempt(lambda: self._list(path)):
             own = item["name"].removesuffix(self._query).rstrip("/")
-            if own.strip("/") != path.strip("/"):
-                (folders if item["type"] == "directory" else files).append(posixpath.basename(own))
+            if own.strip("/") == path.strip("/"):
+                continue
+            if item["type"] == "directory":
+                folders.append(posixpath.basename(own))
+            else:
+                files[posixpath.basename(own)] = _version(item)
         return files, folders
 
     def _list(self, path: str) -> Any:
@@ -150,10 +160,9 @@ class FsspecStore(Store):
         total = info["size"]
         if total is None or info["type"] == "directory":
             raise OSError("it is a folder, or the server does not tell its size")
-        stamps = [info[key] for key in ("ETag", "etag", "generation", "mtime") if info.get(key)]
         offset = max(0, total - size)
         data = self.read(path, offset, total - offset).data if total else b""
-        return Piece(data, offset, total, f"{total}:{stamps}" if stamps else None)
+        return Piece(data, offset, total, _version(info))
 
     def read(self, path: str, offset: int, size: int) -> Piece:
         data = bytes(self._fs.cat_file(path + self._query, start=offset, end=offset + size))

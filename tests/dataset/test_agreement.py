@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from robot_data import dataset
 
 import collector
 from collector import Dataset, SchemaError, SequenceLoader
-from robot_data import dataset
 
 LEVELS = {"left": 1, "right": 2, "head": 3, "neck": 4}
 NOTE = "annotation.human.step"

@@ -2,11 +2,13 @@
 
 import json
 
+import gymnasium
 import h5py
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from toys import Counter
 
 import collector
 from collector import Dataset, SequenceLoader, samplers, transforms
@@ -198,3 +200,42 @@ def test_a_gripper_that_is_nearly_always_at_rest_keeps_an_ordinary_size(tmp_path
     assert_allclose(scaled[0, :, 0], (values[:, 0] - low) / (high - low) * 2 - 1, atol=1e-5)
     assert np.abs(scaled[..., 1]).max() <= most
     assert_allclose(normalize.inverse({"observ": scaled})["observ"][0], values, atol=1e-2)
+
+
+def real_values(folder, name):
+    """Those that a mask calls real, which are also those that statistics count."""
+    batch = first(folder, offsets={name: range(-9, 10)}, pad="edge")
+    values = batch[name][0, batch[f"mask/{name}"][0]].tolist()
+    found = Dataset(folder).statistics([name])[name]
+    assert (found.count, found.mean) == (len(values), np.mean(values))
+    return values
+
+
+@pytest.mark.parametrize("vector", [False, True])
+def test_a_recorder_says_which_columns_had_no_value_at_the_reset(tmp_path, vector):
+    def make():
+        return Counter(inform=lambda t: {"x": t + 5} | ({"cost": t + 5} if t else {}))
+
+    env = gymnasium.vector.SyncVectorEnv([make]) if vector else make()
+    record = collector.CollectVectorDataset if vector else collector.CollectDataset
+    with record(env, tmp_path / "a", "parquet", info_keys=["x", "cost"]) as env:
+        env.reset()
+        for step in range(3):
+            env.annotate_action(log_prob=np.full([1] * vector, step + 5))
+            env.step(np.ones([1] * vector, int))
+    data = Dataset(tmp_path / "a")
+    with collector.Writer(tmp_path / "b", environment=data) as writer:
+        writer.write(data[0], optional=["log_prob"])
+    for folder in (tmp_path / "a", tmp_path / "b"):
+        assert real_values(folder, "info/x") == [5, 6, 7, 8]
+        assert real_values(folder, "info/cost") == [6, 7, 8]
+        assert real_values(folder, "log_prob") == [5, 6, 7]
+
+
+@pytest.mark.parametrize("alignment", ["from", "into-no-reset"])
+def test_a_step_writer_says_which_rows_it_added(tmp_path, alignment):
+    rows = dict.fromkeys(["observ", "action", "reward", "info/force"], STEPS)
+    with collector.StepWriter(tmp_path, "parquet", alignment=alignment) as writer:
+        writer.extend(rows | {"truncated": STEPS == 6}, stream=0)
+    for name in rows:
+        assert real_values(tmp_path, name) == STEPS.tolist()

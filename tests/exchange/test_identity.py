@@ -1,6 +1,7 @@
 """An imported episode's id follows its content, and so do its tags, layers and side of a split."""
 
 import io
+import pickle
 import shutil
 
 import h5py
@@ -9,12 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
+from robot_data import CAMERA, STATE, dataset, rows_of, shown, videos, write_video
 
 import collector
 from collector import Dataset, UsageError
 from collector.cli.main import main
 from collector.formats.containers import arrow_digests
-from robot_data import CAMERA, STATE, dataset, rows_of, videos, write_video
 
 
 def ids(data):
@@ -200,3 +201,29 @@ def test_digests_depend_on_values_and_not_on_how_a_file_holds_them(tmp_path, mon
         changed = digests(pa.table(columns | {name: [*columns[name][:-1], value]}))
         at = list(columns).index(name)
         assert changed[at][0] == usual[at][0] and changed[at][1] != usual[at][1]
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("read_before", [[STATE], [CAMERA], []])
+def test_a_dataset_that_is_edited_while_open_pairs_no_rows_with_other_frames(
+    tmp_path, version, read_before
+):
+    source = robot(tmp_path / "a", [1, 2, 3], version)
+    data = Dataset(source, cache_bytes=0)
+    loader, pickled = collector.SequenceLoader(data, 16, 2, prefetch=0), pickle.dumps(data)
+    for at in range(3):
+        data.read(at, columns=read_before)
+    robot(source, [2, 3], version)
+    for use in (lambda: data[0], lambda: next(loader), lambda: pickle.loads(pickled)):
+        with pytest.raises(collector.NotFoundError):
+            use()
+    data.refresh()
+    assert [(own[STATE][0, 0], shown(own[CAMERA][:1])) for own in data] == [(2, [10]), (3, [15])]
+
+
+def test_a_loader_goes_on_when_only_a_video_is_written_again(tmp_path):
+    source = robot(tmp_path / "a", [1], 3)
+    with collector.SequenceLoader(Dataset(source, cache_bytes=0), 1, 6, prefetch=0) as loader:
+        next(loader)
+        write_video(videos(source)[0], range(5, 20), "mpeg4")
+        assert shown(next(loader)[CAMERA][0]) == [5, 6, 7, 8, 9, 9]

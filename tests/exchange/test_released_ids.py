@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from robot_data import STATE, videos, write_video
 
 import collector
 from collector import Dataset
-from robot_data import STATE, videos, write_video
 
 RELEASED = Path(__file__).with_name("released")
 EXPECTED = json.loads((RELEASED / "expected.json").read_text())

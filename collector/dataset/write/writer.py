@@ -26,6 +26,7 @@ from collector.schema import records, spaces
 from collector.schema.columns import (
     DTYPES,
     FLAGS,
+    USUAL,
     Column,
     always_optional,
     column_of,
@@ -61,7 +62,8 @@ class Writer(WatchableWriter):
         threads: How many threads compress npz and HDF5 blocks. By default up to 4.
         observation_space, action_space: Kept in the schema.
         environment: A Dataset or its schema, in place of those two. Its environment is taken over,
-            so that episodes which are written with their `seed` still replay.
+            so that episodes which are written with their `seed` still replay, and so are the
+            meanings of its columns.
     """
 
     def __init__(
@@ -89,6 +91,10 @@ class Writer(WatchableWriter):
         self._casts = {"reward": DTYPES["float32"]} | spaces.action_dtypes(action_space)
         self._casts |= chosen_dtypes(dtypes)
         self._unseen = set(dtypes or ())
+        schema = environment.schema if isinstance(environment, Dataset) else environment
+        self._meanings = {
+            c.name: c.meaning for c in (schema.values() if schema else ()) if c.stated
+        }
         self._used, self._action_space = False, action_space
         self._publisher = Publisher(
             path,
@@ -239,7 +245,10 @@ class Writer(WatchableWriter):
             for name in self._casts.keys() & arrays.keys():
                 arrays[name] = fit(name, arrays[name], self._casts[name], rounding=True)
             columns = self._publisher.admit(
-                [column_of(n, a, n in optional) for n, a in arrays.items()]
+                [
+                    column_of(n, a, n in optional, self._meanings.get(n, USUAL))
+                    for n, a in arrays.items()
+                ]
             )
             self._check_codec_names(arrays)
             if known and known != set(columns):

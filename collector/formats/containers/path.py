@@ -81,6 +81,10 @@ class SourcePath:
             found = SourcePath(home.child(name), home, name, f"{found}/{name}", self.encoding)
         return found
 
+    def watched(self) -> "SourcePath":
+        """This folder, in which reading a file fails once it has been replaced."""
+        return replace(self, folder=self.folder.watched())
+
     @property
     def holder(self) -> Folder:
         """The folder from which `name` is read."""

@@ -381,6 +381,9 @@ class CollectVectorDataset(Recorder, VectorWrapper):
         elif self._layout.info_keys:
             self._put_infos(values, info, ~ended)
             self._put_infos(values, info.get("final_info"), ended)
+            for track in tracks.all if info.get("final_info") is None else ():
+                if track.name.startswith("info/"):
+                    tracks.lacks(track.name, "lacks_last")
         if finals is None and self._may_lack_finals:
             values[HAS_OBSERVATION] = tracks.encode_optional(HAS_OBSERVATION, ~ended, True)[1]
             return [track.name for track in tracks.observation]

@@ -332,6 +332,7 @@ def test_a_refresh_reads_one_file_until_episodes_are_added(tmp_path, reads):
     assert data.refresh() == 0 and [name for name, _ in reads] == ["info.json"]
     dataset(source, 3, (7, 5, 6, 4), "av1")
     assert data.refresh() == 1 and [shown(e["top"])[0] for e in data] == [0, 7, 12, 18]
+    assert pickle.loads(pickle.dumps(data)).records == data.records
 
 
 def test_verify_runs_in_processes(tmp_path):

@@ -84,3 +84,17 @@ def test_metadata_in_another_encoding_is_refused_until_it_is_named(tmp_path):
         collector.Dataset(source)
     collector.convert(source, tmp_path / "out", encoding="gbk")
     assert collector.Dataset(tmp_path / "out")[0]["info/task"][0] == "拿起杯子"
+
+
+@pytest.mark.parametrize("read_before", [False, True])
+def test_a_video_that_is_replaced_in_s3_is_not_read_with_old_rows(
+    tmp_path, s3, s3_url, read_before
+):
+    s3.upload(dataset(tmp_path / "in", 2, (7, 5)), s3_url)
+    data = collector.Dataset(s3_url, cache_bytes=0, storage_options=s3.options)
+    data.read(0, columns=None if read_before else ["action"])
+    s3.upload(
+        dataset(tmp_path / "other", 2, (7,), "mpeg4", lambda n, rows: rows.pop("index")), s3_url
+    )
+    with pytest.raises(collector.NotFoundError):
+        data[0]

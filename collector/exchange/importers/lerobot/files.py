@@ -58,7 +58,10 @@ def open_parquet(file: SourcePath, footer: Any = None) -> Iterator[Any]:
 
     with contextlib.ExitStack() as stack, file.reading():
         handle = file.path if file.is_local else stack.enter_context(file.open())
-        yield stack.enter_context(pq.ParquetFile(handle, metadata=footer, pre_buffer=False))
+        try:
+            yield stack.enter_context(pq.ParquetFile(handle, metadata=footer, pre_buffer=False))
+        finally:  # Also where an old footer did not fit the new file.
+            file.holder.check(file.name)
 
 
 def index_file(file: SourcePath, reader: Any = None) -> DataFile:

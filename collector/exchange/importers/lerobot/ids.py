@@ -75,6 +75,13 @@ class Ids:
     def identity(self, position: int) -> tuple[str, str]:
         return self.ids([position])[0], self._rows(position)[1]
 
+    def continues(self, before: "Ids") -> bool:
+        """Whether all rows that `before` has read stand at the same positions here."""
+        if before._tables is None:
+            return True
+        rows = self._all_tables().rows
+        return all(rows.get(at) == own for at, own in before._tables.rows.items())
+
     def _rows(self, position: int) -> tuple[bytes, str]:
         found = self._all_tables().rows[position]
         if isinstance(found, ConversionError):

@@ -26,11 +26,11 @@ def scan(folder: SourcePath, known: Mapping[str, Shard], columns: Collection[str
     parts = next((shard.parts for shard in known.values()), None)
     try:
         # LeRobot rewrites videos as it adds episodes, and `info.json` with them.
-        if not isinstance(parts, SharedParts) or parts.common.meta.info != read_info(folder):
+        if not isinstance(parts, SharedParts) or _has_changed(parts.common.meta, folder):
             known = {}
         elif (before := parts.common.complete) and before.shards.keys() == known.keys():
             return before._replace(shards=dict(known))
-        meta = Meta(folder)
+        meta = Meta(folder.watched())
         files = Files(meta, [key for key in meta.cameras if columns is None or key in columns])
     except ConversionError as error:
         return Scan(
@@ -45,6 +45,8 @@ def scan(folder: SourcePath, known: Mapping[str, Shard], columns: Collection[str
         except ConversionError as error:
             failures.setdefault(path, corrupt(error, folder.folder.where(path)))
         else:
+            if isinstance(parts, SharedParts):
+                common.continue_from(parts.common)
             shards = common.shards = [InPlaceShard(common, *own) for own in groups[number:]]
             break
     warning = None
@@ -62,6 +64,10 @@ def scan(folder: SourcePath, known: Mapping[str, Shard], columns: Collection[str
     if found and not missing and not failures:
         cast(SharedParts, next(iter(found.values())).parts).common.complete = result
     return result
+
+
+def _has_changed(meta: Meta, folder: SourcePath) -> bool:
+    return meta.info != read_info(folder) or meta.folder.folder.has_changed()
 
 
 def _groups(

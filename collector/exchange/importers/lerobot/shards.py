@@ -76,6 +76,17 @@ class Common:
         self.warned = False
         #: What was found, if nothing was missing.
         self.complete: Scan | None = None
+        #: By position, the handles of episodes that were there before their files were rewritten.
+        self.inherited: dict[int, str] = {}
+
+    def continue_from(self, before: "Common") -> None:
+        """If episodes were only added since, the earlier ones stay the same to open Datasets."""
+        old, new = ([own[:3] for own in common.meta.listed] for common in (before, self))
+        handles = {
+            at: own for s in before.shards for at, own in zip(s.positions, s.handles, strict=True)
+        }
+        if len(old) < len(new) and old == new[: len(old)] and self.ids.continues(before.ids):
+            self.inherited = handles
 
     def video(self, path: str, key: str) -> Video:
         video = self._videos.get(path, lambda: Video(self.files[path]))
@@ -129,6 +140,11 @@ class SharedParts(LazyParts):
     """A shard's parts pass through whatever wraps it, so a refresh finds `common` here."""
 
     common: Common
+    is_inherited: bool
+
+    def handles(self) -> Sequence[str]:
+        """Another process would not find inherited ones."""
+        return self.field("id") if self.is_inherited else super().handles()
 
 
 class _Loaded(NamedTuple):
@@ -150,9 +166,14 @@ class InPlaceShard(Shard):
         self.starts = [0, *accumulate(episode.rows + 1 for episode in listed)]
         name = path if data is None else f"{path} (episodes {listed[0].number}-{listed[-1].number})"
         created = [position * SECOND for position in positions]
-        handles = [f"{meta.handle}:{position}" for position in positions]
-        parts = SharedParts(handles, created, [e.rows + 1 for e in listed], self._field)
-        parts.common = common
+        # Once the data file is replaced, a position may be another episode's.
+        file = common.files[path]
+        own = [f"{meta.handle}:{at}:{file.holder.version(file.name)}" for at in positions]
+        self.handles = [
+            common.inherited.get(at, new) for at, new in zip(positions, own, strict=True)
+        ]
+        parts = SharedParts(self.handles, created, [e.rows + 1 for e in listed], self._field)
+        parts.common, parts.is_inherited = common, self.handles != own
         super().__init__(meta.folder.folder, name, _FORMAT, 0, common.columns, parts)
         self.version = meta.version
         self._frames: dict[tuple[int, str], range | Integers] = {}

@@ -34,7 +34,7 @@ class LeRobot(Source):
     uses = ("videos", "partial")
 
     def __init__(self, folder: SourcePath, options: Options) -> None:
-        self._meta = meta = Meta(folder, videos=options.videos)
+        self._meta = meta = Meta(folder.watched(), videos=options.videos)
         super().__init__(folder, f"lerobot_v{meta.version}", SHIFTS["from"])
         self.count, self._codecs = len(meta.listed), options.codecs
         wanted = list(filter(options.wants, meta.cameras))
@@ -81,7 +81,9 @@ class LeRobot(Source):
                     table = views(arrays.columns, *data.rows_of(listed))
                     paths = [listed.clips[key].path for key in self._cameras]
                     videos = {p: videos.get(p) or Video(self._files[p]) for p in paths}
-                    yield self._episode(position, table, videos, arrays.notes())
+                    episode = self._episode(position, table, videos, arrays.notes())
+                    data.file.holder.check(data.file.name)
+                    yield episode
 
     def _episode(
         self, position: int, table: Columns, videos: dict[str, Video], notes: list[str]
