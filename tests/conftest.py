@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -22,14 +23,27 @@ os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as failed")
+    parser.addoption("--note-passed", type=Path, help="list the tests that pass in this file")
+    parser.addoption("--except-passed", type=Path, help="leave out the tests in such a list")
 
 
 def pytest_collection_modifyitems(config, items):
     # Last, since on Python 3.13 a fork of a process that has run Ray crashes.
     items.sort(key=lambda item: item.path.name == "test_ray.py")
-    if not config.getoption("--slow"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    listed = config.getoption("--except-passed")
+    passed = set(json.loads(listed.read_text())) if listed else ()
+
+    def is_left_out(item):
+        return item.nodeid in passed or (item.get_closest_marker("slow") and not config.option.slow)
+
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = [item for item in items if not is_left_out(item)]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if listed := config.getoption("--note-passed"):
+        passed = terminalreporter.stats.get("passed", ())
+        listed.write_text(json.dumps([report.nodeid for report in passed]))
 
 
 def _fail_if_skipped(config, report):

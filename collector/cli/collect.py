@@ -1,31 +1,15 @@
 """`collector collect ENV DIR`."""
 
 import argparse
-import contextlib
-import functools
-import re
-import shlex
-from collections.abc import Iterator
 from typing import Any
 
 from collector._args import counted
 from collector.cli import options
 from collector.cli.options import PAIRS, add_workers
-from collector.errors import CollectorError, UsageError
+from collector.errors import UsageError
 from collector.run.collect import collect
 
 _MAKE_OPTIONS = ("pixels", "size", "action_repeat", "max_steps", "camera", "preset")
-#: Python's arguments in the library's messages, and the flags that do the same.
-_FLAGS = {
-    r"pixels=True": ["--pixels"],
-    r"pixels=False": ["--no-pixels"],
-    r"exclude=\['([^']*)'\]": ["--exclude", r"\1"],
-    r"max_lengths=\{'([^']*)': (\d+)\}": ["--max-length", r"\1=\2"],
-    r"obs_type='ram'": ["--env-option", "obs_type=ram"],
-    r"(?<=Use )envs=": ["--envs"],
-    r"(?<=Name one with )ray": ["--ray"],
-    r"max_lengths(?= allows)|(?<=Lower )max_lengths": ["--max-length"],
-}
 
 
 def _size(text: str) -> int | list[int]:
@@ -98,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
     options.import_from_here()
     chosen = {name: value for name in _MAKE_OPTIONS if (value := getattr(args, name)) is not None}
     unit = "episodes" if args.steps is None else "steps"
-    with _advice_as_flags(), options.progress_bar(unit) as progress:
+    with options.progress_bar(unit) as progress:
         done = collect(
             args.env,
             args.path,
@@ -128,18 +112,3 @@ def run(args: argparse.Namespace) -> int:
     result = f"mean return {done.mean_return:.6g}, " if done.episodes else ""
     print(f"Added {episodes} and {done.steps:,} steps ({result}--seed {done.seed}).")
     return 0
-
-
-@contextlib.contextmanager
-def _advice_as_flags() -> Iterator[None]:
-    try:
-        yield
-    except CollectorError as error:
-        message = str(error)
-        for argument, words in _FLAGS.items():
-            message = re.sub(argument, functools.partial(_as_typed, words), message)
-        raise UsageError(message) from error
-
-
-def _as_typed(words: list[str], found: re.Match[str]) -> str:
-    return shlex.join(map(found.expand, words))

@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_codecs(parser, ". lossless decodes a column; keep alone copies a source's frames")
     parser.add_argument("--append", action="store_true", help="add to a target that is not empty")
     parser.add_argument("--dry-run", action="store_true", help="only say what would be done")
-    parser.add_argument("--mixed-fps", action="store_true", help="allow rates to differ")
+    options.add_mixed_fps(parser)
     options.add_storage_options(parser)
     add_workers(parser)
 

@@ -7,10 +7,11 @@ import re
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from collector._redaction import redact
 from collector._version import __version__
+from collector.cli.advice import with_flags
 from collector.errors import CollectorError
 
 COMMANDS = {
@@ -44,6 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="collector", description="Record, store and replay episodes.")
     parser.add_argument("--version", action="version", version=f"collector {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    flags: list[str] = []
     for name, summary in COMMANDS.items():
         command = commands.add_parser(
             name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
@@ -52,13 +54,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(f"collector.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
+            flags = re.findall(r"--[a-z-]+", command.format_help())
     args = parser.parse_args(words)
     if args.command is None:
         parser.print_help()
         return 2
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+            warnings.showwarning = lambda message, *more, **named: _say("warning", message, flags)
             status = int(args.run(args))
         sys.stdout.flush()
         return status
@@ -66,16 +69,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (CollectorError, OSError) as error:
-        print(f"collector: error: {_one_line(error)}", file=sys.stderr)
+        _say("error", error, flags)
         return 1
     except KeyboardInterrupt:
         print("collector: interrupted", file=sys.stderr)
         return 130
 
 
-def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
-    print(f"collector: warning: {_one_line(message)}", file=sys.stderr)
-
-
-def _one_line(message: object) -> str:
-    return " ".join(line.strip() for line in str(message).splitlines())
+def _say(kind: str, message: object, flags: list[str]) -> None:
+    line = " ".join(own.strip() for own in str(message).splitlines())
+    print(f"collector: {kind}: {with_flags(line, flags)}", file=sys.stderr)

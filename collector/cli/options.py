@@ -76,6 +76,10 @@ def add_layers(parser: argparse.ArgumentParser) -> None:
     add_sidecar(parser)
 
 
+def add_mixed_fps(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--mixed-fps", action="store_true", help="allow rates to differ")
+
+
 def add_where(parser: argparse._ActionsContainer, verb: str) -> None:
     parser.add_argument(
         "--where",
@@ -102,7 +106,9 @@ def import_from_here() -> None:
 
 def open_dataset(args: argparse.Namespace, path: Sources, **more: Any) -> Dataset:
     """For a command that has called `add_layers` and `add_storage_options`."""
+    # Rates matter only to a command that stores the episodes together, which has the flag.
     added = {"layers": args.layers, "sidecar": args.sidecar}
+    added["mixed_fps"] = getattr(args, "mixed_fps", True)
     return Dataset(path, **added, storage_options=storage_options(args), **more)
 
 

@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, help="chooses another split")
     add("--format", choices=list(FORMATS), help="default: that of the source")
     options.add_layers(parser)
+    options.add_mixed_fps(parser)
     options.add_compression(parser)
     add("--dry-run", action="store_true", help="only count each side")
     options.add_storage_options(parser)
@@ -27,15 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with options.progress_bar("episodes") as progress:
         report = split(
-            args.sources,
+            options.open_dataset(args, args.sources),
             args.train,
             args.test,
             args.fraction if args.count is None else None,
             count=args.count,
             by=args.by,
             seed=args.seed,
-            layers=args.layers,
-            sidecar=args.sidecar,
             format=args.format,
             compression=args.compression,
             dry_run=args.dry_run,

@@ -172,7 +172,8 @@ def verify(
     if alignment and not problems:
         from collector.run.alignment import check_alignment  # It imports the environments.
 
-        data = Dataset(path, sidecar=sidecar, cache_bytes=0, storage_options=storage_options)
+        place: Any = {"sidecar": sidecar, "storage_options": storage_options}
+        data = Dataset(path, mixed_fps=True, cache_bytes=0, **place)
         verdict = check_alignment(data, env, env_options)
         if verdict.verdict == "shifted":
             problems.append(Problem(where, str(verdict)))
@@ -196,7 +197,9 @@ def _check_frozen(
 ) -> Comparison | None:
     """The episodes of damaged shards count as missing."""
     where = home.where(FROZEN)
-    options = CatalogOptions(skip=True, unfinished_ok=True, quiet=True, sidecar=sidecar)
+    options = CatalogOptions(
+        skip=True, unfinished_ok=True, quiet=True, sidecar=sidecar, mixed_fps=True
+    )
     view = IndexView(Catalog(sources, options))
     try:
         view.catalog.refresh()

@@ -85,7 +85,8 @@ def match_tags(
     Opening asks for this where a tool has changed episodes, and the match is not certain. With
     `same`, each gets the tags of those that it resembles. Returns how many were in doubt.
     """
-    options = CatalogOptions(skip=True, quiet=True, sidecar=locate(sidecar, storage_options))
+    folder = locate(sidecar, storage_options)
+    options = CatalogOptions(skip=True, quiet=True, sidecar=folder, mixed_fps=True)
     view = IndexView(Catalog(find_sources(path, storage_options), options))
     view.refresh()
     if missing := view.catalog.homes.missing_sidecar():

@@ -11,7 +11,9 @@ Target = PathOrUrl | Folder | Dataset
 
 def opened(path: Target, sidecar: PathOrUrl | None, storage_options: StorageOptions) -> Dataset:
     if not isinstance(path, Dataset):
-        return Dataset(path, sidecar=sidecar, cache_bytes=0, storage_options=storage_options)
+        return Dataset(
+            path, sidecar=sidecar, mixed_fps=True, cache_bytes=0, storage_options=storage_options
+        )
     if sidecar is not None:
         raise UsageError("The Dataset is open already. Give sidecar= to it, not here.")
     return path

@@ -5,10 +5,13 @@ import { $, count, element, post } from "./common.js";
 const VERDICT = "bad";
 const MAX_UNDOS = 1000;
 
-/** Read `key=value`. The value is JSON where it can be, else text; true without one. */
+/** Read `key=value`. The value is JSON (`True` too) where it can be, else text; true without one. */
 function parse(typed) {
   const [, key, equals, value] = /^\s*([^=]*?)\s*(?:(=)\s*(.*?))?\s*$/s.exec(typed);
   if (!value) return { key, value: equals ? "null" : "true" };
+  if (/^(true|false|null|none)$/i.test(value)) {
+    return { key, value: value.toLowerCase().replace("none", "null") };
+  }
   try {
     JSON.parse(value);
     return { key, value };
