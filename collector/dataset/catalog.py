@@ -1,16 +1,15 @@
 """Catalog: keeps the index of some sources up to date. The views of a dataset share one."""
 
-import contextlib
-import gc
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from collector import _fork
+from collector._garbage import without_garbage_collection
 from collector._types import JsonObject
 from collector.dataset import marker
 from collector.dataset.additions import card
@@ -130,7 +129,7 @@ class Catalog:
                 return found
             return found._replace(shards={n: self._changed.of(s) for n, s in found.shards.items()})
 
-        with self.lock, _without_garbage_collection():
+        with self.lock, without_garbage_collection():
             # Each folder is opened on threads of its own; single shards need them here.
             singles = [source.folder for source in self.sources if source.name]
             scans = concurrently(singles, scan, range(len(self.sources)))
@@ -343,15 +342,3 @@ class Catalog:
 
 def unknown_column(where: str, name: str, present: Iterable[str]) -> SchemaError:
     return SchemaError(f"{where} has no column {name!r}. Its columns are: {', '.join(present)}.")
-
-
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Opening makes millions of objects and no cycles; collecting would double its time."""
-    enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if enabled:
-            gc.enable()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from collector._garbage import without_garbage_collection
 from collector._types import Array, Flags, Integers, Json, JsonObject
 from collector.dataset.joining import Stretch
 from collector.dataset.listing import concurrently
@@ -247,7 +248,10 @@ class Index:
         sizes = np.zeros(len(self.stored.shards), np.int64)
         sizes[used] = list(map(len, lists))
         folders = [shard.folder for shard in self.stored.shards] if self.stored.lazy else []
-        found = concurrently(folders, get, lists) if folders else map(get, lists)
+        found: Iterable[Sequence[Any]] = map(get, lists)
+        if folders:
+            with without_garbage_collection():
+                found = concurrently(folders, get, lists)
         values = itertools.chain.from_iterable(found)
         firsts = sizes.cumsum() - sizes
         every: Array = np.fromiter(values, object, int(sizes.sum()))

@@ -188,7 +188,8 @@ def test_digests_depend_on_values_and_not_on_how_a_file_holds_them(tmp_path, mon
     def digests(table, **options):
         pq.write_table(table, tmp_path / "a.parquet", **options)
         with pq.ParquetFile(tmp_path / "a.parquet") as reader:
-            return arrow_digests.range_digests(reader, table.column_names, [(0, 30), (30, 50)], {})
+            tables = arrow_digests.batches(reader, names := table.column_names)
+            return arrow_digests.range_digests(tables, names, [(0, 30), (30, 50)], {})
 
     rows = np.arange(100.0).reshape(50, 2)
     columns = {"text": [str(n) for n in range(50)], "some": [None, True] * 25}

@@ -1,6 +1,7 @@
 """Hashing ranges of a Parquet file's rows by their values, however the file encodes them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,22 +11,25 @@ from collector._types import Array, Integers
 from collector.formats.containers.arrow import to_numpy
 
 _BATCH_BYTES = 16 << 20
-#: The bytes of some rows, and where each row begins in them and the last one ends.
-_Leaf = tuple[memoryview, Integers]
+#: The bytes of some rows, and a function from the numbers of rows to where they begin in them.
+_Leaf = tuple[memoryview, Callable[[Integers], Integers]]
 Change = Callable[[Array], Array]
 
 
 def range_digests(
-    reader: Any,
+    tables: Iterable[Any],
     names: Sequence[str],
     ranges: Sequence[tuple[int, int]],
     changes: Mapping[str, Change],
 ) -> list[list[bytes]]:
-    """For each column, the digest of each range. `changes` apply to a column's numbers first."""
+    """For each column, the digest of each range of the rows that `tables` have end to end.
+
+    `changes` apply to a column's numbers first.
+    """
     bounds, first = np.array(ranges, np.int64).reshape(-1, 2), 0
     #: By column and leaf, for each range its digest, or a hash that is not finished.
     found: list[dict[int, list[Any]]] = [{} for _ in names]
-    for table in _batches(reader, names):
+    for table in tables:
         end = first + table.num_rows
         touched = np.flatnonzero((bounds[:, 0] < end) & (bounds[:, 1] > first))
         rows = bounds[touched].clip(first, end) - first
@@ -34,25 +38,25 @@ def range_digests(
             array = table.column(name)
             array = array.combine_chunks() if hasattr(array, "chunks") else array
             for number, (data, starts) in enumerate(_leaves(array, changes.get(name))):
-                own = leaves.setdefault(number, [None] * len(ranges))
-                for at, (a, b), one in zip(
-                    touched.tolist(), starts[rows].tolist(), whole, strict=True
-                ):
-                    if one:
+                own, edges = leaves.setdefault(number, [None] * len(ranges)), starts(rows).tolist()
+                for at, (a, b), is_whole in zip(touched.tolist(), edges, whole, strict=True):
+                    if is_whole:
                         own[at] = xxh3_128_digest(data[a:b])
                     else:
                         own[at] = own[at] or xxh3_128()
                         own[at].update(data[a:b])
         first = end
-    finished = [[[_finished(item) for item in own] for own in leaves.values()] for leaves in found]
+    finished = [
+        [
+            [item if type(item) is bytes else item.digest() for item in own]
+            for own in leaves.values()
+        ]
+        for leaves in found
+    ]
     return [list(map(b"".join, zip(*own, strict=True))) or [b""] * len(ranges) for own in finished]
 
 
-def _finished(item: Any) -> bytes:
-    return item if type(item) is bytes else bytes(item.digest())
-
-
-def _batches(reader: Any, names: Sequence[str]) -> Iterator[Any]:
+def batches(reader: Any, names: Sequence[str]) -> Iterator[Any]:
     """Small row groups are read together, and a large one in pieces."""
     footer, held, size = reader.metadata, list[int](), 0
     for number in range(footer.num_row_groups):
@@ -77,11 +81,11 @@ def _leaves(array: Any, change: Change | None) -> Iterator[_Leaf]:
     if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
         values = to_numpy(array.fill_null(pa.scalar(0).cast(kind)) if array.null_count else array)
         values = np.ascontiguousarray(change(values) if change else values)
-        yield values.view(np.uint8).data, np.arange(len(values) + 1) * values.itemsize
+        yield values.view(np.uint8).data, partial(np.multiply, values.itemsize)
     elif types.is_fixed_size_list(kind) or types.is_list(kind) or types.is_large_list(kind):
         items = np.zeros(len(array) + 1, np.int64)
         to_numpy(_lengths(array)).cumsum(out=items[1:])
-        yield from ((data, starts[items]) for data, starts in _leaves(array.flatten(), change))
+        yield from ((data, starts(items).take) for data, starts in _leaves(array.flatten(), change))
     elif isinstance(kind, pa.BaseExtensionType):
         yield from _leaves(array.storage, change)
     elif types.is_dictionary(kind):
@@ -94,8 +98,8 @@ def _leaves(array: Any, change: Change | None) -> Iterator[_Leaf]:
         text = array if "binary" in str(kind) else array.cast(pa.large_string())
         _, offsets, data = (text := text.cast(pa.large_binary())).buffers()
         starts = np.frombuffer(offsets, np.int64, len(text) + 1, 8 * text.offset)
-        yield memoryview(data or b"").cast("B"), starts
-        yield np.diff(starts).view(np.uint8).data, np.arange(len(starts)) * 8
+        yield memoryview(data or b"").cast("B"), starts.take
+        yield np.diff(starts).view(np.uint8).data, partial(np.multiply, 8)
 
 
 def _lengths(array: Any) -> Any:

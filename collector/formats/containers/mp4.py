@@ -43,19 +43,33 @@ class Samples(NamedTuple):
 
 def read_samples(file: SourcePath) -> tuple[Samples, int]:
     """The first video track's packets, and the size of the file."""
+    movie, track, _, size = _video_track(file)
+    samples = _parse(movie, track, size) or _demux(file)
+    format = samples.format._replace(orientation=_orientation(movie, track))
+    return samples._replace(format=format), size
+
+
+def packet_sizes(file: SourcePath) -> bytes:
+    """Four big-endian bytes each, in decoding order; none if the table does not list them.
+
+    It takes a fraction of the time of `read_samples`.
+    """
+    sizes = _inside(_video_track(file)[2][b"minf"], b"stbl").get(b"stsz")
+    return b"" if sizes is None else bytes(sizes[12:])
+
+
+def _video_track(file: SourcePath) -> tuple[memoryview, memoryview, dict[bytes, memoryview], int]:
+    """The movie's box, its first video track's, that one's media boxes, and the file's size."""
     tail, size = file.holder.tail(file.name, _TAIL_BYTES)
     if not size:
         raise ValueError("it is empty")
     if tail.startswith(b"version https://git-lfs"):
         raise ConversionError(f"{file} is only a Git LFS pointer. Run: git lfs pull")
     movie = _movie_box(file, tail, size)
-    tracks = (box for kind, box in _boxes(movie) if kind == b"trak")
-    track = next((t for t in tracks if b"vide" in bytes(_inside(t, b"mdia")[b"hdlr"][:12])), None)
-    if track is None:
-        raise ValueError("it has no frames")
-    samples = _parse(movie, track, size) or _demux(file)
-    format = samples.format._replace(orientation=_orientation(movie, track))
-    return samples._replace(format=format), size
+    for kind, track in _boxes(movie):
+        if kind == b"trak" and b"vide" in bytes((media := _inside(track, b"mdia"))[b"hdlr"][:12]):
+            return movie, track, media, size
+    raise ValueError("it has no frames")
 
 
 def _header(data: bytes | memoryview, left: int) -> tuple[bytes, int, int]:

@@ -5,10 +5,10 @@ leaves out what LeRobot's tools number anew, and takes a task's text in place of
 """
 
 import contextlib
-from collections import Counter
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128_digest, xxh3_128_hexdigest
@@ -18,22 +18,24 @@ from collector.dataset.listing import concurrently
 from collector.errors import ConversionError, NotFoundError
 from collector.exchange.digests import group_of
 from collector.exchange.importers.lerobot import steps
-from collector.exchange.importers.lerobot.files import Files, index_file, open_parquet
+from collector.exchange.importers.lerobot.files import DataFile, Files, index_file, open_parquet
 from collector.exchange.importers.lerobot.memo import Memo
 from collector.exchange.importers.lerobot.meta import Clip, Meta
-from collector.formats.containers.arrow_digests import range_digests
-from collector.formats.containers.mp4 import read_samples
+from collector.formats.containers.arrow_digests import batches, range_digests
+from collector.formats.containers.mp4 import packet_sizes, read_samples
 from collector.formats.containers.path import SourcePath
 from collector.schema.content_ids import content_id
 
 #: Flat or drawn pictures give packets of few sizes, which tell them apart too little. If the first
 #: `_LOOKED_AT` have fewer than `_VARIED` sizes, the bytes of the first packets are hashed as well.
 _LOOKED_AT, _VARIED, _MOST_BYTES = 16, 8, 1 << 20
+_FILES_A_JOB, _SMALL_BYTES = 64, 1 << 18
+#: The digest of an episode's rows and its group, or why they cannot be read.
+_Rows: TypeAlias = tuple[bytes, str] | ConversionError
 
 
 class _Tables(NamedTuple):
-    #: By position, the digest of the episode's rows and its group, or why they cannot be read.
-    rows: dict[int, tuple[bytes, str] | ConversionError]
+    rows: dict[int, _Rows]
     #: The positions of the episodes that have each digest.
     equals: dict[bytes, list[int]]
     nbytes: int = 0
@@ -60,16 +62,16 @@ class Ids:
     def ids(self, positions: Sequence[int]) -> list[str]:
         digests = {self._rows(at)[0] for at in positions if at not in self._ids}
         alike = [(digest, self._all_tables().equals[digest]) for digest in digests]
-        places = {place for _, own in alike for at in own for place in self._places[at]}
-        found = concurrently([self._meta.folder.folder], self._clips, list(places))
+        places = list({place for _, own in alike for at in own for place in self._places[at]})
+        found = concurrently([self._meta.folder.folder], self._clips, places)
         clips = dict(zip(places, found, strict=True))
         for digest, own in alike:
-            earlier = Counter[str]()
+            earlier: dict[str, int] = {}
             for at in own:
                 videos = [clips[place].digests.get(at, b"") for place in self._places[at]]
                 whole = xxh3_128_hexdigest(digest + b"".join(videos))
+                earlier[whole] = earlier.get(whole, -1) + 1
                 self._ids[at] = content_id(whole, earlier[whole])
-                earlier[whole] += 1
         return [self._ids[position] for position in positions]
 
     def identity(self, position: int) -> tuple[str, str]:
@@ -99,46 +101,69 @@ class Ids:
             if listed.rows and not files.lacks_rows(listed):
                 data = files.indexed.get(listed.number)
                 by_file.setdefault(data.file if data else files[listed.path], []).append(position)
-        found = _Tables({}, {})
-        for own in concurrently([self._meta.folder.folder], self._read_file, list(by_file.items())):
+        found, items, folder = _Tables({}, {}), list(by_file.items()), self._meta.folder.folder
+        step = max(1, min(_FILES_A_JOB, len(items) // folder.concurrency))
+        jobs = [items[at : at + step] for at in range(0, len(items), step)]
+        for own in concurrently([folder], self._read_files, jobs):
             found.rows.update(own)
         for position, rows in sorted(found.rows.items()):
             if not isinstance(rows, ConversionError):
                 found.equals.setdefault(rows[0], []).append(position)
         return found
 
-    def _read_file(
-        self, item: tuple[SourcePath, list[int]]
-    ) -> dict[int, tuple[bytes, str] | ConversionError]:
-        (file, positions), meta = item, self._meta
-        found: dict[int, tuple[bytes, str] | ConversionError] = {}
-        ranges: dict[int, tuple[int, int]] = {}
-        data = self._files.indexed.get(meta.listed[positions[0]].number)
-        try:
-            with open_parquet(file, data and data.footer) as reader:
-                data = data or index_file(file, reader)
-                for position in positions:
-                    try:
-                        ranges[position] = data.rows_of(meta.listed[position])
-                    except ConversionError as error:
-                        found[position] = error
-                schema = reader.schema_arrow
-                names = sorted(set(schema.names) - set(steps.COUNTERS))
-                texts = dict.fromkeys(filter(steps.indexes_tasks, names), self._as_texts)
-                digests = range_digests(reader, names, list(ranges.values()), texts)
-        except ConversionError as error:
-            return dict.fromkeys(positions, error)
-        roles = steps.roles(meta, names)
-        pictures = {name for name in names if meta.features.get(name, {}).get("dtype") == "image"}
-        actions, states = (
-            [at for at, name in enumerate(names) if roles[name][0] == role and name not in pictures]
-            for role in ("actions", "observations")
-        )
-        head = repr(names).encode()
-        for position, own in zip(ranges, zip(*digests, strict=True), strict=True):
-            group = group_of([own[at] for at in actions], [own[at] for at in states])
-            found[position] = xxh3_128_digest(head + b"".join(own)), group
+    def _read_files(self, items: Sequence[tuple[SourcePath, list[int]]]) -> dict[int, _Rows]:
+        """Small files that hold one episode each are hashed together, which is twice as quick."""
+        import pyarrow as pa
+
+        found: dict[int, _Rows] = {}
+        small: dict[int, Any] = {}
+        for file, positions in items:
+            listed = self._meta.listed[positions[0]]
+            data = self._files.indexed.get(listed.number)
+            try:
+                with open_parquet(file, data and data.footer) as reader:
+                    names = sorted(set(reader.schema_arrow.names).difference(steps.COUNTERS))
+                    if len(positions) == 1 and _is_small(reader.metadata, listed.rows):
+                        small[positions[0]] = reader.read(names, use_threads=False)
+                    else:
+                        ranges = self._ranges(data or index_file(file, reader), positions, found)
+                        found |= self._hashed(batches(reader, names), names, ranges)
+            except ConversionError as error:
+                found |= dict.fromkeys(positions, error)
+        for schema, alike in itertools.groupby(small, lambda position: small[position].schema):
+            own = list(alike)
+            ends = itertools.accumulate((small[position].num_rows for position in own), initial=0)
+            ranges = dict(zip(own, itertools.pairwise(ends), strict=True))
+            table = pa.concat_tables([small[position] for position in own])
+            found |= self._hashed([table], schema.names, ranges)
         return found
+
+    def _ranges(
+        self, data: DataFile, positions: Sequence[int], failures: dict[int, _Rows]
+    ) -> dict[int, tuple[int, int]]:
+        ranges = {}
+        for position in positions:
+            try:
+                ranges[position] = data.rows_of(self._meta.listed[position])
+            except ConversionError as error:
+                failures[position] = error
+        return ranges
+
+    def _hashed(
+        self, tables: Iterable[Any], names: Sequence[str], ranges: Mapping[int, tuple[int, int]]
+    ) -> dict[int, _Rows]:
+        meta, head = self._meta, repr(list(names)).encode()
+        texts = dict.fromkeys(filter(steps.indexes_tasks, names), self._as_texts)
+        digests = range_digests(tables, names, list(ranges.values()), texts)
+        roles = steps.roles(meta, names)
+        by_role: dict[str, list[list[bytes]]] = {"actions": [], "observations": []}
+        for name, own in zip(names, digests, strict=True):
+            if meta.features.get(name, {}).get("dtype") != "image":
+                by_role.get(roles[name][0], []).append(own)
+        actions, states = (zip(*own, [b""] * len(ranges), strict=True) for own in by_role.values())
+        wholes = (xxh3_128_digest(head + b"".join(own)) for own in zip(*digests, strict=True))
+        pairs = zip(wholes, map(group_of, actions, states), strict=True)
+        return dict(zip(ranges, pairs, strict=True))
 
     def _as_texts(self, numbers: Array) -> Array:
         """A hash of each task's text, or its number if it has none."""
@@ -192,20 +217,37 @@ class Ids:
         return _Clips(dict(zip(clips, digests, strict=True)))
 
 
+def _is_small(footer: Any, rows: int) -> bool:
+    """Whether a file has just so many rows, in one small row group."""
+    alone = footer.num_rows == rows and footer.num_row_groups == 1
+    return bool(alone and footer.row_group(0).total_byte_size < _SMALL_BYTES)
+
+
 def _clip_digests(file: SourcePath, clips: Sequence[Clip], fps: float) -> list[bytes]:
+    if len(clips) == 1 and clips[0] == Clip(clips[0].path):  # The whole file.
+        listed = packet_sizes(file)
+        if _vary(np.frombuffer(listed, ">u4", len(listed) // 4)[:_LOOKED_AT]):
+            return [xxh3_128_digest(listed)]
     samples, _ = read_samples(file)
     order = samples.ticks.argsort(kind="stable")
-    sizes, offsets = samples.sizes[order].astype("<u4"), samples.offsets[order]
+    sizes, offsets = samples.sizes[order], samples.offsets[order]
     seconds = np.array([clip[1:] for clip in clips]) - 0.5 / fps
-    bounds = (samples.ticks[order] / samples.rate).searchsorted(seconds).tolist()
-    digests = []
-    for first, end in bounds:
-        hashed = sizes[first:end].tobytes()
-        if first < end and len(set(sizes[first:end][:_LOOKED_AT].tolist())) < _VARIED:
+    bounds = (samples.ticks[order] / samples.rate).searchsorted(seconds)
+    heads = np.minimum(bounds[:, :1] + np.arange(_LOOKED_AT), bounds[:, 1:] - 1)
+    listed, digests = sizes.astype(">u4").tobytes(), []
+    for (first, end), varied in zip(bounds.tolist(), _vary(sizes[heads]).tolist(), strict=True):
+        hashed = listed[4 * first : 4 * end]
+        if hashed and not varied:
             end = first + max(1, int(sizes[first:end].cumsum().searchsorted(_MOST_BYTES)))
             hashed += _packet_bytes(file, offsets[first:end].tolist(), sizes[first:end].tolist())
         digests.append(xxh3_128_digest(hashed))
     return digests
+
+
+def _vary(sizes: Array) -> Array:
+    """Whether there are enough different ones along the last axis."""
+    ordered = np.sort(sizes)
+    return np.asarray((ordered[..., 1:] != ordered[..., :-1]).sum(-1) + 1 >= _VARIED)
 
 
 def _packet_bytes(file: SourcePath, offsets: list[int], sizes: list[int]) -> bytes:
