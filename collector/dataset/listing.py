@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -19,6 +20,11 @@ from collector.storage.remote_file import remembering
 
 #: Applies a function to tasks, in any process, and gives the results in the tasks' order.
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
+#: Names that say nothing of data: hidden and added files, and a run's notes, logs and settings.
+_NO_DATA = re.compile(
+    r"[._].*|.*\.(md|log|out|err|ya?ml|toml|py|sh)|(licen[cs]e|readme|notes?|log)(\.txt)?", re.I
+)
+_DATA_FILE = re.compile(r".*\.(csv|tsv|(nd)?jsonl?|arrow|hdf|zip|gz|pkl|mp4)", re.I)
 
 
 class Findings(NamedTuple):
@@ -47,12 +53,12 @@ class Scan(NamedTuple):
 
 
 class InPlace(NamedTuple):
-    """How `Dataset` opens another library's folder, which it knows by the file `sign` in it."""
+    """How `Dataset` opens another library's folder, which it knows by one of the files `signs`."""
 
     title: str
-    sign: str
-    #: Takes the folder, the shards that are open already, and the wanted columns if not all are.
-    scan: Callable[[SourcePath, Mapping[str, Shard], Collection[str] | None], Scan]
+    signs: tuple[str, ...]
+    #: Takes the folder, the shards that are open already, and a source's `columns` and `videos`.
+    scan: Callable[[SourcePath, Mapping[str, Shard], tuple[str, ...] | None, bool], Scan]
 
 
 #: Gives the importers' ways to read in place. They lie above this package, so `collector` sets it.
@@ -64,9 +70,25 @@ def foreign_format(folder: Folder, names: Collection[str]) -> InPlace | None:
     if all(name[0] in "._" or name == marker.MARKER for name in names):
         return None
     for format in in_place_formats():
-        if format.sign.split("/")[0] in names and (_as_path(folder) / format.sign).is_file():
-            return format
+        for sign in format.signs:
+            if sign.split("/")[0] in names and (_as_path(folder) / sign).is_file():
+                return format
     return None
+
+
+def other_contents(folder: Folder, names: Collection[str]) -> str | None:
+    """What to say of a folder without shards, if its listing shows what may be data."""
+    if not names and _DATA_FILE.fullmatch(folder.path):  # In a bucket, a file lists as empty.
+        return f"{folder.path} is no shard, and holds none. Import it with `collector convert`."
+    others = sorted(name for name in names if not _NO_DATA.fullmatch(name))
+    if not others:
+        return None
+    more = f" and {len(others) - 4:,} more" if len(others) > 4 else ""
+    return (
+        f"{folder.path} has no episodes: it holds no shard, but {', '.join(others[:4])}{more}. "
+        "Subfolders are not searched: if these are datasets, open them by their own paths. If "
+        "this is data in another format, import it with `collector convert`."
+    )
 
 
 def _as_path(folder: Folder) -> SourcePath:
@@ -106,6 +128,10 @@ class FolderSource(NamedTuple):
     name: str | None = None
     #: If given, no other column will be read.
     columns: tuple[str, ...] | None = None
+    #: Whether the videos of another library's dataset are among its columns.
+    videos: bool = True
+    #: Whether its scans have a `warning`, which is for a user who named the folder to read it.
+    warns: bool = False
 
     def __str__(self) -> str:
         return self.folder.where(self.name) if self.name else self.folder.path
@@ -118,10 +144,14 @@ class FolderSource(NamedTuple):
                 return Scan(shards, {}, {}, set(names), frozenset())
             known = {**known, **shards}
         found = _scan(self, known)
-        if self.name or found.shards or not (format := foreign_format(self.folder, found.names)):
+        if self.name or found.shards:
             return found
-        self.folder.pin()  # Unlike shards, its files are replaced under their names.
-        return format.scan(_as_path(self.folder), known, self.columns)
+        if format := foreign_format(self.folder, found.names):
+            self.folder.pin()  # Unlike shards, its files are replaced under their names.
+            found = format.scan(_as_path(self.folder), known, self.columns, self.videos)
+        elif not found.failures:
+            found = found._replace(warning=other_contents(self.folder, found.names))
+        return found if self.warns else found._replace(warning=None)
 
 
 Sources: TypeAlias = PathOrUrl | Folder | Iterable[PathOrUrl | Folder]
@@ -148,7 +178,9 @@ def find_sources(paths: Sources, storage_options: StorageOptions = None) -> list
         return FolderSource(whole)
 
     found = concurrently(folders, identify, range(len(listed)))
-    sources = {(source.folder.identity, source.name): source for source in found}
+    sources = {
+        (source.folder.identity, source.name): source._replace(warns=True) for source in found
+    }
     if not sources:
         raise UsageError("Expected at least one folder or shard, got an empty list.")
     return list(sources.values())

@@ -1,6 +1,6 @@
 """Columns of Parquet and Arrow files. A null comes back as a masked row."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, cast
@@ -8,6 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from collector._types import Array
+from collector.errors import ConversionError
 from collector.formats.containers.arrays import NamedArrays
 from collector.formats.containers.images import decode_images, image_packets, is_image
 from collector.formats.containers.lazy import Lazy, LazyColumn, block_rows, streamed, with_packets
@@ -25,8 +26,11 @@ class UnevenError(ValueError):
 
 
 @contextmanager
-def open_arrow(file: SourcePath) -> Iterator[NamedArrays]:
-    """Open a Parquet or Arrow file. Struct fields are columns, and encoded images are frames."""
+def open_arrow(file: SourcePath, names: Sequence[str] | None = None) -> Iterator[NamedArrays]:
+    """Open a Parquet or Arrow file. Struct fields are columns, and encoded images are frames.
+
+    With `names`, no other top-level column is looked at.
+    """
     import pyarrow.parquet as pq
 
     with ExitStack() as stack:
@@ -36,12 +40,13 @@ def open_arrow(file: SourcePath) -> Iterator[NamedArrays]:
                 reader = pq.ParquetFile(handle, pre_buffer=False, buffer_size=1 << 16)
                 stack.callback(reader.close)
                 schema, rows = reader.schema_arrow, reader.metadata.num_rows
-                batches = _parquet_batches(reader)
+                batches = _parquet_batches(reader, names)
             else:
                 table = stack.enter_context(open_ipc(file)).read_all()
                 schema, rows = table.schema, table.num_rows
                 batches = _table_batches(table)
-            arrays = _arrays(file, schema, rows, batches)
+            fields = [field for field in schema if names is None or field.name in names]
+            arrays = _arrays(file, fields, rows, batches)
         yield arrays
 
 
@@ -53,10 +58,12 @@ def arrays_of(file: SourcePath, table: Any) -> NamedArrays:
 def _arrays(file: SourcePath, schema: Any, rows: int, batches: _Batches) -> NamedArrays:
     arrays = NamedArrays()
     for path, field in _leaves(schema, ()):
-        try:
-            arrays.columns["/".join(path)] = _column(file, batches, path, field, rows)
-        except UnevenError:
-            arrays.unreadable.append("/".join(path))
+        name = "/".join(path)
+        with file.reading(f"column {name!r}"):
+            try:
+                arrays.columns[name] = _column(file, batches, path, field, rows)
+            except UnevenError:
+                arrays.unreadable.append(name)
     return arrays
 
 
@@ -76,13 +83,13 @@ def _table_batches(table: Any) -> _Batches:
     return lambda path, rows: iter(table.select([path[0]]).to_reader(rows))
 
 
-def _parquet_batches(reader: Any) -> _Batches:
+def _parquet_batches(reader: Any, names: Sequence[str] | None) -> _Batches:
     meta = reader.metadata
     groups = [meta.row_group(i) for i in range(meta.num_row_groups)]
     # Run lengths and dictionaries make the stored size no bound on the decoded one.
     values = (group.column(i).num_values for group in groups for i in range(meta.num_columns))
     repeats = any("BYTE" in meta.schema.column(i).physical_type for i in range(meta.num_columns))
-    if not repeats and sum(values) * 8 < _SMALL_BYTES:
+    if names is None and not repeats and sum(values) * 8 < _SMALL_BYTES:
         return _table_batches(reader.read(use_threads=False))
 
     def batches(path: _Leaf, rows: int) -> Iterator[Any]:
@@ -125,7 +132,7 @@ def _column(file: SourcePath, batches: _Batches, path: _Leaf, field: Any, rows: 
         shape = ()
 
     def read(step: int) -> Iterator[Array]:
-        with file.reading(f"column {'/'.join(path)!r}"):
+        with _reading(file, "/".join(path)):
             for array in arrays(step):
                 values = (
                     to_numpy(array.drop_null()) if array.null_count < len(array) else sample[:0]
@@ -148,6 +155,18 @@ def _column(file: SourcePath, batches: _Batches, path: _Leaf, field: Any, rows: 
         return column
     files = streamed((rows,), object, lambda: map(_files, arrays(step)))
     return with_packets(column, image_packets(file, "/".join(path), files, sample[0]))
+
+
+@contextmanager
+def _reading(file: SourcePath, name: str) -> Iterator[None]:
+    with file.reading(f"column {name!r}"):
+        try:
+            yield
+        except UnevenError as error:
+            raise ConversionError(
+                f"Cannot read column {name!r} of {file}: {error}. Give its rows one shape, or take "
+                "only other columns (columns=)."
+            ) from error
 
 
 def _files(array: Any) -> Array:
@@ -204,6 +223,8 @@ def to_numpy(array: Any) -> Array:
             return decode_images(items)
         if len(sizes := set(map(len, items))) == 1:
             return np.frombuffer(b"".join(items), np.uint8).reshape(len(items), sizes.pop())
+        if sizes:
+            raise UnevenError(f"its values have from {min(sizes)} to {max(sizes)} bytes")
     if types.is_fixed_size_binary(kind):
         data = np.frombuffer(array.buffers()[1], np.uint8, offset=array.offset * kind.byte_width)
         return data[: len(array) * kind.byte_width].reshape(len(array), kind.byte_width)

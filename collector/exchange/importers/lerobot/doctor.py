@@ -59,6 +59,9 @@ class Doctor(NamedTuple):
         if missing := self.files.missing():
             lacking = _args.counted(sum(map(self.files.lacks, meta.listed)), "episode")
             yield meta.folder.path, f"{missing[0]} Download the rest, or {lacking} cannot be read."
+        for key, why in self.files.absent.items():
+            advice = "Download its videos, or remove it from the features."
+            yield described.path, f"{described} declares the camera {key}, but {why}. {advice}"
         numbers = Counter(episode.number for episode in meta.listed)
         if twice := [number for number, count in numbers.items() if count > 1]:
             message = (
@@ -77,8 +80,7 @@ class Doctor(NamedTuple):
         """Each data file, with the number of rows that listed episodes have in it."""
         owned: Counter[str] = Counter()
         for listed in self.meta.listed:
-            data = self.files.indexed.get(listed.number)
-            owned[listed.path if data is None else self.files.path_of(data.file)] += listed.rows
+            owned[self.files.path_of(self.files.file_of(listed))] += listed.rows
         return [(path, owned[path]) for path in self.files.data_paths()]
 
     def _stray_rows(self, owner: tuple[str, int]) -> tuple[str, str] | None:
@@ -98,11 +100,11 @@ def _check_shards(shards: Sequence[InPlaceShard]) -> list[_Finding]:
     found: list[_Finding] = []
     for shard in shards:
         for episode, listed in enumerate(shard.listed):
-            file = shard.common.files[shard.path]
+            file = shard.file
             try:
                 found += _check_rows(shard, episode)
-                for key, clip in listed.clips.items():
-                    file = shard.common.files[clip.path]
+                for key in shard.common.cameras:
+                    file = shard.common.files[listed.clips[key].path]
                     _check_video(shard, episode, key)
             except MissingDependencyError:
                 raise
@@ -113,7 +115,7 @@ def _check_shards(shards: Sequence[InPlaceShard]) -> list[_Finding]:
 
 def _check_rows(shard: InPlaceShard, episode: int) -> Iterator[_Finding]:
     common, number = shard.common, shard.listed[episode].number
-    meta, file = common.meta, common.files[shard.path]
+    meta, file = common.meta, shard.file
 
     def finding(kind: str, message: str) -> _Finding:
         return _Finding(number, file.path, f"{file}, episode {number}: {message}", kind)

@@ -3,7 +3,7 @@
 import contextlib
 import posixpath
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from collector import _args
 from collector.dataset.listing import concurrently
 from collector.errors import ConversionError, NotFoundError, StorageError
 from collector.exchange.importers.lerobot.meta import Listed, Meta, parquet_files
+from collector.exchange.source import Options
 from collector.formats.containers.arrow import to_numpy
 from collector.formats.containers.path import SourcePath
 
@@ -94,8 +95,8 @@ def index_file(file: SourcePath, reader: Any = None) -> DataFile:
 class Files:
     """Lists folders, and opens no video. Version 3's data files are indexed by their footers."""
 
-    def __init__(self, meta: Meta, cameras: Collection[str]) -> None:
-        self._meta, self._cameras = meta, cameras
+    def __init__(self, meta: Meta, options: Options) -> None:
+        self._meta, cameras = meta, list(filter(options.wants, meta.cameras))
         self._folders: dict[str, SourcePath] = {}
         named = dict.fromkeys(episode.path for episode in meta.listed)
         videos = dict.fromkeys(e.clips[key].path for e in meta.listed for key in cameras)
@@ -106,6 +107,22 @@ class Files:
         self.damaged: dict[str, ConversionError] = {}
         if meta.version == 3:
             self._find_episodes([path for path in named if path in self._present])
+        #: For each wanted camera that has no video at all, a clause that says so.
+        self.absent = dict(self._without_videos(cameras, options))
+        #: The cameras whose videos an episode needs.
+        self.cameras = [key for key in cameras if key not in self.absent]
+
+    def _without_videos(self, cameras: list[str], options: Options) -> Iterator[tuple[str, str]]:
+        """One that is asked for by name is not given up, so its episodes count as missing."""
+        meta = self._meta
+        for key in filter(options.wants, meta.unplaced if options.videos else ()):
+            where = "meta/episodes" if meta.info.get("video_path") else "video_path"
+            yield key, f"{where} names no video of it"
+        first = next((e for e in meta.listed if e.rows and not self.lacks_rows(e)), None)
+        for key in cameras:
+            named = key in (options.columns or ())
+            if first and not named and not any(self.has(e.clips[key].path) for e in meta.listed):
+                yield key, f"it has no video at all, such as {self[first.clips[key].path]}"
 
     def __getitem__(self, path: str) -> SourcePath:
         parent, name = posixpath.split(path)
@@ -174,6 +191,15 @@ class Files:
             raise self.damaged[episode.path]
         return self.indexed[episode.number]
 
+    def holding_rows(self) -> list[SourcePath]:
+        """The data files that are there, and that listed episodes have rows in."""
+        there = (e for e in self._meta.listed if e.rows and not self.lacks_rows(e))
+        return list(dict.fromkeys(map(self.file_of, there)))
+
+    def file_of(self, episode: Listed) -> SourcePath:
+        data = self.indexed.get(episode.number)
+        return self[episode.path] if data is None else data.file
+
     def lacks_rows(self, episode: Listed) -> bool:
         if self._meta.version == 2:
             return episode.path not in self._present
@@ -183,7 +209,7 @@ class Files:
         return path in self._present
 
     def lacks(self, episode: Listed) -> bool:
-        videos = (episode.clips[key].path for key in self._cameras)
+        videos = (episode.clips[key].path for key in self.cameras)
         return bool(episode.rows) and (self.lacks_rows(episode) or not all(map(self.has, videos)))
 
     def missing(self) -> tuple[str, bool] | None:
@@ -198,7 +224,7 @@ class Files:
                 f"Neither {file} nor another data file has episode {rowless[0].number}; the rows "
                 f"of {others} are missing."
             ), False
-        videos = (e.clips[key].path for e in episodes for key in self._cameras)
+        videos = (e.clips[key].path for e in episodes for key in self.cameras)
         paths = list(
             dict.fromkeys([e.path for e in rowless] or (p for p in videos if not self.has(p)))
         )

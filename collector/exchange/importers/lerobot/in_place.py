@@ -1,6 +1,6 @@
 """Opening a LeRobot dataset where it lies, as shards."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import cast
 
 from collector import _args
@@ -9,8 +9,9 @@ from collector.errors import CollectorError, ConversionError
 from collector.exchange.importers.lerobot import steps
 from collector.exchange.importers.lerobot.doctor import Doctor
 from collector.exchange.importers.lerobot.files import DataFile, Files
-from collector.exchange.importers.lerobot.meta import Meta, read_info
+from collector.exchange.importers.lerobot.meta import Meta, UnreadError, read_info
 from collector.exchange.importers.lerobot.shards import Common, InPlaceShard, SharedParts, corrupt
+from collector.exchange.source import Options
 from collector.formats.containers.path import SourcePath
 from collector.formats.shard import Shard
 
@@ -21,17 +22,22 @@ _TRIED_FILES = 8
 _MOST_ROWS = 2 * 10**7
 
 
-def scan(folder: SourcePath, known: Mapping[str, Shard], columns: Collection[str] | None) -> Scan:
+def scan(
+    folder: SourcePath, known: Mapping[str, Shard], columns: tuple[str, ...] | None, videos: bool
+) -> Scan:
     """Episodes count as there if they have their rows, and the videos among `columns`."""
     parts = next((shard.parts for shard in known.values()), None)
+    options = Options(videos=videos, columns=columns)
     try:
         # LeRobot rewrites videos as it adds episodes, and `info.json` with them.
         if not isinstance(parts, SharedParts) or _has_changed(parts.common.meta, folder):
             known = {}
         elif (before := parts.common.complete) and before.shards.keys() == known.keys():
             return before._replace(shards=dict(known))
-        meta = Meta(folder.watched())
-        files = Files(meta, [key for key in meta.cameras if columns is None or key in columns])
+        meta = Meta.for_reading(folder.watched(), options)
+        files = Files(meta, options)
+    except UnreadError:
+        raise
     except ConversionError as error:
         return Scan(
             {}, {}, {"meta": corrupt(error, folder.folder.where("meta"))}, set(), frozenset(), {}
@@ -41,29 +47,40 @@ def scan(folder: SourcePath, known: Mapping[str, Shard], columns: Collection[str
     shards: list[InPlaceShard] = []
     for number, (path, _, positions) in enumerate(groups[:_TRIED_FILES]):
         try:
-            common = Common(meta, files, positions[0])
+            common = Common(meta, files, options, positions[0])
         except ConversionError as error:
             failures.setdefault(path, corrupt(error, folder.folder.where(path)))
         else:
             if isinstance(parts, SharedParts):
                 common.continue_from(parts.common)
+                known = known if common.columns == parts.common.columns else {}
             shards = common.shards = [InPlaceShard(common, *own) for own in groups[number:]]
             break
-    warning = None
-    if missing := files.missing():
-        lacking = _args.counted(sum(map(files.lacks, meta.listed)), "episode")
-        advice = " Without its cameras in columns=, it needs no video." if missing[1] else ""
-        warning = (
-            f"Leaving out {lacking} of {len(meta.listed):,}, since {folder} was downloaded only in "
-            f"part. {missing[0]}{advice}"
-        )
+    stored, missing = shards[0].common.stored if shards else None, files.missing()
+    warning = " ".join(_left_out(meta, files, missing, stored.missed if stored else {})) or None
     found = {shard.name: known.get(shard.name, shard) for shard in shards}
     doctor = Doctor(meta, files, shards)
-    card = steps.card_of(meta, shards[0].common.tables.like if shards else {})
+    card = steps.card_of(meta, stored.kept if stored else {})
     result = Scan(found, {}, failures, set(), frozenset(), card, warning, doctor.check)
-    if found and not missing and not failures:
+    if found and not (missing or files.absent or failures):
         cast(SharedParts, next(iter(found.values())).parts).common.complete = result
     return result
+
+
+def _left_out(
+    meta: Meta, files: Files, missing: tuple[str, bool] | None, features: Mapping[str, list[str]]
+) -> Iterator[str]:
+    if missing:
+        lacking = _args.counted(sum(map(files.lacks, meta.listed)), "episode")
+        advice = " Without its cameras in columns=, it needs no video." if missing[1] else ""
+        yield (
+            f"Leaving out {lacking} of {len(meta.listed):,}, since {meta.folder} was downloaded "
+            f"only in part. {missing[0]}{advice}"
+        )
+    for key, why in files.absent.items():
+        yield f"Leaving out the camera {key}, since {why}."
+    for why, names in features.items():
+        yield f"Leaving out features of {meta.folder} ({why}): {', '.join(names)}."
 
 
 def _has_changed(meta: Meta, folder: SourcePath) -> bool:

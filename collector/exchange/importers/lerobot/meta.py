@@ -6,20 +6,26 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from collector._types import Json, JsonObject
 from collector.dataset.listing import concurrently
 from collector.errors import ConversionError, NotFoundError, StorageError
+from collector.exchange.source import Options
 from collector.formats.containers.path import SourcePath
 from collector.formats.containers.text import lines_of
 
+#: A dataset has one of these files. The second is that of version 1.
+SIGNS = ("meta/info.json", "meta_data/episode_data_index.safetensors")
+_UPGRADE = "Upgrade it with convert_dataset_v1_to_v2.py, which lerobot 0.3.3 is the last to have."
 _FIELD = re.compile(r"\{(\w+)(:0?\d{0,2}d)?\}")
 _KNOWN = {
     *("info.json", "episodes.jsonl", "tasks.jsonl", "tasks.parquet"),
     *("stats.json", "episodes_stats.jsonl"),
 }
+#: What LeRobot itself lists for each episode.
+_LISTED = re.compile(r"episode_index|length|tasks|dataset_(from|to)_index|(data|videos|meta)/.*")
 
 
 class Clip(NamedTuple):
@@ -40,77 +46,138 @@ class Listed(NamedTuple):
     clips: dict[str, Clip]
 
 
+class UnreadError(ConversionError):
+    """The dataset may be sound, but is of a kind that is not read."""
+
+
 class Meta:
     """`listed` is in the order of the episodes' numbers, and has clips for `cameras` alone."""
 
     def __init__(self, folder: SourcePath, *, videos: bool = True) -> None:
-        self.folder, described = folder, folder / "meta/info.json"
+        self.folder, self._described = folder, folder / "meta/info.json"
         self.info = read_info(folder)
         #: Stands for the place, in every process. The place's own identity may hold keys.
         self.handle = hashlib.blake2b(
             os.fsencode(folder.folder.identity), digest_size=8
         ).hexdigest()
-        with described.reading():
-            version = str(self.info["codebase_version"])
-            if not version.startswith(("v2", "v3")):
-                raise ConversionError(
-                    f"{described} has codebase_version {version}, but only v2 and v3 can be read. "
-                    "Upgrade the dataset with LeRobot's own script."
-                )
-            self.version, self.fps = int(version[1]), float(self.info["fps"])
+        with self._described.reading():
+            self.version, self.fps = self._checked_version(), float(self.info["fps"])
             if not 0 < self.fps < math.inf:
-                raise ConversionError(f"{described} has fps {self.fps}. Make it a positive number.")
+                raise ConversionError(
+                    f"{self._described} has fps {self.fps}. Make it a positive number."
+                )
             self.features: dict[str, JsonObject] = self.info["features"]
-            self.videos = [key for key, own in self.features.items() if own["dtype"] == "video"]
-            self.cameras = self.videos if videos else []
-            listing = self._version_2() if self.version == 2 else self._version_3()
-            self.listed = sorted(listing, key=lambda episode: episode.number)
+            declared = [key for key, own in self.features.items() if own["dtype"] == "video"]
+            self._chunk_size = self.info.get("chunks_size", 1000)
+            if self.version == 2 and not self._chunk_size > 0:
+                raise ValueError(f"its chunks_size is {self._chunk_size}")
+        tables = self._episode_tables()
+        self._fields = dict.fromkeys(name for _, rows in tables for row in rows[:1] for name in row)
+        every = [row for _, rows in tables for row in rows]
+        #: The cameras that are declared, but whose videos the metadata gives no place.
+        self.unplaced = [key for key in declared if every and not self._has_place(key, every)]
+        self.videos = [key for key in declared if key not in self.unplaced]
+        self.cameras = self.videos if videos else []
+        self._paths: dict[tuple[str, int, int], str] = {}
+        self.listed: list[Listed] = []
+        for file, rows in tables:
+            with file.reading():
+                self.listed += map(self._version_2 if self.version == 2 else self._version_3, rows)
+        self.listed.sort(key=lambda episode: episode.number)
         #: The text of each `task_index`; None if no file gives them.
         self.tasks = self._tasks()
+
+    @classmethod
+    def for_reading(cls, folder: SourcePath, options: Options) -> "Meta":
+        """What it says of the videos need not be sound if no camera is wanted."""
+        try:
+            return cls(folder, videos=options.videos)
+        except ConversionError:
+            meta = cls(folder, videos=False)
+            if any(map(options.wants, meta.videos)):
+                raise
+            return meta
+
+    def _checked_version(self) -> int:
+        if "codebase_version" not in self.info:
+            raise UnreadError(
+                f"{self._described} has no codebase_version, so LeRobot did not write it. If this "
+                'is a dataset in LeRobot\'s layout, add that field, such as "v2.1" or "v3.0".'
+            )
+        version, storage = str(self.info["codebase_version"]), self.info.get("storage_format")
+        if not version.startswith(("v2", "v3")):
+            raise UnreadError(
+                f"{self._described} has codebase_version {version}, but only LeRobot's v2 and v3 "
+                f"can be read. {_UPGRADE if version.startswith('v1') else 'Save it as v3.0.'}"
+            )
+        if storage not in (None, "lerobot"):
+            raise UnreadError(
+                f"{self._described} has storage_format {storage!r}, but only LeRobot's default "
+                "storage, in Parquet and mp4 files, can be read. Use a copy that is stored so."
+            )
+        return int(version[1])
+
+    def _episode_tables(self) -> list[tuple[SourcePath, list[JsonObject]]]:
+        if self.version == 2:
+            file = self.folder / "meta/episodes.jsonl"
+            try:
+                return [(file, _json_lines(file))]
+            except NotFoundError:
+                raise NotFoundError(f"{file} is missing. Download all of meta.") from None
+        files = parquet_files(self.folder / "meta/episodes")
+        if not files and self.info.get("total_episodes"):
+            raise NotFoundError(f"{self.folder}/meta/episodes lists no episode. Download it.")
+        tables = concurrently([self.folder.folder], _parquet_rows, files)
+        return list(zip(files, tables, strict=True))
+
+    def _has_place(self, key: str, rows: Sequence[JsonObject]) -> bool:
+        field = f"videos/{key}/chunk_index"
+        listed = self.version == 2 or any(row.get(field) is not None for row in rows)
+        return listed and bool(self.info.get("video_path"))
 
     def _path(self, template: str, **fields: Any) -> str:
         def fill(match: re.Match[str]) -> str:
             return format(fields[match[1]], (match[2] or ":")[1:])
 
-        return _FIELD.sub(fill, self.info[template])
+        try:
+            return _FIELD.sub(fill, self.info[template])
+        except (KeyError, TypeError, ValueError):
+            known = ", ".join(f"{{{name}}}" for name in fields)
+            raise ConversionError(
+                f"{self._described} has the {template} {self.info.get(template)!r}, but in version "
+                f"{self.version} that must be a path with no other fields than {known}. Correct it."
+            ) from None
 
-    def _version_2(self) -> Iterator[Listed]:
-        for row in _json_lines(self.folder / "meta/episodes.jsonl"):
-            index = row["episode_index"]
-            fields = {"episode_index": index}
-            fields["episode_chunk"] = index // self.info.get("chunks_size", 1000)
-            clips = {k: Clip(self._path("video_path", video_key=k, **fields)) for k in self.cameras}
-            data = self._path("data_path", **fields)
-            yield Listed(index, int(row["length"]), row.get("tasks", []), data, clips)
+    def _version_2(self, row: JsonObject) -> Listed:
+        index = row["episode_index"]
+        fields = {"episode_chunk": index // self._chunk_size, "episode_index": index}
+        clips = {k: Clip(self._path("video_path", video_key=k, **fields)) for k in self.cameras}
+        data = self._path("data_path", **fields)
+        return Listed(index, int(row["length"]), row.get("tasks", []), data, clips)
 
-    def _version_3(self) -> list[Listed]:
-        files = parquet_files(self.folder / "meta/episodes")
-        if not files and self.info.get("total_episodes"):
-            raise NotFoundError(f"{self.folder}/meta/episodes lists no episode. Download it.")
-        tables = concurrently([self.folder.folder], _parquet_rows, files)
-        paths: dict[tuple[str, int, int], str] = {}
-
-        def path(row: JsonObject, key: str = "") -> str:
-            prefix = f"videos/{key}" if key else "data"
-            chunk, file = int(row[f"{prefix}/chunk_index"]), int(row[f"{prefix}/file_index"])
-            if (key, chunk, file) not in paths:
-                fields = {"video_key": key, "chunk_index": chunk, "file_index": file}
-                paths[key, chunk, file] = self._path("video_path" if key else "data_path", **fields)
-            return paths[key, chunk, file]
-
-        def clip(row: JsonObject, key: str) -> Clip:
+    def _version_3(self, row: JsonObject) -> Listed:
+        clips = {}
+        for key in self.cameras:
             start = float(row[f"videos/{key}/from_timestamp"])
             stop = row.get(f"videos/{key}/to_timestamp") or 0
-            return Clip(path(row, key), start, stop if stop > start else math.inf)
+            clips[key] = Clip(self._file(row, key), start, stop if stop > start else math.inf)
+        number, tasks = int(row["episode_index"]), row.get("tasks") or []
+        return Listed(number, int(row["length"]), tasks, self._file(row), clips)
 
-        return [
-            Listed(
-                *(row["episode_index"], int(row["length"]), row.get("tasks") or [], path(row)),
-                {key: clip(row, key) for key in self.cameras},
+    def _file(self, row: JsonObject, key: str = "") -> str:
+        """In version 3, an episode's data file, or with `key` its video."""
+        prefix = f"videos/{key}" if key else "data"
+        chunk, file = int(row[f"{prefix}/chunk_index"]), int(row[f"{prefix}/file_index"])
+        if (key, chunk, file) not in self._paths:
+            fields = {
+                "chunk_index": chunk,
+                "file_index": file,
+                **({"video_key": key} if key else {}),
+            }
+            self._paths[key, chunk, file] = self._path(
+                "video_path" if key else "data_path", **fields
             )
-            for table in tables
-            for row in table
-        ]
+        return self._paths[key, chunk, file]
 
     def _tasks(self) -> dict[int, str] | None:
         readers = [("tasks.jsonl", _json_lines), ("tasks.parquet", _parquet_rows)]
@@ -137,6 +204,7 @@ class Meta:
             lost = [
                 f"meta/{f.name}" for f in (self.folder / "meta").files() if f.name not in _KNOWN
             ]
+        lost += [f"each episode's {name}" for name in self._fields if not _LISTED.fullmatch(name)]
         splits = self.info.get("splits")
         lost += ["the splits"] * (isinstance(splits, dict) and len(splits) > 1)
         for key, feature in self.features.items():
@@ -160,7 +228,14 @@ class Meta:
 
 
 def read_info(folder: SourcePath) -> Json:
-    return (folder / "meta/info.json").json()
+    try:
+        return (folder / SIGNS[0]).json()
+    except NotFoundError:
+        if not (folder / SIGNS[1]).is_file():
+            raise
+    raise UnreadError(
+        f"{folder} is a LeRobot dataset of version 1, but only v2 and v3 can be read. {_UPGRADE}"
+    )
 
 
 def parquet_files(folder: SourcePath) -> list[SourcePath]:

@@ -1,7 +1,7 @@
 """Neighbouring episodes of one data file, as a shard that is read where it lies."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeVar
@@ -13,16 +13,18 @@ from collector.dataset.listing import Scan, concurrently
 from collector.errors import CollectorError, CollectorWarning, ConversionError, CorruptShardError
 from collector.exchange.importers.lerobot import cameras, steps
 from collector.exchange.importers.lerobot.cameras import Camera
+from collector.exchange.importers.lerobot.features import Features
 from collector.exchange.importers.lerobot.files import DataFile, Files, index_file
 from collector.exchange.importers.lerobot.ids import Ids
 from collector.exchange.importers.lerobot.memo import Memo
 from collector.exchange.importers.lerobot.meta import Meta
 from collector.exchange.importers.lerobot.readers import RowsReader, Runs, VideoReader, block_starts
-from collector.exchange.importers.lerobot.tables import Tables, mismatch
+from collector.exchange.importers.lerobot.tables import Tables
 from collector.exchange.selection import describe
-from collector.exchange.source import Episode
+from collector.exchange.source import Episode, Options
 from collector.exchange.tasks import SECOND
 from collector.formats.containers.lazy import Columns, LazyColumn, concatenate, length, views
+from collector.formats.containers.path import SourcePath
 from collector.formats.containers.video import Video
 from collector.formats.registry import Format
 from collector.formats.shard import Shard
@@ -54,22 +56,25 @@ def corrupt(error: CollectorError, where: str) -> CorruptShardError:
 class Common:
     """What the shards of one dataset share. Making it reads one data file, and no video."""
 
-    def __init__(self, meta: Meta, files: Files, first: int) -> None:
-        self.meta, self.files, listed = meta, files, meta.listed[first]
-        data = files.indexed.get(listed.number)
+    def __init__(self, meta: Meta, files: Files, options: Options, first: int) -> None:
+        self.meta, self.files, file = meta, files, files.file_of(meta.listed[first])
         self.ids = Ids(meta, files)
-        self.tables = Tables(files[listed.path] if data is None else data.file)
-        self.cameras = {key: Camera.declared(meta, key) for key in meta.cameras}
+        self.stored = Features(meta, files, options, file)
+        self.tables = Tables(self.stored)
+        self.cameras = dict(_declared_cameras(meta, files))
         self.loaded, self._videos, self._checked = Memo(2**26), Memo(2**28), set[str]()
-        found = steps.shaped(meta, self.tables.empty())
+        found = steps.shaped(meta, file, self.tables.empty())
         roles = steps.roles(meta, found)
         #: The feature behind each column, and the field of `Steps` that says how it moves.
         self.features = {new: name for name, (_, new) in roles.items()}
         self.roles = {new: role for role, new in roles.values()}
         self.marks_observations = any(name.endswith(HAS_OBSERVATION) for name in found)
         self.roles |= {"reward": "reward", HAS_OBSERVATION: "infos"}
-        like = describe(Episode(canonical(meta, found), first, str(meta.folder)))
-        columns = [self.cameras[c.name].column if c.name in self.cameras else c for c in like]
+        columns = [
+            self.cameras[own.name].column if own.name in self.cameras else own
+            for own in describe(Episode(canonical(meta, file, found), first, str(file)))
+            if own.name in self.cameras or own.name not in meta.cameras
+        ]
         self.columns = (*columns, *FLAG_COLUMNS)
         check_columns(self.columns)
         self.shards: list[InPlaceShard] = []
@@ -127,10 +132,21 @@ class Common:
         return found
 
 
-def canonical(meta: Meta, found: Columns) -> Columns:
+def _declared_cameras(meta: Meta, files: Files) -> Iterator[tuple[str, Camera]]:
+    """Without those that have no video, and those that are neither wanted nor well described."""
+    for key in meta.cameras:
+        try:
+            if key not in files.absent:
+                yield key, Camera.declared(meta, key)
+        except ConversionError:
+            if key in files.cameras:
+                raise
+
+
+def canonical(meta: Meta, file: SourcePath, found: Columns) -> Columns:
     """The rows of many episodes, aligned as though they were one."""
     rows = length(next(iter(found.values())))
-    columns = steps.canonical(meta, found, steps.unread_cameras(meta, rows), str(meta.folder), [])
+    columns = steps.canonical(meta, found, steps.unread_cameras(meta, rows), str(file), [])
     if TASK not in columns and (tasks := steps.task_column(meta, found)) is not None:
         columns[TASK] = tasks
     return columns
@@ -167,7 +183,7 @@ class InPlaceShard(Shard):
         name = path if data is None else f"{path} (episodes {listed[0].number}-{listed[-1].number})"
         created = [position * SECOND for position in positions]
         # Once the data file is replaced, a position may be another episode's.
-        file = common.files[path]
+        self.file = file = common.files[path]
         own = [f"{meta.handle}:{at}:{file.holder.version(file.name)}" for at in positions]
         self.handles = [
             common.inherited.get(at, new) for at, new in zip(positions, own, strict=True)
@@ -185,12 +201,12 @@ class InPlaceShard(Shard):
             raise corrupt(error, self.where) from error.__cause__
 
     def _load(self) -> _Loaded:
-        common = self.common
+        common, file = self.common, self.file
 
         def load() -> _Loaded:
-            table = common.tables.read(common.files[self.path], self._data, self.listed)
-            found = steps.shaped(common.meta, table.columns)
-            aligned = canonical(common.meta, found)
+            table = common.tables.read(file, self._data, self.listed)
+            found = steps.shaped(common.meta, file, table.columns)
+            aligned = canonical(common.meta, file, found)
             return _Loaded(found, aligned, np.array(table.firsts), table.nbytes)
 
         return common.loaded.get(self.name, load)
@@ -213,19 +229,22 @@ class InPlaceShard(Shard):
             return [sum_rewards(rewards[start:stop]) for start, stop in pairwise(self.starts)]
         if name == "total_reward":
             return [0.0] * len(episodes)
-        if name in ("terminated", "truncated") and _ENDINGS & common.tables.like.keys():
+        if name in ("terminated", "truncated") and _ENDINGS & common.stored.kept.keys():
             return [steps.ending_of(self.found(at))[name == "truncated"] for at in episodes]
         if name in ("id", "group"):
             return (common.ids.ids if name == "id" else common.ids.groups)(self.positions)
-        return (
-            list(map(self._former_id, episodes)) if name == "former_id" else [None] * len(episodes)
-        )
+        return list(self._former_ids()) if name == "former_id" else [None] * len(episodes)
 
-    def _former_id(self, episode: int) -> str:
-        meta = self.common.meta
-        videos = steps.unread_cameras(meta, self.listed[episode].rows)
-        found = self.found(episode)
-        return steps.episode_of(meta, self.positions[episode], found, videos, []).former_id
+    def _former_ids(self) -> Iterator[str]:
+        """They hash the features that are left out too. An episode that had none gives its id."""
+        meta, file = self.common.meta, self.file
+        table = self.common.tables.read(file, self._data, self.listed, every=True)
+        every = steps.shaped(meta, file, table.columns)
+        for position, listed, first in zip(self.positions, self.listed, table.firsts, strict=True):
+            found = views(every, first, first + listed.rows)
+            videos = steps.unread_cameras(meta, listed.rows)
+            former = steps.episode_of(meta, position, file, found, videos, []).former_id
+            yield former or self.common.ids.ids([position])[0]
 
     def clip(self, episode: int, key: str) -> tuple[Video, range | Integers]:
         common, listed = self.common, self.listed[episode]
@@ -264,7 +283,7 @@ class InPlaceShard(Shard):
         found = None if aligned is None else _rows_at(aligned, at, column.heavy)
         values = None if found is None else lossless(found, column.dtype)
         if values is None or values.shape[1:] != column.shape:
-            raise mismatch(self.common.files[self.path], column, found)
+            raise self.common.tables.mismatch(self.file, column, found)
         if role != "observations":
             values[is_last if role == "infos" else step == 0] = blank(column)
         return values

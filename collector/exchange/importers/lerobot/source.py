@@ -18,12 +18,12 @@ from collector.exchange.importers.lerobot.cameras import (
     drifts,
     frames_of_rows,
 )
+from collector.exchange.importers.lerobot.features import Features
 from collector.exchange.importers.lerobot.files import WITHOUT_VIDEOS, Files
 from collector.exchange.importers.lerobot.ids import Ids
 from collector.exchange.importers.lerobot.meta import Meta
 from collector.exchange.source import Episode, Episodes, Options, Source, without_steps
 from collector.formats.containers.arrays import OpenFiles, left_out
-from collector.formats.containers.arrow import open_arrow
 from collector.formats.containers.lazy import Columns, packets_of, views
 from collector.formats.containers.path import SourcePath
 from collector.formats.containers.video import Video
@@ -34,11 +34,10 @@ class LeRobot(Source):
     uses = ("videos", "partial")
 
     def __init__(self, folder: SourcePath, options: Options) -> None:
-        self._meta = meta = Meta(folder.watched(), videos=options.videos)
+        self._meta = meta = Meta.for_reading(folder.watched(), options)
         super().__init__(folder, f"lerobot_v{meta.version}", SHIFTS["from"])
         self.count, self._codecs = len(meta.listed), options.codecs
-        wanted = list(filter(options.wants, meta.cameras))
-        self._files = files = Files(meta, wanted)
+        self._files = files = Files(meta, options)
         self._ids = Ids(meta, files)
         there = [episode for episode in meta.listed if not files.lacks(episode)]
         if missing := files.missing():
@@ -54,13 +53,16 @@ class LeRobot(Source):
         first = next((episode for episode in there if episode.rows), None)
         self._cameras = {
             key: Camera.found(meta, key, Video(files[first.clips[key].path]))
-            for key in wanted
+            for key in files.cameras
             if first is not None
         }
+        self.notes += [f"Not carried: {key}, since {why}." for key, why in files.absent.items()]
         if first is not None:
-            with open_arrow(files.data_file(first).file) as arrays:
-                self.card = steps.card_of(meta, arrays.columns)
-        if decoded := [k for k in wanted if not is_kept(self._codecs, k)]:
+            self._features = Features(meta, files, options, files.data_file(first).file)
+            self.card = steps.card_of(meta, self._features.kept)
+            for why, names in self._features.missed.items():
+                self.notes += left_out(names, why)
+        if decoded := [k for k in files.cameras if not is_kept(self._codecs, k)]:
             self.notes.append(f"From lossy video: {', '.join(decoded)}.")
         if not options.videos:
             self.notes += left_out(meta.videos, "videos, as asked")
@@ -69,11 +71,11 @@ class LeRobot(Source):
 
     def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:
         videos: dict[str, Video] = {}
-        with closing(OpenFiles(open_arrow, limit=1)) as opened:
+        with closing(OpenFiles(lambda file: self._features.open(file), limit=1)) as opened:
             for position in self._positions(start, stop):
                 listed = self._meta.listed[position]
                 if not listed.rows:
-                    label = steps.label_of(self._meta, position)
+                    label = steps.label_of(self._meta.folder, listed)
                     yield Episode(without_steps(), position, label)
                 elif not self._files.lacks(listed):
                     data = self._files.data_file(listed)
@@ -81,15 +83,20 @@ class LeRobot(Source):
                     table = views(arrays.columns, *data.rows_of(listed))
                     paths = [listed.clips[key].path for key in self._cameras]
                     videos = {p: videos.get(p) or Video(self._files[p]) for p in paths}
-                    episode = self._episode(position, table, videos, arrays.notes())
+                    episode = self._episode(position, data.file, table, videos, arrays.notes())
                     data.file.holder.check(data.file.name)
                     yield episode
 
     def _episode(
-        self, position: int, table: Columns, videos: dict[str, Video], notes: list[str]
+        self,
+        position: int,
+        file: SourcePath,
+        table: Columns,
+        videos: dict[str, Video],
+        notes: list[str],
     ) -> Episode:
         meta, listed = self._meta, self._meta.listed[position]
-        found = steps.in_memory(steps.shaped(meta, table))
+        found = steps.in_memory(steps.shaped(meta, file, table))
         times = steps.timestamps(meta, found, listed.rows)
         cameras = steps.unread_cameras(meta, listed.rows)
         for key, camera in self._cameras.items():
@@ -101,7 +108,8 @@ class LeRobot(Source):
                 notes.append(f"{DRIFT} {BY_COUNT if isinstance(frames, range) else BY_TIME}")
         if steps.unknown_tasks(meta, found):
             notes.append(f"{TASK} is empty where meta/tasks lacks a row's task_index.")
-        episode = steps.episode_of(meta, position, found, cameras, notes)
+        unused = {*self._features.left_out, *self._files.absent}
+        episode = steps.episode_of(meta, position, file, found, cameras, notes, unused)
         episode.identity = partial(self._ids.identity, position)
         return episode
 

@@ -1,14 +1,16 @@
 """From the rows of a data file to canonical columns, for an import and for reading in place."""
 
 import re
-from collections.abc import Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cache, cached_property, partial
+from itertools import chain
 
 import numpy as np
 
 from collector._types import Array, JsonObject
 from collector.dataset.additions.card import TASKS
 from collector.errors import ConversionError
+from collector.exchange import digests
 from collector.exchange.align import Steps, align
 from collector.exchange.importers.lerobot.cameras import depth_unit
 from collector.exchange.importers.lerobot.meta import Listed, Meta
@@ -17,6 +19,7 @@ from collector.formats.containers.lazy import (
     Columns,
     Lazy,
     LazyColumn,
+    length,
     mapped,
     meant,
     packets_of,
@@ -25,20 +28,23 @@ from collector.formats.containers.lazy import (
     whole,
     with_packets,
 )
+from collector.formats.containers.path import SourcePath
 from collector.schema.columns import TASK, TEXT, Typed, text_array
 from collector.schema.meaning import DERIVED
 from collector.schema.records import CUT_SHORT, UNKNOWN, Ending
 
 COUNTERS = ("frame_index", "episode_index", "index")
 _SCALARS = ("timestamp", "next.done", "next.truncated", "next.terminated")
+#: LeRobot takes a feature whose name begins so for an action.
+_LIKE_ACTION = re.compile(r"actions?[._/](.+)")
 
 
-def shaped(meta: Meta, table: Columns) -> Columns:
+def shaped(meta: Meta, file: SourcePath, table: Columns) -> Columns:
     """The table without its counters. Shape [1] is stored as a scalar, and gets its axis back."""
 
     def filled(name: str, values: Array) -> Array:
         if np.ma.is_masked(values) and name.startswith(("observation", "action", "next.")):
-            raise ConversionError(f"{meta.folder}: {name!r} holds nulls. Fill them in.")
+            raise ConversionError(f"{file}: {name!r} holds nulls. Fill them in.")
         return np.ma.getdata(values)
 
     found = {}
@@ -54,19 +60,31 @@ def shaped(meta: Meta, table: Columns) -> Columns:
     return found
 
 
+def may_vary(feature: JsonObject) -> bool:
+    """Whether `info.json` leaves the size of its rows open."""
+    shape = feature.get("shape")
+    is_open = isinstance(shape, list) and any(size in (None, -1) for size in shape)
+    return is_open or feature.get("dtype") == "binary"
+
+
 def roles(meta: Meta, names: Iterable[str]) -> dict[str, tuple[str, str]]:
     """For each feature, its field of `Steps` and its name there."""
     names, found = list(names), dict[str, tuple[str, str]]()
     reward = next((name for name in ("next.reward", "reward") if name in names), None)
     action = next((name for name in names if name in ("action", "actions")), None)
-    has_observations = any(name.startswith("observation") for name in (*names, *meta.cameras))
+    has_actions = action or any(name.startswith(("action.", "action/")) for name in names)
+    # One that is left out for its shape counts too, or the others' names would depend on columns=.
+    unfixed = (key for key, own in meta.features.items() if may_vary(own))
+    has_observations = any(n.startswith("observation") for n in chain(names, meta.cameras, unfixed))
     for name in names:
         if name == reward:
             found[name] = "reward", "reward"
         elif name == action:
             found[name] = "actions", "action"
         elif name.startswith(("action.", "action/")):
-            found[name] = "actions", f"info/{name}" if "action" in names else f"action/{name[7:]}"
+            found[name] = "actions", f"info/{name}" if action else f"action/{name[7:]}"
+        elif not has_actions and (part := _LIKE_ACTION.fullmatch(name)):
+            found[name] = "actions", f"action/{part[1]}"
         elif name.startswith("next."):
             found[name] = "outcomes", f"info/{name[5:]}"
         elif name.startswith("observation") or not (
@@ -103,15 +121,15 @@ def task_column(meta: Meta, found: Columns) -> LazyColumn | None:
     tasks, indices = meta.tasks, squeezed(found["task_index"])
     if indices.shape[1:] or indices.dtype.kind not in "iuf":
         return None
-    numbers = whole(indices)
+    numbers = cache(partial(whole, indices))
 
     def read(start: int, stop: int) -> Array:
-        own, rows = np.unique(numbers.take(np.arange(start, stop), mode="clip"), False, True)
+        own, rows = np.unique(numbers().take(np.arange(start, stop), mode="clip"), False, True)
         return text_array(
             np.array([tasks.get(number, "") for number in own.tolist()], object)[rows]
         )
 
-    return meant(Lazy((len(numbers) + 1,), TEXT, read), DERIVED)
+    return meant(Lazy((length(indices) + 1,), TEXT, read), DERIVED)
 
 
 def unknown_tasks(meta: Meta, found: Columns) -> list[int]:
@@ -127,20 +145,51 @@ def timestamps(meta: Meta, found: Columns, rows: int) -> Array:
     return np.arange(rows) / meta.fps
 
 
-def label_of(meta: Meta, position: int) -> str:
-    return f"{meta.folder}, episode {meta.listed[position].number}"
+def label_of(file: SourcePath, listed: Listed) -> str:
+    return f"{file}, episode {listed.number}"
+
+
+class _Episode(Episode):
+    #: Gives all of its columns, if some are left out.
+    every: Callable[[], Columns] | None = None
+
+    @cached_property
+    def former_id(self) -> str:
+        """Empty if a column cannot be read: the episode had no such id then."""
+        try:
+            columns = (self.every() if self.every else {}) | self.columns
+            found = digests.former_id(columns, self.position, self.unhashed)
+        except ConversionError:
+            return ""
+        self.columns |= {name: columns[name] for name in self.columns}  # They keep what was read.
+        return found
 
 
 def episode_of(
-    meta: Meta, position: int, found: Columns, videos: Columns, notes: list[str]
+    meta: Meta,
+    position: int,
+    file: SourcePath,
+    found: Columns,
+    videos: Columns,
+    notes: list[str],
+    left_out: Collection[str] = (),
 ) -> Episode:
-    listed, label = meta.listed[position], label_of(meta, position)
-    columns, unhashed = canonical(meta, found, videos, label, notes), set(videos)
+    """The features and cameras in `left_out` count only for its former id."""
+    listed = meta.listed[position]
+    label, kept = label_of(file, listed), {n: c for n, c in found.items() if n not in left_out}
+    columns, unhashed = canonical(meta, kept, videos, label, notes), set(videos)
+    columns = {
+        name: rows for name, rows in columns.items() if not (name in videos and name in left_out)
+    }
     if TASK not in columns and (tasks := task_column(meta, found)) is not None:
         columns[TASK] = tasks
         unhashed.add(TASK)
     metadata, ending = metadata_of(meta, listed), ending_of(found)
-    return Episode(columns, position, label, ending, notes, metadata, unhashed=frozenset(unhashed))
+    episode = _Episode(columns, position, label, ending, notes, metadata)
+    episode.unhashed = frozenset(unhashed)
+    if len(kept) < len(found):
+        episode.every = partial(canonical, meta, found, videos, label, [])
+    return episode
 
 
 def metadata_of(meta: Meta, listed: Listed) -> JsonObject:
