@@ -5,18 +5,19 @@ from contextlib import closing
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from collector._types import Array, JsonObject
+from collector._types import Array, JsonObject, PathOrUrl, StorageOptions
 from collector.dataset.catalog import Catalog, CatalogOptions
-from collector.dataset.dataset import Dataset, view_of
+from collector.dataset.dataset import DEFAULT_CACHE_BYTES, Dataset, view_of
 from collector.dataset.index import Index
 from collector.dataset.index_view import IndexView, StoredEpisode
-from collector.dataset.listing import FolderSource, Scan
+from collector.dataset.listing import FolderSource, Scan, find_sources, other_contents
 from collector.dataset.splitting import is_side
 from collector.errors import NotFoundError, UsageError
 from collector.exchange.align import SHIFTS
 from collector.exchange.importer import Importer, Probe
 from collector.exchange.importers import rewritten
 from collector.exchange.importers.table.mapping import ROLES
+from collector.exchange.registry import importers
 from collector.exchange.source import Episode, Episodes, Options, Source
 from collector.formats.containers.arrays import OpenFiles, left_out
 from collector.formats.containers.lazy import Lazy, LazyColumn, blocks
@@ -30,6 +31,7 @@ from collector.schema.records import sum_rewards, to_datetime
 from collector.schema.values import as_json
 from collector.storage.cache import BlockCache, stream_cache
 from collector.storage.folder import Folder
+from collector.storage.locate import locate
 
 FAMILY = ("planet", "dreamer_v1", "dreamer_v2", "dreamerv3_torch", "drqv2", "crafter")
 _OF_TABLES = {*ROLES["episode"], *ROLES["done"], *ROLES["terminated"], *ROLES["truncated"]}
@@ -67,7 +69,8 @@ class _Opened(NamedTuple):
 class Native(Source):
     """The episodes that a dataset had when this was made, each with its id and whole record."""
 
-    def __init__(self, data: Dataset, format: str | None = None) -> None:
+    def __init__(self, data: Dataset, format: str | None = None, *, videos: bool = True) -> None:
+        """`videos` concerns those of another library's dataset."""
         view = view_of(data)
         if missing := view.catalog.homes.missing_sidecar():
             raise NotFoundError(missing)
@@ -77,6 +80,10 @@ class Native(Source):
         self._data, self.ids = data, index.ids.tolist()
         self.count = len(self.ids)
         self._files: OpenFiles | None = None
+        self.uses = ("videos", "partial") if view.catalog.homes.foreign else ()
+        self._without_videos = bool(self.uses) and not videos
+        self._dropped = _videos_of(index) if self._without_videos else []
+        self.notes += left_out(self._dropped, "videos, as asked")
         schema = data.schema
         if len(index) and not ("reward" in schema and any(map(is_action, schema))):
             raise UsageError(
@@ -109,7 +116,8 @@ class Native(Source):
         options = self.view.catalog.options
         changed = options.changes and options.changes._replace(roles={})
         recoded = self.view.index.additions.recoded
-        return bool(options.layers or options.only is not None or recoded or any(changed or ()))
+        chosen = options.only is not None or self._without_videos
+        return bool(options.layers or chosen or recoded or any(changed or ()))
 
     def selection(self) -> JsonObject:
         """How the Dataset differs from its folders, for the target's card."""
@@ -161,13 +169,41 @@ class Native(Source):
             )
         return source
 
+    @classmethod
+    def with_additions(
+        cls,
+        path: PathOrUrl,
+        options: Options,
+        layers: tuple[str, ...],
+        sidecar: PathOrUrl | None,
+        storage_options: StorageOptions,
+    ) -> "Native":
+        """Open a folder or shard with these layers and this sidecar, as a Dataset would."""
+        (named,) = find_sources(path, storage_options)
+        named = named._replace(columns=options.columns, videos=options.videos, warns=False)
+        beside = None if sidecar is None else locate(sidecar, storage_options)
+        chosen = CatalogOptions(cache_bytes=DEFAULT_CACHE_BYTES, layers=layers, sidecar=beside)
+        view = IndexView(Catalog([named], chosen))
+        view.refresh()
+        source, homes = cls(Dataset(view), videos=options.videos), view.catalog.homes
+        if homes.foreign:  # Its importer refuses a partial download, and names what is left out.
+            probe = Probe(SourcePath.to_read(path, storage_options))
+            importer = next(own for own in importers() if own.in_place and own.detect(probe))
+            with closing(importer.open(probe.path, options)) as plain:
+                source.notes += [note for note in plain.notes if note.startswith("Not carried")]
+        elif not view.catalog.index.stored.shards and (
+            held := other_contents(named.folder, homes.own(0).names)
+        ):
+            raise UsageError(f"{held} Do that without --sidecar and --layer (sidecar=, layers=).")
+        return source
+
     def close(self) -> None:
         if self._files is not None:
             self._files.close()
 
     def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:
         view = view_of(self._data)
-        columns = [column for column in view.columns() if column.name not in FLAGS]
+        columns = [own for own in view.columns() if own.name not in (*FLAGS, *self._dropped)]
         optional = frozenset(column.name for column in columns if column.optional)
         environment = lru_cache(16)(view.environment)
         positions, index = range(len(self.ids))[start:stop], view.catalog.index
@@ -200,6 +236,11 @@ class Native(Source):
                 yield episode
                 if not index.shard(place).version:  # Its members are decoded whole, and only once.
                     cache.clear()
+
+
+def _videos_of(index: Index) -> list[str]:
+    kinds = {id(shard.columns): shard for shard in index.shards() if shard.parts.lazy}.values()
+    return sorted({own.name for shard in kinds for own in shard.columns if shard.frames(own.name)})
 
 
 def _former_id(index: Index, place: int) -> str:
