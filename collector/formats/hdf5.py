@@ -2,6 +2,8 @@
 
 import functools
 import io
+import itertools
+import math
 from array import array
 from collections.abc import Sequence
 from typing import Any, BinaryIO, cast
@@ -22,7 +24,8 @@ from collector.formats.base import (
 )
 from collector.formats.containers.hdf5 import ZSTD_FILTER, open_hdf5
 from collector.formats.frames.packets import Packets, join_rows, rows_size
-from collector.formats.unbroken import unbroken
+from collector.formats.text_rows import TextRows, in_blocks, padded_width
+from collector.formats.unbroken import Unbroken, flat_text, flat_text_rows, unbroken
 from collector.schema.columns import MANIFEST_NAME, Column
 from collector.schema.manifest import BlockTable
 from collector.storage import codecs
@@ -32,6 +35,8 @@ _FILTERS: dict[str, dict[str, Any]] = {
     "zlib": {"compression": "gzip", "compression_opts": codecs.DEFLATE_LEVEL},
     "zstd": {"compression": ZSTD_FILTER, "allow_unknown_filter": True},
 }
+#: So many chunks of text are padded, and then compressed, at a time.
+_TEXT_CHUNKS = 16
 
 
 class Hdf5Builder(Builder):
@@ -39,9 +44,9 @@ class Hdf5Builder(Builder):
         super().__init__(columns, options)
         self._rows = 0
         self._chunks: dict[str, list[Buffer]] = {column.name: [] for column in columns}
-        # Rows that fill no chunk yet. Text waits until its width is known, as does all that is
-        # not stored in chunks.
-        self._rest: dict[str, list[Any]] = {column.name: [] for column in columns}
+        # Rows that fill no chunk yet, and all that is not stored in chunks.
+        self._rest: dict[str, list[Any]] = {c.name: [] for c in columns if not c.text}
+        self._texts: dict[str, list[TextRows]] = {c.name: [] for c in columns if c.text}
         self._codec = "zlib" if options.codec == UNCOMPRESSED else options.codec
 
     def add(self, *runs: ShardRows) -> None:
@@ -52,6 +57,10 @@ class Hdf5Builder(Builder):
             chunked = column.row_bytes and self.options.codec != UNCOMPRESSED
             if chunked and not isinstance(values, Packets):
                 done[column.name] = self._compress_full_chunks(column, values)
+        texts = {name: TextRows.of(cast(Array, arrays[name])) for name in self._texts}
+        for name, piece in texts.items():
+            self._texts[name].append(piece)
+            self.size += piece.size  # Text that is not padded is not compressed either.
         for name, rest in self._rest.items():
             if name in done:
                 chunks, self._rest[name] = done[name]
@@ -89,30 +98,46 @@ class Hdf5Builder(Builder):
         return locator.seal([file.getvalue()], b"", manifest, offset)
 
     def _write_column(self, h5: h5py.File, column: Column) -> BlockTable:
-        values = join_rows(self._rest[column.name])
-        if (whole := unbroken(column, values, self.options)) is None:
-            return self._write_chunks(h5, column, cast(Array, values))
-        return whole.placed(h5.create_dataset(column.name, data=whole.values).id.get_offset())
-
-    def _write_chunks(self, h5: h5py.File, column: Column, rest: Array) -> BlockTable:
-        codec = self._codec
-        dtype, encoding, width = column.dtype, "raw", 0
         if column.text:
-            encoded = np.array([item.encode() for item in rest.ravel().tolist()], bytes)
-            rest, encoding, width = encoded.reshape(rest.shape), "utf8", encoded.dtype.itemsize
-            dtype = h5py.string_dtype("utf-8", width)
+            return self._write_text(h5, column, self._texts[column.name])
+        values = join_rows(self._rest[column.name])
+        if (whole := unbroken(column, values, self.options)) is not None:
+            return _write_unbroken(h5, column, whole)
+        step = min(self._rows, self.options.rows_per_block(column.row_bytes))
+        last = [_filled(cast(Array, values), step)] if len(values) and column.row_bytes else []
+        chunks = self._chunks[column.name] + self._compress(last)
+        blocks = self._write_chunks(h5, column, column.dtype, step, chunks)
+        return BlockTable(self._codec, "raw", blocks)
+
+    def _write_text(self, h5: h5py.File, column: Column, pieces: list[TextRows]) -> BlockTable:
+        if (width := padded_width(pieces)) is None:
+            step = flat_text_rows(
+                self._rows, sum(piece.size + 4 * piece.values for piece in pieces)
+            )
+            runs = in_blocks(pieces, column.shape, step)
+            return _write_unbroken(h5, column, flat_text(runs, column.shape))
+        step = min(self._rows, self.options.rows_per_block(math.prod(column.shape) * width))
+        rows = (
+            _filled(np.array(values, f"S{width}").reshape(-1, *column.shape), step)
+            for values in in_blocks(pieces, column.shape, step)
+        )
+        chunks: list[Buffer] = []
+        while some := list(itertools.islice(rows, _TEXT_CHUNKS)):
+            chunks += self._compress(some)
+        blocks = self._write_chunks(h5, column, h5py.string_dtype("utf-8", width), step, chunks)
+        return BlockTable(self._codec, "utf8", blocks, width)
+
+    def _write_chunks(
+        self, h5: h5py.File, column: Column, dtype: np.dtype, step: int, chunks: Sequence[Buffer]
+    ) -> "array[int]":
+        """Each chunk has `step` rows. Returns the table of the blocks."""
         shape, blocks = (self._rows, *column.shape), array("q")
         if 0 in column.shape:
             h5.create_dataset(column.name, shape, dtype)
-            return BlockTable(codec, encoding, blocks, width)
-        row_bytes = int(np.prod(column.shape)) * dtype.itemsize
-        step = min(self._rows, self.options.rows_per_block(row_bytes))
-        padding = np.zeros((-len(rest) % step, *column.shape), rest.dtype)
-        padded = np.concatenate([rest, padding])
-        last = self._compress([padded[rows] for rows in row_slices(len(padded), step)])
-        chunks = self._chunks[column.name] + last
+            return blocks
+        row_bytes = math.prod(column.shape) * dtype.itemsize
         dataset = h5.create_dataset(
-            column.name, shape, dtype, chunks=(step, *column.shape), **_FILTERS[codec]
+            column.name, shape, dtype, chunks=(step, *column.shape), **_FILTERS[self._codec]
         )
         for number, chunk in enumerate(chunks):
             dataset.id.write_direct_chunk((number * step, *[0] * len(column.shape)), chunk)
@@ -121,7 +146,16 @@ class Hdf5Builder(Builder):
         for rows, chunk in zip(row_slices(self._rows, step), chunks, strict=True):
             count, crc = rows.stop - rows.start, codecs.crc32(chunk)
             blocks.extend((offsets[rows.start], len(chunk), crc, count, step * row_bytes, 0))
-        return BlockTable(codec, encoding, blocks, width)
+        return blocks
+
+
+def _write_unbroken(h5: h5py.File, column: Column, whole: Unbroken) -> BlockTable:
+    return whole.placed(h5.create_dataset(column.name, data=whole.values).id.get_offset())
+
+
+def _filled(rows: Array, step: int) -> Array:
+    """A chunk always has `step` rows, also the last."""
+    return np.concatenate([rows, np.zeros((step - len(rows), *rows.shape[1:]), rows.dtype)])
 
 
 def _nbytes(pieces: Sequence[Array | Packets]) -> int:

@@ -3,6 +3,7 @@
 These are packets, uncompressed numbers, and text that padding would make far larger.
 """
 
+import math
 from array import array
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -46,16 +47,25 @@ def unbroken(column: Column, values: Array | Packets, options: BuildOptions) -> 
             _flat(blocks), packet_layout(values.format, values.psnr, block_table(blocks))
         )
     if values.dtype == object:
-        step = max(1, len(values) * LIGHT_BLOCK_BYTES // (size_of(values) + 1))
-        runs = [values[rows] for rows in row_slices(len(values), step)]
-        blocks = [(prefixed(text.encode() for text in run.flat), len(run), 0) for run in runs]
-        return Unbroken(_flat(blocks), BlockTable(UNCOMPRESSED, "strings", block_table(blocks)))
+        slices = row_slices(len(values), flat_text_rows(len(values), size_of(values)))
+        return flat_text(([t.encode() for t in values[rows].flat] for rows in slices), column.shape)
     if options.codec != UNCOMPRESSED or not column.row_bytes:
         return None
     values = np.ascontiguousarray(values)
     slices = row_slices(len(values), options.rows_per_block(column.row_bytes))
     blocks = [(as_bytes(values[rows]).data, rows.stop - rows.start, 0) for rows in slices]
     return Unbroken(values, BlockTable(UNCOMPRESSED, "raw", block_table(blocks)))
+
+
+def flat_text_rows(rows: int, size: int) -> int:
+    """The rows of a block, for `rows` rows of text that take `size` bytes."""
+    return max(1, rows * LIGHT_BLOCK_BYTES // (size + 1))
+
+
+def flat_text(runs: Iterable[Sequence[bytes]], shape: tuple[int, ...]) -> Unbroken:
+    """Each run has the values of one block, whose rows have `shape`."""
+    blocks = [(prefixed(run), len(run) // math.prod(shape), 0) for run in runs]
+    return Unbroken(_flat(blocks), BlockTable(UNCOMPRESSED, "strings", block_table(blocks)))
 
 
 def packet_blocks(packets: Packets) -> list[Block]:

@@ -12,7 +12,7 @@ from collector.dataset.additions.files import LAYERS, TAGS, layer_folder, layer_
 from collector.dataset.additions.tag_files import TagFiles
 from collector.dataset.conflicts import value_conflict
 from collector.dataset.joining import conflict_message, contradiction, parts_by_id, stored_parts
-from collector.dataset.maintain.rewriting import housekeeping, kind_of, replace
+from collector.dataset.maintain.rewriting import housekeeping, kind_of, replace, text_bytes
 from collector.dataset.write.draft import PART_OVERHEAD
 from collector.dataset.write.publisher import DEFAULT_SHARD_BYTES
 from collector.errors import CollectorWarning, UsageError
@@ -102,6 +102,8 @@ def _groups(shards: Iterable[Shard], shard_bytes: int) -> Iterator[list[Shard]]:
         for shard in members:
             # Most of a very small file is its container, which joining does away with.
             own = sum(shard.stored_bytes(column.name) for column in shard.columns)
+            if shard.format.name == "hdf5":  # It may have to store the joined text uncompressed.
+                own += sum(text_bytes(shard, column) for column in shard.columns)
             own += min(shard.locator.size, PART_OVERHEAD * len(shard.parts))
             if own > shard_bytes // 2:
                 continue

@@ -8,11 +8,12 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from collector.dataset import marker
 from collector.dataset.joining import StoredPart, stored_parts
 from collector.dataset.listing import FolderSource, Scan, refuse_foreign
-from collector.dataset.read import row_ranges
 from collector.dataset.write.draft import Chunk, Draft
 from collector.formats.base import BuildOptions
 from collector.formats.shard import BlockShard, Shard
-from collector.schema.columns import FLAGS
+from collector.schema.columns import FLAGS, Column
+from collector.schema.manifest import BLOCK_FIELDS
+from collector.storage.blocks import BlockReader
 from collector.storage.cache import BlockCache, stream_cache
 from collector.storage.folder import Folder
 from collector.storage.pool import Pool, shard_threads
@@ -30,6 +31,20 @@ def kind_of(shard: Shard) -> Hashable:
     readers = {c.name: shard.frames(c.name) for c in shard.columns if shard.version > 1}
     formats = frozenset((name, reader.format) for name, reader in readers.items() if reader)
     return shard.format.name, codec_of(shard), frozenset(shard.columns), formats
+
+
+def text_bytes(shard: Shard, column: Column) -> int:
+    """The size of a column of text before compression; 0 for any other column."""
+    reader = shard.reader(column.name) if column.text else None
+    if not isinstance(reader, BlockReader):
+        return 0
+    return sum(reader.layout.blocks[BLOCK_FIELDS.index("decoded") :: len(BLOCK_FIELDS)])
+
+
+def rows_at_once(shard: Shard, columns: Iterable[Column]) -> int:
+    """How many rows of these columns to read together. A character is read as four bytes."""
+    size = sum(c.row_bytes + 4 * text_bytes(shard, c) // shard.rows for c in columns)
+    return max(1, _RUN_BYTES // max(1, size))
 
 
 def replace(shards: Sequence[Shard], kept: Sequence[StoredPart]) -> None:
@@ -63,8 +78,7 @@ def replace(shards: Sequence[Shard], kept: Sequence[StoredPart]) -> None:
 def _runs(parts: Iterable[StoredPart]) -> Iterator[list[StoredPart]]:
     """Group parts that follow one another in a shard, so that they are read together."""
     for shard, own in itertools.groupby(parts, lambda stored: stored.shard):
-        decoded = [column for column in shard.columns if not shard.frames(column.name)]
-        _, most = next(row_ranges(0, shard.rows, decoded, _RUN_BYTES))
+        most = rows_at_once(shard, [c for c in shard.columns if not shard.frames(c.name)])
         run: list[StoredPart] = []
         for stored in own:
             if run and (
