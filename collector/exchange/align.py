@@ -1,6 +1,8 @@
 """The ways in which sources place actions and rewards, and the shift that undoes each."""
 
 import re
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,6 +44,10 @@ NO_FINAL = (
     "The source has no final observation: the last row keeps the last action and reward, "
     "repeats the previous observation, and has has_observation false."
 )
+#: One of `ALIGNMENTS`, or a function that tells which from an episode's steps.
+Alignment = str | Callable[["Steps"], str]
+#: Takes the place of `aligned` while a `Restated` source is being read.
+OVERRIDE: ContextVar[Callable[["Steps", Alignment, str, list[str]], Columns]] = ContextVar("align")
 _NO_RESET = (
     "The source has no observation from the reset: row 0 repeats the next observation, and has "
     "has_observation false."
@@ -54,7 +60,8 @@ class Steps:
 
     `actions` may include `info/` columns that belong to the action, and `outcomes` are those that
     come with the reward. `infos` belong to the observation. `final` has a one-row column for each
-    observation, where a source of T rows keeps the final ones apart.
+    observation, where a source of T rows keeps the final ones apart. `before` has infos from just
+    before each action, wherever the observations stand, and perhaps one more from after the last.
     """
 
     observations: Columns
@@ -63,10 +70,19 @@ class Steps:
     infos: Columns = field(default_factory=dict)
     outcomes: Columns = field(default_factory=dict)
     final: Columns | None = None
+    before: Columns = field(default_factory=dict)
 
 
-def align(steps: Steps, alignment: str, where: str, notes: list[str]) -> Columns:
-    """Return the T+1 canonical rows of `steps`. What is made up or dropped goes into `notes`."""
+def align(steps: Steps, alignment: Alignment, where: str, notes: list[str]) -> Columns:
+    """Return the T+1 canonical rows of `steps`. What is made up or dropped goes into `notes`.
+
+    In a conversion, the user's `alignment=` and `mapping=` override the arguments.
+    """
+    return OVERRIDE.get(aligned)(steps, alignment, where, notes)
+
+
+def aligned(steps: Steps, alignment: Alignment, where: str, notes: list[str]) -> Columns:
+    alignment = alignment if isinstance(alignment, str) else alignment(steps)
     rows = _common_length(steps, alignment, where)
     total = rows + (alignment in ("from", "into-no-reset"))
     if total < 2:
@@ -89,6 +105,14 @@ def align(steps: Steps, alignment: str, where: str, notes: list[str]) -> Columns
         columns["reward"] = np.zeros(total, np.float32)
     else:
         columns["reward"] = moved(_as_reward(steps.reward, where), with_action=False)
+    for name, column in steps.before.items():
+        skip = int(alignment == "into")
+        columns[name] = view(join(column, zeros(column)), skip, skip + total)
+        if length(column) < skip + total:
+            columns[name] = _marked(name, columns[name], lacks_last=True)
+            notes.append(f"Zero in the last row, which the source lacks: {name}.")
+    if steps.final is not None and alignment != "from":
+        notes.append(no_row_for_final(alignment))
     if alignment in ("into", "mixed"):
         checked = [steps.reward, *(steps.actions.values() if alignment == "into" else ())]
         if any(column is not None and holds_value(column[0:1]) for column in checked):
@@ -97,6 +121,28 @@ def align(steps: Steps, alignment: str, where: str, notes: list[str]) -> Columns
                 "episode led into. (A table without reset rows needs --alignment into-no-reset.)"
             )
     return columns
+
+
+def no_row_for_final(alignment: str) -> str:
+    return f"Not carried: the final observations, for which the alignment {alignment} has no row."
+
+
+def fills_last_row(steps: Steps, *, with_reward: bool = True) -> bool:
+    """Whether the action or reward in the last row is anything but plain filler."""
+    columns = [column for name, column in steps.actions.items() if is_action(name)]
+    columns += [steps.reward] if with_reward and steps.reward is not None else []
+    return any(holds_value(c[length(c) - 1 : length(c)]) for c in columns)
+
+
+def last_step_note(steps: Steps, alignment: str) -> list[str]:
+    """For a source with as many actions as observations, of which `alignment` drops the last."""
+    with_reward = alignment == "from-final"
+    if (with_reward or alignment == "mixed") and fills_last_row(steps, with_reward=with_reward):
+        return [
+            f"Not carried: an action{' or reward' * with_reward} in an episode's last row, which "
+            f"is not zero, but is filler in the alignment {alignment}."
+        ]
+    return []
 
 
 def _beside_action(name: str) -> dict[str, Any]:
@@ -112,8 +158,12 @@ def _marked(name: str, column: LazyColumn, **made_up: Any) -> LazyColumn:
 
 def _common_length(steps: Steps, alignment: str, where: str) -> int:
     if not steps.observations or not steps.actions:
-        lacking = "actions" if steps.observations else "observations"
-        raise ConversionError(f"{where} has no {lacking} that can be read.")
+        lacking, part = ("actions", "action") if steps.observations else ("observations", "observ")
+        others = steps.observations | steps.actions | steps.infos | steps.outcomes | steps.before
+        raise ConversionError(
+            f"{where} has no {lacking} that can be read. Name them with --map {part}=COLUMN "
+            f"(mapping=). Its columns are: {', '.join(others) or 'none'}."
+        )
     first, rows = next((name, length(column)) for name, column in steps.observations.items())
     stepwise = steps.actions | steps.outcomes
     if steps.reward is not None:

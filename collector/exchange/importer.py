@@ -108,7 +108,8 @@ class Importer(NamedTuple):
     aliases: tuple[str, ...] = ()
     #: Each npz or HDF5 file is a dataset, so a folder of them is several sources.
     one_file: bool = False
-    #: Its arrays are read as a table instead, if the user states an alignment and no format.
+    #: A flat table may have its arrays' names. One that has an alignment stated, and shows by its
+    #: other columns or its mapping that it is a table, is read as one.
     table_like: bool = False
     #: For a format that `Dataset` opens without a copy.
     in_place: InPlace | None = None

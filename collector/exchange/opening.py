@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -18,11 +19,15 @@ from collector.errors import (
 )
 from collector.exchange.align import ALIGNMENTS
 from collector.exchange.importer import ARRAY_SUFFIXES, Importer, Probe, why_unreadable
+from collector.exchange.importers.d4rl import NAMES as D4RL_NAMES
 from collector.exchange.importers.diffusion_policy import is_store
 from collector.exchange.importers.native import FAMILY, Native
 from collector.exchange.importers.rlds import RLDS
+from collector.exchange.importers.table.mapping import ROLES, fold, patterns
 from collector.exchange.importers.table.source import Table, passed_over
 from collector.exchange.registry import importer_named, importers
+from collector.exchange.remapping import BOUNDARIES, ENDINGS
+from collector.exchange.restated import restated
 from collector.exchange.source import Options, Source
 from collector.formats.containers.arrays import PICKLE_ADVICE
 from collector.formats.containers.path import SourcePath
@@ -49,7 +54,7 @@ def open_sources(
                 "A source is a path, a URL, a Dataset or an iterable of RLDS episodes, not "
                 f"{type(source).__name__}."
             )
-        return [RLDS(source, options)]
+        return [restated(RLDS(source, options), options)]
     return _open(SourcePath.of(source, storage_options), stated, options)
 
 
@@ -61,7 +66,12 @@ def _open(path: SourcePath, stated: Importer | None, options: Options) -> list[S
     if job is not None and not job.get("append"):
         raise marker.unfinished(path.folder)
     importer = stated or detect(probe)
-    if stated is None and options.alignment and importer.table_like:
+    if (
+        stated is None
+        and options.alignment
+        and importer.table_like
+        and _is_table(probe, importer, options)
+    ):
         importer = importer_named("table")
     if importer.one_file and probe.is_folder and not (path / "state.json").is_file():
         files = [file for file in path.files() if file.suffix in ARRAY_SUFFIXES]
@@ -70,20 +80,40 @@ def _open(path: SourcePath, stated: Importer | None, options: Options) -> list[S
         sources = [opened for file in files for opened in _open(file, stated, options)]
         sources[0].notes += passed_over(path, files)
         return sources
+    if options.columns is not None and options.mapping:  # `columns` has the names after mapping.
+        mapped = itertools.chain(*map(patterns, options.mapping.values()))
+        options = replace(options, columns=(*options.columns, *mapped))
     try:
-        return [importer.open(path, options)]
+        source = importer.open(path, options)
+        # Our own shards say what each row is, so there is no reading of them to override.
+        is_ours = isinstance(source, Native) and importer.name not in FAMILY
+        return [source if is_ours else restated(source, options)]
     except CorruptShardError as error:
         if importer.name not in FAMILY or not isinstance(error.__cause__, SchemaError):
             raise
-        if stated is None:
+        if stated is None and options.alignment is None:
             raise ConversionError(
                 f"{error.path} is not an episode of the {importer.name} format: {error.__cause__}. "
                 f"Say how its rows line up with --alignment ({', '.join(ALIGNMENTS)}), or move it "
                 "away."
             ) from error
-    source = Table(path, replace(options, alignment="into", boundaries="files"))
+    alignment, boundaries = options.alignment or "into", options.boundaries or "files"
+    source = Table(path, replace(options, alignment=alignment, boundaries=boundaries))
     source.format = importer.name
     return [source]
+
+
+def _is_table(probe: Probe, importer: Importer, options: Options) -> bool:
+    """Whether arrays that have the names of a format are a table that has them by chance."""
+    parts = {part.partition("/")[0] for part in options.mapping or ()}
+    if options.boundaries == "files" or parts & {*BOUNDARIES, *ENDINGS, "next"}:
+        return True
+    if importer.name in FAMILY:  # Each of these programs puts the time in its files' names.
+        return probe.file is None or not re.search(r"\d{8}T\d{6}", probe.file.name)
+    others = set(map(fold, probe.names - D4RL_NAMES))
+    return any(name.startswith("next_") for name in others) or any(
+        others.intersection(names) for part, names in ROLES.items() if part != "has_observation"
+    )
 
 
 def detect(probe: Probe) -> Importer:

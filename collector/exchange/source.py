@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -46,6 +46,10 @@ class Options:
     partial: bool = False
     #: The argument `codecs=`, with `"*"` for a plain "keep".
     codecs: Mapping[str, str | Codec] = field(default_factory=dict)
+
+    @property
+    def maps_action(self) -> bool:
+        return any(map(is_action, self.mapping or ()))
 
     def wants(self, name: str) -> bool:
         """Whether a column is selected. No episode can do without those that always are."""
@@ -94,6 +98,9 @@ class Episode:
         self.identity: Callable[[], tuple[str, str]] | None = None
         #: Gives `former_id`, for a stored episode that had another one.
         self.former: Callable[[], str] | None = None
+        #: Says how the release of `former_id` read it, if that gave other rows. An import then
+        #: cannot tell whether a copy from that release has the episode.
+        self.read_anew = ""
 
     @property
     def steps(self) -> int:
@@ -154,7 +161,10 @@ class Source(ABC):
     any thread or process. One without is read once, from start to end, where it was opened.
     """
 
-    uses: ClassVar[tuple[str, ...]] = ()  # the options that mean something for this format
+    #: The options that it applies itself. "mapping PART" stands for one part of the mapping.
+    uses: tuple[str, ...] = ()
+    #: Whether any episode may have `has_observation`, though the first has none.
+    may_lack_observations = False
 
     def __init__(self, name: object, format: str, shift: str) -> None:
         self.name, self.format, self.shift = str(name), format, shift

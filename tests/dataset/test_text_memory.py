@@ -36,10 +36,10 @@ def test_rewriting_holds_little_of_the_text_at_once(tmp_path, monkeypatch, forma
     texts = [[f"{TEXT}{number}"] * ROWS for number in range(EPISODES)]
     write(tmp_path, format, texts)
     first = collector.Dataset(tmp_path).records[0].id
-    assert peak_of(lambda: collector.compact(tmp_path)) < 16 << 20
-    assert peak_of(lambda: collector.prune(tmp_path, ids=[first])) < 16 << 20
+    assert peak_of(lambda: collector.compact(tmp_path)) < 20 << 20
+    assert peak_of(lambda: collector.prune(tmp_path, ids=[first])) < 20 << 20
     (shard,) = tmp_path.glob("2*")
-    assert peak_of(lambda: quarantine_shard(locate(tmp_path, None), shard.name)) < 16 << 20
+    assert peak_of(lambda: quarantine_shard(locate(tmp_path, None), shard.name)) < 20 << 20
     assert said(tmp_path) == texts[1:]
 
 

@@ -17,6 +17,7 @@ from collector.formats.containers.arrays import NamedArrays
 from collector.formats.containers.lazy import Columns, block_rows, length, squeezed
 from collector.formats.containers.path import SourcePath
 
+NAMES = {"observations", "next_observations", "actions", "rewards", "terminals", "timeouts"}
 TERMINALS = {
     "terminated": "the environment terminated there",
     "truncated": "a time limit ended the episode",

@@ -29,7 +29,7 @@ class ReplayBuffer(FlatSource):
                 f"{path} must hold one zarr store with {_ENDS}, but holds {len(roots)}. Unpack it, "
                 "and convert each store."
             )
-        self._root = roots[0]
+        self._root, self._mapped = roots[0], options.maps_action
         super().__init__(path, "diffusion_policy")
 
     def _open(self) -> AbstractContextManager[NamedArrays]:
@@ -40,18 +40,29 @@ class ReplayBuffer(FlatSource):
         data = NamedArrays(arrays.take_tree("data", "data"))
         data.pickled = [name.removeprefix("data/") for name in arrays.pickled]
         arrays.scalars |= dict.fromkeys(name for name in arrays.columns if name != _ENDS)
-        if pose := _pose(data.columns):
+        if pose := self._pose(data.columns):
             actions = {"action": joined(data.columns, pose)}
         else:
-            actions = data.take_actions("action", self.file)
+            actions = data.take_actions("action", self.file, needed=False)
         steps = Steps({}, actions, data.columns.pop("reward", None))
         steps.observations = data.columns
-        return self._checked(steps, length(next(iter(actions.values()))))
+        return self._checked(steps, self._rows(steps))
+
+    def _rows(self, steps: Steps) -> int:
+        return next(map(length, (steps.actions | steps.observations).values()), 0)
+
+    def _pose(self, columns: Columns) -> list[str]:
+        """The columns that UMI joins into an action where the store has none."""
+        if self._mapped or any(name.partition("/")[0] == "action" for name in columns):
+            return []
+        robots = {found[1] for n in columns if (found := re.fullmatch(r"(robot\d+)_eef_pos", n))}
+        names = (f"{robot}_{part}" for robot in sorted(robots, key=natural_key) for part in _POSE)
+        return [name for name in names if name in columns]
 
     def _scan(self, arrays: NamedArrays) -> None:
         ends = whole(arrays.take(_ENDS, self.file))
-        pose = _pose({n.removeprefix("data/"): c for n, c in arrays.columns.items()})
-        rows = length(next(iter(self._steps(arrays).actions.values())))
+        pose = self._pose({n.removeprefix("data/"): c for n, c in arrays.columns.items()})
+        rows = self._rows(self._steps(arrays))
         edges = np.append(0, ends).astype(np.int64)
         if ends.ndim > 1 or (edges[1:] != ends).any() or (np.diff(edges, append=rows) < 0).any():
             raise ConversionError(
@@ -69,15 +80,6 @@ class ReplayBuffer(FlatSource):
                 f"The source has no actions. As in UMI's own loader, the action taken from a row "
                 f"is that row's {', '.join(pose)}."
             )
-
-
-def _pose(columns: Columns) -> list[str]:
-    """The columns that UMI joins into an action where the store has none."""
-    if any(name.partition("/")[0] == "action" for name in columns):
-        return []
-    robots = {found[1] for name in columns if (found := re.fullmatch(r"(robot\d+)_eef_pos", name))}
-    names = (f"{robot}_{part}" for robot in sorted(robots, key=natural_key) for part in _POSE)
-    return [name for name in names if name in columns]
 
 
 def is_store(folder: SourcePath) -> bool:

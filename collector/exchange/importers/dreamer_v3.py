@@ -9,6 +9,7 @@ from typing import NamedTuple
 from collector.errors import ConversionError
 from collector.exchange.align import SHIFTS, Steps, align
 from collector.exchange.importer import Importer, Probe
+from collector.exchange.importers.table.mapping import patterns
 from collector.exchange.source import Episode, Episodes, Options, Source
 from collector.formats.containers.arrays import OpenFiles, left_out
 from collector.formats.containers.lazy import join, length, true_rows, view
@@ -38,7 +39,7 @@ class _Span(NamedTuple):
 
 
 class DreamerV3(Source):
-    uses = ("mapping",)
+    uses = ("mapping action",)  # Its keys stay apart, as in the action space.
 
     def __init__(self, location: SourcePath, options: Options) -> None:
         super().__init__(location, "dreamer_v3", SHIFTS["mixed"])
@@ -70,13 +71,12 @@ class DreamerV3(Source):
             names = [name for name in arrays.columns if not _REPLAY_STATE.fullmatch(name)]
             state = [name for name in arrays.columns if name not in names]
             self.notes += arrays.notes() + left_out(state, "the replay's and the model's own state")
-        mapping = dict(options.mapping or {})
-        stated = mapping.pop("action", None)
-        keys = stated.split(",") if isinstance(stated, str) else list(stated or ())
-        if mapping or not set(keys) <= set(names):
+        stated = (options.mapping or {}).get("action")
+        keys = patterns(stated or ())
+        if unknown := [key for key in keys if key not in names]:
             raise ConversionError(
-                f"{self.name}: for DreamerV3 chunks, --map only says which keys are actions, as "
-                f"in --map action=KEY,KEY. The keys are: {', '.join(names)}."
+                f"{self.name} has no key {unknown[0]!r}, which the mapping gives for 'action'. The "
+                f"keys are: {', '.join(names)}."
             )
         keys = keys or [name for name in names if name.partition("/")[0] == "action"]
         if not keys:

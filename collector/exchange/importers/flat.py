@@ -33,6 +33,7 @@ def cut(steps: Steps, start: int, stop: int) -> Steps:
         views(steps.infos, start, stop),
         views(steps.outcomes, start, stop),
         None if steps.final is None else views(steps.final, stop - 1, stop),
+        views(steps.before, start, stop),
     )
 
 

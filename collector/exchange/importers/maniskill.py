@@ -117,4 +117,4 @@ def _detect(probe: Probe) -> bool:
         return hasattr(group := root[min(groups)], "keys") and "actions" in group
 
 
-IMPORTERS = (Importer("maniskill", _detect, Trajectories, one_file=True, table_like=True),)
+IMPORTERS = (Importer("maniskill", _detect, Trajectories, one_file=True),)

@@ -26,6 +26,7 @@ from collector.formats.containers.lazy import (
     packets_of,
     reshaped,
     squeezed,
+    view,
     with_packets,
 )
 from collector.formats.containers.path import SourcePath
@@ -159,8 +160,13 @@ class Minari(Source):
         reward = arrays.take("rewards", label)
         if reward.dtype.kind in "biu":  # the dtype follows each episode's values
             reward = mapped(reward, lambda values: values.astype(np.float64), np.float64)
-        steps = Steps(observations, arrays.take_actions("actions", label), reward)
         count = length(next(iter(observations.values()), reward)) - 1
+
+        def unpadded(column: LazyColumn) -> LazyColumn:  # Arrow and Parquet add a row of filler.
+            return view(column, 0, count) if length(column) == count + 1 else column
+
+        actions = {n: unpadded(c) for n, c in arrays.take_actions("actions", label).items()}
+        steps = Steps(observations, actions, unpadded(reward))
         terminated, truncated = (
             bool(squeezed(arrays.take(name, label))[max(count - 1, 0) : count].any())
             for name in ("terminations", "truncations")

@@ -3,32 +3,40 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from collector._args import counted
 from collector._types import Array
 from collector.errors import ConversionError
-from collector.exchange.align import SHIFTS, Steps, align
+from collector.exchange.align import SHIFTS, Steps, align, fills_last_row, last_step_note
 from collector.exchange.source import Episode, Episodes, Options, Source, metadata_of, without_steps
 from collector.formats.containers.arrays import NamedArrays
 from collector.formats.containers.lazy import BLOCK_BYTES, LazyColumn, join, length
 from collector.formats.containers.spool import Spool
 from collector.schema.records import CUT_SHORT, TERMINATED, TRUNCATED, UNKNOWN, Ending
-from collector.schema.values import holds_value
 
 _STATED = {2: "from-final", 3: "into", 4: "mixed"}  # RLDS calls them SAR, ARS and RSA
+_KEPT = (
+    "An episode's last step is kept where its action or reward is not zero, although RLDS gives "
+    "them no meaning. If they are filler, pass --alignment from-final."
+)
+_DROPPED_THEN = (
+    "That release dropped each last step unless it was given --alignment from. To go on as it did, "
+    "pass that or else --alignment from-final."
+)
 
 
 class RldsSource(Source):
     """What sources of RLDS share: making an episode of the columns of its steps."""
 
-    uses: ClassVar[tuple[str, ...]] = ("alignment",)
+    uses: tuple[str, ...] = ("alignment",)
 
     def __init__(self, name: object, options: Options) -> None:
         super().__init__(name, "rlds", SHIFTS[options.alignment or "from-final"])
         self._alignment = options.alignment
+        self.may_lack_observations = options.alignment is None
 
     def _episode(
         self, position: int, label: str, arrays: NamedArrays, fields: dict[str, Any]
@@ -45,25 +53,26 @@ class RldsSource(Source):
         self.shift = SHIFTS[alignment]
         steps = Steps(
             arrays.take_observations("observation", label),
-            arrays.take_actions("action", label),
+            arrays.take_actions("action", label, needed=False),
             arrays.columns.pop("reward", None),
         )
         for name, column in arrays.columns.items():
             goes_with = steps.actions if name.startswith("action") else steps.infos
             (steps.outcomes if name == "discount" else goes_with)[f"info/{name}"] = column
-        last = [*steps.actions.values(), *([] if steps.reward is None else [steps.reward])]
-        if alignment == "from-final" and any(
-            holds_value(c[length(c) - 1 : length(c)]) for c in last
-        ):
-            notes.append(
-                "Not carried: the action and reward of each last step, which are not zero although "
-                'RLDS gives them no meaning. If they are real, pass alignment="from" '
-                "(--alignment from)."
-            )
+
+        def chosen(steps: Steps) -> str:
+            """Robot datasets mostly have a real last step, often with the only reward."""
+            if self._alignment is None and alignment == "from-final" and fills_last_row(steps):
+                notes.append(_KEPT)
+                return "from"
+            notes.extend(last_step_note(steps, alignment))
+            return alignment
+
         metadata = metadata_of(fields, notes)
-        return Episode(
-            align(steps, alignment, label, notes), position, label, ending, notes, metadata
-        )
+        columns = align(steps, chosen, label, notes)
+        episode = Episode(columns, position, label, ending, notes, metadata)
+        episode.read_anew = _DROPPED_THEN * (_KEPT in notes)
+        return episode
 
 
 class RLDS(RldsSource):

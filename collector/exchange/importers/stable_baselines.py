@@ -57,6 +57,4 @@ def _detect(probe: Probe) -> bool:
     return {"obs", "actions", "episode_starts"} <= probe.names
 
 
-IMPORTERS = (
-    Importer("stable_baselines", _detect, StableBaselines, one_file=True, table_like=True),
-)
+IMPORTERS = (Importer("stable_baselines", _detect, StableBaselines, one_file=True),)

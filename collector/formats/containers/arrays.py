@@ -70,7 +70,10 @@ class NamedArrays:
     def take_observations(self, name: str, where: object) -> Columns:
         return self.take_tree(name, "observ") or {"observ": self.take(name, where)}
 
-    def take_actions(self, name: str, where: object) -> Columns:
+    def take_actions(self, name: str, where: object, *, needed: bool = True) -> Columns:
+        """Unless they are `needed`, there may be no such name: a mapping can give the actions."""
+        if not needed and name not in self.names():
+            return {}
         return self.take_tree(name, "action", "action/") or {"action": self.take(name, where)}
 
 
