@@ -2,19 +2,30 @@
 
 import argparse
 import contextlib
-import signal
-import threading
+import functools
+import re
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
 from collector._args import counted
 from collector.cli import options
 from collector.cli.options import PAIRS, add_workers
-from collector.dataset.write.publisher import DEFAULT_FLUSH_SECONDS
-from collector.errors import UsageError
+from collector.errors import CollectorError, UsageError
 from collector.run.collect import collect
 
 _MAKE_OPTIONS = ("pixels", "size", "action_repeat", "max_steps", "camera", "preset")
+#: Python's arguments in the library's messages, and the flags that do the same.
+_FLAGS = {
+    r"pixels=True": ["--pixels"],
+    r"pixels=False": ["--no-pixels"],
+    r"exclude=\['([^']*)'\]": ["--exclude", r"\1"],
+    r"max_lengths=\{'([^']*)': (\d+)\}": ["--max-length", r"\1=\2"],
+    r"obs_type='ram'": ["--env-option", "obs_type=ram"],
+    r"(?<=Use )envs=": ["--envs"],
+    r"(?<=Name one with )ray": ["--ray"],
+    r"max_lengths(?= allows)|(?<=Lower )max_lengths": ["--max-length"],
+}
 
 
 def _size(text: str) -> int | list[int]:
@@ -60,7 +71,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--env-option", help="passed to the environment, as JSON or text; repeatable", **PAIRS)
 
     add = parser.add_argument_group("storage").add_argument
-    add("--format", choices=["npz", "hdf5", "parquet"], help="(default: the folder's, else npz)")
+    add(
+        "--format",
+        choices=["npz", "hdf5", "parquet"],
+        help="(default: the folder's, else npz; on the Hub, parquet)",
+    )
     add("--info-key", metavar="KEY", help="store this key of info; repeatable", **repeated)
     add("--exclude", metavar="COLUMN", help="leave out this column; repeatable", **repeated)
     add("--max-length", help="pad this Sequence or Graph to a length; repeatable", **PAIRS)
@@ -68,9 +83,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--flush-seconds",
         type=float,
-        default=DEFAULT_FLUSH_SECONDS,
         metavar="S",
-        help="publish an episode this long after its end; more makes larger shards (default: 2)",
+        help="publish an episode this long after its end; more makes larger shards (default: 2, "
+        "and 300 on the Hub)",
     )
     options.add_compression(parser)
     options.add_codecs(parser)
@@ -83,7 +98,7 @@ def run(args: argparse.Namespace) -> int:
     options.import_from_here()
     chosen = {name: value for name in _MAKE_OPTIONS if (value := getattr(args, name)) is not None}
     unit = "episodes" if args.steps is None else "steps"
-    with _terminate_as_interrupt(), options.progress_bar(unit) as progress:
+    with _advice_as_flags(), options.progress_bar(unit) as progress:
         done = collect(
             args.env,
             args.path,
@@ -116,13 +131,15 @@ def run(args: argparse.Namespace) -> int:
 
 
 @contextlib.contextmanager
-def _terminate_as_interrupt() -> Iterator[None]:
-    """Schedulers end a job with SIGTERM, which should keep as much as Ctrl-C does."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+def _advice_as_flags() -> Iterator[None]:
     try:
         yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    except CollectorError as error:
+        message = str(error)
+        for argument, words in _FLAGS.items():
+            message = re.sub(argument, functools.partial(_as_typed, words), message)
+        raise UsageError(message) from error
+
+
+def _as_typed(words: list[str], found: re.Match[str]) -> str:
+    return shlex.join(map(found.expand, words))

@@ -6,11 +6,12 @@ import numbers
 import sys
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
-from collector import _args, _exit, _fork
+from collector import _args, _exit, _fork, _sigterm
 from collector._threads import Waiters, start_thread
 from collector._types import PathOrUrl, StorageOptions
 from collector.dataset.write import admission, grouping
@@ -33,6 +34,10 @@ _BEHIND_BYTES = 2**23
 _YIELD_SECONDS = 0.0004
 _RETRY_SECONDS = 1.0
 _IDLE_SECONDS = 1.0
+
+
+def default_flush_seconds(folder: Folder) -> float:
+    return max(DEFAULT_FLUSH_SECONDS, folder.commit_seconds)
 
 
 class _Sealed(NamedTuple):
@@ -91,8 +96,11 @@ class Publisher:
         self.format.container.builder  # noqa: B018  (imports the format's library now, not in mid-episode)
         self._admission = admission.Admission(self.folder)
         self._hinted = self.format.many_episodes
+        #: The buffers whose running episodes SIGTERM ends, by calling their `finish`.
+        self.buffers = weakref.WeakSet[Any]()
         self._after_fork()
         _fork.watch(self)
+        self._guard()
 
     def __getstate__(self) -> dict[str, Any]:
         kept = ("folder", "format", "options", "shard_bytes", "queue_bytes", "_flush_seconds")
@@ -106,8 +114,8 @@ class Publisher:
         _busy.discard(self)
         #: A failure of the thread that the caller has not seen yet. `check` raises it.
         self.error: Exception | None = None
-        #: Whether `check` has anything to do.
-        self.alert, self._yield_at = False, 0.0
+        #: Whether `check` has anything to do. A forked copy is guarded from its first use on.
+        self.alert, self._guarded, self._yield_at = True, False, 0.0
         #: Called on the thread with the name and the parts of each shard that it has published.
         self.on_published: list[Callable[[str, list[Part]], object]] = []
         self._on_queued: list[Callable[[Chunk], object]] = []
@@ -125,6 +133,8 @@ class Publisher:
         self._wake_bytes = self._group_bytes
         self._draft: Draft | None = None
         self._sealed: _Sealed | None = None
+        #: Shards that the folder holds for its next commit, without their data.
+        self._staged: list[_Sealed] = []
         self._storing = False
         # Chunks are numbered from 1. These are the last numbers to have reached each stage.
         self._numbered = self._taken = self._drafted = self._published = self._wanted = 0
@@ -222,9 +232,13 @@ class Publisher:
         """Raise a failure of the thread, and let it have the GIL if it has fallen behind.
 
         Beside busy Python code, it waits 5 ms whenever it wants the GIL back. The queue would fill,
-        and one step would wait for a whole episode.
+        and one step would wait for a whole episode. After SIGTERM, this does not return.
         """
-        self.alert = behind = self._queued_bytes > _BEHIND_BYTES
+        if not self._guarded:
+            self._guard()
+        behind = self._queued_bytes > _BEHIND_BYTES
+        self.alert = behind or _sigterm.received
+        _sigterm.hold()
         if (error := self.error) is not None:
             self._raise(error)
         if behind and time.monotonic() >= self._yield_at:
@@ -266,12 +280,25 @@ class Publisher:
         """Flush, and let the threads end. The publisher can still be used."""
         self.flush()
         self.options.pool.close()
+        self.alert, self._guarded = True, False
+        _sigterm.release(self)
+
+    def _guard(self) -> None:
+        _sigterm.guard(self, Publisher._end_episodes, lambda own: setattr(own, "alert", True))
+        self._guarded = True
+
+    def _end_episodes(self) -> None:
+        """After SIGTERM everything is due, so the thread publishes even if a callback hangs."""
+        with self._lock:
+            self._sleeper.wake()
+        for buffer in list(self.buffers):
+            _sigterm.attempt(buffer.finish)
 
     def _choose_delay(self) -> float:
         """Workers end without running `atexit`, or are killed, so they cannot leave work behind."""
         worker = _fork.in_worker()
         if self._flush_seconds is None:
-            return 0.0 if worker else DEFAULT_FLUSH_SECONDS
+            return 0.0 if worker else default_flush_seconds(self.folder)
         if worker:
             multiprocessing.util.Finalize(None, flush_at_exit, exitpriority=0)
         return float(self._flush_seconds)
@@ -343,7 +370,7 @@ class Publisher:
             fits = behind and has_room and (draft is None or draft.accepts(queue[0]))
             return 0 if fits and self._wanted <= self._published else math.inf
         due = min(self._due, queue[0].due if queue else math.inf)
-        if now >= due and self._wanted <= self._published:
+        if (now >= due or _sigterm.received) and self._wanted <= self._published:
             self._wanted = queue[-1].number if queue else self._drafted
         if self._sealed is not None or self._wanted > self._published:
             return 0
@@ -371,12 +398,16 @@ class Publisher:
         """Publish the sealed shard, or add a group to the draft. Seal a draft that is complete."""
         if self._sealed is not None and not self._storing:
             return self._publish()
+        if self._staged and not self._storing and self._is_all_staged():
+            return self._commit()
         if self._add_group() or (draft := self._draft) is None:
             return
         if self._storing or self._sealed is not None:
             return
         self._sealed = _Sealed(*draft.finish(), draft.parts, self._drafted)
-        self._draft, self._due, self._wake_bytes = None, math.inf, self._group_bytes
+        self._draft, self._wake_bytes = None, self._group_bytes
+        if not self.folder.commit_seconds:
+            self._due = math.inf
         if self._wanted <= self._published and self._running and self.format.many_episodes:
             self._storing = True
             try:
@@ -395,7 +426,7 @@ class Publisher:
         """Returns False if the draft is to be sealed."""
         with self._lock:
             draft = self._draft
-            wanted = self._published < self._wanted <= self._drafted
+            wanted = self._published < self._wanted <= self._drafted or _sigterm.is_late()
             if draft is not None and (wanted or draft.full(self.shard_bytes)):
                 return False
             if not self._queue or self._waits(self._queue[0]):
@@ -420,7 +451,7 @@ class Publisher:
                 self._failure = None
             self._callers.wake()
             if (draft := self._draft) is None:
-                if self._sealed is None:
+                if self._sealed is None and not self._staged:
                     self._published = self._drafted
                 return True
             self._due = min(self._due, first.due)
@@ -458,12 +489,28 @@ class Publisher:
         sealed = cast(_Sealed, self._sealed)
         if self._reported:  # The caller knows of the failure, so a vanished folder may come back.
             self.folder.create()
-        self.folder.publish(sealed.name, sealed.data)
+        self.folder.stage(sealed.name, sealed.data)
         with self._lock:
-            for listener in self.on_published:
-                listener(sealed.name, sealed.parts)
+            self._staged.append(sealed._replace(data=[]))
             self._sealed = None
-            self._published = self._drafted if self._draft is None else sealed.number
+        if not self.folder.commit_seconds:
+            self._commit()
+
+    def _is_all_staged(self) -> bool:
+        """Whether chunks are wanted in the folder, and only a commit is missing for that."""
+        reached = self._drafted if self._draft is None else self._staged[-1].number
+        return self._published < self._wanted <= reached
+
+    def _commit(self) -> None:
+        self.folder.commit()
+        with self._lock:
+            for shard in self._staged:
+                for listener in self.on_published:
+                    listener(shard.name, shard.parts)
+            self._published = self._drafted if self._draft is None else self._staged[-1].number
+            self._staged = []
+            if self._draft is None:
+                self._due = math.inf
             self._failure, self._reported = None, False
             self._callers.wake()
 
