@@ -9,6 +9,7 @@ from collector.dataset import marker
 from collector.dataset.joining import StoredPart, stored_parts
 from collector.dataset.listing import FolderSource, Scan, refuse_foreign
 from collector.dataset.write.draft import Chunk, Draft
+from collector.errors import NotFoundError
 from collector.formats.base import BuildOptions
 from collector.formats.shard import BlockShard, Shard
 from collector.schema.columns import FLAGS, Column
@@ -70,9 +71,22 @@ def replace(shards: Sequence[Shard], kept: Sequence[StoredPart]) -> None:
                     group, size = [], 0
             if group:
                 draft.add(group)
-            first.folder.publish(*draft.finish([shard.name for shard in shards]))
+            finished = draft.finish([shard.name for shard in shards])
+            _refuse_gone(shards)
+            first.folder.publish(*finished)
     for shard in shards:
         shard.folder.remove(shard.name)
+
+
+def _refuse_gone(shards: Sequence[Shard]) -> None:
+    """An object store has no lock, and a copy of a shard that was pruned would undo the pruning."""
+    folder, names = shards[0].folder, {shard.name for shard in shards}
+    there = set(folder.names()) if len(names) > 1 else set(filter(folder.is_file, names))
+    if gone := names - there:
+        raise NotFoundError(
+            f"{folder.where(min(gone))} was removed while it was being rewritten, probably by "
+            "another compact or prune. Nothing is lost: run this one again."
+        )
 
 
 def _runs(parts: Iterable[StoredPart]) -> Iterator[list[StoredPart]]:
