@@ -72,6 +72,11 @@ class Steps:
     final: Columns | None = None
     before: Columns = field(default_factory=dict)
 
+    def names(self) -> list[str]:
+        """Of all columns."""
+        named = self.observations | self.actions | self.infos | self.outcomes | self.before
+        return [*named, *["reward"] * (self.reward is not None)]
+
 
 def align(steps: Steps, alignment: Alignment, where: str, notes: list[str]) -> Columns:
     """Return the T+1 canonical rows of `steps`. What is made up or dropped goes into `notes`.
@@ -157,12 +162,11 @@ def _marked(name: str, column: LazyColumn, **made_up: Any) -> LazyColumn:
 
 
 def _common_length(steps: Steps, alignment: str, where: str) -> int:
-    if not steps.observations or not steps.actions:
+    if not steps.observations or not any(map(is_action, steps.actions)):
         lacking, part = ("actions", "action") if steps.observations else ("observations", "observ")
-        others = steps.observations | steps.actions | steps.infos | steps.outcomes | steps.before
         raise ConversionError(
             f"{where} has no {lacking} that can be read. Name them with --map {part}=COLUMN "
-            f"(mapping=). Its columns are: {', '.join(others) or 'none'}."
+            f"(mapping=). Its columns are: {', '.join(steps.names()) or 'none'}."
         )
     first, rows = next((name, length(column)) for name, column in steps.observations.items())
     stepwise = steps.actions | steps.outcomes

@@ -106,14 +106,19 @@ def _open(path: SourcePath, stated: Importer | None, options: Options) -> list[S
 def _is_table(probe: Probe, importer: Importer, options: Options) -> bool:
     """Whether arrays that have the names of a format are a table that has them by chance."""
     parts = {part.partition("/")[0] for part in options.mapping or ()}
-    if options.boundaries == "files" or parts & {*BOUNDARIES, *ENDINGS, "next"}:
+    if options.boundaries == "files" or parts.intersection(BOUNDARIES):
         return True
     if importer.name in FAMILY:  # Each of these programs puts the time in its files' names.
         return probe.file is None or not re.search(r"\d{8}T\d{6}", probe.file.name)
-    others = set(map(fold, probe.names - D4RL_NAMES))
-    return any(name.startswith("next_") for name in others) or any(
-        others.intersection(names) for part, names in ROLES.items() if part != "has_observation"
+    return importer.name in ("d4rl", "ogbench") and (
+        bool(parts & {*ENDINGS, "next"}) or any(map(_plays_a_part, probe.names - D4RL_NAMES))
     )
+
+
+def _plays_a_part(column: str) -> bool:
+    name = fold(column)
+    known = (names for part, names in ROLES.items() if part != "has_observation")
+    return name.startswith("next_") or any(name in names for names in known)
 
 
 def detect(probe: Probe) -> Importer:

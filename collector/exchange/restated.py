@@ -1,6 +1,6 @@
 """A source that is read with the user's `alignment=` and `mapping=` in place of its importer's."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
@@ -53,6 +53,7 @@ def restated(source: Source, options: Options) -> Source:
         if not {"mapping", f"mapping {part}"} & set(source.uses)
     }
     if alignment is None and not mapping:
+        source.uses = (*source.uses, *["mapping"] * bool(options.mapping))
         return source
     return Restated(source, Options(alignment, mapping))
 
@@ -129,23 +130,22 @@ class Restated(Source):
     ) -> tuple[Columns, _Call]:
         if self._mapping:
             steps, sources = remapped(steps, self._mapping, where, notes)
-            self._name_elements(sources)
+            self._name_elements(sources, steps.names())
         own = used = alignment if isinstance(alignment, str) else alignment(steps)
         if self._alignment is not None and self._alignment != own:
             steps, used = _fitted(steps, own, self._alignment, notes)
         columns = align.aligned(steps, used, where, notes)
         return columns, _Call(own, used, frozenset(columns))
 
-    def _name_elements(self, sources: dict[str, list[str]]) -> None:
+    def _name_elements(self, sources: dict[str, list[str]], columns: Collection[str]) -> None:
         """The card's names of a vector's elements follow the columns that it is made of."""
         if old := self._source.card.get("names"):
-            acts = any(map(is_action, sources))
+            made_of = {name: sources.get(name, [name]) for name in columns}
             names = {
-                n: own for n, own in old.items() if not (n in sources or (acts and is_action(n)))
+                name: [element for part in parts for element in old[part]]
+                for name, parts in made_of.items()
+                if all(map(old.get, parts))
             }
-            for part, columns in sources.items():
-                if columns and all(old.get(name) for name in columns):
-                    names[part] = [element for name in columns for element in old[name]]
             self.card = self._source.card | {"names": names}
 
     def _restated(self, episode: Episode, call: _Call | None) -> Episode:

@@ -39,6 +39,42 @@ def test_the_manuals_importer_converts_through_its_entry_point(install, stated):
     assert collector.Dataset("out")[1]["action"].tolist() == [0, 3, 4]
 
 
+def test_the_user_overrides_the_manuals_importer(install):
+    install(re.search(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.S)[1])
+    Path("one.drives").write_text('{"speed": [1, 2], "pedal": [3, 4]}')
+    mapping = {"action": "action,speed", "velocity": "speed"}
+    collector.convert("one.drives", "out", alignment="into-no-reset", mapping=mapping)
+    episode = collector.Dataset("out")[0]
+    assert episode["action"].tolist() == [[0, 0], [3, 1], [4, 2]]
+    assert episode["velocity"].tolist() == [1, 1, 2]
+
+
+WITHOUT_ALIGN = """
+import numpy as np
+from collector.importers import *
+
+class Drives(Source):
+    def episodes(self, start=0, stop=None):
+        yield Episode(dict(speed=np.arange(3), action=np.arange(3), reward=np.zeros(3)), 0, "it")
+
+DRIVES = Importer("drives", lambda _: True, lambda path, _: Drives(path, "drives", SHIFTS["{}"]))
+"""
+
+
+def test_an_importer_that_takes_rows_as_they_are_is_overridden(install):
+    install(WITHOUT_ALIGN.format("into"))
+    collector.convert(".", "out", alignment="from")
+    assert collector.Dataset("out")[0]["action"].tolist() == [0, 0, 1, 2]
+
+
+def test_rows_that_an_importer_shifted_itself_are_not_shifted_again(install):
+    install(WITHOUT_ALIGN.format("from"))
+    with pytest.raises(
+        collector.ConversionError, match="without calling collector.importers.align"
+    ):
+        collector.convert(".", "out", alignment="from")
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import h5py
 import numpy as np
 import pytest
 
@@ -75,6 +76,29 @@ def test_minari_keeps_seeds_spaces_and_infos(shared, tmp_path):
     assert data.schema.action_space.shape == (28,)
     assert data.schema.env_spec["id"] == "AdroitHandDoor-v1"
     assert data[0]["info/success"].shape == (301,)
+
+
+JOINTS = ["joint_velocities", "gripper_actuations"]
+
+
+@pytest.mark.parametrize(
+    ("release", "parts", "mapped"),
+    [
+        ("v1", ["actions"], False),
+        ("v1", ["joint_torques"], True),
+        ("v0", JOINTS, False),
+        ("v0", ["right_dpos", "right_dquat", "gripper_actuations"], True),
+    ],
+)
+def test_robosuites_own_demonstrations(shared, tmp_path, release, parts, mapped):
+    path = shared / f"more-samples/robosuite_lift/{release}/demo.hdf5"
+    report = collector.convert(path, tmp_path, mapping={"action": parts} if mapped else None)
+    assert report.sources[0].format == "robosuite"
+    with h5py.File(path) as file:
+        for episode, demo in zip(collector.Dataset(tmp_path), file["data"].values(), strict=True):
+            np.testing.assert_array_equal(episode["states"][:-1], demo["states"])
+            actions = np.hstack([demo[part] for part in parts])
+            np.testing.assert_array_equal(episode["action"][1:], actions)
 
 
 def test_a_missing_video_is_named_before_anything_is_written(shared, tmp_path):

@@ -75,4 +75,4 @@ def _detect(probe: Probe) -> bool:
     return flat or (probe.container == "hdf5" and {"columns", "num_episodes"} <= probe.names)
 
 
-IMPORTERS = (Importer("d3rlpy", _detect, open_d3rlpy, one_file=True),)
+IMPORTERS = (Importer("d3rlpy", _detect, open_d3rlpy, one_file=True, table_like=True),)

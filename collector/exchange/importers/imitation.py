@@ -96,4 +96,4 @@ def is_datasets_folder(probe: Probe) -> bool:
     return probe.is_folder and all((probe.path / name).is_file() for name in names)
 
 
-IMPORTERS = (Importer("imitation", _detect, open_imitation, one_file=True),)
+IMPORTERS = (Importer("imitation", _detect, open_imitation, one_file=True, table_like=True),)

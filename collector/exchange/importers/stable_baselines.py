@@ -57,4 +57,6 @@ def _detect(probe: Probe) -> bool:
     return {"obs", "actions", "episode_starts"} <= probe.names
 
 
-IMPORTERS = (Importer("stable_baselines", _detect, StableBaselines, one_file=True),)
+IMPORTERS = (
+    Importer("stable_baselines", _detect, StableBaselines, one_file=True, table_like=True),
+)

@@ -87,4 +87,6 @@ def _detect(probe: Probe) -> bool:
     return {"ep_len", "ep_offset"} <= probe.names
 
 
-IMPORTERS = (Importer("stable_worldmodel", _detect, StableWorldModel, one_file=True),)
+IMPORTERS = (
+    Importer("stable_worldmodel", _detect, StableWorldModel, one_file=True, table_like=True),
+)
