@@ -8,11 +8,13 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from collector.dataset import marker
 from collector.dataset.joining import StoredPart, stored_parts
 from collector.dataset.listing import FolderSource, Scan, refuse_foreign
-from collector.dataset.read import row_ranges
 from collector.dataset.write.draft import Chunk, Draft
+from collector.errors import NotFoundError
 from collector.formats.base import BuildOptions
 from collector.formats.shard import BlockShard, Shard
-from collector.schema.columns import FLAGS
+from collector.schema.columns import FLAGS, Column
+from collector.schema.manifest import BLOCK_FIELDS
+from collector.storage.blocks import BlockReader
 from collector.storage.cache import BlockCache, stream_cache
 from collector.storage.folder import Folder
 from collector.storage.pool import Pool, shard_threads
@@ -30,6 +32,20 @@ def kind_of(shard: Shard) -> Hashable:
     readers = {c.name: shard.frames(c.name) for c in shard.columns if shard.version > 1}
     formats = frozenset((name, reader.format) for name, reader in readers.items() if reader)
     return shard.format.name, codec_of(shard), frozenset(shard.columns), formats
+
+
+def text_bytes(shard: Shard, column: Column) -> int:
+    """The size of a column of text before compression; 0 for any other column."""
+    reader = shard.reader(column.name) if column.text else None
+    if not isinstance(reader, BlockReader):
+        return 0
+    return sum(reader.layout.blocks[BLOCK_FIELDS.index("decoded") :: len(BLOCK_FIELDS)])
+
+
+def rows_at_once(shard: Shard, columns: Iterable[Column]) -> int:
+    """How many rows of these columns to read together. A character is read as four bytes."""
+    size = sum(c.row_bytes + 4 * text_bytes(shard, c) // shard.rows for c in columns)
+    return max(1, _RUN_BYTES // max(1, size))
 
 
 def replace(shards: Sequence[Shard], kept: Sequence[StoredPart]) -> None:
@@ -55,16 +71,28 @@ def replace(shards: Sequence[Shard], kept: Sequence[StoredPart]) -> None:
                     group, size = [], 0
             if group:
                 draft.add(group)
-            first.folder.publish(*draft.finish([shard.name for shard in shards]))
+            finished = draft.finish([shard.name for shard in shards])
+            _refuse_gone(shards)
+            first.folder.publish(*finished)
     for shard in shards:
         shard.folder.remove(shard.name)
+
+
+def _refuse_gone(shards: Sequence[Shard]) -> None:
+    """An object store has no lock, and a copy of a shard that was pruned would undo the pruning."""
+    folder, names = shards[0].folder, {shard.name for shard in shards}
+    there = set(folder.names()) if len(names) > 1 else set(filter(folder.is_file, names))
+    if gone := names - there:
+        raise NotFoundError(
+            f"{folder.where(min(gone))} was removed while it was being rewritten, probably by "
+            "another compact or prune. Nothing is lost: run this one again."
+        )
 
 
 def _runs(parts: Iterable[StoredPart]) -> Iterator[list[StoredPart]]:
     """Group parts that follow one another in a shard, so that they are read together."""
     for shard, own in itertools.groupby(parts, lambda stored: stored.shard):
-        decoded = [column for column in shard.columns if not shard.frames(column.name)]
-        _, most = next(row_ranges(0, shard.rows, decoded, _RUN_BYTES))
+        most = rows_at_once(shard, [c for c in shard.columns if not shard.frames(c.name)])
         run: list[StoredPart] = []
         for stored in own:
             if run and (
