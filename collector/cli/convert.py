@@ -57,14 +57,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("reading the source").add_argument
     add("--from", dest="source_format", metavar="NAME", help=", ".join(i.name for i in importers()))
-    add("--alignment", choices=CHOICES["alignment"], help=f"for a table. {_explained(ALIGNMENTS)}")
+    add(
+        "--alignment",
+        choices=CHOICES["alignment"],
+        help=f"needed for a table. {_explained(ALIGNMENTS)}",
+    )
     add(
         "--map",
         type=_pair,
         action="append",
         default=[],
         metavar="PART=COLUMNS",
-        help="a table's columns for episode, step, action, reward, terminated, truncated, done, "
+        help="the source's columns for episode, step, action, reward, terminated, truncated, done, "
         "is_first, info/NAME, next/NAME or an observation's name, as in 'observ=obs_*'; repeatable",
     )
     add("--terminals", choices=CHOICES["terminals"], help=f"for D4RL. {_explained(TERMINALS)}")
@@ -73,7 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--encoding", metavar="NAME", help="of text files, such as windows-1252 (default: UTF-8)")
     add("--no-videos", dest="videos", action="store_false", help="leave LeRobot's videos out")
     add("--split", metavar="NAME", help="for RLDS in a TFDS folder: the split to read")
-    add("--partial", action="store_true", help="take what is there of a partial LeRobot download")
+    add("--partial", action="store_true", help="take what is there of a partial download")
 
     options.add_layers(parser)
 

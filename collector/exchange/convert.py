@@ -27,6 +27,7 @@ from collector.exchange.importers.native import Native
 from collector.exchange.job import Conversion
 from collector.exchange.opening import open_sources
 from collector.exchange.report import ConversionReport, SourceReport, Tally
+from collector.exchange.restated import refuse_beside_table
 from collector.exchange.selection import Selection
 from collector.exchange.source import Options, Source
 from collector.exchange.tasks import Output
@@ -117,8 +118,9 @@ def convert(
         dry_run: Write nothing, and give the same report.
         mixed_fps: Allow the sources and the target to differ in their rates.
         source_format: Overrides detection.
-        alignment: For a table: "into", "into-no-reset", "from", "from-final" or "mixed".
-        mapping: For a table: its columns by the part they play, as in `{"observ": "obs_*"}`.
+        alignment: How the source's rows line up: "into", "into-no-reset", "from", "from-final" or
+            "mixed". A table needs it, and for another format it overrides the usual one.
+        mapping: The source's columns by the part they play, as in `{"observ": "obs_*"}`.
         terminals: For D4RL: whether that array means "terminated", "truncated" or just the "end",
             or is to be "ignore"d.
         boundaries: Where signs of an episode's end disagree: "flags", "observations" or "files".
@@ -127,7 +129,8 @@ def convert(
             mark.
         videos: False leaves LeRobot's videos out.
         split: For RLDS in a TFDS folder: which split to read, such as "train".
-        partial: Take the episodes that are there of a LeRobot download that lacks files.
+        partial: Take the episodes that are there of a LeRobot download that lacks files, or
+            read the pictures that a zarr store lacks as its fill value.
         min_return, max_return, min_steps, max_steps, ids: Keep only these episodes (inclusive).
         where: Keep those with these metadata or tags: `{"bad": None}`, or texts like "bad!=true".
         layers, sidecar: As for Dataset. These layers become plain columns; others stay layers.
@@ -221,6 +224,7 @@ def convert(
                 sources.append(opened)
         _refuse_unused(options, sources)
         _refuse_too_many_files(folder, format, sources, selection)
+        refuse_beside_table(sources)
         job = Conversion(sources, selection, progress, stack, to_shards=format in FORMATS)
         stack.enter_context(folder.batch())
         added, held = Additions(sources, selection), None

@@ -13,7 +13,7 @@ from collector.formats.containers.lazy import LazyColumn, length, packets_of, ro
 from collector.formats.frames import encode
 from collector.formats.frames.codec import KEEP, LOSSY, Codec, chosen_codecs, suits
 from collector.formats.frames.packets import Packets, join_rows
-from collector.schema.columns import Column
+from collector.schema.columns import Column, size_of
 from collector.storage import codecs as compression
 from collector.storage.pool import Pool
 
@@ -62,7 +62,7 @@ class FrameReading:
     def part_rows(self, part_bytes: int) -> int:
         """Whole groups of pictures, since each part begins with a key frame."""
         columns = self._episode.columns
-        size = sum(row_bytes(c) for name, c in columns.items() if name not in self._packets)
+        size = sum(_decoded_bytes(c) for name, c in columns.items() if name not in self._packets)
         size += sum(_packet_bytes(columns[name]) for name in self._packets)
         rows = max(1, part_bytes // size)
         return rows - rows % self._group if rows > self._group else rows
@@ -83,6 +83,13 @@ class FrameReading:
 def _is_measured(episode: Episode, name: str) -> bool:
     """A lossy codec would make up depths or classes."""
     return name in episode.meanings and episode.meanings[name].measured
+
+
+def _decoded_bytes(column: LazyColumn) -> int:
+    """What a row takes in memory. For text, only its values can tell."""
+    if column.dtype.kind != "U" or length(column) <= 256:  # So few rows need no cutting.
+        return row_bytes(column)
+    return max(row_bytes(column), size_of(column[0:2]) // 2)
 
 
 def _packet_bytes(column: LazyColumn) -> int:

@@ -9,6 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 from collector.dataset.catalog import Catalog
 from collector.dataset.index_view import StoredEpisode
+from collector.errors import ConversionError
 from collector.exchange.digests import as_hashed
 from collector.exchange.source import Episode, Source
 from collector.schema.content_ids import content_id, is_content_id
@@ -70,10 +71,15 @@ class FormerImports:
         """`dated` says that some source has dates. A `resumed` import has the same sources."""
         self._catalogs: dict[str, Catalog] = {}
         self._resumed = resumed
+        #: A folder with such episodes that have no date, as imports have none.
+        self._imported_into = ""
         for catalog in catalogs:
             index = catalog.index
             if not index.stored.lazy:
-                ids = index.ids if dated else index.take(index.table.created < UNDATED).ids
+                undated = index.take(index.table.created < UNDATED).ids
+                if not all(map(is_content_id, undated.tolist())):
+                    self._imported_into = ", ".join(map(str, catalog.sources))
+                ids = index.ids if dated else undated
                 self._catalogs |= {key: catalog for key in ids.tolist() if not is_content_id(key)}
 
     def __bool__(self) -> bool:
@@ -83,6 +89,13 @@ class FormerImports:
         """The record of the stored copy of an episode, if it has one under its former id."""
         key = episode.former_id
         stored = StoredEpisode.find(self._catalogs[key], key) if key in self._catalogs else None
+        if stored is None and episode.read_anew and self._imported_into:
+            advice = f"Convert all sources into a new folder. {episode.read_anew}"
+            raise ConversionError(
+                f"{self._imported_into} holds episodes that an earlier release imported, so adding "
+                f"{episode.label} could store it twice, or mix two alignments. "
+                + ("Delete that unfinished copy, and convert again." if self._resumed else advice)
+            )
         if stored is None:
             return None
         for name in () if self._resumed else episode.unhashed & episode.columns.keys():

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
+import numpy as np
+
 from collector._args import usable_cores
 from collector._types import JsonObject, Progress
 from collector.dataset.additions.where import check_conditions
@@ -23,7 +25,13 @@ from collector.exchange.source import Episode, Source
 from collector.exchange.tasks import Output, Result, Share, run_share, selected, store
 from collector.formats.containers.lazy import row_bytes
 from collector.formats.frames.codec import check_codecs
-from collector.schema.columns import FLAG_COLUMNS, Column, check_columns, merge_columns
+from collector.schema.columns import (
+    FLAG_COLUMNS,
+    HAS_OBSERVATION,
+    Column,
+    check_columns,
+    merge_columns,
+)
 from collector.schema.records import Part
 from collector.workers.pool import WorkerPool
 
@@ -99,7 +107,10 @@ class Conversion:
                 if self._to_shards:
                     check_codecs(frames.to_encode(self._selection.codecs), describe(sample))
                     source.notes += frames.notes(sample, self._selection.codecs)
-                self._members.append((source.name, describe(sample)))
+                # An export takes its columns from these, before it has met the later episodes.
+                later = source.may_lack_observations and HAS_OBSERVATION not in sample.columns
+                flag = [Column(HAS_OBSERVATION, np.dtype(bool), (), optional=True)] * later
+                self._members.append((source.name, (*describe(sample), *flag)))
                 self.column_names[index] = list(sample.columns)
                 self._dated |= episode.created is not None and episode.stored is None
                 size = sum(map(row_bytes, sample.columns.values())) * (episode.steps + 1)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from collector._types import Array
-from collector.schema.columns import _wasteful
+from collector.schema.columns import is_wasteful
 from collector.storage import codecs
 from collector.storage.folder import Buffer
 
@@ -43,7 +43,7 @@ def padded_width(pieces: Sequence[TextRows]) -> int | None:
     width = max(1, *(piece.width for piece in pieces))
     values, size = sum(piece.values for piece in pieces), sum(piece.size for piece in pieces)
     # Readers hold four bytes for each character.
-    return None if _wasteful(4 * width * values, 4 * size) else width
+    return None if is_wasteful(4 * width * values, 4 * size) else width
 
 
 def in_blocks(

@@ -156,11 +156,11 @@ def finished_rows(column: Column, values: Array) -> Array:
 def text_array(strings: Array) -> Array:
     """Return objects as a `U` array, unless padding all to the longest would waste much memory."""
     lengths = list(map(len, strings.flat))
-    wasteful = _wasteful(4 * max(lengths, default=0) * len(lengths), 4 * sum(lengths))
+    wasteful = is_wasteful(4 * max(lengths, default=0) * len(lengths), 4 * sum(lengths))
     return strings if wasteful else strings.astype(str)
 
 
-def _wasteful(padded: int, needed: int) -> bool:
+def is_wasteful(padded: int, needed: int) -> bool:
     return padded > max(_PADDED_TEXT_BYTES, 8 * needed)
 
 

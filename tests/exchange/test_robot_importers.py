@@ -216,6 +216,16 @@ def test_umi_has_its_poses_for_actions(tmp_path, folder):
     assert "UMI's own loader" in said and "1 row after the last" in said and "meta/notes" in said
 
 
+def test_zarr_pictures_without_their_chunks_are_not_taken_for_black(tmp_path, folder):
+    arrays = {"data/img": [red(200)] * 6, "data/action": np.ones(6), "meta/episode_ends": [6]}
+    store = save_zarr(folder / "buffer.zarr", arrays)
+    (store / "data/img/1.0.0.0").unlink()
+    with pytest.raises(ConversionError, match="3 of the 6 rows of 'data/img'.*--partial"):
+        imported(store, tmp_path)
+    data, _ = imported(store, tmp_path, partial=True)
+    assert data[0]["img"][:, 0, 0, 0].tolist() == [200] * 3 + [0] * 4
+
+
 def test_zarr_chunks_that_are_missing_are_counted_and_pickles_never_loaded(tmp_path, folder):
     store = zarr_store(folder, walks())
     (store / "data/state/1.0").unlink()
@@ -399,8 +409,8 @@ def test_the_real_maniskill_file(shared, tmp_path):
 def test_the_real_bridge_folder(shared, tmp_path):
     source = shared / "samples/rlds/bridge_dataset"
     data, report = imported(source, tmp_path, split="val", codecs="keep")
-    assert (report.episodes, report.steps, data[0]["image_3"].shape) == (25, 225, (10, 64, 64, 3))
-    assert data[0]["state"].dtype == np.float32 and data[0]["action"].shape == (10, 7)
+    assert (report.episodes, report.steps, data[0]["image_3"].shape) == (25, 250, (11, 64, 64, 3))
+    assert data[0]["state"].dtype == np.float32 and data[0]["action"].shape == (11, 7)
 
 
 def test_what_a_source_says_of_itself_is_its_card(folder):

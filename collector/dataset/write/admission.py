@@ -51,6 +51,8 @@ class Admission:
             members = [(where, own) for own, where in self._members.items()]
             merged = merge_columns([*members, ("The new episode", whole)], advice=_ADVICE)
             check_columns(merged.values())
+            if whole not in self._members:  # It may change what the earlier columns are meant as.
+                self._admitted.clear()
             self._members.setdefault(whole, f"an earlier episode in {self._folder.path}")
             self._admitted[key] = tuple(replace(merged[c.name], dtype=c.dtype) for c in key)
         return self._admitted[key]

@@ -22,6 +22,8 @@ _POSE = ("eef_pos", "eef_rot_axis_angle", "gripper_width")
 
 
 class ReplayBuffer(FlatSource):
+    uses = ("partial",)
+
     def __init__(self, path: SourcePath, options: Options) -> None:
         roots = roots_in(path, _ENDS) if path.is_file() else [""]
         if len(roots) != 1:
@@ -30,11 +32,12 @@ class ReplayBuffer(FlatSource):
                 "and convert each store."
             )
         self._root, self._mapped = roots[0], options.maps_action
+        self._partial = options.partial
         super().__init__(path, "diffusion_policy")
 
     def _open(self) -> AbstractContextManager[NamedArrays]:
         notes = self.notes if self.count is None else None
-        return open_zarr(self.file, ("meta", "data"), self._root, notes)
+        return open_zarr(self.file, ("meta", "data"), self._root, notes, self._partial)
 
     def _steps(self, arrays: NamedArrays) -> Steps:
         data = NamedArrays(arrays.take_tree("data", "data"))

@@ -11,7 +11,7 @@ import numpy as np
 
 from collector._optional import require
 from collector._types import Array
-from collector.errors import NotFoundError
+from collector.errors import ConversionError, NotFoundError
 from collector.formats.containers.arrays import NamedArrays
 from collector.formats.containers.hdf5 import in_bands, is_mostly_unwritten, unwritten
 from collector.formats.containers.lazy import Lazy, LazyColumn
@@ -100,9 +100,16 @@ def roots_in(file: SourcePath, array: str) -> list[str]:
 
 @contextmanager
 def open_zarr(
-    path: SourcePath, groups: tuple[str, ...], root: str = "", notes: list[str] | None = None
+    path: SourcePath,
+    groups: tuple[str, ...],
+    root: str = "",
+    notes: list[str] | None = None,
+    partial: bool = False,
 ) -> Iterator[NamedArrays]:
-    """Open the arrays under `groups`. With `notes`, chunks that are missing are looked for."""
+    """Open the arrays under `groups`. With `notes`, chunks that are missing are looked for.
+
+    Pictures must then have all of theirs, unless the copy may be `partial`.
+    """
     zarr = require("zarr", purpose=f"Reading {path}")
     with ExitStack() as stack:
         files, arrays = Files(path), NamedArrays()
@@ -120,7 +127,7 @@ def open_zarr(
                     array = zarr.open_array(store=store, path=name, mode="r")
                     _add(path, arrays, name, array)
                     if notes is not None and name in arrays.columns:
-                        notes += _missing_chunks(files, name, array)
+                        notes += _missing_chunks(files, name, array, partial)
         yield arrays
 
 
@@ -174,7 +181,7 @@ def _column(path: SourcePath, name: str, array: Any) -> LazyColumn:
     return in_bands(Lazy(array.shape, dtype, read), array.chunks[0])
 
 
-def _missing_chunks(files: Files, name: str, array: Any) -> list[str]:
+def _missing_chunks(files: Files, name: str, array: Any, partial: bool) -> list[str]:
     """zarr reads a missing chunk as the fill value, and some writers leave out such chunks."""
     band = (getattr(array, "shards", None) or array.chunks)[0]
     keys = (key.removeprefix("c.") for key in (*files.names(name), *files.names(f"{name}/c")))
@@ -185,7 +192,13 @@ def _missing_chunks(files: Files, name: str, array: Any) -> list[str]:
         raise unwritten(files.path, name, array.shape)
     if stored == rows:
         return []
+    missing = f"{rows - stored:,} of the {rows:,} rows of {name!r} have no chunk"
+    if not partial and sum(side >= 8 for side in array.shape[1:]) >= 2:
+        raise ConversionError(
+            f"{files.path}: {missing}, and pictures are seldom blank. Copy the store again; or, to "
+            f"read them as {array.fill_value}, pass --partial (partial=True)."
+        )
     return [
-        f"{rows - stored:,} of the {rows:,} rows of {name!r} have no chunk, and read as "
-        f"{array.fill_value}. Either they hold that value, or the copy is incomplete."
+        f"{missing}, and read as {array.fill_value}. Either they hold that value, or the copy is "
+        "incomplete."
     ]

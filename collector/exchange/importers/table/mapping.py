@@ -152,7 +152,9 @@ class ColumnRoles:
             is_next = re.match(r"(next|new)[_./]|.*_next$", fold(group))
             if not (used.intersection(members) or is_next or _ROW_NUMBERS.fullmatch(name)):
                 bare = re.sub(r"^infos?/", "", group)
-                self.sources[f"info/{bare}" if bare != group else prefix + group] = members
+                # A column never takes a part that the mapping has given to another, or to none.
+                is_info = bare != group or group in ROLES or group in self.sources
+                self.sources.setdefault(f"info/{bare}" if is_info else prefix + group, members)
                 used.update(members)
 
     def _pair_next(self) -> None:
