@@ -98,6 +98,17 @@ def test_a_feature_whose_shape_varies_is_left_out_by_name(tmp_path, version, kin
     assert_usable(source, Dataset(source, columns=[STATE, "action"]))
 
 
+@pytest.mark.parametrize("sizes", [[4, 7, 4], [400, 700, 400]])
+def test_a_shape_may_vary_between_the_episodes_of_one_file(tmp_path, sizes):
+    def change(number, rows):
+        rows[EXTRA] = floats(sizes)(number, len(rows[STATE]))
+
+    source = dataset(tmp_path / "in", encoding=None, change=change, per_file=3)
+    copy, report = imported(declare(source, **{EXTRA: OPEN}))
+    assert len(copy) == 3 and f"shape varies): {EXTRA}" in report
+    assert_usable(source, Dataset(source, columns=[STATE]))
+
+
 @pytest.mark.parametrize("kind", ["open", "binary"])
 def test_a_feature_that_may_vary_and_does_not_is_kept(tmp_path, kind):
     values, feature = floats([4, 4, 4]), OPEN
@@ -321,7 +332,7 @@ def as_version_1(root):
     ("version", "damage", "said"),
     [
         (2, write_lines("meta/episodes.jsonl", {"episode_index": 0}), "episodes.jsonl: .*length"),
-        (2, write_lines("meta/episodes.jsonl", [0, 7]), "episodes.jsonl: "),
+        (2, write_lines("meta/episodes.jsonl", 7), "episodes.jsonl: "),
         (2, write_lines("meta/tasks.jsonl", {"task": "lift"}), "tasks.jsonl: .*task_index"),
         (2, lambda root: (root / "meta/episodes.jsonl").unlink(), "episodes.jsonl is missing"),
         (3, lambda root: edit_episodes(root, "length", [7, None, 6]), "episodes/.*000.parquet: "),

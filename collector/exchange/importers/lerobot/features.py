@@ -149,9 +149,8 @@ def _shapes_in(task: tuple[SourcePath, dict[str, bool]]) -> dict[str, _Shapes]:
             rows, own = arrays.columns[name], found.setdefault(name, set())
             try:
                 if not _is_null(rows):
-                    own |= {
-                        b.shape[1:] for _, b in islice(blocks(rows), None if asked[name] else 1)
-                    }
+                    read = islice(blocks(rows), None if asked[name] else 1)
+                    own |= {block.shape[1:] for _, block in read}
             except ConversionError as error:
                 own |= {None} if isinstance(error.__cause__, UnevenError) else set()
     return found

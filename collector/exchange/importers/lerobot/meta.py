@@ -169,14 +169,9 @@ class Meta:
         prefix = f"videos/{key}" if key else "data"
         chunk, file = int(row[f"{prefix}/chunk_index"]), int(row[f"{prefix}/file_index"])
         if (key, chunk, file) not in self._paths:
-            fields = {
-                "chunk_index": chunk,
-                "file_index": file,
-                **({"video_key": key} if key else {}),
-            }
-            self._paths[key, chunk, file] = self._path(
-                "video_path" if key else "data_path", **fields
-            )
+            template, camera = ("video_path", {"video_key": key}) if key else ("data_path", {})
+            path = self._path(template, chunk_index=chunk, file_index=file, **camera)
+            self._paths[key, chunk, file] = path
         return self._paths[key, chunk, file]
 
     def _tasks(self) -> dict[int, str] | None:
@@ -246,7 +241,7 @@ def parquet_files(folder: SourcePath) -> list[SourcePath]:
 
 def _json_lines(file: SourcePath) -> list[JsonObject]:
     with file.reading():
-        return [json.loads(line) for line in lines_of([file.text()]) if line.strip()]
+        return [dict(json.loads(line)) for line in lines_of([file.text()]) if line.strip()]
 
 
 def _parquet_rows(file: SourcePath) -> list[JsonObject]:

@@ -62,9 +62,9 @@ def shaped(meta: Meta, file: SourcePath, table: Columns) -> Columns:
 
 def may_vary(feature: JsonObject) -> bool:
     """Whether `info.json` leaves the size of its rows open."""
-    shape = feature.get("shape")
+    shape, dtype = feature.get("shape"), feature.get("dtype")
     is_open = isinstance(shape, list) and any(size in (None, -1) for size in shape)
-    return is_open or feature.get("dtype") == "binary"
+    return dtype == "binary" or (is_open and dtype != "video")
 
 
 def roles(meta: Meta, names: Iterable[str]) -> dict[str, tuple[str, str]]:
@@ -178,9 +178,8 @@ def episode_of(
     listed = meta.listed[position]
     label, kept = label_of(file, listed), {n: c for n, c in found.items() if n not in left_out}
     columns, unhashed = canonical(meta, kept, videos, label, notes), set(videos)
-    columns = {
-        name: rows for name, rows in columns.items() if not (name in videos and name in left_out)
-    }
+    for key in unhashed.intersection(left_out):
+        columns.pop(key, None)
     if TASK not in columns and (tasks := task_column(meta, found)) is not None:
         columns[TASK] = tasks
         unhashed.add(TASK)
