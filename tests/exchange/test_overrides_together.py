@@ -3,6 +3,7 @@
 import foreign_data as sources
 import h5py
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from foreign_data import libero, minari, rlds_episode
 
@@ -96,3 +97,31 @@ def test_long_text_is_converted_in_parts_of_the_stated_size(tmp_path):
     collector.convert(tmp_path / "in", tmp_path / "out", "npz", part_bytes=8 << 20)
     assert len(list((tmp_path / "out").glob("*.npz"))) == 7
     assert collector.Dataset(tmp_path / "out")[0]["said"].tolist() == [text] * rows
+
+
+@pytest.mark.parametrize("format", ["lerobot", "d4rl"])
+def test_an_export_has_no_step_from_a_made_up_first_observation(tmp_path, format):
+    report = collector.convert(libero(tmp_path), tmp_path / "out", format)
+    assert "Not carried: the first step" in str(report)
+    if format == "d4rl":
+        with h5py.File(tmp_path / "out/dataset.hdf5") as file:
+            seen, actions = file["observations"][()], file["actions"][()]
+    else:
+        table = pq.read_table(tmp_path / "out/data")
+        seen, actions = (table[key].to_pylist() for key in ("observation.ee_pos", "action"))
+    positions = [np.cumsum(own) for own in sources.ACT]
+    assert np.ravel(seen).tolist() == [x for own in positions for x in own[:-1]]
+    assert np.ravel(actions).tolist() == [x for own in sources.ACT for x in own[1:]]
+
+
+@pytest.mark.parametrize("format", ["planet", "dreamer", "dreamerv3", "minari"])
+def test_an_export_that_keeps_a_made_up_first_observation_says_so(tmp_path, format):
+    report = collector.convert(libero(tmp_path), tmp_path / "out", format)
+    assert "The first observation only repeats the next" in str(report)
+
+
+@pytest.mark.parametrize("alignment", ["from", "into-no-reset"])
+def test_the_made_up_row_of_a_tables_info_is_in_no_statistic(tmp_path, alignment):
+    (tmp_path / "log.csv").write_text("episode,obs,action,heat\n0,1,1,20\n0,2,1,22\n")
+    collector.convert(tmp_path / "log.csv", tmp_path / "out", alignment=alignment)
+    assert collector.Dataset(tmp_path / "out").statistics(["info/heat"])["info/heat"].mean == 21

@@ -145,6 +145,16 @@ def test_keys_tag_go_on_and_undo(tmp_path, show):
     expect(page.locator("#title")).to_have_text("Episode 2")
 
 
+def test_a_value_typed_as_in_python_is_no_text(tmp_path, show):
+    with collector.Writer(tmp_path) as writer:
+        writer.write(state_only([1]))
+    page = show(tmp_path, edit=True)
+    expect(page.locator("#title")).to_have_text("Episode 0")
+    page.keyboard.type("tbad=True\n")
+    expect(page.locator("#verdict")).to_have_text("bad")
+    assert collector.Dataset(tmp_path).records[0].metadata["bad"] is True
+
+
 def test_without_edit_the_keys_change_nothing(tmp_path, show):
     with collector.Writer(tmp_path) as writer:
         for _ in range(3):

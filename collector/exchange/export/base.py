@@ -1,6 +1,7 @@
 """What all exporters share: checking episodes, saying what is lost, and resuming."""
 
 import contextlib
+import copy
 import hashlib
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -18,7 +19,7 @@ from collector.exchange.export.workspace import ADVICE, Pipeline, Workspace
 from collector.exchange.selection import describe
 from collector.exchange.source import Episode
 from collector.formats.containers.arrays import left_out
-from collector.formats.containers.lazy import Columns, Lazy, LazyColumn, mapped, row_bytes
+from collector.formats.containers.lazy import Columns, Lazy, LazyColumn, mapped, row_bytes, views
 from collector.schema.columns import (
     FLAGS,
     HAS_OBSERVATION,
@@ -60,6 +61,8 @@ class Exporter(ABC):
     shift: ClassVar[str]
     #: Whether an episode that has only its first observation can be stored.
     keeps_empty: ClassVar[bool] = True
+    #: Whether `has_observation` is stored, and so can mark a first observation as made up.
+    marks_first_row: ClassVar[bool] = True
 
     def __init__(
         self, format: str, folder: Folder, layout: ExportSchema, dry_run: bool, options: JsonObject
@@ -84,6 +87,8 @@ class Exporter(ABC):
         return self._remarks + counts
 
     def write(self, episode: Episode) -> None:
+        if episode.steps and not _has_observation(episode, 0):
+            episode = self._without_first_observation(episode)
         if not episode.steps and not self.keeps_empty:
             self._count("Not carried: episodes without a step")
             return
@@ -184,6 +189,19 @@ class Exporter(ABC):
             if progress is None:
                 self._save(0)
 
+    def _without_first_observation(self, episode: Episode) -> Episode:
+        """Its first step leads from a copy of the next observation, which never happened."""
+        if self.marks_first_row:
+            self._count(
+                "The first observation only repeats the next one, and this format's loaders "
+                "ignore has_observation"
+            )
+            return episode
+        self._count("Not carried: the first step, since the source lacks the observation before it")
+        shorter = copy.copy(episode)
+        shorter.columns = views(episode.columns, 1, episode.steps + 1)
+        return shorter
+
     def _job(self) -> list[Any]:
         columns = {name: str(column) for name, column in self._columns.items()}
         return [self.format, {key: str(value) for key, value in self._options.items()}, columns]
@@ -267,8 +285,12 @@ class Exporter(ABC):
 
 
 def has_final_observation(episode: Episode) -> bool:
+    return _has_observation(episode, episode.steps)
+
+
+def _has_observation(episode: Episode, row: int) -> bool:
     seen = episode.columns.get(HAS_OBSERVATION)
-    return seen is None or bool(seen[episode.steps : episode.steps + 1][0])
+    return seen is None or bool(seen[row : row + 1][0])
 
 
 def last_only(rows: int, value: object, dtype: Any = bool) -> Array:

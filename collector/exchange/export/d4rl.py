@@ -23,6 +23,7 @@ from collector.schema.columns import HAS_OBSERVATION
 class D4rlExporter(Hdf5Exporter):
     takes = ("flatten", "filename")
     shift = "actions and rewards one row earlier: row t holds the step from observation t"
+    marks_first_row = False
 
     def _check_options(self) -> None:
         states.check_flatten(self._options)

@@ -57,7 +57,7 @@ class _Entry:
 class LeRobotExporter(Exporter):
     takes = ("fps", "task", "flatten")
     shift = "actions and rewards one row earlier: row t holds the step from observation t"
-    keeps_empty = False
+    keeps_empty = marks_first_row = False
 
     def _check_options(self) -> None:
         states.check_flatten(self._options)

@@ -244,7 +244,9 @@ class Table(Source):
             self.notes += [note] * (note not in self.notes)
             return np.ma.filled(values, np.nan if is_observation else 0)
 
-        return Lazy(column.shape, column.dtype, read, packets_of(column))
+        filled = Lazy(column.shape, column.dtype, read, packets_of(column))
+        filled.meaning = column.meaning if isinstance(column, Lazy) else None
+        return filled
 
 
 def _detect(probe: Probe) -> bool:
