@@ -69,6 +69,7 @@ def test_table_sorts_filters_and_chooses(tmp_path, show):
         page.locator("#filter").fill(words)
         expect(cells(page, 0)).to_have_text(list(order))
     page.locator("#filter").fill("")
+    expect(cells(page, 0)).to_have_text(list("43210"))
     box = page.locator("#lengths canvas").bounding_box()
     page.mouse.click(box["x"] + box["width"] - 15, box["y"] + 8)
     expect(page.locator("#title")).to_have_text("Episode 4")
