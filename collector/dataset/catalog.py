@@ -215,8 +215,8 @@ class Catalog:
             if not self.options.skip and not job.get("append"):
                 raise marker.unfinished(source.folder)
             self._warn(source.folder.path, str(marker.unfinished(source.folder)))
-        if found.card is not None and (first or found.warning is None):
-            self._warn(source.folder.path, found.warning)
+        if first or found.warning is None:
+            self._warn(source.folder.where(""), found.warning)
         for name, failure in found.failures.items():
             if not self.options.skip or (isinstance(failure, StorageError) and not failure.errno):
                 raise failure

@@ -18,7 +18,7 @@ from collector.dataset.listing import Sources, find_sources
 from collector.dataset.statistics import ColumnStatistics, statistics_of
 from collector.errors import NotFoundError, OutOfRangeError, UsageError
 from collector.formats.frames.resize import Sizes
-from collector.schema.columns import TASK
+from collector.schema.columns import TASK, is_under
 from collector.schema.meaning import Roles
 from collector.schema.records import EpisodeRecord
 from collector.schema.schema import Schema
@@ -85,7 +85,7 @@ class Dataset:
             sidecar=None if sidecar is None else locate(sidecar, storage_options),
             mixed_fps=_args.flag("mixed_fps", mixed_fps),
         )
-        stored = None if options.only is None else (*options.only, *(rename or ()))
+        stored = None if options.only is None else _stored_names(options.only, rename or {})
         sources = [own._replace(columns=stored) for own in find_sources(path, storage_options)]
         self._view = IndexView(Catalog(sources, options))
         self.refresh()
@@ -218,6 +218,11 @@ class Dataset:
                 f"{catalog.where} has lost or replaced episodes since this Dataset was pickled. "
                 f"Open it again."
             )
+
+
+def _stored_names(only: Sequence[str], rename: Mapping[str, str]) -> tuple[str, ...]:
+    """The names and groups under which these columns may be stored."""
+    return (*only, *(old for old, new in rename.items() if any(is_under(n, new) for n in only)))
 
 
 def view_of(data: Dataset) -> IndexView:

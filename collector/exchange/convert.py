@@ -178,11 +178,9 @@ def convert(
     if format not in FORMATS and set(choices.values()) - {KEEP}:
         raise UsageError(f"The {format} format has no choice of codecs. Leave them out.")
     given, layers = _listed(source), _args.names("layers", layers or ())
-    if layers or sidecar is not None:
-        if not all(isinstance(item, str | os.PathLike) for item in given):
-            raise UsageError("layers and sidecar apply to paths. Give them to a Dataset itself.")
-        opening = {"layers": layers, "sidecar": sidecar, "storage_options": storage_options}
-        given = [Dataset(item, **opening) for item in given]  # type: ignore[arg-type]
+    has_additions = bool(layers) or sidecar is not None
+    if has_additions and not all(isinstance(item, str | os.PathLike) for item in given):
+        raise UsageError("layers and sidecar apply to paths. Give them to a Dataset itself.")
     places = [
         own
         for item in given
@@ -217,8 +215,13 @@ def convert(
         destination = Destination(folder, described, append)
 
     with ExitStack() as stack:
-        sources = []
+        sources: list[Source] = []
         for item in given:
+            if has_additions:
+                sources.append(
+                    Native.with_additions(item, options, layers, sidecar, storage_options)
+                )
+                continue
             for opened in open_sources(item, source_format, options, storage_options):
                 stack.callback(opened.close)
                 sources.append(opened)

@@ -21,6 +21,7 @@ from collector.exchange.align import ALIGNMENTS
 from collector.exchange.importer import ARRAY_SUFFIXES, Importer, Probe, why_unreadable
 from collector.exchange.importers.d4rl import NAMES as D4RL_NAMES
 from collector.exchange.importers.diffusion_policy import is_store
+from collector.exchange.importers.lerobot.meta import SIGNS as LEROBOT_SIGNS
 from collector.exchange.importers.native import FAMILY, Native
 from collector.exchange.importers.rlds import RLDS
 from collector.exchange.importers.table.mapping import ROLES, fold, patterns
@@ -47,7 +48,7 @@ def open_sources(
     options = options or Options()
     stated = None if source_format is None else importer_named(source_format)
     if isinstance(source, Dataset):
-        return [Native(source)]
+        return [Native(source, videos=options.videos)]
     if not isinstance(source, str | os.PathLike):
         if not isinstance(source, Iterable) or isinstance(source, bytes | dict):
             raise UsageError(
@@ -147,7 +148,7 @@ def _datasets_below(folders: list[SourcePath]) -> Iterable[SourcePath]:
     waiting = list(folders)
     for folder in itertools.islice(waiting, 200):
         if (
-            (folder / "meta/info.json").is_file()
+            any((folder / sign).is_file() for sign in LEROBOT_SIGNS)
             or (folder / "data/metadata.json").is_file()
             or is_store(folder)
             or (folder / "features.json").is_file()

@@ -1,7 +1,7 @@
 """Facts that make rows comparable, checked wherever datasets meet.
 
-Rates must agree. Elements whose names stand in another order are reordered, and numbers of tasks
-are changed to those of one table.
+Rates and units of depth must agree. Elements whose names stand in another order are reordered, and
+numbers of tasks are changed to those of one table.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -31,6 +31,7 @@ def agree(members: Sequence[tuple[str, Mapping[str, Json], Collection[str]]]) ->
     recodings: list[dict[str, Recoding]] = [{} for _ in members]
     if len(members) < 2:
         return Agreement(card.common(cards), recodings)
+    _check_depth_units(members)
     seen: dict[str, list[tuple[str, list[str]]]] = {}
     for (where, _, columns), own, recoded in zip(members, cards, recodings, strict=True):
         own["names"] = names = dict(own.get("names") or {})
@@ -50,6 +51,21 @@ def agree(members: Sequence[tuple[str, Mapping[str, Json], Collection[str]]]) ->
         if (common != np.arange(len(common))).any():
             recoded |= dict.fromkeys(own_names, Recoding(numbers=common))
     return Agreement(shared | {card.TASKS: {"columns": indexing, "texts": texts}}, recodings)
+
+
+def _check_depth_units(members: Sequence[tuple[str, Mapping[str, Json], Collection[str]]]) -> None:
+    seen: dict[str, tuple[str, str]] = {}
+    for where, own, columns in members:
+        origin = own.get("lerobot")
+        units = origin.get("depth") if isinstance(origin, dict) else None
+        for name, unit in units.items() if isinstance(units, dict) else ():
+            if unit and name in columns:
+                place, earlier = seen.setdefault(name, (where, unit))
+                if unit != earlier:
+                    raise SchemaError(
+                        f"{where} has the depths of {name!r} in {unit}, but {place} has them in "
+                        f"{earlier}. Use them apart, or take only other columns (columns=)."
+                    )
 
 
 def _ordered(

@@ -221,7 +221,11 @@ def streamed(
                 first += len(kept.popleft())
             if end >= stop:
                 break
-            kept.append(next(source))
+            try:
+                kept.append(next(source))
+            except BaseException:
+                source = None  # It has ended, so the next read starts again.
+                raise
             end += len(kept[-1])
         pieces, at = [], first
         for block in kept:

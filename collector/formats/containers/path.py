@@ -5,7 +5,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO
 
@@ -22,6 +22,8 @@ from collector.formats.containers.text import decoded
 from collector.storage.folder import Folder
 from collector.storage.local import LocalFolder, is_gone
 from collector.storage.locate import local_path, locate, locate_file
+
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def natural_key(name: str) -> list[str | int]:
@@ -150,6 +152,11 @@ class SourcePath:
         with self.reading():
             return json.loads(self.text())
 
+    def _is_pointer(self) -> bool:
+        with suppress(CollectorError):
+            return self.head(len(_LFS_POINTER)) == _LFS_POINTER
+        return False
+
     @contextmanager
     def reading(self, what: str = "") -> Iterator[None]:
         """Turn whatever a third-party reader raises into an error that names this file."""
@@ -163,6 +170,9 @@ class SourcePath:
             reason = redaction.describe(error)
             if isinstance(error, PermissionError | BlockingIOError):
                 raise StorageError(f"Cannot read {self}: {reason}.") from error
+            if self._is_pointer():
+                message = f"{self} is only a Git LFS pointer. Run: git lfs pull"
+                raise ConversionError(message) from error
             if isinstance(error, KeyError):
                 reason = f"it lacks {reason}"
             raise ConversionError(

@@ -155,7 +155,7 @@ class Ids:
         meta, head = self._meta, repr(list(names)).encode()
         texts = dict.fromkeys(filter(steps.indexes_tasks, names), self._as_texts)
         digests = range_digests(tables, names, list(ranges.values()), texts)
-        roles = steps.roles(meta, names)
+        roles = steps.roles(self._with_videos, names)
         by_role: dict[str, list[list[bytes]]] = {"actions": [], "observations": []}
         for name, own in zip(names, digests, strict=True):
             if meta.features.get(name, {}).get("dtype") != "image":
