@@ -126,9 +126,17 @@ class Files:
 
     def __getitem__(self, path: str) -> SourcePath:
         parent, name = posixpath.split(path)
-        if parent not in self._folders:
-            self._folders[parent] = self._meta.folder / parent
-        return self._folders[parent] / name
+        return self._folder(parent) / name
+
+    def version(self, path: str) -> str | None:
+        """What a file was when it was first seen."""
+        parent, _, name = path.rpartition("/")
+        return self._folder(parent).folder.version(name)
+
+    def _folder(self, path: str) -> SourcePath:
+        if path not in self._folders:
+            self._folders[path] = self._meta.folder / path
+        return self._folders[path]
 
     def _there(self, paths: Iterable[str]) -> set[str]:
         folders: dict[str, list[str]] = {}

@@ -183,8 +183,8 @@ class InPlaceShard(Shard):
         name = path if data is None else f"{path} (episodes {listed[0].number}-{listed[-1].number})"
         created = [position * SECOND for position in positions]
         # Once the data file is replaced, a position may be another episode's.
-        self.file = file = common.files[path]
-        own = [f"{meta.handle}:{at}:{file.holder.version(file.name)}" for at in positions]
+        version = common.files.version(path)
+        own = [f"{meta.handle}:{at}:{version}" for at in positions]
         self.handles = [
             common.inherited.get(at, new) for at, new in zip(positions, own, strict=True)
         ]
@@ -193,6 +193,10 @@ class InPlaceShard(Shard):
         super().__init__(meta.folder.folder, name, _FORMAT, 0, common.columns, parts)
         self.version = meta.version
         self._frames: dict[tuple[int, str], range | Integers] = {}
+
+    @cached_property
+    def file(self) -> SourcePath:
+        return self.common.files[self.path]
 
     def guarded(self, call: Callable[[], Result]) -> Result:
         try:
