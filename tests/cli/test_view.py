@@ -43,7 +43,8 @@ def test_view_serves_until_interrupted(tmp_path):
 def test_mistakes_are_one_line(tmp_path, capsys):
     assert main(["view", str(tmp_path / "missing")]) == 1
     assert main(["view", str(tmp_path), "--port", "70000"]) == 1
-    (tmp_path / "other").mkdir()
-    assert main(["view", str(tmp_path), str(tmp_path / "other"), "--edit"]) == 1
+    for name in ("one", "other"):
+        (tmp_path / name).mkdir()
+    assert main(["view", str(tmp_path / "one"), str(tmp_path / "other"), "--edit"]) == 1
     missing, port, edit = capsys.readouterr().err.splitlines()
     assert "missing" in missing and "65535" in port and "--sidecar" in edit

@@ -94,6 +94,7 @@ def test_a_done_flag_alone_does_not_become_a_termination(tmp_path, columns):
 
 
 def recorded(folder, codec, size=(64, 128), **columns):
+    pytest.importorskip("simplejpeg" if codec == "jpeg" else "av")
     with collector.Writer(folder, codecs={"top": codec}) as writer:
         for first in (0, 10):
             frames = np.stack([picture(first + row)[: size[0], : size[1]] for row in range(6)])
