@@ -24,8 +24,8 @@ import gymnasium as gym
 import numpy as np
 
 import collector
-from collector.dataset.maintain.alignment import Alignment, check_alignment
-from collector.run.alignment import check_alignment as check_by_replay
+from collector.check.alignment.by_replay import check_alignment as check_by_replay
+from collector.check.alignment.by_statistics import Alignment, check_alignment
 
 Episode = dict[str, np.ndarray]
 

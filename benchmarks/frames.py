@@ -28,10 +28,10 @@ from PIL import Image
 
 import collector
 from collector.dataset.dataset import view_of
-from collector.dataset.write.draft import Chunk
-from collector.dataset.write.publisher import Publisher
 from collector.schema.columns import FLAGS
 from collector.schema.records import new_id
+from collector.write.draft import Chunk
+from collector.write.publisher import Publisher
 
 BATCH = 16
 #: Frames in a window, and their distance.

@@ -23,11 +23,11 @@ from common import BATCH, corpus, folder_bytes, report, scratch, write
 from s3 import Link, s3_server, timed
 
 import collector
-from collector.dataset.write.draft import Chunk
-from collector.dataset.write.publisher import Publisher
 from collector.schema.columns import Column
 from collector.schema.records import Part, new_id
 from collector.storage.locate import locate
+from collector.write.draft import Chunk
+from collector.write.publisher import Publisher
 
 ROWS, WINDOW = 21, 16
 SHARD_EPISODES = 1000

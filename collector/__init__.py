@@ -4,14 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from collector._version import __version__
-from collector.dataset import listing as _listing
+from collector.check.verify import VerifyReport, verify
+from collector.curate.compact import CompactReport, compact
+from collector.curate.freeze import freeze
+from collector.curate.layers import LayerReport, add_layer, list_layers, remove_layer
+from collector.curate.prune import PruneReport, prune
+from collector.curate.tag import describe, match_tags, tag
 from collector.dataset.dataset import Dataset
-from collector.dataset.maintain.compact import CompactReport, compact
-from collector.dataset.maintain.freeze import freeze
-from collector.dataset.maintain.layers import LayerReport, add_layer, list_layers, remove_layer
-from collector.dataset.maintain.prune import PruneReport, prune
-from collector.dataset.maintain.tag import describe, match_tags, tag
-from collector.dataset.write.writer import Writer
 from collector.errors import (
     CollectorError,
     CollectorWarning,
@@ -33,10 +32,10 @@ from collector.record.parallel import CollectParallelDataset
 from collector.record.single import CollectDataset
 from collector.record.step_writer import StepWriter
 from collector.record.vector.recorder import CollectVectorDataset
-from collector.run.verify import VerifyReport, verify
 from collector.schema.columns import Column
 from collector.schema.records import EpisodeRecord
 from collector.schema.schema import Schema
+from collector.write.writer import Writer
 
 if TYPE_CHECKING:
     from collector.exchange.convert import convert
@@ -96,14 +95,6 @@ __all__ = [
     "verify",
 ]
 
-
-def _in_place_formats() -> list[_listing.InPlace]:
-    from collector.exchange.registry import importers
-
-    return [importer.in_place for importer in importers() if importer.in_place]
-
-
-_listing.in_place_formats = _in_place_formats
 
 #: Imported when first used, by the module that holds each.
 _LAZY = {

@@ -8,12 +8,12 @@ import numpy as np
 
 from collector import _args
 from collector._types import Arrays, StorageOptions
-from collector.dataset.catalog import Catalog, CatalogOptions
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index_view import StoredEpisode
-from collector.dataset.listing import FolderSource, ShardSource, Sources
 from collector.errors import NotFoundError, SchemaError, UsageError
 from collector.formats.shard import Shard
+from collector.index.catalog import Catalog, CatalogOptions
+from collector.index.listing import FolderSource, ShardSource, Sources
 from collector.schema.columns import Column, concatenate_rows, is_text
 from collector.schema.records import EpisodeRecord
 from collector.storage.cache import BlockCache, stream_cache

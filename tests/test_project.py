@@ -18,10 +18,10 @@ PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = ["", ".envs", ".samplers", ".transforms", ".torch", ".ray", ".importers"]
 #: Not to be imported, but public results hold them.
 RETURNED = [
-    "dataset.maintain.alignment.Alignment",
-    "dataset.maintain.quarantine.Quarantined",
+    "check.alignment.by_statistics.Alignment",
+    "check.quarantine.Quarantined",
     "dataset.statistics.ColumnStatistics",
-    "run.verify.Problem",
+    "check.verify.Problem",
     "exchange.report.SourceReport",
     "run.replay.Difference",
 ]

@@ -3,8 +3,8 @@
 import argparse
 
 from collector.cli import options
-from collector.dataset.maintain.compact import compact
-from collector.dataset.write.publisher import DEFAULT_SHARD_BYTES
+from collector.curate.compact import compact
+from collector.write.publisher import DEFAULT_SHARD_BYTES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from collector.cli import options
-from collector.dataset.maintain.tag import write_card
+from collector.curate.tag import write_card
 
 _TEXTS = ("license", "citation", "description")
 

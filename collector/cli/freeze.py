@@ -3,7 +3,7 @@
 import argparse
 
 from collector.cli import options
-from collector.dataset.maintain.freeze import freeze
+from collector.curate.freeze import freeze
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

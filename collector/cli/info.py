@@ -4,10 +4,10 @@ import argparse
 import json
 
 from collector.cli import options
+from collector.curate.layers import stored_layers
 from collector.dataset import summary
-from collector.dataset.additions.files import LAYERS
 from collector.dataset.dataset import view_of
-from collector.dataset.maintain.layers import stored_layers
+from collector.index.additions.files import LAYERS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 import argparse
 
 from collector.cli import options
-from collector.dataset.maintain.layers import list_layers, remove_layer
+from collector.curate.layers import list_layers, remove_layer
 from collector.errors import UsageError
 
 

@@ -11,11 +11,11 @@ from typing import Any
 from tqdm import tqdm
 
 from collector._types import Progress
-from collector.dataset.additions.where import typed_value
 from collector.dataset.dataset import Dataset
-from collector.dataset.listing import Sources
 from collector.errors import UsageError
 from collector.formats.frames.codec import KEEP, LOSSLESS, Codec
+from collector.index.additions.where import typed_value
+from collector.index.listing import Sources
 
 
 def _split(text: str) -> tuple[str, str]:

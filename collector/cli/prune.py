@@ -4,7 +4,7 @@ import argparse
 import functools
 
 from collector.cli import options
-from collector.dataset.maintain.prune import prune
+from collector.curate.prune import prune
 from collector.errors import UsageError
 
 _LISTED = 20

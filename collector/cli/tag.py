@@ -4,7 +4,7 @@ import argparse
 
 from collector._args import counted
 from collector.cli import options
-from collector.dataset.maintain.tag import match_tags, write_tags
+from collector.curate.tag import match_tags, write_tags
 from collector.errors import UsageError
 
 

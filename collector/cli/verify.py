@@ -2,9 +2,9 @@
 
 import argparse
 
+from collector.check.verify import verify
 from collector.cli import options
 from collector.cli.options import add_workers
-from collector.run.verify import verify
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

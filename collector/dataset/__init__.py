@@ -1,1 +1,1 @@
-"""Writing, opening, checking and tidying a folder of shards."""
+"""Dataset and its views, with their statistics, splits and summaries."""

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from collector._types import Array
-from collector.dataset.joining import StoredPart
-from collector.dataset.read import row_ranges
-from collector.schema.columns import FLAGS, is_text, merge_columns
+from collector.index.joining import StoredPart
+from collector.schema.columns import FLAGS, is_text, merge_columns, row_ranges
 from collector.storage.cache import stream_cache
 from collector.storage.codecs import as_bytes
 

@@ -9,16 +9,15 @@ import cloudpickle
 from collector import _args
 from collector._types import Arrays, JsonObject, PathOrUrl, StorageOptions
 from collector.dataset import splitting, summary
-from collector.dataset.additions.card import TASKS
-from collector.dataset.catalog import Catalog, CatalogOptions
-from collector.dataset.column_changes import ColumnChanges
-from collector.dataset.index import Index
 from collector.dataset.index_view import IndexView, Predicate
-from collector.dataset.listing import Sources, find_sources
 from collector.dataset.statistics import ColumnStatistics, statistics_of
 from collector.errors import NotFoundError, OutOfRangeError, UsageError
 from collector.formats.frames.resize import Sizes
-from collector.schema.columns import TASK, is_under
+from collector.index.catalog import Catalog, CatalogOptions
+from collector.index.column_changes import ColumnChanges
+from collector.index.index import Index
+from collector.index.listing import Sources, find_sources
+from collector.schema.columns import TASK, TASKS, is_under
 from collector.schema.meaning import Roles
 from collector.schema.records import EpisodeRecord
 from collector.schema.schema import Schema

@@ -10,10 +10,6 @@ import numpy as np
 
 from collector import _args
 from collector._types import Array, Arrays, Flags, Integers, JsonObject
-from collector.dataset.additions import card
-from collector.dataset.catalog import Catalog, unknown_column
-from collector.dataset.index import Index
-from collector.dataset.read import ReadResources, Run, read, row_ranges
 from collector.errors import (
     CollectorError,
     CollectorWarning,
@@ -25,7 +21,11 @@ from collector.errors import (
 from collector.formats.frames.packets import Packets, join_packets
 from collector.formats.frames.reader import FrameReader
 from collector.formats.shard import Shard
-from collector.schema.columns import Column
+from collector.index.additions import card
+from collector.index.catalog import Catalog, unknown_column
+from collector.index.index import Index
+from collector.read.read import ReadResources, Run, read
+from collector.schema.columns import Column, row_ranges
 from collector.schema.environment import Environment
 from collector.schema.records import EpisodeRecord, Part
 from collector.storage.cache import BlockCache, stream_cache

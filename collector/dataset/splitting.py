@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Callable
 
 from collector import _args
-from collector.dataset.index import Index
 from collector.dataset.index_view import Predicate
 from collector.errors import CollectorWarning, UsageError
+from collector.index.index import Index
 from collector.schema.records import EpisodeRecord
 
 

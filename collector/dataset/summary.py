@@ -11,11 +11,11 @@ import orjson
 
 from collector._args import counted
 from collector._types import Array, JsonObject
-from collector.dataset.index import Index
 from collector.errors import CollectorWarning
 from collector.formats.frames.codec import LOSSLESS
 from collector.formats.frames.packets import mean_psnr
 from collector.formats.shard import Shard
+from collector.index.index import Index
 from collector.schema.records import Part
 from collector.schema.values import spell
 

@@ -7,38 +7,38 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collector.dataset.additions.files import FROZEN, LAYERS, layer_folder
-from collector.dataset.additions.makers import differ, makers_of, mixed
-from collector.dataset.additions.matching import matched
-from collector.dataset.additions.overlay import places_in
-from collector.dataset.additions.tag_files import TagFiles, merged_changes, redirected
-from collector.dataset.closeness import about_the_same
-from collector.dataset.column_changes import renamed
-from collector.dataset.index import Index
-from collector.dataset.index_view import StoredEpisode
-from collector.dataset.maintain.freeze import (
+from collector.curate.freeze import (
     Digests,
     as_frozen,
     read_frozen,
     record_digest,
     write_frozen,
 )
-from collector.dataset.maintain.layer_tasks import layer_catalog, layer_index, unlike
-from collector.dataset.maintain.layers import stored_layers
-from collector.dataset.maintain.rewriting import codec_of
-from collector.dataset.read import Run, read
-from collector.dataset.recoding import Recoding
-from collector.dataset.write.draft import Chunk
-from collector.dataset.write.publisher import Publisher
+from collector.curate.layer_tasks import layer_catalog, layer_index, unlike
+from collector.curate.layers import stored_layers
+from collector.curate.rewriting import codec_of
+from collector.dataset.closeness import about_the_same
+from collector.dataset.index_view import StoredEpisode
 from collector.exchange.destination import stored_index
-from collector.exchange.importers.native import Native
+from collector.exchange.native import Native
 from collector.exchange.selection import Selection
-from collector.exchange.source import Source
 from collector.formats.containers.arrays import left_out
+from collector.index.additions.files import FROZEN, LAYERS, layer_folder
+from collector.index.additions.makers import differ, makers_of, mixed
+from collector.index.additions.matching import matched
+from collector.index.additions.overlay import places_in
+from collector.index.additions.tag_files import TagFiles, merged_changes, redirected
+from collector.index.column_changes import renamed
+from collector.index.index import Index
+from collector.index.recoding import Recoding
+from collector.read.read import Run, read
 from collector.schema.columns import FLAGS, Column
 from collector.schema.records import sum_rewards
+from collector.sources.source import Source
 from collector.storage.cache import stream_cache
 from collector.storage.folder import Folder
+from collector.write.draft import Chunk
+from collector.write.publisher import Publisher
 
 
 class _Layer(NamedTuple):

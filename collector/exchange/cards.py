@@ -5,11 +5,12 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 
 from collector._types import Json, JsonObject
-from collector.dataset.additions import card
-from collector.dataset.additions.agreement import Agreement, agree, check_rates
-from collector.exchange.importers.native import Native
+from collector.exchange.native import Native
 from collector.exchange.selection import Selection
-from collector.exchange.source import Source
+from collector.index.additions import card
+from collector.index.additions.agreement import Agreement, agree, check_rates
+from collector.schema.columns import TASKS
+from collector.sources.source import Source
 from collector.storage.folder import Folder
 
 #: A plain copy of episodes that have no card gets none, so its folder holds only shards.
@@ -37,7 +38,7 @@ def agreed(
         advice = "To mix them anyway, pass --mixed-fps (mixed_fps=True)."
         check_rates([(where, [own.get("fps")]) for where, own, _ in members], advice)
     every = agree(members)
-    meeting = {key: every.card.get(key) for key in ("names", card.TASKS)}
+    meeting = {key: every.card.get(key) for key in ("names", TASKS)}
     own = {key: value for key, value in card.common(cards).items() if key not in meeting}
     return Agreement(
         card.updated(own | {"sources": None}, meeting), every.recodings[bool(target) :]
@@ -52,7 +53,7 @@ def carry_card(
     has_others: bool,
 ) -> None:
     """`settings` are the given arguments. `has_others` says that the target has other episodes."""
-    entries = [_entry(source, settings, card.TASKS in fields) for source in sources]
+    entries = [_entry(source, settings, TASKS in fields) for source in sources]
     selected = any(own["selection"].keys() & {*_SELECTING, "filter"} for own in entries)
     if not (selected or any(source.card for source in sources)):
         return
@@ -69,8 +70,8 @@ def carry_card(
         }
         changes |= dict.fromkeys(lost)
         earlier = earlier or [{"path": ".", "card": lost}] * bool(lost)
-    if card.TASKS in before:
-        changes[card.TASKS] = fields.get(card.TASKS)
+    if TASKS in before:
+        changes[TASKS] = fields.get(TASKS)
     if "names" in before:
         changes["names"] = dict.fromkeys(before["names"]) | fields.get("names", {})
     kept = [
@@ -86,7 +87,7 @@ def _entry(source: Source, settings: Mapping[str, Json], has_table: bool) -> Jso
         names, selection = list(map(str, source.view.catalog.sources)), source.selection()
     entry: JsonObject = {"path": ", ".join(map(_shown, names)), "format": source.format}
     entry["selection"] = {**selection, **settings}
-    own = {key: value for key, value in source.card.items() if key != card.TASKS or not has_table}
+    own = {key: value for key, value in source.card.items() if key != TASKS or not has_table}
     return entry | ({"card": _card_without_paths(own)} if own else {})
 
 

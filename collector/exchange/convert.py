@@ -11,36 +11,37 @@ from typing import Any, cast
 
 from collector import _args
 from collector._types import JsonObject, PathOrUrl, Progress, StorageOptions
-from collector.dataset.additions.where import Where, conditions
-from collector.dataset.column_changes import chosen_names
 from collector.dataset.dataset import Dataset, view_of
-from collector.dataset.listing import find_sources
-from collector.dataset.write.admission import default_format, existing_format
-from collector.dataset.write.publisher import DEFAULT_PART_BYTES
 from collector.errors import ConversionError, NotFoundError, UsageError
-from collector.exchange import cards, export, frames
+from collector.exchange import cards, export
 from collector.exchange.additions import Additions
-from collector.exchange.align import ALIGNMENTS
 from collector.exchange.destination import Destination, identity, refuse_overlap
-from collector.exchange.importers.d4rl import TERMINALS
-from collector.exchange.importers.native import Native
 from collector.exchange.job import Conversion
+from collector.exchange.native import Native
 from collector.exchange.opening import open_sources
 from collector.exchange.report import ConversionReport, SourceReport, Tally
 from collector.exchange.restated import refuse_beside_table
 from collector.exchange.selection import Selection
-from collector.exchange.source import Options, Source
 from collector.exchange.tasks import Output
 from collector.formats.containers.path import SourcePath
 from collector.formats.containers.text import encoding_named
 from collector.formats.frames.codec import KEEP
 from collector.formats.frames.resize import Sizes, chosen_sizes
 from collector.formats.registry import FORMATS
+from collector.index.additions.where import Where, conditions
+from collector.index.column_changes import chosen_names
+from collector.index.listing import find_sources
 from collector.schema.meaning import Roles, chosen_roles
 from collector.schema.values import chosen_dtypes
+from collector.sources import frames
+from collector.sources.align import ALIGNMENTS
+from collector.sources.d4rl import TERMINALS
+from collector.sources.source import Options, Source
 from collector.storage.folder import Folder
 from collector.storage.locate import locate_file
 from collector.workers.pool import WorkerPool, open_pool
+from collector.write.admission import default_format, existing_format
+from collector.write.publisher import DEFAULT_PART_BYTES
 
 CHOICES = {
     "alignment": tuple(ALIGNMENTS),

@@ -8,15 +8,15 @@ from typing import Any
 import orjson
 
 from collector._types import JsonObject
-from collector.dataset import marker
-from collector.dataset.additions import card
-from collector.dataset.additions.files import CARD
-from collector.dataset.catalog import Catalog, CatalogOptions
-from collector.dataset.index import Index
 from collector.dataset.index_view import noted_card
-from collector.dataset.listing import FolderSource, ShardSource, refuse_foreign, shard_names
 from collector.errors import ConversionError, NotFoundError
 from collector.formats.containers.path import SourcePath
+from collector.index import marker
+from collector.index.additions import card
+from collector.index.additions.files import CARD
+from collector.index.catalog import Catalog, CatalogOptions
+from collector.index.index import Index
+from collector.index.listing import FolderSource, ShardSource, refuse_foreign, shard_names
 from collector.schema.columns import FLAGS, Column
 from collector.schema.records import UNDATED, Part
 from collector.storage.folder import Folder

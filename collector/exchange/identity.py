@@ -7,14 +7,14 @@ from contextlib import closing
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from collector.dataset.catalog import Catalog
 from collector.dataset.index_view import StoredEpisode
 from collector.errors import ConversionError
-from collector.exchange.digests import as_hashed
-from collector.exchange.source import Episode, Source
+from collector.index.catalog import Catalog
 from collector.schema.content_ids import content_id, is_content_id
 from collector.schema.meaning import is_action
 from collector.schema.records import UNDATED, Part
+from collector.sources.digests import as_hashed
+from collector.sources.source import Episode, Source
 
 _COMPARED_ROWS = 64
 #: Of 255, on average. A lossy codec changes a frame by less.

@@ -12,19 +12,17 @@ import numpy as np
 
 from collector._args import usable_cores
 from collector._types import JsonObject, Progress
-from collector.dataset.additions.where import check_conditions
-from collector.dataset.catalog import Catalog
-from collector.dataset.recoding import Recoding
 from collector.errors import ConversionError
-from collector.exchange import frames
 from collector.exchange.identity import FormerImports, equals_before
-from collector.exchange.importers.native import Native
+from collector.exchange.native import Native
 from collector.exchange.report import Tally
-from collector.exchange.selection import Selection, describe
-from collector.exchange.source import Episode, Source
+from collector.exchange.selection import Selection
 from collector.exchange.tasks import Output, Result, Share, run_share, selected, store
 from collector.formats.containers.lazy import row_bytes
 from collector.formats.frames.codec import check_codecs
+from collector.index.additions.where import check_conditions
+from collector.index.catalog import Catalog
+from collector.index.recoding import Recoding
 from collector.schema.columns import (
     FLAG_COLUMNS,
     HAS_OBSERVATION,
@@ -33,6 +31,8 @@ from collector.schema.columns import (
     merge_columns,
 )
 from collector.schema.records import Part
+from collector.sources import frames
+from collector.sources.source import Episode, Source, describe
 from collector.workers.pool import WorkerPool
 
 #: A smaller source is not split unasked: that would only make more shards.

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from collector._types import StorageOptions
-from collector.dataset import marker
 from collector.dataset.dataset import Dataset
 from collector.errors import (
     ConversionError,
@@ -17,22 +16,23 @@ from collector.errors import (
     SchemaError,
     UsageError,
 )
-from collector.exchange.align import ALIGNMENTS
-from collector.exchange.importer import ARRAY_SUFFIXES, Importer, Probe, why_unreadable
-from collector.exchange.importers.d4rl import NAMES as D4RL_NAMES
-from collector.exchange.importers.diffusion_policy import is_store
-from collector.exchange.importers.lerobot.meta import SIGNS as LEROBOT_SIGNS
-from collector.exchange.importers.native import FAMILY, Native
-from collector.exchange.importers.rlds import RLDS
-from collector.exchange.importers.table.mapping import ROLES, fold, patterns
-from collector.exchange.importers.table.source import Table, passed_over
-from collector.exchange.registry import importer_named, importers
-from collector.exchange.remapping import BOUNDARIES, ENDINGS
+from collector.exchange.native import FAMILY, Native
 from collector.exchange.restated import restated
-from collector.exchange.source import Options, Source
 from collector.formats.containers.arrays import PICKLE_ADVICE
 from collector.formats.containers.path import SourcePath
 from collector.formats.registry import format_of
+from collector.index import marker
+from collector.sources.align import ALIGNMENTS
+from collector.sources.d4rl import NAMES as D4RL_NAMES
+from collector.sources.diffusion_policy import is_store
+from collector.sources.importer import ARRAY_SUFFIXES, Importer, Probe, why_unreadable
+from collector.sources.lerobot.meta import SIGNS as LEROBOT_SIGNS
+from collector.sources.registry import importer_named, importers
+from collector.sources.remapping import BOUNDARIES, ENDINGS
+from collector.sources.rlds import RLDS
+from collector.sources.source import Options, Source
+from collector.sources.table.mapping import ROLES, fold, patterns
+from collector.sources.table.source import Table, passed_over
 
 
 def open_sources(

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from collector._args import counted
-from collector.exchange.source import Episode
+from collector.sources.source import Episode
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,8 @@ from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
 
-from collector.dataset.additions.files import LAYERS
 from collector.errors import ConversionError, UsageError
-from collector.exchange import align
-from collector.exchange.align import SHIFTS, Alignment, Steps
-from collector.exchange.importers.flat import cut
-from collector.exchange.importers.native import Native
-from collector.exchange.importers.table.source import Table
-from collector.exchange.remapping import BOUNDARIES, ENDINGS, find, remapped
-from collector.exchange.selection import describe
-from collector.exchange.source import Episode, Episodes, Options, Source
+from collector.exchange.native import Native
 from collector.formats.containers.arrays import left_out
 from collector.formats.containers.lazy import (
     Columns,
@@ -26,9 +18,16 @@ from collector.formats.containers.lazy import (
     squeezed,
     view,
 )
+from collector.index.additions.files import LAYERS
 from collector.schema.meaning import is_action
 from collector.schema.records import CUT_SHORT, UNKNOWN, Ending
 from collector.schema.values import holds_value
+from collector.sources import align
+from collector.sources.align import SHIFTS, Alignment, Steps
+from collector.sources.flat import cut
+from collector.sources.remapping import BOUNDARIES, ENDINGS, find, remapped
+from collector.sources.source import Episode, Episodes, Options, Source, describe
+from collector.sources.table.source import Table
 
 _READ_ANEW = (
     "That release took --alignment and --map only for tables. If it read this source as one, "

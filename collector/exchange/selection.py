@@ -2,17 +2,13 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from collector._types import Array
-from collector.dataset.additions.where import Condition
-from collector.dataset.column_changes import renamed
-from collector.dataset.recoding import Recoding
 from collector.errors import SchemaError, UsageError
-from collector.exchange.source import Episode, Options, matches
 from collector.formats.containers.arrays import left_out
 from collector.formats.containers.lazy import (
     Columns,
@@ -25,19 +21,21 @@ from collector.formats.containers.lazy import (
 )
 from collector.formats.frames.codec import LOSSY, Codec
 from collector.formats.frames.resize import resize_rows, resized_column
+from collector.index.additions.where import Condition
+from collector.index.column_changes import renamed
+from collector.index.recoding import Recoding
 from collector.schema.changed_spaces import SpaceChanges
 from collector.schema.columns import (
     FLAGS,
     HAS_OBSERVATION,
     Column,
-    always_optional,
     is_action,
-    storable_dtype,
 )
 from collector.schema.content_ids import is_content_id
 from collector.schema.environment import Environment
 from collector.schema.meaning import with_words
 from collector.schema.values import fit
+from collector.sources.source import Episode, Options, describe, matches
 
 
 @dataclass(frozen=True)
@@ -182,26 +180,6 @@ def _recoded(recoding: Recoding, column: Column, rows: LazyColumn, start: int, s
     row = np.arange(start, stop)
     return recoding.apply(
         rows[start:stop], column.meaning.is_real(row == 0, row == length(rows) - 1)
-    )
-
-
-def describe(episode: Episode) -> tuple[Column, ...]:
-    """The types of an episode's columns, read from no row."""
-    return _columns(
-        tuple(
-            (name, rows.dtype, rows.shape[1:], name in episode.optional, episode.meanings.get(name))
-            for name, rows in episode.columns.items()
-        )
-    )
-
-
-@lru_cache(maxsize=64)
-def _columns(
-    types: tuple[tuple[str, np.dtype, tuple[int, ...], bool, Any], ...],
-) -> tuple[Column, ...]:
-    return tuple(
-        Column(name, storable_dtype(name, dtype), shape, optional or always_optional(name), meaning)
-        for name, dtype, shape, optional, meaning in types
     )
 
 

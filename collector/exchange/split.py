@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 from collector._args import counted
 from collector._types import JsonObject, PathOrUrl, Progress, StorageOptions
-from collector.dataset import marker
-from collector.dataset.additions.card import read_card, update_card
 from collector.dataset.dataset import Dataset, view_of
-from collector.dataset.listing import Sources
-from collector.dataset.write.admission import default_format
 from collector.errors import ConversionError, UsageError
 from collector.exchange.convert import convert
 from collector.exchange.destination import held_names, identity, refuse_overlap, stored_index
 from collector.exchange.report import ConversionReport
 from collector.formats.containers.path import SourcePath
 from collector.formats.registry import FORMATS
+from collector.index import marker
+from collector.index.additions.card import read_card, update_card
+from collector.index.listing import Sources
 from collector.storage.folder import Folder
+from collector.write.admission import default_format
 
 
 class SplitReport(NamedTuple):

@@ -12,23 +12,22 @@ from typing import Any
 import numpy as np
 import orjson
 
-from collector.dataset.recoding import Recoding
-from collector.dataset.write.draft import Chunk
-from collector.dataset.write.parts import Stored
-from collector.dataset.write.publisher import Publisher
 from collector.errors import CollectorError, ConversionError, SchemaError
-from collector.exchange import frames
 from collector.exchange.identity import FormerImports, set_identity
 from collector.exchange.report import Tally
-from collector.exchange.selection import Selection, describe, recode
-from collector.exchange.source import Episode, Options, Source
+from collector.exchange.selection import Selection, recode
+from collector.index.recoding import Recoding
 from collector.schema.content_ids import is_content_id
 from collector.schema.environment import Environment, describe_environment, environment_from_json
-from collector.schema.records import Part, to_datetime, to_microseconds
+from collector.schema.records import SECOND, Part, to_datetime, to_microseconds
 from collector.schema.values import as_metadata
+from collector.sources import frames
+from collector.sources.source import Episode, Options, Source, describe
 from collector.storage.folder import Folder
+from collector.write.draft import Chunk
+from collector.write.parts import Stored
+from collector.write.publisher import Publisher
 
-SECOND = 10**6
 #: The longest that converted episodes wait for their shard, and so what a crash can cost.
 _FLUSH_SECONDS = 30.0
 _QUEUE_BYTES = 16 << 20

@@ -3,7 +3,13 @@
 import operator
 from collections.abc import Iterable
 
-from collector.errors import CorruptShardError, UsageError
+from collector.errors import (
+    CollectorError,
+    CorruptShardError,
+    NotFoundError,
+    StorageError,
+    UsageError,
+)
 from collector.formats import locator
 from collector.formats.plain_npz import PlainShard
 from collector.formats.registry import format_of
@@ -12,6 +18,8 @@ from collector.schema.manifest import MAX_MANIFEST_BYTES, decode_manifest
 from collector.storage.blocks import damaged
 from collector.storage.codecs import MAX_RATIO, crc32
 from collector.storage.folder import Folder
+from collector.storage.pool import concurrently
+from collector.storage.remote_file import remembering
 
 #: Bools take one bit each before they are compressed.
 _MAX_EXPANSION = 8 * max(MAX_RATIO.values())
@@ -77,3 +85,22 @@ def _rewritten(where: str, problem: str) -> RewrittenShardError:
         f"copy, or move it out of the folder.",
         path=where,
     )
+
+
+def try_open(folder: Folder, name: str) -> Shard | CollectorError | None:
+    """Return the shard, or why it does not open; None if the name is that of a subfolder."""
+    try:
+        if folder.concurrency == 1:
+            return open_shard(folder, name)
+        with remembering():
+            return open_shard(folder, name)
+    except StorageError as error:
+        if not isinstance(error, NotFoundError) and name in folder.subfolders():
+            return None
+        return error
+    except CollectorError as error:
+        return error
+
+
+def try_open_all(folder: Folder, names: list[str]) -> list[Shard | CollectorError | None]:
+    return concurrently([folder], lambda name: try_open(folder, name), names)

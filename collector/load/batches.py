@@ -7,12 +7,12 @@ import numpy as np
 
 from collector import _args, _told
 from collector._types import Array, Batch
-from collector.dataset.batch_memory import BatchMemory
-from collector.dataset.read import ReadResources
 from collector.errors import UsageError
 from collector.load.offer import Offer
 from collector.load.rows import CHANCE, RowPlan, add
 from collector.load.windows import Draw
+from collector.read.batch_memory import BatchMemory
+from collector.read.read import ReadResources
 from collector.schema.columns import Column
 from collector.storage.pool import Pool
 

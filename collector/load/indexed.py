@@ -10,11 +10,10 @@ import numpy as np
 
 from collector import _args
 from collector._types import Array, Arrays, Flags, StorageOptions
-from collector.dataset.batch_memory import BatchMemory
 from collector.dataset.dataset import Dataset, view_of
-from collector.dataset.index import Index, empty_index
-from collector.dataset.listing import Sources
 from collector.errors import CollectorError, NotFoundError, OutOfRangeError, UsageError
+from collector.index.index import Index, empty_index
+from collector.index.listing import Sources
 from collector.load.batches import (
     Transform,
     Transforms,
@@ -26,6 +25,7 @@ from collector.load.rows import CHANCE, RowPlan
 from collector.load.samplers.epoch import strided_counts
 from collector.load.sources import LoaderDatasets, mixture
 from collector.load.windows import Draw, Numbering
+from collector.read.batch_memory import BatchMemory
 from collector.storage.pool import SERIAL
 
 

@@ -12,7 +12,6 @@ import cloudpickle
 
 from collector import _args, _fork
 from collector._types import StorageOptions
-from collector.dataset.batch_memory import BatchMemory
 from collector.dataset.dataset import Dataset
 from collector.errors import CollectorError, CollectorWarning, UsageError
 from collector.load import checkpoint, ranks
@@ -31,6 +30,7 @@ from collector.load.samplers.prioritized import checked_update
 from collector.load.sources import Data, LoaderDatasets, mixture
 from collector.load.windows import Hooks, Sampler
 from collector.load.written import Written
+from collector.read.batch_memory import BatchMemory
 from collector.storage.pool import Pool, computing_threads
 
 MAX_THREADS = MAX_PREFETCH = 1024

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from collector._types import Array, Arrays
-from collector.dataset.index import Index
 from collector.errors import SchemaError
+from collector.index.index import Index
 from collector.schema.columns import text_array
 
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from collector import _args
 from collector._types import Array, Arrays, Flags, Integers
-from collector.dataset.index import Index
-from collector.dataset.read import ReadResources, Runs, read
+from collector.index.index import Index
 from collector.load.layout import Layout, OwnRows
 from collector.load.metadata import metadata_arrays
 from collector.load.windows import Windows
+from collector.read.read import ReadResources, Runs, read
 from collector.schema.columns import DTYPES, HAS_OBSERVATION, Column
 
 #: It is read also where `columns=` leaves it out.

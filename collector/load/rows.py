@@ -8,13 +8,13 @@ import numpy as np
 
 from collector._told import hidden_filler, hidden_flag
 from collector._types import Array, Arrays, Flags, Integers
-from collector.dataset.catalog import unknown_column
-from collector.dataset.read import ReadResources, Runs, read
 from collector.errors import SchemaError, UsageError
+from collector.index.catalog import unknown_column
 from collector.load import goals
 from collector.load.layout import Layout, OwnRows
 from collector.load.offer import OBSERVED, Offer
 from collector.load.windows import Draw, Numbering, Windows
+from collector.read.read import ReadResources, Runs, read
 from collector.schema.columns import (
     FLAG_COLUMNS,
     HAS_OBSERVATION,

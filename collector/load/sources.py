@@ -13,14 +13,7 @@ import numpy as np
 
 from collector import _args
 from collector._types import Flags, Integers, JsonObject, StorageOptions
-from collector.dataset.additions.agreement import agree, check_rates
-from collector.dataset.batch_memory import BatchMemory
 from collector.dataset.dataset import Dataset, view_of
-from collector.dataset.index import Index
-from collector.dataset.listing import Sources, find_sources
-from collector.dataset.read import ReadResources
-from collector.dataset.recoding import Recoded, Recoding
-from collector.dataset.write.live import Watchable
 from collector.errors import (
     CollectorError,
     CollectorWarning,
@@ -28,9 +21,16 @@ from collector.errors import (
     TimedOutError,
     UsageError,
 )
+from collector.index.additions.agreement import agree, check_rates
+from collector.index.index import Index
+from collector.index.listing import Sources, find_sources
+from collector.index.recoding import Recoded, Recoding
 from collector.load.offer import Offer, WindowRules, make_offer
+from collector.read.batch_memory import BatchMemory
+from collector.read.read import ReadResources
 from collector.schema.columns import is_under
 from collector.storage.pool import Pool
+from collector.write.live import Watchable
 
 _FOLLOW_SECONDS = 1.0
 _FOLLOW_TIMEOUT = 60.0

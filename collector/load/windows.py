@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar, cast
 import numpy as np
 
 from collector._types import Array
-from collector.dataset.index import Index
+from collector.index.index import Index
 
 Pad = bool | Literal["before", "after", "both"]
 Value = TypeVar("Value")

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from collector import _fork
-from collector.dataset.write.draft import Chunk
-from collector.dataset.write.publisher import Publisher
 from collector.schema import records
 from collector.schema.columns import Column
 from collector.schema.environment import Environment
 from collector.schema.records import Part
+from collector.write.draft import Chunk
+from collector.write.publisher import Publisher
 
 #: A larger episode gains nothing from waiting.
 SHORT_BYTES = 2**15

@@ -4,9 +4,9 @@ import copy
 from typing import Any, ClassVar, TypeVar
 
 from collector._args import usable_cores
-from collector.dataset.write.live import Watchable
 from collector.errors import UsageError
 from collector.formats.frames.codec import Codecs
+from collector.write.live import Watchable
 
 Target = TypeVar("Target")
 Self = TypeVar("Self", bound="Recorder")

@@ -9,7 +9,6 @@ from typing import Any
 from numpy import float64, int64, ndarray  # Looking these up in `np` on every step is measurable.
 
 from collector import _args
-from collector.dataset.write.publisher import DEFAULT_PART_BYTES, Publisher
 from collector.errors import SchemaError, UsageError
 from collector.record.backlog import SHORT_BYTES, Backlog
 from collector.record.episode import CurrentEpisode
@@ -19,6 +18,7 @@ from collector.record.trackset import TrackSet
 from collector.schema.columns import DTYPES, HAS_OBSERVATION, Column
 from collector.schema.environment import Environment
 from collector.schema.values import as_metadata, flatten
+from collector.write.publisher import DEFAULT_PART_BYTES, Publisher
 
 #: For the running episodes of all environments or agents together.
 DEFAULT_BUFFER_BYTES = 2**28

@@ -6,10 +6,6 @@ from typing import Any
 
 from collector import _fork, _sigterm
 from collector._threads import uninterrupted
-from collector.dataset.write.draft import Chunk
-from collector.dataset.write.live import Live
-from collector.dataset.write.parts import Stored
-from collector.dataset.write.publisher import Publisher
 from collector.record.backlog import Backlog
 from collector.record.episode_end import OnEpisode, call_back, finish_at_exit, wants_record
 from collector.record.tracks import Track
@@ -18,6 +14,10 @@ from collector.schema import records
 from collector.schema.columns import Column
 from collector.schema.environment import Environment
 from collector.schema.records import CUT_SHORT, Ending
+from collector.write.draft import Chunk
+from collector.write.live import Live
+from collector.write.parts import Stored
+from collector.write.publisher import Publisher
 
 
 class CurrentEpisode:

@@ -11,11 +11,11 @@ import numpy as np
 
 from collector import _args, _exit, _sigterm
 from collector._types import Array, Arrays
-from collector.dataset.write.draft import Chunk
-from collector.dataset.write.publisher import Publisher
 from collector.errors import UsageError
 from collector.schema import records
 from collector.schema.columns import Column, concatenate_rows, filler
+from collector.write.draft import Chunk
+from collector.write.publisher import Publisher
 
 OnEpisode = Callable[..., object]
 #: After SIGTERM, recorders end on several threads. They may share one `on_episode`.

@@ -12,16 +12,9 @@ import numpy as np
 
 from collector import _args
 from collector._types import PathOrUrl, StorageOptions
-from collector.dataset.listing import FolderSource
-from collector.dataset.write.live import Live
-from collector.dataset.write.publisher import (
-    DEFAULT_PART_BYTES,
-    DEFAULT_SHARD_BYTES,
-    QUEUE_BYTES,
-    Publisher,
-)
 from collector.errors import CollectorWarning, SchemaError, UsageError
 from collector.formats.frames.codec import Codecs
+from collector.index.listing import FolderSource
 from collector.record.base import Recorder, storing
 from collector.record.buffer import (
     DEFAULT_BUFFER_BYTES,
@@ -47,6 +40,13 @@ from collector.schema import records
 from collector.schema.environment import Environment
 from collector.schema.values import as_array, as_metadata
 from collector.storage.folder import Folder
+from collector.write.live import Live
+from collector.write.publisher import (
+    DEFAULT_PART_BYTES,
+    DEFAULT_SHARD_BYTES,
+    QUEUE_BYTES,
+    Publisher,
+)
 
 
 @dataclass

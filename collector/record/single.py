@@ -10,8 +10,6 @@ from gymnasium.envs.registration import EnvSpec
 
 from collector._autoreset import is_batched, resets_in_next_step
 from collector._types import PathOrUrl, StorageOptions
-from collector.dataset.write.live import Live
-from collector.dataset.write.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
 from collector.errors import CollectorWarning, UsageError
 from collector.formats.frames.codec import Codecs
 from collector.record.base import Recorder, recording_threads, storing
@@ -20,6 +18,8 @@ from collector.record.episode_end import OnEpisode
 from collector.record.layout import RowLayout
 from collector.record.meter import meter_for
 from collector.storage.folder import Folder
+from collector.write.live import Live
+from collector.write.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
 
 
 class CollectDataset(Recorder, gymnasium.Wrapper):

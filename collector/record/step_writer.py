@@ -10,8 +10,6 @@ import numpy as np
 from collector import _args
 from collector._types import Array, Arrays, Flags, PathOrUrl, StorageOptions
 from collector.dataset.dataset import Dataset
-from collector.dataset.write.live import Live, WatchableWriter
-from collector.dataset.write.publisher import DEFAULT_PART_BYTES, Publisher
 from collector.errors import CollectorWarning, SchemaError, UsageError
 from collector.formats.frames.codec import Codecs
 from collector.record.tracks import BatchTrack
@@ -23,6 +21,8 @@ from collector.schema.columns import DTYPES, always_optional, column_of, is_acti
 from collector.schema.schema import Schema, given_environment
 from collector.schema.values import as_array, chosen_dtypes, flatten, lossless
 from collector.storage.folder import Folder
+from collector.write.live import Live, WatchableWriter
+from collector.write.publisher import DEFAULT_PART_BYTES, Publisher
 
 #: With these, the buffer and the two shards under way take less than 200 MB together.
 _BUFFER_BYTES, _SHARD_BYTES = 112 * 2**20, 2**25

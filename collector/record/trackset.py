@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from collector.dataset.write.publisher import Publisher
 from collector.errors import CollectorWarning, SchemaError
 from collector.record.tracks import Track
 from collector.schema.columns import DTYPES, RESERVED, Column, check_columns
+from collector.write.publisher import Publisher
 
 
 def is_absent(info: Any) -> bool:

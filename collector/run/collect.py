@@ -10,11 +10,6 @@ import gymnasium
 
 from collector import _args
 from collector._types import PathOrUrl, Progress, StorageOptions
-from collector.dataset.write.publisher import (
-    DEFAULT_PART_BYTES,
-    DEFAULT_SHARD_BYTES,
-    default_flush_seconds,
-)
 from collector.errors import UsageError
 from collector.formats.frames.codec import Codecs, chosen_codecs
 from collector.formats.registry import format_named
@@ -26,6 +21,11 @@ from collector.schema.columns import is_action
 from collector.schema.values import as_metadata, chosen_dtypes
 from collector.storage.folder import Folder
 from collector.storage.locate import locate
+from collector.write.publisher import (
+    DEFAULT_PART_BYTES,
+    DEFAULT_SHARD_BYTES,
+    default_flush_seconds,
+)
 
 
 def collect(

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from collector.dataset.joining import StoredPart, stored_parts
 from collector.errors import CollectorWarning, NotFoundError, UsageError
+from collector.index.joining import StoredPart, stored_parts
 from collector.run.loop import CollectionSettings, Loop, Totals, totals_of
 from collector.run.seeds import open_new_shards
 from collector.storage.local import LocalFolder

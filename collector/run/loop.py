@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 import gymnasium
 
 from collector._autoreset import is_batched
-from collector.dataset.write.draft import Chunk
-from collector.dataset.write.publisher import Publisher
 from collector.envs.factory import make
 from collector.errors import UsageError
 from collector.record.buffer import EpisodeBuffer
@@ -21,6 +19,8 @@ from collector.record.meter import Meter, meter_for
 from collector.run.policy import Actor, Policy, PolicyEpisode
 from collector.schema.records import Part
 from collector.storage.folder import Folder
+from collector.write.draft import Chunk
+from collector.write.publisher import Publisher
 
 #: `advance` returns this often, so that the caller can report, change the policy or stop.
 SLICE_SECONDS = 0.25

@@ -15,10 +15,10 @@ from collector._args import counted, to_numpy
 from collector._types import Array, Arrays, Progress, StorageOptions
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index_view import StoredEpisode
-from collector.dataset.listing import Sources
 from collector.errors import CollectorError, SchemaError, UsageError
 from collector.formats.frames.codec import LOSSY
 from collector.formats.frames.packets import psnr_of
+from collector.index.listing import Sources
 from collector.run.rebuild import EnvBuilder, describe_failure
 from collector.schema import spaces
 from collector.schema.columns import (

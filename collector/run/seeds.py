@@ -4,9 +4,10 @@ import hashlib
 import warnings
 from collections.abc import Container, Iterator
 
-from collector.dataset.listing import shard_names, stable_names, try_open_all
 from collector.errors import CollectorWarning, CorruptShardError, NotFoundError
+from collector.formats.opening import try_open_all
 from collector.formats.shard import Shard
+from collector.index.listing import shard_names, stable_names
 from collector.storage.folder import Folder
 
 #: Some simulators take a seed as a signed 32-bit integer.

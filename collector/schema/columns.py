@@ -1,7 +1,7 @@
 """Columns: their types, their names, and when two sets of them agree."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -319,3 +319,15 @@ def _advice(one: Column, other: Column | None) -> str:
             way = f"Give Dataset widen={{{one.name!r}: {width}}}; or "
     rest = "keep them in separate folders, or open only the columns that agree (columns=)."
     return way + rest if way else rest.capitalize()
+
+
+def row_ranges(
+    start: int, stop: int, columns: Iterable[Column], max_bytes: int
+) -> Iterator[tuple[int, int]]:
+    """Cut rows into consecutive ranges that decode to at most `max_bytes`, or one row."""
+    step = max(1, max_bytes // max(1, sum(column.row_bytes for column in columns)))
+    return ((low, min(stop, low + step)) for low in range(start, stop, step))
+
+
+#: The field with a table of tasks: its `texts`, and the `columns` that hold numbers of them.
+TASKS = "task_table"

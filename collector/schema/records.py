@@ -144,3 +144,6 @@ def flag_arrays(parts: Sequence[Part]) -> Arrays:
     last[stops - 1] = [part.last for part in parts]
     terminal[stops - 1] = [part.last and part.terminated is True for part in parts]
     return {"is_first": first, "is_last": last, "is_terminal": terminal}
+
+
+SECOND = 10**6

@@ -8,13 +8,14 @@ import contextlib
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
 from collector import _args, _exit, _fork
 from collector._threads import start_thread
+from collector.storage.folder import Folder
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -225,3 +226,12 @@ class Pool:
 
 
 SERIAL = Pool(1)
+
+
+def concurrently(
+    folders: Iterable[Folder], function: Callable[[Item], Result], items: Sequence[Item]
+) -> list[Result]:
+    """Apply `function` on as many threads as suit these folders: locally, on this one alone."""
+    threads = max((folder.concurrency for folder in folders), default=1)
+    with contextlib.closing(Pool(threads)) as pool:
+        return pool.map(function, items)

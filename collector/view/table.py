@@ -15,8 +15,8 @@ import numpy as np
 from collector._types import JsonObject
 from collector.dataset import summary
 from collector.dataset.dataset import Dataset, view_of
-from collector.dataset.index import Index
 from collector.errors import CollectorError
+from collector.index.index import Index
 from collector.schema.records import Part
 from collector.schema.values import spell
 from collector.view.search import Search

@@ -4,10 +4,10 @@ import json
 import threading
 
 from collector._types import JsonObject
+from collector.curate.tag import write_tags
+from collector.curate.target import home_of
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index_view import StoredEpisode
-from collector.dataset.maintain.tag import write_tags
-from collector.dataset.maintain.target import home_of
 from collector.errors import NotFoundError, UsageError
 from collector.view.table import EpisodeList
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import collector
-from collector.dataset.maintain.alignment import check_alignment, check_dataset_alignment
+from collector.check.alignment.by_statistics import check_alignment, check_dataset_alignment
 from collector.errors import SchemaError, UsageError
 
 

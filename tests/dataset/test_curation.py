@@ -129,7 +129,7 @@ def test_a_description_that_was_overwritten_is_written_again(tmp_path, monkeypat
 
     pauses = []
     write(tmp_path, [0])
-    monkeypatch.setattr("collector.dataset.additions.card.time.sleep", other_process)
+    monkeypatch.setattr("collector.index.additions.card.time.sleep", other_process)
     assert collector.describe(tmp_path, fps=5) == {"license": "MIT", "fps": 5}
     assert collector.Dataset(tmp_path).card == {"license": "MIT", "fps": 5}
 

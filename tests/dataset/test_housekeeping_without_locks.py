@@ -4,7 +4,7 @@ import fsspec
 import pytest
 
 import collector
-from collector.dataset.write.draft import Draft
+from collector.write.draft import Draft
 
 
 def test_a_compact_does_not_bring_back_what_was_pruned_meanwhile(tmp_path, monkeypatch):

@@ -123,7 +123,7 @@ def test_a_wrong_result_names_its_episode_and_column_and_keeps_the_rest(tmp_path
 
 KILLED = """
 import collector, os, sys
-from collector.dataset.maintain import layer_tasks
+from collector.curate import layer_tasks
 layer_tasks._PART_BYTES = layer_tasks._FLUSH_SECONDS = 0
 def function(rows):
     if rows["observ"][0].tolist() == [2, 6]:

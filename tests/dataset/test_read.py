@@ -9,7 +9,7 @@ from toys import marks
 
 import collector
 from collector.dataset.dataset import view_of
-from collector.dataset.read import ReadResources, Run, Runs, read
+from collector.read.read import ReadResources, Run, Runs, read
 from collector.storage import codecs
 
 SIZES = [30, 9, 41, 17]

@@ -6,8 +6,8 @@ import pytest
 from memory import peak_of
 
 import collector
-from collector.dataset.maintain import rewriting
-from collector.dataset.maintain.quarantine import quarantine_shard
+from collector.check.quarantine import quarantine_shard
+from collector.curate import rewriting
 from collector.storage import cache
 from collector.storage.locate import locate
 

@@ -10,9 +10,9 @@ from toys import assert_same, make_episode, marks
 
 import collector
 from collector import Dataset, SchemaError, UsageError, Writer
-from collector.dataset.write import admission
-from collector.dataset.write.draft import Draft
 from collector.storage.local import LocalFolder
+from collector.write import admission
+from collector.write.draft import Draft
 
 
 def test_the_record_keeps_what_was_given(tmp_path, format):
@@ -181,7 +181,7 @@ def test_a_dtype_for_a_column_that_never_came_is_reported(tmp_path):
 def test_the_next_shard_is_encoded_while_one_is_stored_and_a_failure_loses_neither(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("collector.dataset.write.publisher._BEHIND_BYTES", 0)
+    monkeypatch.setattr("collector.write.publisher._BEHIND_BYTES", 0)
     publish, add = LocalFolder.publish, Draft.add
     storing, overlapped, calls = threading.Event(), threading.Event(), []
 

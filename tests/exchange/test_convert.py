@@ -19,7 +19,7 @@ from toys import Counter, assert_same, make_episode, marks, play
 import collector
 from collector import ConversionError, Dataset, convert
 from collector.dataset.dataset import view_of
-from collector.dataset.marker import MARKER
+from collector.index.marker import MARKER
 
 
 def write(path, numbers=range(4), format="npz", rows=6, **options):

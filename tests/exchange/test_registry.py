@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import collector
-from collector.exchange import registry
+from collector.sources import registry
 
 PAGE = Path(__file__).parents[2] / "docs/importers.md"
 

@@ -13,7 +13,7 @@ import pytest
 import collector
 from collector import ConversionError
 from collector.cli.main import main
-from collector.exchange.importers.table import text
+from collector.sources.table import text
 
 CSV = """\
 episode,step,obs_0,obs_1,action,reward,terminated,truncated,task

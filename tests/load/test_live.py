@@ -18,7 +18,7 @@ from toys import Counter
 
 import collector
 from collector import Dataset, SequenceLoader, UsageError
-from collector.dataset import listing
+from collector.formats import opening
 from collector.samplers import Stream, Uniform
 
 
@@ -68,8 +68,8 @@ def test_only_a_refresh_shows_new_episodes_and_it_opens_only_their_shards(tmp_pa
     old = {file.name for file in tmp_path.iterdir()}
     fill(tmp_path, [9], first=3)
     assert marks(take(loader, 5)) == {0, 1, 2}
-    opened, real = [], listing.open_shard
-    monkeypatch.setattr(listing, "open_shard", lambda f, name: opened.append(name) or real(f, name))
+    opened, real = [], opening.open_shard
+    monkeypatch.setattr(opening, "open_shard", lambda f, name: opened.append(name) or real(f, name))
     assert loader.refresh() == 1
     assert opened == [file.name for file in tmp_path.iterdir() if file.name not in old]
     assert 3 in marks([next(loader)])

@@ -14,7 +14,7 @@ from toys import Counter, play
 
 import collector
 from collector import CollectDataset, CollectorWarning, CollectVectorDataset, Dataset, SchemaError
-from collector.dataset.write.draft import Draft
+from collector.write.draft import Draft
 
 
 @pytest.mark.parametrize("kind", KINDS)

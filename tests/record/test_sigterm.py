@@ -216,11 +216,11 @@ def test_a_stalled_store_or_callback_delays_no_death_and_costs_no_other_data(
 
 def test_what_is_encoded_in_time_is_kept_if_the_rest_is_not(tmp_path, start):
     program = """
-        from collector.dataset.write.draft import Draft
+        from collector.write.draft import Draft
 
         add = Draft.add
         Draft.add = lambda *arguments: (time.sleep(0.1), add(*arguments))
-        collector.dataset.write.grouping.GROUP_BYTES = 1
+        collector.write.grouping.GROUP_BYTES = 1
         collector._sigterm.DEADLINE_SECONDS = 2
         writer = collector.Writer("run", "parquet", flush_seconds=3600, threads=1)
         for _ in range(100):

@@ -13,7 +13,7 @@ from toys import Counter
 
 import collector
 from collector import Dataset, SequenceLoader, StepWriter, UsageError
-from collector.dataset.write import live
+from collector.write import live
 
 
 def contents(data):

@@ -4,9 +4,9 @@ import orjson
 import pytest
 
 import collector
+from collector.check.alignment.by_replay import check_alignment
 from collector.cli.main import main
 from collector.dataset.dataset import view_of
-from collector.run.alignment import check_alignment
 from collector.schema.environment import environment_from_json
 
 

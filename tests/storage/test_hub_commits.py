@@ -7,8 +7,8 @@ import pytest
 from hub_server import REPO
 
 import collector
-from collector.dataset.marker import MARKER
 from collector.exchange.export import base
+from collector.index.marker import MARKER
 from collector.storage import hub_folder
 from collector.storage.hub_folder import HubFolder
 from collector.storage.locate import locate
@@ -155,7 +155,7 @@ def test_a_long_batch_commits_as_it_goes(hub, monkeypatch):
 
 @pytest.mark.parametrize("format", [None, "npz", "hdf5"])
 def test_a_writer_commits_when_it_is_flushed(hub, monkeypatch, format):
-    monkeypatch.setattr("collector.dataset.write.publisher.DEFAULT_FLUSH_SECONDS", 0)
+    monkeypatch.setattr("collector.write.publisher.DEFAULT_FLUSH_SECONDS", 0)
     with collector.Writer(URL, format, shard_bytes=1000, storage_options=hub.options) as writer:
         write(writer, range(15))
         writer.flush()
@@ -196,7 +196,7 @@ def test_a_loader_sees_a_writers_episodes_before_and_after_their_commit(hub):
 
 
 def test_a_collection_is_one_commit(hub, monkeypatch):
-    monkeypatch.setattr("collector.dataset.write.publisher.DEFAULT_FLUSH_SECONDS", 0)
+    monkeypatch.setattr("collector.write.publisher.DEFAULT_FLUSH_SECONDS", 0)
     done = collector.collect("CartPole-v1", URL, "npz", episodes=8, storage_options=hub.options)
     assert (done.episodes, len(hub.history), len(hub.files)) == (8, 1, 8)
 

@@ -14,10 +14,10 @@ import s3_server
 from toys import Counter, assert_same, make_episode, marks, play
 
 import collector
-from collector.dataset.write import publisher
 from collector.errors import CollectorWarning, StorageError
 from collector.storage import remote, retries
 from collector.storage.locate import locate
+from collector.write import publisher
 
 pytest_plugins = ["s3_fixtures"]
 DATA = bytes(range(256)) * 2000

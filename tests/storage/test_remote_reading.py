@@ -12,8 +12,8 @@ import pytest
 from toys import assert_same, make_episode, marks
 
 import collector
-from collector.dataset import resident as residents
 from collector.errors import CollectorWarning, NotFoundError
+from collector.read import resident as residents
 from collector.storage import pool
 from collector.storage.disk_cache import FILE_NAME, PAGE_BYTES, SET_BYTES, DiskCache
 from collector.storage.locate import locate

@@ -16,8 +16,6 @@ from collector._args import counted
 from collector._types import Array, JsonObject
 from collector.errors import CollectorError, ConversionError, SchemaError, StorageError
 from collector.exchange.export.workspace import ADVICE, Pipeline, Workspace
-from collector.exchange.selection import describe
-from collector.exchange.source import Episode
 from collector.formats.containers.arrays import left_out
 from collector.formats.containers.lazy import Columns, Lazy, LazyColumn, mapped, row_bytes, views
 from collector.schema.columns import (
@@ -31,6 +29,7 @@ from collector.schema.columns import (
 )
 from collector.schema.content_ids import is_content_id
 from collector.schema.records import CUT_SHORT
+from collector.sources.source import Episode, describe
 from collector.storage.folder import Folder
 
 #: How much is written between two points that an interrupted export can resume from.

@@ -5,7 +5,6 @@ import numpy as np
 
 from collector._types import Array
 from collector.errors import ConversionError, UsageError
-from collector.exchange import states
 from collector.exchange.export.base import has_final_observation, last_only
 from collector.exchange.export.hdf5 import (
     Hdf5Exporter,
@@ -15,9 +14,10 @@ from collector.exchange.export.hdf5 import (
     stored_dtype,
     write_chunk,
 )
-from collector.exchange.source import Episode
 from collector.formats.containers.lazy import BLOCK_BYTES, Columns, LazyColumn, blocks, length, view
 from collector.schema.columns import HAS_OBSERVATION
+from collector.sources import states
+from collector.sources.source import Episode
 
 
 class D4rlExporter(Hdf5Exporter):

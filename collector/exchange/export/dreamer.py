@@ -13,9 +13,9 @@ from collector._types import Array
 from collector.errors import ConversionError, UsageError
 from collector.exchange.export.base import last_only
 from collector.exchange.export.npz import NpzExporter, created
-from collector.exchange.source import Episode
 from collector.formats.containers.lazy import Columns, Lazy, LazyColumn, length
 from collector.schema.records import EPOCH
+from collector.sources.source import Episode
 
 _HEX = re.compile(r"[0-9a-f]{32}")
 

@@ -11,9 +11,9 @@ from collector._types import Arrays
 from collector.exchange.export.base import last_only
 from collector.exchange.export.dreamerv3_agent import AgentColumns
 from collector.exchange.export.npz import HELD_BYTES, NpzExporter, created
-from collector.exchange.source import Episode
 from collector.formats.containers.lazy import Columns, concatenate, join, view, zeros
 from collector.schema.records import CUT_SHORT
+from collector.sources.source import Episode
 
 CHUNK_ROWS = 1024
 _DIGITS = string.digits + string.ascii_letters

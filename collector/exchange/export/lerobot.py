@@ -13,10 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from collector._types import Array, Arrays, JsonObject
-from collector.dataset.additions.card import TASKS
-from collector.dataset.recoding import Recoding
 from collector.errors import UsageError
-from collector.exchange import states
 from collector.exchange.export import lerobot_statistics as statistics
 from collector.exchange.export import lerobot_tables as tables
 from collector.exchange.export import lerobot_videos as videos
@@ -24,8 +21,6 @@ from collector.exchange.export.base import Exporter, has_final_observation, last
 from collector.exchange.export.lerobot_features import DONE, STATE, TRUNCATED, Features
 from collector.exchange.export.lerobot_statistics import Moments, Quantiles
 from collector.exchange.export.lerobot_videos import FILES_PER_CHUNK, VideoFiles
-from collector.exchange.importers.lerobot.steps import ending_of
-from collector.exchange.source import Episode
 from collector.formats.containers.arrow import open_arrow
 from collector.formats.containers.lazy import (
     BLOCK_BYTES,
@@ -36,8 +31,12 @@ from collector.formats.containers.lazy import (
     view,
 )
 from collector.formats.containers.path import SourcePath
-from collector.schema.columns import TASK
+from collector.index.recoding import Recoding
+from collector.schema.columns import TASK, TASKS
 from collector.schema.records import UNKNOWN
+from collector.sources import states
+from collector.sources.lerobot.steps import ending_of
+from collector.sources.source import Episode
 
 DEFAULT_FPS = 30
 _VERSION = "v3.0"

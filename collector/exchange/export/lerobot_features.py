@@ -9,7 +9,6 @@ import numpy as np
 
 from collector._types import JsonObject
 from collector.errors import ConversionError
-from collector.exchange import states
 from collector.exchange.export import lerobot_tables as tables
 from collector.formats.containers.arrays import left_out
 from collector.schema.columns import (
@@ -19,6 +18,7 @@ from collector.schema.columns import (
     is_action,
     is_observation,
 )
+from collector.sources import states
 
 STATE = "observation.state"
 DONE, TRUNCATED = "next.done", "next.truncated"

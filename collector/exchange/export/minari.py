@@ -20,8 +20,6 @@ from collector.exchange.export.hdf5 import (
     storable,
     stored_dtype,
 )
-from collector.exchange.importers.minari import MEANINGS
-from collector.exchange.source import Episode
 from collector.formats.containers.lazy import (
     Columns,
     LazyColumn,
@@ -33,6 +31,8 @@ from collector.formats.containers.lazy import (
 )
 from collector.schema.columns import HAS_OBSERVATION
 from collector.schema.meaning import to_json
+from collector.sources.minari import MEANINGS
+from collector.sources.source import Episode
 
 #: Minari refuses a version that it does not know, and older ones may take frames for JPEG.
 MINARI_VERSION = "0.5.4"

@@ -10,7 +10,6 @@ import numpy as np
 
 from collector._types import Array
 from collector.exchange.export.base import Exporter, has_final_observation
-from collector.exchange.source import Episode
 from collector.formats.containers.lazy import (
     BLOCK_BYTES,
     Columns,
@@ -22,6 +21,7 @@ from collector.formats.containers.lazy import (
 )
 from collector.schema.columns import is_text
 from collector.schema.records import EPOCH
+from collector.sources.source import Episode
 
 #: A larger file is written straight from its source, in the caller's thread.
 HELD_BYTES = 32 << 20

@@ -8,7 +8,7 @@ import numpy as np
 
 from collector import _args
 from collector._types import Array, Integers, JsonObject
-from collector.dataset.index import match
+from collector.index.index import match
 from collector.load.samplers.independent import Uniform
 from collector.load.windows import Draw, Numbering, Windows, below
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from collector._types import Array, Flags, Integers
-from collector.dataset.write.draft import Chunk
 from collector.record.vector.rows import Log, LogRows, RowStore
 from collector.schema import records
 from collector.schema.columns import HAS_OBSERVATION, Column, blank
 from collector.schema.environment import Environment
 from collector.schema.records import Part
+from collector.write.draft import Chunk
 
 #: One cut hands over about this much at most, so that memory does not double when all streams end.
 CUT_BYTES = 2**24

@@ -14,8 +14,6 @@ import numpy as np
 
 from collector import _args, _fork
 from collector._types import Array, Arrays
-from collector.dataset.write.live import Live
-from collector.dataset.write.publisher import Publisher
 from collector.errors import SchemaError, UsageError
 from collector.record.base import storing
 from collector.record.episode_end import OnEpisode, call_back, finish_at_exit, wants_record
@@ -25,6 +23,8 @@ from collector.record.vector.cut import Cut, CutRules
 from collector.record.vector.rows import Log, LogRows, Note, RowStore
 from collector.schema.environment import Environment
 from collector.schema.values import as_metadata, flatten
+from collector.write.live import Live
+from collector.write.publisher import Publisher
 
 #: The log is cut when it has grown by this much.
 _LOG_BYTES = 2**22

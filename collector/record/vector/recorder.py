@@ -9,8 +9,6 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from collector._autoreset import find_mode, reset_mask
 from collector._types import Array, Arrays, PathOrUrl, StorageOptions
-from collector.dataset.write.live import Live
-from collector.dataset.write.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
 from collector.errors import CollectorWarning, UsageError
 from collector.formats.frames.codec import Codecs
 from collector.record.base import Recorder
@@ -25,6 +23,8 @@ from collector.record.vector.log import VectorLog
 from collector.record.vector.rows import blank_like, scatter
 from collector.schema.columns import HAS_OBSERVATION, blank
 from collector.storage.folder import Folder
+from collector.write.live import Live
+from collector.write.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
 
 
 class CollectVectorDataset(Recorder, VectorWrapper):

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from collector._types import Array, Arrays, Integers
-from collector.dataset.write.draft import Chunk
 from collector.schema.columns import Column, empty_rows, filler, finished_rows, is_text
+from collector.write.draft import Chunk
 
 #: Pieces smaller than this are joined before they are copied into the store.
 _SMALL_PIECE_BYTES = 2**15

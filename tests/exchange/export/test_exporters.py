@@ -22,10 +22,10 @@ from collector.exchange.export import (
     workspace,
 )
 from collector.exchange.opening import open_sources
-from collector.exchange.source import Episode
 from collector.formats.containers.lazy import Lazy, whole
 from collector.schema.columns import FLAGS
 from collector.schema.records import CUT_SHORT, TERMINATED, TRUNCATED, UNKNOWN
+from collector.sources.source import Episode
 from collector.storage.local import LocalFolder
 from collector.storage.locate import locate
 

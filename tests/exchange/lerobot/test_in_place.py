@@ -81,7 +81,7 @@ def test_episodes_and_batches_equal_those_of_a_conversion(tmp_path, version, cac
 
 
 def test_a_column_that_is_null_for_a_whole_shard_keeps_its_type(tmp_path, monkeypatch):
-    monkeypatch.setattr("collector.exchange.importers.lerobot.in_place._SHARD_ROWS", 1)
+    monkeypatch.setattr("collector.sources.lerobot.in_place._SHARD_ROWS", 1)
     source = dataset(tmp_path / "in", encoding=None, change=many_kinds, per_file=3)
     assert_same(Dataset(source), converted(source))
 
@@ -138,7 +138,7 @@ def test_opening_touches_no_video_and_a_window_is_one_read(tmp_path, reads):
 
 def test_no_id_is_computed_to_sample_or_to_pickle(tmp_path, monkeypatch):
     source = dataset(tmp_path / "in", 2)
-    monkeypatch.setattr("collector.exchange.importers.lerobot.ids.Ids._read_tables", None)
+    monkeypatch.setattr("collector.sources.lerobot.ids.Ids._read_tables", None)
     data = pickle.loads(pickle.dumps(Dataset(source)))
     with SequenceLoader(data, 4, 2, metadata=["episode_index"]) as loader:
         assert next(loader)[CAMERA].shape == (4, 2, 64, 128, 3)

@@ -1,0 +1,1 @@
+"""Whether actions are stored beside the observations that they caused."""

@@ -1,0 +1,1 @@
+"""Adding to a stored dataset, and tidying it."""

@@ -1,1 +1,0 @@
-"""Checking and tidying a folder of shards."""

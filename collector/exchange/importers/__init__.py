@@ -1,1 +1,0 @@
-"""One module per foreign format, each turning its files into canonical episodes."""

@@ -1,0 +1,66 @@
+"""Episodes that are read in place from one source, and that another source has too."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from collector.formats.shard import Shard
+from collector.schema.content_ids import is_content_id
+from collector.schema.parts import NUMBERS
+from collector.schema.records import UNDATED
+from collector.storage.pool import concurrently
+
+
+def copies_among(sources: Sequence[Sequence[Shard]]) -> frozenset[int]:
+    """The keys of those to leave out, so that each episode counts once. Our own shards are kept.
+
+    Ids are costly there, so they are worked out only for episodes that have the length and the
+    group of one in another source. That reads tables, and no video unless there are such.
+    """
+    lazy = [own for own in sources if own and own[0].parts.lazy]
+    if not lazy or len(sources) < 2:
+        return frozenset()
+    ours = [shard for own in sources if own and not own[0].parts.lazy for shard in own]
+    ids = {key for shard in ours for key in shard.parts.field("id")}
+    copies, candidates = set[int](), _sharing_lengths([ours, *lazy])
+    if former := {key for shard in ours for key in _former_ids(shard)}:
+        for own in candidates[1:]:
+            copies |= _keys_of(own, "former_id", former)
+    groups = [set(_field(own, "group")) for own in candidates]
+    shared = {
+        group for group, count in Counter(g for own in groups for g in own).items() if count > 1
+    }
+    for own in candidates[1:]:
+        alike = [shard for shard in own if not shared.isdisjoint(shard.parts.field("group"))]
+        copies |= _keys_of(alike, "id", ids)
+        ids.update(_field(alike, "id"))
+    return frozenset(copies)
+
+
+def _former_ids(shard: Shard) -> list[str]:
+    """Those that an import may have given before ids followed the content."""
+    pairs = zip(shard.parts.field("id"), shard.parts.field("created"), strict=True)
+    return [key for key, created in pairs if created < UNDATED and not is_content_id(key)]
+
+
+def _sharing_lengths(sources: Sequence[Sequence[Shard]]) -> list[list[Shard]]:
+    """Of each source, the shards with an episode that is as long as one of another source."""
+
+    def lengths(shard: Shard) -> set[int]:
+        numbers = np.frombuffer(shard.parts.numbers(), NUMBERS)
+        return set((numbers["start"] + numbers["rows"]).tolist())
+
+    found = [{shard: lengths(shard) for shard in own} for own in sources]
+    counts = Counter(length for own in found for length in set().union(*own.values()))
+    return [[s for s, rows in own.items() if any(counts[n] > 1 for n in rows)] for own in found]
+
+
+def _field(shards: Sequence[Shard], name: str) -> list[str]:
+    lists = concurrently([s.folder for s in shards], lambda s: s.parts.field(name), shards)
+    return [value for own in lists for value in own]
+
+
+def _keys_of(shards: Sequence[Shard], name: str, taken: set[str]) -> set[int]:
+    keys = np.frombuffer(b"".join(shard.parts.keys() for shard in shards), np.int64).tolist()
+    return {key for key, own in zip(keys, _field(shards, name), strict=True) if own in taken}

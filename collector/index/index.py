@@ -1,0 +1,342 @@
+"""Index: the episodes that a dataset has at one moment, and where their rows lie."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from collector._garbage import without_garbage_collection
+from collector._types import Array, Flags, Integers, Json, JsonObject
+from collector.formats.shard import Shard
+from collector.index.joining import Stretch
+from collector.index.recoding import Recoded
+from collector.schema.columns import Column
+from collector.schema.content_ids import is_content_id
+from collector.schema.parts import Parts
+from collector.schema.records import EpisodeRecord, Part, tagged
+from collector.storage.pool import concurrently
+
+
+class EpisodeTable(NamedTuple):
+    """Arrays with one entry for each episode."""
+
+    #: Counts the episodes in the order in which the catalog found them, and never changes.
+    number: Integers
+    #: The 64-bit hash of the handle (see `Parts.handles`), which stands for it within this process.
+    key: Integers
+    created: Integers
+    rows: Integers
+    finished: Flags
+    #: The shard that holds the episode's record, and the number of that part in the shard.
+    shard: Array
+    part: Array
+    #: The row of that shard that is row 0. For an episode of several stretches it is negative:
+    #: `~row` is then the position of row 0 in the `StretchTable`.
+    row: Integers
+    #: The version of the index in which the episode appeared or last changed.
+    changed: Array
+
+    def take(self, chosen: Array) -> "EpisodeTable":
+        return EpisodeTable._make([array[chosen] for array in self])
+
+
+class StretchTable(NamedTuple):
+    """The stretches of the episodes that have several, end to end in the order of `begin`."""
+
+    begin: Integers
+    key: Integers
+    shard: Array
+    #: Added to a position, it gives the row in the shard.
+    shift: Integers
+    #: The first position that no stretch has had.
+    end: int
+
+
+class ShardSet:
+    """The shards that an index refers to by number. Subsets of the index share it."""
+
+    def __init__(self, shards: Sequence[Shard], stretches: StretchTable, losses: int) -> None:
+        self.shards, self.stretches = shards, stretches
+        #: How often the catalog had lost shards when this was made.
+        self.losses = losses
+        self.rows = sum([shard.rows for shard in shards])
+        #: What `ResidentColumns` has worked out for these shards.
+        self.placement: Any = None
+        #: The same for `MemoryMaps`.
+        self.mapped: Any = None
+        #: Which shards are `in_memory`; None if none is.
+        held = [shard.in_memory for shard in shards]
+        self.in_memory: Flags | None = np.array(held) if any(held) else None
+
+    @functools.cached_property
+    def lazy(self) -> bool:
+        """Whether the ids of some episodes are computed from their rows."""
+        return any(shard.parts.lazy for shard in self.shards)
+
+
+class Layer(NamedTuple):
+    """Columns that other shards hold for the same episodes."""
+
+    name: str
+    index: "Index"  # type: ignore[assignment]
+    #: By `EpisodeTable.number`, the episode's position in `index`; -1 if it lacks the layer.
+    positions: Integers
+    #: The layer's own `ResidentColumns`.
+    resident: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Additions:
+    """What the files beside the shards add to an index."""
+
+    #: By episode id, the value of each key; None for one that is removed.
+    tags: Mapping[str, JsonObject] = dataclasses.field(default_factory=dict)
+    card: Mapping[str, Json] = dataclasses.field(default_factory=dict)
+    layers: Sequence[Layer] = ()
+    #: The layer that gives each of these columns.
+    holders: Mapping[str, Layer] = dataclasses.field(default_factory=dict)
+    #: The layer whose rewards `total_reward` follows.
+    rewards: Layer | None = None
+    recoded: Sequence[Recoded] = ()
+
+
+NO_ADDITIONS = Additions()
+
+
+@dataclass(frozen=True, eq=False)
+class Index:
+    """Immutable, so that a batch can be read on one thread while another refreshes."""
+
+    table: EpisodeTable
+    stored: ShardSet
+    columns: Mapping[str, Column]
+    version: int
+    additions: Additions = NO_ADDITIONS
+
+    def __len__(self) -> int:
+        return len(self.table.rows)
+
+    @property
+    def rows(self) -> Integers:
+        return self.table.rows
+
+    @property
+    def steps(self) -> int:
+        return int(self.table.rows.sum()) - len(self)
+
+    @property
+    def losses(self) -> int:
+        """Grows whenever a shard that reads may need has gone."""
+        return self.stored.losses + sum(own.index.stored.losses for own in self.additions.layers)
+
+    def complete(self) -> Flags:
+        """Which episodes have all layers."""
+        found = np.ones(len(self), bool)
+        for layer in self.additions.layers:
+            found &= layer.positions.take(self.table.number) >= 0
+        return found
+
+    def ends(self, episode: Any, row: Integers) -> tuple[Flags, Flags]:
+        """Which of these rows begin their episode, and which end a finished one."""
+        last = self.table.rows.take(episode) - self.table.finished.take(episode)
+        return row == 0, row == last
+
+    def in_layer(self, layer: Layer, episode: Any) -> Any:
+        """The position in the layer's index of an episode, or of an array of them."""
+        return layer.positions.take(self.table.number.take(episode))
+
+    def holder(self, column: str, episode: int) -> tuple["Index", int]:
+        """The index whose shards hold a column of an episode, and its position there."""
+        layer = self.additions.holders.get(column)
+        return (
+            (self, episode) if layer is None else (layer.index, int(self.in_layer(layer, episode)))
+        )
+
+    @functools.cached_property
+    def ids(self) -> Array:
+        """An array of objects."""
+        return self.field("id")
+
+    @functools.cached_property
+    def former_ids(self) -> Array:
+        """Those under which stored files may know episodes whose ids now follow their content."""
+        return self._of_parts(lambda parts: parts.field("former_id" if parts.lazy else "id"))
+
+    def take(self, episodes: Array) -> "Index":
+        """The index of these episodes, in this order."""
+        return replace(self, table=self.table.take(episodes))
+
+    def find(self, ids: Iterable[str]) -> Integers:
+        """The position of each id, former id or handle; -1 for one that is not here."""
+        listed = list(ids) if self.stored.lazy else ids
+        wanted = np.fromiter(map(hash, listed), np.int64)
+        found = match(self.table.key, wanted)
+        if not self.stored.lazy or (found >= 0).all():
+            return found
+        found = np.where(found < 0, match(self.id_keys, wanted), found)
+        missing = itertools.compress(listed, found < 0)
+        if any(len(key) == 32 and not is_content_id(key) for key in missing):
+            former = np.fromiter(map(hash, self.former_ids), np.int64)
+            return np.where(found < 0, match(former, wanted), found)
+        return found
+
+    @functools.cached_property
+    def id_keys(self) -> Integers:
+        """The hash of each id."""
+        return np.fromiter(map(hash, self.ids), np.int64) if self.stored.lazy else self.table.key
+
+    def handles(self) -> list[str]:
+        """What `find` takes, in any process that opens the same folders. No row is read."""
+        return list(self._of_parts(lambda parts: parts.handles()).tolist())
+
+    def stored_part(self, episode: int) -> Part:
+        """The part that holds an episode's record, as its shard has it."""
+        return cast(Part, self.shard(episode).parts[self.table.part.item(episode)])
+
+    def part(self, episode: int) -> Part:
+        """As `stored_part`, with tags and with the return of a layer's rewards."""
+        return self._amended(self.stored_part(episode), episode)
+
+    def parts(self) -> Iterator[Part]:
+        if self.stored.lazy:
+            self._of_parts(list)
+        lists = [shard.parts for shard in self.stored.shards]
+        places = zip(self.table.shard.tolist(), self.table.part.tolist(), strict=True)
+        stored = (lists[shard][number] for shard, number in places)
+        amends = self.additions.tags or self.additions.rewards
+        return map(self._amended, stored, itertools.count()) if amends else stored
+
+    def record(self, episode: int) -> EpisodeRecord:
+        if self.additions.tags or self.additions.rewards:
+            return self.part(episode).record()
+        return self.shard(episode).parts.record(self.table.part.item(episode))
+
+    def records(self) -> Iterator[EpisodeRecord]:
+        # A server is better asked for all at once than for one episode after the other.
+        if self.stored.lazy and all(s.folder.concurrency == 1 for s in self.stored.shards):
+            return map(self.record, range(len(self)))
+        return (part.record() for part in self.parts())
+
+    def _amended(self, part: Part, episode: int) -> Part:
+        if tags := self.additions.tags.get(part.id):
+            part = part._replace(metadata=tagged(part.metadata, tags))
+        if (layer := self.additions.rewards) and (at := int(self.in_layer(layer, episode))) >= 0:
+            part = part._replace(total_reward=layer.index.stored_part(at).total_reward)
+        return part
+
+    def field(self, name: str) -> Array:
+        """One field of every episode's record as objects, without making the records."""
+        values = self._of_parts(lambda parts: parts.field(name))
+        tags, layer = self.additions.tags, self.additions.rewards
+        if name == "metadata" and tags:
+            for at, own in zip(self.find(tags).tolist(), tags.values(), strict=True):
+                if at >= 0:
+                    values[at] = tagged(values[at], own)
+        elif name == "total_reward" and layer:
+            there = self.in_layer(layer, np.arange(len(self)))
+            values[there >= 0] = layer.index.field(name)[there[there >= 0]]
+        return values
+
+    def _of_parts(self, get: Callable[[Parts], Sequence[Any]]) -> Array:
+        """Each episode's item of what `get` gives for the parts of its shard."""
+        used = np.flatnonzero(np.bincount(self.table.shard)).tolist()
+        lists = [self.stored.shards[number].parts for number in used]
+        sizes = np.zeros(len(self.stored.shards), np.int64)
+        sizes[used] = list(map(len, lists))
+        folders = [shard.folder for shard in self.stored.shards] if self.stored.lazy else []
+        found: Iterable[Sequence[Any]] = map(get, lists)
+        if folders:
+            with without_garbage_collection():
+                found = concurrently(folders, get, lists)
+        values = itertools.chain.from_iterable(found)
+        firsts = sizes.cumsum() - sizes
+        every: Array = np.fromiter(values, object, int(sizes.sum()))
+        return cast(Array, every.take(firsts.take(self.table.shard) + self.table.part))
+
+    def shard(self, episode: int) -> Shard:
+        """The shard that holds an episode's record."""
+        shard: Shard = self.stored.shards[self.table.shard.item(episode)]
+        return shard
+
+    def shards(self) -> list[Shard]:
+        """The shards that hold rows of these episodes."""
+        table, stretches = self.table, self.stored.stretches
+        spanned = stretches.shard[np.isin(stretches.key, table.key[table.row < 0])]
+        used = np.flatnonzero(np.bincount(np.concatenate([table.shard, spanned])))
+        return [self.stored.shards[number] for number in used.tolist()]
+
+    def stretches(self, episode: int) -> list[Stretch]:
+        row, rows = self.table.row.item(episode), self.table.rows.item(episode)
+        if row >= 0:
+            return [Stretch(0, rows, self.shard(episode), row)]
+        table, shards = self.stored.stretches, self.stored.shards
+        own = slice(*table.begin.searchsorted([~row, ~row + rows]))
+        begins = table.begin[own].tolist()
+        ends = [*begins[1:], ~row + rows]
+        fields = zip(
+            begins, ends, table.shard[own].tolist(), table.shift[own].tolist(), strict=True
+        )
+        return [Stretch(a - ~row, b - a, shards[shard], a + shift) for a, b, shard, shift in fields]
+
+    def locate(self, episode: Integers, row: Integers) -> tuple[Array, Integers]:
+        """The shard, and the row in it, of rows of episodes. The three shapes broadcast."""
+        shard, first = self.table.shard.take(episode), self.table.row.take(episode)
+        if not self.any_joined(episode):
+            return shard, first + row
+        table, position, joined = self.stored.stretches, ~first + row, first < 0
+        at = table.begin.searchsorted(position, "right") - 1
+        return (
+            np.where(joined, table.shard.take(at), shard),
+            np.where(joined, table.shift.take(at) + position, first + row),
+        )
+
+    def any_joined(self, episode: Integers) -> bool:
+        """Whether any of these episodes has several stretches."""
+        return len(self.stored.stretches.begin) > 0 and bool(
+            self.table.row.take(episode).min(initial=0) < 0
+        )
+
+    def by_age(self) -> Integers | None:
+        """The episodes in the order of `(created, id)`; None if they are in that order."""
+        created = self.table.created
+        if (created[1:] > created[:-1]).all():
+            return None
+        order = created.argsort(kind="stable")
+        tied = np.zeros(len(order) + 1, bool)
+        tied[1:-1] = np.diff(created[order]) == 0
+        if len(at := np.flatnonzero(tied[1:] | tied[:-1])):
+            some = self.take(order[at])
+            order[at] = order[at][np.lexsort((some.ids.astype(bytes), some.table.created))]
+        return order
+
+    def sorted_by_age(self) -> "Index":
+        order = self.by_age()
+        return self if order is None else self.take(order)
+
+
+def empty_index() -> Index:
+    none, small = np.zeros(0, np.int64), np.zeros(0, np.int32)
+    table = EpisodeTable(none, none, none, none, np.zeros(0, bool), small, small, none, small)
+    return Index(table, ShardSet((), StretchTable(none, none, none, none, 0), 0), {}, 0)
+
+
+def match(keys: Integers, wanted: Integers) -> Integers:
+    """The position of each wanted key among the distinct `keys`, or -1.
+
+    A table of the wanted keys' low bits rules most others out, so that few need sorting.
+    """
+    if not len(keys) or not len(wanted):
+        return np.full(len(wanted), -1)
+    mask = (1 << min(len(wanted).bit_length() + 6, 22)) - 1
+    possible = np.zeros(mask + 1, bool)
+    possible[wanted & mask] = True
+    candidates = np.flatnonzero(possible.take(keys & mask))
+    if not len(candidates):
+        return np.full(len(wanted), -1)
+    candidates = candidates[keys[candidates].argsort()]
+    found = candidates.take(keys[candidates].searchsorted(wanted), mode="clip")
+    return np.where(keys[found] == wanted, found, -1)

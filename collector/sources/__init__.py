@@ -1,0 +1,1 @@
+"""Other libraries' formats, each as a source of canonical episodes."""
