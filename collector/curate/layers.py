@@ -147,7 +147,7 @@ def _check_function(
     for index in (view.index, view.catalog.index):
         at = places_in(layer, index)
         if len(having := np.flatnonzero((at >= 0) & index.complete())):
-            one = IndexView(view.catalog)
+            one = IndexView(view.catalog, resident=view.resident)
             one.show([key := index.take(having[:1]).handles()[0]])
             compared = replace(task, data=Dataset(one), ids=[key])
             job = compared, places, layer.ids[at[having[0]]]

@@ -25,6 +25,7 @@ from collector.index.additions import card
 from collector.index.catalog import Catalog, unknown_column
 from collector.index.index import Index
 from collector.read.read import ReadResources, Run, read
+from collector.read.resident import ResidentColumns
 from collector.schema.columns import Column, row_ranges
 from collector.schema.environment import Environment
 from collector.schema.records import EpisodeRecord, Part
@@ -63,8 +64,15 @@ class _WithoutTags:
 class IndexView:
     """What the rest of the package uses of a Dataset; see `dataset.view_of`."""
 
-    def __init__(self, catalog: Catalog, predicates: tuple[Predicate, ...] = ()) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        predicates: tuple[Predicate, ...] = (),
+        resident: ResidentColumns | None = None,
+    ) -> None:
+        """A view that is made from another shares its `resident` columns."""
         self.catalog, self.predicates, self.where = catalog, predicates, catalog.where
+        self.resident = resident or ResidentColumns(catalog.cache, catalog.where)
         self._shown = _Shown(catalog.index.take(np.zeros(0, np.int64)), 0, self._unfiltered)
         self.refreshes, self._amendments = 0, catalog.amendments
 
@@ -88,7 +96,7 @@ class IndexView:
 
     def filtered(self, predicate: Predicate) -> "IndexView":
         with self.catalog.lock:
-            view = IndexView(self.catalog, (*self.predicates, predicate))
+            view = IndexView(self.catalog, (*self.predicates, predicate), self.resident)
             index, seen = self.index, self._shown.seen
         records: Iterable[Any] = index.records()
         if missing := self.catalog.homes.missing_sidecar():

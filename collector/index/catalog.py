@@ -36,7 +36,6 @@ from collector.index.index import NO_ADDITIONS, Additions, Index, Layer
 from collector.index.indexing import Indexed, reindex
 from collector.index.listing import ShardSource
 from collector.index.recoding import Recoded
-from collector.read.resident import ResidentColumns
 from collector.schema.columns import HAS_OBSERVATION, Column, merge_columns, with_flag
 from collector.storage.cache import BlockCache
 from collector.storage.folder import Folder
@@ -80,7 +79,6 @@ class Catalog:
         self.sources, self.options = sources, options
         self.where = ", ".join(map(str, sources))
         self.cache: BlockCache = parent.cache if parent else BlockCache(options.cache_bytes)
-        self.resident = ResidentColumns(self.cache, self.where)
         self.homes = Homes(() if options.bare else sources, options.sidecar)
         #: Counts the times that something was added through a view. All views then take it in.
         self.amendments = 0
@@ -288,9 +286,7 @@ class Catalog:
         if not (tags or agreed.card or recoded or self._layers or self._tags):
             return NO_ADDITIONS
         layers = [
-            Layer(
-                name, own.index, positions_in(own.index, index, indexed.next_number), own.resident
-            )
+            Layer(name, own.index, positions_in(own.index, index, indexed.next_number), own.where)
             for name, own in self._layers.items()
         ]
         for layer in layers:

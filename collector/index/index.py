@@ -85,8 +85,8 @@ class Layer(NamedTuple):
     index: "Index"  # type: ignore[assignment]
     #: By `EpisodeTable.number`, the episode's position in `index`; -1 if it lacks the layer.
     positions: Integers
-    #: The layer's own `ResidentColumns`.
-    resident: Any
+    #: Its folders, as messages name them.
+    where: str
 
 
 @dataclass(frozen=True, eq=False)

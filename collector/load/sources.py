@@ -121,8 +121,8 @@ class LoaderDataset:
         return cast(Dataset, self.dataset)
 
     def resources(self, pool: Pool, memory: BatchMemory) -> ReadResources:
-        catalog = view_of(self.opened()).catalog
-        return ReadResources(catalog.cache, pool, memory, catalog.resident)
+        view = view_of(self.opened())
+        return ReadResources(view.catalog.cache, pool, memory, view.resident)
 
     def refresh(self) -> int:
         if self.dataset is not None:
@@ -139,7 +139,7 @@ class LoaderDataset:
             looked = self._looked = self._pinned = None
         index = view.index
         while looked is None or looked[0] is not index:
-            resources = ReadResources(view.catalog.cache, resident=view.catalog.resident)
+            resources = ReadResources(view.catalog.cache, resident=view.resident)
             try:
                 offer = make_offer(self._visible(index), self.rules, resources, self.where)
             except CollectorError as error:

@@ -130,9 +130,8 @@ def _read_with_layers(
         moved = {k: Runs(index.in_layer(layer, r.episode), *r[1:]) for k, r in distinct.items()}
         there = {column.name: moved[id(runs[column.name])] for column in columns}
     cache, pool, memory, resident = resources
-    return _read_stored(
-        layer.index, there, columns, ReadResources(cache, pool, memory, resident and layer.resident)
-    )
+    resident = resident and resident.of_layer(layer)
+    return _read_stored(layer.index, there, columns, ReadResources(cache, pool, memory, resident))
 
 
 class _Reading:

@@ -17,7 +17,7 @@ from collector import _fork
 from collector._types import Array, Arrays, Integers
 from collector.errors import CollectorWarning
 from collector.formats.shard import Shard
-from collector.index.index import ShardSet
+from collector.index.index import Layer, ShardSet
 from collector.read.memory_maps import MemoryMaps
 from collector.schema.columns import Column
 from collector.storage.cache import BlockCache
@@ -64,6 +64,7 @@ class ResidentColumns:
         self._cache, self._where = cache, where
         self._plan = _Plan({}, {}, 0)
         self._warned = False
+        self._of_layers: dict[str, ResidentColumns] = {}
         #: Uncompressed columns are gathered from these, and take no room here.
         self.maps = MemoryMaps()
         self._after_fork()
@@ -72,6 +73,12 @@ class ResidentColumns:
     def _after_fork(self) -> None:
         self._lock = threading.Lock()
         self._plan.locks = {}
+
+    def of_layer(self, layer: Layer) -> "ResidentColumns":
+        """Those of one of the dataset's layers, which has other shards and the same cache."""
+        if layer.name not in self._of_layers:
+            self._of_layers.setdefault(layer.name, ResidentColumns(self._cache, layer.where))
+        return self._of_layers[layer.name]
 
     def addresses(
         self, stored: ShardSet, shard: Array, row: Integers, columns: Sequence[Column], pool: Pool

@@ -30,7 +30,7 @@ def test_each_column_gets_its_own_runs(view, data):
         chosen = data.draw(st.lists(st.integers(0, 3), min_size=1, max_size=5))
         starts = [data.draw(st.integers(0, SIZES[e] - 1 - (count - 1) * step)) for e in chosen]
         runs[name] = Runs(np.array(chosen), np.array(starts), count, step)
-    cached = ReadResources(view.catalog.cache, resident=view.catalog.resident)
+    cached = ReadResources(view.catalog.cache, resident=view.resident)
     found = read(
         view.index,
         runs,
