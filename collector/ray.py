@@ -110,11 +110,11 @@ def _read(
         )
     by_shard: dict[Shard, list[int]] = defaultdict(list)
     for episode in np.flatnonzero(index.rows >= (windows.length if windows else 0)).tolist():
-        by_shard[index.stretches(episode)[0].shard].append(episode)
+        by_shard[index.shard_runs(episode)[0].shard].append(episode)
     as_text = any(abs(seed or 0) > 2**53 for seed in index.field("seed"))
     tasks = []
     for positions in by_shard.values():
-        own = index.take(np.array(positions))
+        own = index.subset(np.array(positions))
         shards: list[ShardSource] = [FolderSource(s.folder, s.name) for s in own.shards()]
         episodes = list(zip(own.ids.tolist(), own.rows.tolist(), strict=True))
         tasks.append(

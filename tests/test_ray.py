@@ -185,7 +185,7 @@ def episodes(tmp_path):
         writer.write(written[3])
     with collector.Writer(tmp_path, "hdf5", part_bytes=5000, shard_bytes=5000) as writer:
         writer.write(written[4])
-    assert len(view_of(Dataset(tmp_path)).index.stretches(4)) > 1
+    assert len(view_of(Dataset(tmp_path)).index.shard_runs(4)) > 1
     return dict(zip([record.id for record in Dataset(tmp_path).records], written, strict=True))
 
 

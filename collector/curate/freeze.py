@@ -61,7 +61,7 @@ def freeze(
             if progress is not None:
                 progress(len(episodes), len(data))
     fingerprint = write_frozen(home.folder, episodes)
-    view.catalog.take_in(home)
+    view.catalog.read_additions(home)
     return fingerprint
 
 

@@ -113,7 +113,7 @@ def add_layer(
     places = [layer_folder(own.folder, name) for own in view.catalog.homes.all()]
     layer = layer_index(*places)
     lacking = _lacking(index, layer, folder)
-    ids = index.take(lacking & index.table.finished).ids.tolist()
+    ids = index.subset(lacking & index.table.finished).ids.tolist()
     folders = [folder, *(source.folder for source in view.catalog.sources)]
     with _counting(progress, name, len(ids)) as advance, open_pool(workers, ray, folders) as pool:
         if len(layer) and not _args.flag("force", force):
@@ -132,7 +132,7 @@ def add_layer(
                 for done in pool.map(compute, [replace(share, ids=own) for own in listed]):
                     advance(done)
     if data is path:
-        view.catalog.take_in(home)
+        view.catalog.read_additions(home)
     return LayerReport(
         name, len(ids), len(index) - int(lacking.sum()), int(lacking.sum()) - len(ids)
     )
@@ -148,7 +148,7 @@ def _check_function(
         at = places_in(layer, index)
         if len(having := np.flatnonzero((at >= 0) & index.complete())):
             one = IndexView(view.catalog, resident=view.resident)
-            one.show([key := index.take(having[:1]).handles()[0]])
+            one.show([key := index.subset(having[:1]).handles()[0]])
             compared = replace(task, data=Dataset(one), ids=[key])
             job = compared, places, layer.ids[at[having[0]]]
             (problem,) = [difference(job)] if pool is None else pool.map(difference, [job])
@@ -169,9 +169,9 @@ def _lacking(index: Index, layer: Index, folder: Folder) -> Flags:
     """Also deletes what the layer holds of an earlier episode that had one of these ids."""
     lacking = places_in(layer, index) < 0
     layer = layer_index(folder) if lacking.any() else layer
-    begun = layer.find(ids := index.take(lacking & index.table.finished).ids.tolist())
+    begun = layer.find(ids := index.subset(lacking & index.table.finished).ids.tolist())
     if stale := frozenset(np.array(ids, object)[begun >= 0]):
-        own = index.take(index.find(stale))
+        own = index.subset(index.find(stale))
         other = layer.take(layer.find(stale)).table
         differs = other.finished | (other.created != own.table.created) | (other.rows > own.rows)
         if differs.any():

@@ -72,9 +72,9 @@ def write_tags(
         )
     known = matched(catalog.homes, index)
     _settle(home, known, {})
-    home.tag_files.publish(set(index.take(found).ids.tolist()), values, after=known.changes)
+    home.tag_files.publish(set(index.subset(found).ids.tolist()), values, after=known.changes)
     if data is path:
-        catalog.take_in(home)
+        catalog.read_additions(home)
 
 
 def match_tags(
@@ -160,7 +160,7 @@ def write_card(
             _check_names(data, name, listed)
     if values:
         card.update_card(home_of(data).folder, values)
-        view_of(data).catalog.take_in(home_of(data))
+        view_of(data).catalog.read_additions(home_of(data))
     return data.card
 
 

@@ -73,7 +73,7 @@ class IndexView:
         """A view that is made from another shares its `resident` columns."""
         self.catalog, self.predicates, self.where = catalog, predicates, catalog.where
         self.resident = resident or ResidentColumns(catalog.cache, catalog.where)
-        self._shown = _Shown(catalog.index.take(np.zeros(0, np.int64)), 0, self._unfiltered)
+        self._shown = _Shown(catalog.index.subset(np.zeros(0, np.int64)), 0, self._unfiltered)
         self.refreshes, self._amendments = 0, catalog.amendments
 
     @property
@@ -102,7 +102,7 @@ class IndexView:
         if missing := self.catalog.homes.missing_sidecar():
             records = (_WithoutTags(record, missing) for record in records)
         passed = np.array([bool(predicate(record)) for record in records], bool)
-        view._shown = _Shown(index.take(passed), seen, False)
+        view._shown = _Shown(index.subset(passed), seen, False)
         return view
 
     def show(self, ids: Iterable[str]) -> None:
@@ -193,7 +193,7 @@ class IndexView:
         index = self.catalog.index
         prefix = self._unfiltered and np.array_equal(positions, np.arange(len(positions)))
         whole = prefix and len(positions) == len(index)
-        self._shown = _Shown(index if whole else index.take(positions), seen, prefix)
+        self._shown = _Shown(index if whole else index.subset(positions), seen, prefix)
 
     def _update(self) -> int:
         self._amendments = self.catalog.amendments
@@ -211,15 +211,15 @@ class IndexView:
         if len(again) and not current.additions.rewards:
             tagged = current.find({**old.additions.tags, **current.additions.tags})
             again = np.intersect1d(again, tagged)
-        left_out = again[~self._passes(current.take(again))]
+        left_out = again[~self._passes(current.subset(again))]
         unseen[kept] = False
         kept, new = kept[~np.isin(kept, left_out)], np.flatnonzero(unseen & current.complete())
-        new = new[self._passes(current.take(new))]
+        new = new[self._passes(current.subset(new))]
         same = old.columns == current.columns and old.additions is current.additions
         if unchanged and not len(new) and same:
             self._shown = _Shown(old, current.version, False)
             return 0
-        order = current.take(new).by_age()
+        order = current.subset(new).by_age()
         self._show(np.concatenate([kept, new if order is None else new[order]]), current.version)
         return len(new)
 
@@ -262,10 +262,10 @@ class StoredEpisode:
 
     def _shards(self, column: Column) -> list[Shard]:
         index, position = self.index.holder(column.name, self.position)
-        return list(dict.fromkeys(stretch.shard for stretch in index.stretches(position)))
+        return list(dict.fromkeys(run.shard for run in index.shard_runs(position)))
 
     def frames(self, column: Column) -> list[FrameReader]:
-        """The readers of those of its stretches that hold the column as encoded frames."""
+        """The readers of those of its shard runs that hold the column as encoded frames."""
         return [reader for shard in self._shards(column) if (reader := shard.frames(column.name))]
 
     def psnr(self, column: Column) -> float | None:
@@ -279,7 +279,7 @@ class StoredEpisode:
             index, pieces = self._place[0], []
             holder, position = index.holder(column.name, self._place[1])
             try:
-                for first, rows, shard, row in holder.stretches(position):
+                for first, rows, shard, row in holder.shard_runs(position):
                     low, high = max(start, first) - first, min(stop, first + rows) - first
                     if low < high:
                         reader = shard.frames(column.name)

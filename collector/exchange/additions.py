@@ -111,7 +111,7 @@ class Additions:
         for number, source in self._natives.items():
             index = source.view.catalog.index
             found = stored.find(former.get(key, key) for key in index.ids.tolist())
-            pairs[number] = index.take(found >= 0), stored.take(found[found >= 0])
+            pairs[number] = index.subset(found >= 0), stored.subset(found[found >= 0])
             for layer in self._layers[number]:
                 _copy_layer(
                     layer, *pairs[number], layer_folder(target, layer.name), recodings[number]
@@ -154,7 +154,7 @@ def _difference(one: _Layer, other: _Layer) -> str | None:
     if problem := unlike(one.columns, other.columns):
         return f"their columns differ. {problem[:-1]}"
     catalogs = layer_catalog(one.folder), layer_catalog(other.folder)
-    finished = [own.index.take(own.index.table.finished) for own in catalogs]
+    finished = [own.index.subset(own.index.table.finished) for own in catalogs]
     shared = finished[0].ids[finished[1].find(finished[0].ids.tolist()) >= 0]
     if not len(shared):
         made = differ(*(makers_of(own.index.stored.shards) for own in catalogs))
@@ -212,7 +212,7 @@ def _copy_layer(
             position, copy = places.item(at), copies.stored_part(at)
             head = layer.stored_part(position)
             head = head._replace(id=copy.id, created=copy.created, group=copy.group)
-            for start, rows, shard, row in layer.stretches(position):
+            for start, rows, shard, row in layer.shard_runs(position):
                 arrays = {
                     name: shard.stored_rows(own, row, row + rows, cache)
                     for name, own in source.columns.items()

@@ -76,7 +76,7 @@ class FormerImports:
         for catalog in catalogs:
             index = catalog.index
             if not index.stored.lazy:
-                undated = index.take(index.table.created < UNDATED).ids
+                undated = index.subset(index.table.created < UNDATED).ids
                 if not all(map(is_content_id, undated.tolist())):
                     self._imported_into = ", ".join(map(str, catalog.sources))
                 ids = index.ids if dated else undated

@@ -217,7 +217,7 @@ class Native(Source):
                 stored = StoredEpisode(view.catalog, index, place)
                 found = {column.name: _rows(stored, column, cache) for column in columns}
                 part = stored.part
-                if any(isinstance(s.shard, rewritten.StockShard) for s in index.stretches(place)):
+                if any(isinstance(s.shard, rewritten.StockShard) for s in index.shard_runs(place)):
                     total = sum(sum_rewards(block) for _, block in blocks(found["reward"]))
                     part = part._replace(total_reward=total)
                 encoded = {

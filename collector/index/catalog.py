@@ -149,7 +149,7 @@ class Catalog:
             self._show([shard for found in scans for shard in found.shards.values()], pruned)
             self._opened = True
 
-    def take_in(self, home: Home) -> None:
+    def read_additions(self, home: Home) -> None:
         """Read what was just added to one folder, and look for no new shard."""
         with self.lock:
             home.refresh(set(home.folder.names_if_any()), self._report_addition)

@@ -12,7 +12,7 @@ import numpy as np
 from collector._garbage import without_garbage_collection
 from collector._types import Array, Flags, Integers, Json, JsonObject
 from collector.formats.shard import Shard
-from collector.index.joining import Stretch
+from collector.index.joining import ShardRun
 from collector.index.recoding import Recoded
 from collector.schema.columns import Column
 from collector.schema.content_ids import is_content_id
@@ -34,33 +34,33 @@ class EpisodeTable(NamedTuple):
     #: The shard that holds the episode's record, and the number of that part in the shard.
     shard: Array
     part: Array
-    #: The row of that shard that is row 0. For an episode of several stretches it is negative:
-    #: `~row` is then the position of row 0 in the `StretchTable`.
+    #: The row of that shard that is row 0. For an episode of several shard runs it is negative:
+    #: `~row` is then the position of row 0 in the `ShardRunTable`.
     row: Integers
     #: The version of the index in which the episode appeared or last changed.
     changed: Array
 
-    def take(self, chosen: Array) -> "EpisodeTable":
+    def subset(self, chosen: Array) -> "EpisodeTable":
         return EpisodeTable._make([array[chosen] for array in self])
 
 
-class StretchTable(NamedTuple):
-    """The stretches of the episodes that have several, end to end in the order of `begin`."""
+class ShardRunTable(NamedTuple):
+    """The shard runs of the episodes that have several, end to end in the order of `begin`."""
 
     begin: Integers
     key: Integers
     shard: Array
     #: Added to a position, it gives the row in the shard.
     shift: Integers
-    #: The first position that no stretch has had.
+    #: The first position that no shard run has had.
     end: int
 
 
 class ShardSet:
     """The shards that an index refers to by number. Subsets of the index share it."""
 
-    def __init__(self, shards: Sequence[Shard], stretches: StretchTable, losses: int) -> None:
-        self.shards, self.stretches = shards, stretches
+    def __init__(self, shards: Sequence[Shard], shard_runs: ShardRunTable, losses: int) -> None:
+        self.shards, self.shard_runs = shards, shard_runs
         #: How often the catalog had lost shards when this was made.
         self.losses = losses
         self.rows = sum([shard.rows for shard in shards])
@@ -166,9 +166,9 @@ class Index:
         """Those under which stored files may know episodes whose ids now follow their content."""
         return self._of_parts(lambda parts: parts.field("former_id" if parts.lazy else "id"))
 
-    def take(self, episodes: Array) -> "Index":
+    def subset(self, episodes: Array) -> "Index":
         """The index of these episodes, in this order."""
-        return replace(self, table=self.table.take(episodes))
+        return replace(self, table=self.table.subset(episodes))
 
     def find(self, ids: Iterable[str]) -> Integers:
         """The position of each id, former id or handle; -1 for one that is not here."""
@@ -264,30 +264,32 @@ class Index:
 
     def shards(self) -> list[Shard]:
         """The shards that hold rows of these episodes."""
-        table, stretches = self.table, self.stored.stretches
-        spanned = stretches.shard[np.isin(stretches.key, table.key[table.row < 0])]
+        table, shard_runs = self.table, self.stored.shard_runs
+        spanned = shard_runs.shard[np.isin(shard_runs.key, table.key[table.row < 0])]
         used = np.flatnonzero(np.bincount(np.concatenate([table.shard, spanned])))
         return [self.stored.shards[number] for number in used.tolist()]
 
-    def stretches(self, episode: int) -> list[Stretch]:
+    def shard_runs(self, episode: int) -> list[ShardRun]:
         row, rows = self.table.row.item(episode), self.table.rows.item(episode)
         if row >= 0:
-            return [Stretch(0, rows, self.shard(episode), row)]
-        table, shards = self.stored.stretches, self.stored.shards
+            return [ShardRun(0, rows, self.shard(episode), row)]
+        table, shards = self.stored.shard_runs, self.stored.shards
         own = slice(*table.begin.searchsorted([~row, ~row + rows]))
         begins = table.begin[own].tolist()
         ends = [*begins[1:], ~row + rows]
         fields = zip(
             begins, ends, table.shard[own].tolist(), table.shift[own].tolist(), strict=True
         )
-        return [Stretch(a - ~row, b - a, shards[shard], a + shift) for a, b, shard, shift in fields]
+        return [
+            ShardRun(a - ~row, b - a, shards[shard], a + shift) for a, b, shard, shift in fields
+        ]
 
     def locate(self, episode: Integers, row: Integers) -> tuple[Array, Integers]:
         """The shard, and the row in it, of rows of episodes. The three shapes broadcast."""
         shard, first = self.table.shard.take(episode), self.table.row.take(episode)
         if not self.any_joined(episode):
             return shard, first + row
-        table, position, joined = self.stored.stretches, ~first + row, first < 0
+        table, position, joined = self.stored.shard_runs, ~first + row, first < 0
         at = table.begin.searchsorted(position, "right") - 1
         return (
             np.where(joined, table.shard.take(at), shard),
@@ -295,8 +297,8 @@ class Index:
         )
 
     def any_joined(self, episode: Integers) -> bool:
-        """Whether any of these episodes has several stretches."""
-        return len(self.stored.stretches.begin) > 0 and bool(
+        """Whether any of these episodes has several shard runs."""
+        return len(self.stored.shard_runs.begin) > 0 and bool(
             self.table.row.take(episode).min(initial=0) < 0
         )
 
@@ -309,19 +311,19 @@ class Index:
         tied = np.zeros(len(order) + 1, bool)
         tied[1:-1] = np.diff(created[order]) == 0
         if len(at := np.flatnonzero(tied[1:] | tied[:-1])):
-            some = self.take(order[at])
+            some = self.subset(order[at])
             order[at] = order[at][np.lexsort((some.ids.astype(bytes), some.table.created))]
         return order
 
     def sorted_by_age(self) -> "Index":
         order = self.by_age()
-        return self if order is None else self.take(order)
+        return self if order is None else self.subset(order)
 
 
 def empty_index() -> Index:
     none, small = np.zeros(0, np.int64), np.zeros(0, np.int32)
     table = EpisodeTable(none, none, none, none, np.zeros(0, bool), small, small, none, small)
-    return Index(table, ShardSet((), StretchTable(none, none, none, none, 0), 0), {}, 0)
+    return Index(table, ShardSet((), ShardRunTable(none, none, none, none, 0), 0), {}, 0)
 
 
 def match(keys: Integers, wanted: Integers) -> Integers:

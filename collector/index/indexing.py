@@ -11,7 +11,7 @@ import numpy as np
 
 from collector._types import Flags, Integers
 from collector.formats.shard import Shard
-from collector.index.index import EpisodeTable, Index, ShardSet, StretchTable, empty_index, match
+from collector.index.index import EpisodeTable, Index, ShardRunTable, ShardSet, empty_index, match
 from collector.index.joining import StoredPart, join
 from collector.schema.columns import Column
 from collector.schema.parts import NUMBERS
@@ -46,12 +46,12 @@ def reindex(
     gone = [shard for shard in old.stored.shards if shard not in present]
     new = [shard for shard in shards if shard not in known]
     shards = [shard for shard in old.stored.shards if shard in present] + new
-    table, stretches = old.table, old.stored.stretches
+    table, shard_runs = old.table, old.stored.shard_runs
     if gone:
         stays = np.array([shard in present for shard in old.stored.shards])
         renumbered = np.where(stays, stays.cumsum() - 1, -1).astype(np.int32)
         table = table._replace(shard=renumbered.take(table.shard))
-        stretches = stretches._replace(shard=renumbered.take(stretches.shard))
+        shard_runs = shard_runs._replace(shard=renumbered.take(shard_runs.shard))
 
     added, later = _parts_of(new, len(shards) - len(new), version)
     at = match(table.key, added.key)
@@ -69,18 +69,18 @@ def reindex(
         held = match(table.key, keys)
         held, involved = held[held >= 0], match(keys, added.key) >= 0
         parts = {key: [p for p in several.get(key, ()) if p.shard in present] for key in touched}
-        _add_parts(parts, table.take(held[~dropped[held]]), shards, without=several)
-        _add_parts(parts, added.take(involved), shards, without={})
+        _add_parts(parts, table.subset(held[~dropped[held]]), shards, without=several)
+        _add_parts(parts, added.subset(involved), shards, without={})
         several = dict(several)
-        joined, stretches = _join_all(parts, several, pruned, shards, stretches, report)
+        joined, shard_runs = _join_all(parts, several, pruned, shards, shard_runs, report)
         dropped[held] = True
         added = _concatenated(
-            added.take(~involved), joined._replace(changed=joined.changed + version)
+            added.subset(~involved), joined._replace(changed=joined.changed + version)
         )
         at = match(table.key, added.key)
 
-    stored = ShardSet(shards, stretches, old.stored.losses + bool(gone or dropped.any()))
-    fresh = Index(added if (at < 0).all() else added.take(at < 0), stored, columns, version)
+    stored = ShardSet(shards, shard_runs, old.stored.losses + bool(gone or dropped.any()))
+    fresh = Index(added if (at < 0).all() else added.subset(at < 0), stored, columns, version)
     fresh = fresh.sorted_by_age()
     numbers = np.arange(before.next_number, before.next_number + len(fresh))
     table = _merged(table, dropped, added, at, fresh.table._replace(number=numbers))
@@ -128,12 +128,12 @@ def _join_all(
     several: dict[int, Sequence[StoredPart]],
     pruned: frozenset[int],
     shards: Sequence[Shard],
-    stretches: StretchTable,
+    shard_runs: ShardRunTable,
     report: Report,
-) -> tuple[EpisodeTable, StretchTable]:
-    """Return the episodes that these parts make up and all stretches, and update `several`."""
+) -> tuple[EpisodeTable, ShardRunTable]:
+    """Return the episodes that these parts make up and all shard runs, and update `several`."""
     numbers = {shard: number for number, shard in enumerate(shards)}
-    episodes, more, end = [], [], stretches.end
+    episodes, more, end = [], [], shard_runs.end
     for key, own in parts.items():
         if len(own) > 1 or (own and (own[0].part.start or key in pruned)):
             several[key] = own
@@ -151,12 +151,12 @@ def _join_all(
             row, end = ~end, end + part.stop
         shard = numbers[head.shard]
         episodes.append((0, key, part.created, part.stop, part.last, shard, head.number, row, 0))
-    kept = match(np.fromiter(parts, np.int64, len(parts)), stretches.key) < 0
+    kept = match(np.fromiter(parts, np.int64, len(parts)), shard_runs.key) < 0
     added = np.array(more, np.int64).reshape(-1, 4).T
-    arrays = [np.append(old[kept], new) for old, new in zip(stretches[:4], added, strict=True)]
+    arrays = [np.append(old[kept], new) for old, new in zip(shard_runs[:4], added, strict=True)]
     found = np.array(episodes, np.int64).reshape(-1, len(EpisodeTable._fields)).T
     typed = (new.astype(like.dtype) for new, like in zip(found, Indexed().index.table, strict=True))
-    return EpisodeTable(*typed), StretchTable._make([*arrays, end])
+    return EpisodeTable(*typed), ShardRunTable._make([*arrays, end])
 
 
 def _concatenated(one: EpisodeTable, other: EpisodeTable) -> EpisodeTable:
@@ -179,4 +179,4 @@ def _merged(
     lost = int(np.count_nonzero(dropped))
     if lost and dropped[:lost].all():  # Pruning the oldest episodes copies nothing.
         return EpisodeTable._make([array[lost:] for array in table])
-    return table.take(~dropped) if lost else table
+    return table.subset(~dropped) if lost else table

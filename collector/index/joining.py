@@ -18,7 +18,7 @@ class StoredPart(NamedTuple):
     row: int
 
 
-class Stretch(NamedTuple):
+class ShardRun(NamedTuple):
     """`rows` rows of an episode from row `start` on, which lie in `shard` from `row` on."""
 
     start: int
@@ -31,7 +31,7 @@ class Joined(NamedTuple):
     """The episode that parts of one id make up. `head` holds its record; None if it is left out."""
 
     head: StoredPart | None
-    stretches: Sequence[Stretch] = ()
+    shard_runs: Sequence[ShardRun] = ()
     #: What is wrong with the parts, and what to do about it.
     problem: str | None = None
 
@@ -55,7 +55,7 @@ def parts_by_id(shards: Iterable[Shard], without: Container[str]) -> dict[str, l
 def join(parts: Sequence[StoredPart]) -> Joined:
     """The episode ends at the first missing row, and is left out if its records contradict."""
     if len(parts) == 1 and not (only := parts[0]).part.start:
-        return Joined(only, [Stretch(0, only.part.rows, only.shard, only.row)])
+        return Joined(only, [ShardRun(0, only.part.rows, only.shard, only.row)])
     if pair := contradiction(parts):
         return Joined(None, (), conflict_message(*pair, "records", "It is left out. "))
     cuts = sorted({0, *(p.part.start for p in parts), *(p.part.stop for p in parts)})
@@ -64,18 +64,18 @@ def join(parts: Sequence[StoredPart]) -> Joined:
     for stored in sorted(parts, key=_precedence):
         low, high = position[stored.part.start], position[stored.part.stop]
         owners[low:high] = [stored] * (high - low)
-    stretches: list[Stretch] = []
+    shard_runs: list[ShardRun] = []
     head = None
     for (start, stop), owner in zip(pairwise(cuts), owners, strict=True):
         if owner is None:
-            return Joined(head, stretches, _gap_message(parts, start))
+            return Joined(head, shard_runs, _gap_message(parts, start))
         row = owner.row + start - owner.part.start
-        if stretches and (last := stretches[-1])[2:] == (owner.shard, row - last.rows):
-            stretches[-1] = last._replace(rows=stop - last.start)
+        if shard_runs and (last := shard_runs[-1])[2:] == (owner.shard, row - last.rows):
+            shard_runs[-1] = last._replace(rows=stop - last.start)
         else:
-            stretches.append(Stretch(start, stop - start, owner.shard, row))
+            shard_runs.append(ShardRun(start, stop - start, owner.shard, row))
         head = owner
-    return Joined(head, stretches)
+    return Joined(head, shard_runs)
 
 
 def _precedence(stored: StoredPart) -> tuple[int, bool, int, str, int]:

@@ -79,8 +79,8 @@ def make_offer(index: Index, rules: WindowRules, resources: ReadResources, where
     skipped, longest = None, int(usable.max(initial=0))
     if counts.min(initial=1) < 1:
         used = counts > 0
-        skipped = index.take(~used & (usable > 0) & (counts + first < 1))
-        index, first, starts, counts = index.take(used), first[used], starts[used], counts[used]
+        skipped = index.subset(~used & (usable > 0) & (counts + first < 1))
+        index, first, starts, counts = index.subset(used), first[used], starts[used], counts[used]
         last_seen = last_seen[used]
         if irregular:
             places = used.cumsum() - 1
@@ -96,7 +96,7 @@ def make_offer(index: Index, rules: WindowRules, resources: ReadResources, where
     windows = Windows(
         layout.length, ids, first, rows, finished, starts, counts, pad, *place, layout.step
     )
-    skipped = index.take(first[:0]) if skipped is None else skipped
+    skipped = index.subset(first[:0]) if skipped is None else skipped
     metadata = metadata_arrays(index, layout.metadata, where)
     return Offer(index, windows, skipped, longest, lacking, last_seen, irregular, metadata)
 

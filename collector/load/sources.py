@@ -215,7 +215,7 @@ class LoaderDataset:
         """The episodes by age, not in the order in which refreshes found them."""
         if (pinned := self._pinned) is not None:
             found = index.find(pinned.ids)
-            table = index.table.take(found[found >= 0])
+            table = index.table.subset(found[found >= 0])
             rows = np.minimum(table.rows, pinned.rows[found >= 0])
             finished = table.finished & pinned.finished[found >= 0]
             index = replace(index, table=table._replace(rows=rows, finished=finished))

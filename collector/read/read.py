@@ -292,7 +292,7 @@ def _steps(count: int, step: int) -> Integers:
 def _spans_of_run(index: Index, run: Run) -> list[_Span]:
     episode, start, count, step = run
     spans: list[_Span] = []
-    for first, rows, shard, row in index.stretches(episode):
+    for first, rows, shard, row in index.shard_runs(episode):
         low = max(0, -((start - first) // step))
         high = min(count, -((start - first - rows) // step))
         if low < high:

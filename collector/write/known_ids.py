@@ -67,7 +67,7 @@ class Rewrite:
 
     def __init__(self, stored: StoredEpisode, folder: Folder) -> None:
         self._stored, self._folder, self.part = stored, folder, stored.part
-        shards = {stretch.shard for stretch in stored.index.stretches(stored.position)}
+        shards = {run.shard for run in stored.index.shard_runs(stored.position)}
         self._columns = merge_columns((shard.where, shard.columns) for shard in shards)
         self._rows = 0
 

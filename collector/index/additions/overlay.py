@@ -54,7 +54,7 @@ def places_in(layer: Index, index: Index) -> Integers:
     whole = (found >= 0) & own.finished[found] & (own.rows[found] == table.rows) & table.finished
     # An id that a caller chose may have been another episode's, which was then pruned.
     other = whole & (own.created[found] != table.created)
-    whole[other] = list(map(is_content_id, index.take(other).ids))
+    whole[other] = list(map(is_content_id, index.subset(other).ids))
     return np.where(whole, found, -1)
 
 
