@@ -172,10 +172,10 @@ def _lacking(index: Index, layer: Index, folder: Folder) -> Flags:
     begun = layer.find(ids := index.subset(lacking & index.table.finished).ids.tolist())
     if stale := frozenset(np.array(ids, object)[begun >= 0]):
         own = index.subset(index.find(stale))
-        other = layer.take(layer.find(stale)).table
+        other = layer.subset(layer.find(stale)).table
         differs = other.finished | (other.created != own.table.created) | (other.rows > own.rows)
         if differs.any():
-            delete_from(folder, frozenset(own.take(differs).ids))
+            delete_from(folder, frozenset(own.subset(differs).ids))
     return lacking
 
 
