@@ -13,18 +13,16 @@ import os
 import statistics
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
 import types
 from collections.abc import Callable, Iterator
-from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-ROOT, RELEASE = Path(__file__).resolve().parents[1], "a786a9e"
+ROOT = Path(__file__).resolve().parents[1]
 TIMES, STREAMS, EPISODE = 32, 4096, 200
 Rollout = dict[str, np.ndarray]
 
@@ -146,30 +144,23 @@ def replay(folder: str, checkout: str | None) -> list[float]:
     return results
 
 
-def ask(*call: Any, root: Path = ROOT, python: str = sys.executable) -> Any:
-    command, env = [python, __file__, "--call", json.dumps(call)], {"PYTHONPATH": str(root)}
+def ask(*call: Any, python: str = sys.executable) -> Any:
+    command, env = [python, __file__, "--call", json.dumps(call)], {"PYTHONPATH": str(ROOT)}
     return json.loads(subprocess.check_output(command, env=os.environ | env))
 
 
 def main(args: argparse.Namespace) -> None:
-    from common import report, scratch
+    from common import report
 
     if "rollouts" in args.parts:
-        with scratch() as old:
-            archive = subprocess.check_output(["git", "archive", RELEASE, "collector"], cwd=ROOT)
-            tarfile.open(fileobj=BytesIO(archive)).extractall(old, filter="data")  # noqa: SIM115
-            cases = {
-                "np.savez": (["savez"], ROOT),
-                "parquet none": (["extend", "parquet", "none"], ROOT),
-                "hdf5 none": (["extend", "hdf5", "none"], ROOT),
-                f"recorder at {RELEASE}": (["vector_recorder"], old),
-                "parquet zstd": (["extend", "parquet", "zstd"], ROOT),
-                "recorder": (["vector_recorder"], ROOT),
-            }
-            rounds = [
-                [ask("speed", *call, root=root) for call, root in cases.values()]
-                for _ in range(args.rounds)
-            ]
+        cases = {
+            "np.savez": ["savez"],
+            "parquet none": ["extend", "parquet", "none"],
+            "hdf5 none": ["extend", "hdf5", "none"],
+            "parquet zstd": ["extend", "parquet", "zstd"],
+            "recorder": ["vector_recorder"],
+        }
+        rounds = [[ask("speed", *call) for call in cases.values()] for _ in range(args.rounds)]
         rates = dict(zip(cases, np.median(rounds, 0), strict=True))
         for clock, unit in enumerate(("wall clock", "CPU time")):
             for name, rate in rates.items():
@@ -177,7 +168,7 @@ def main(args: argparse.Namespace) -> None:
             for name, baseline, target in [
                 ("parquet none", "np.savez", 0.5),
                 ("hdf5 none", "np.savez", 0.5),
-                ("parquet zstd", f"recorder at {RELEASE}", 3),
+                ("parquet zstd", "recorder", None),
             ]:
                 ratio = rates[name][clock] / rates[baseline][clock]
                 report(

@@ -22,7 +22,7 @@ def register(stage: Stage, handler: Callable[[], None]) -> None:
 
 
 def run(stage: Stage) -> None:
-    for handler in [handler for own, handler in _handlers if own == stage]:
+    for handler in [handler for handler_stage, handler in _handlers if handler_stage == stage]:
         try:
             handler()
         except Exception as error:

@@ -114,9 +114,9 @@ def _read(
     as_text = any(abs(seed or 0) > 2**53 for seed in index.field("seed"))
     tasks = []
     for positions in by_shard.values():
-        own = index.subset(np.array(positions))
-        shards: list[ShardSource] = [FolderSource(s.folder, s.name) for s in own.shards()]
-        episodes = list(zip(own.ids.tolist(), own.rows.tolist(), strict=True))
+        chosen = index.subset(np.array(positions))
+        shards: list[ShardSource] = [FolderSource(s.folder, s.name) for s in chosen.shards()]
+        episodes = list(zip(chosen.ids.tolist(), chosen.rows.tolist(), strict=True))
         tasks.append(
             _task(_ReadTaskInput(episodes, shards, sources, options, columns, windows, as_text))
         )

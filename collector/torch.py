@@ -9,10 +9,9 @@ import numpy as np
 from collector import _args
 from collector._optional import require
 from collector.errors import CollectorWarning, UsageError
-from collector.load import checkpoint
 from collector.load.drawing import Cursor, as_sampler
 from collector.load.indexed import IndexedWindows
-from collector.load.loader import SequenceLoader
+from collector.load.loader import Position, SequenceLoader
 from collector.load.sources import Data
 from collector.load.windows import Hooks
 from collector.schema.columns import is_text
@@ -62,6 +61,7 @@ class SequenceDataset(torch.utils.data.IterableDataset[Any]):
                 options.setdefault("rank", torch.distributed.get_rank())
         #: This process's loader, for `refresh`, `update_priorities`, `write_back` and `close`.
         self.loader = SequenceLoader(data, batch_size, length, **options)
+        self._position = Position(self.loader)
         # Workers are new copies in every pass, so each keeps the number of its next pass here.
         self._passes = torch.zeros(_slot(0, _MAX_WORKERS + 1), dtype=torch.int32).share_memory_()
         self._loaded_in: int | str | None = None
@@ -75,11 +75,11 @@ class SequenceDataset(torch.utils.data.IterableDataset[Any]):
             self._join(worker.id, worker.num_workers)
         else:
             self._passes[_LATEST] = 0
-            if self.loader._hooks.count_batches and self._loaded_in is None:
+            if self._position.hooks.count_batches and self._loaded_in is None:
                 self._restart_if_begun()
         self._loaded_in = None
         batches = iter(self.loader)
-        self._served, self._first_cursors = 0, [self.loader._cursor]
+        self._served, self._first_cursors = 0, [self._position.cursor]
         return map(self._serve, batches)
 
     def __len__(self) -> int:
@@ -106,13 +106,13 @@ class SequenceDataset(torch.utils.data.IterableDataset[Any]):
                     "batches taken from the DataLoader in this pass."
                 )
             cursor = self._beginning(latest - 1)
-        elif self.loader._hooks.count_batches and taken is not None and taken < self._served:
+        elif self._position.hooks.count_batches and taken is not None and taken < self._served:
             # The first batch fixes the epoch's windows, whatever has been refreshed since.
             cursor, taken = self._first_cursors[min(taken, 1)], max(taken - 1, 0)
         else:
             return state
         return state | {
-            "cursor": self.loader._drawer.save_cursor(cursor),
+            "cursor": self._position.saved(cursor),
             "skip": cursor.skip + taken,
             "ended": False,
         }
@@ -124,10 +124,10 @@ class SequenceDataset(torch.utils.data.IterableDataset[Any]):
         self._loaded_in, self._served = "main" if worker is None else worker.id, 0
         if worker is None:
             self._passes.zero_()
-        elif worker.num_workers > 1 and not self.loader._hooks.independent_batches:
+        elif worker.num_workers > 1 and not self._position.hooks.independent_batches:
             # A worker's own state does not say how far the other workers were.
-            changed = checkpoint.changed(state, self.loader._arguments())
-            if changed - ({"rank"} if self.loader._hooks.count_batches else set()):
+            changed = self._position.changed_arguments(state)
+            if changed - ({"rank"} if self._position.hooks.count_batches else set()):
                 raise UsageError(
                     f"The states of StatefulDataLoader's workers cannot resume with another "
                     f"{' or '.join(sorted(changed))}. Resume as they were saved. To change that "
@@ -137,7 +137,7 @@ class SequenceDataset(torch.utils.data.IterableDataset[Any]):
     def _serve(self, batch: Any) -> Any:
         self._served += 1
         if self._served == 1:
-            self._first_cursors.append(self.loader._cursor)
+            self._first_cursors.append(self._position.cursor)
         if self._repeats_epoch and (
             self._served > _AHEAD or not torch.utils.data.get_worker_info()
         ):
@@ -151,13 +151,13 @@ class SequenceDataset(torch.utils.data.IterableDataset[Any]):
         return _as_tensors(batch)
 
     def _restart_if_begun(self) -> None:
-        if self.loader._cursor.states != (None,):
+        if self._position.cursor.states != (None,):
             self.loader.restart()
 
     def _beginning(self, number: int) -> Cursor:
         """Where pass `number` begins; 0 stands for going on from the loader's position."""
-        cursor = self.loader._cursor
-        if not number and not self.loader._ended:
+        cursor = self._position.cursor
+        if not number and not self._position.has_ended:
             return cursor
         return Cursor(number << _PASS_BITS or cursor.number, (None,) * len(cursor.states))
 
@@ -166,13 +166,13 @@ class SequenceDataset(torch.utils.data.IterableDataset[Any]):
             raise UsageError(f"num_workers may be at most {_MAX_WORKERS}, got {count}.")
         slot = _slot(index, count)
         if self._loaded_in == index:  # StatefulDataLoader gave this worker its own state.
-            self.loader._interleave(count, self._beginning(0))
+            self._position.interleave(count, self._beginning(0))
         else:
             number = int(self._passes[slot])
             cursor = self._beginning(number)
-            self.loader._interleave(count, cursor._replace(skip=cursor.skip + index))
+            self._position.interleave(count, cursor._replace(skip=cursor.skip + index))
             self._passes[_LATEST] = number + 1
-        self._passes[slot] = (self.loader._cursor.number >> _PASS_BITS) + 1
+        self._passes[slot] = (self._position.cursor.number >> _PASS_BITS) + 1
 
 
 class WindowDataset(IndexedWindows, torch.utils.data.Dataset[Any]):

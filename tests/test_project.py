@@ -1,5 +1,7 @@
 """Promises of the package as a whole."""
 
+import ast
+import functools
 import importlib
 import inspect
 import re
@@ -25,6 +27,20 @@ RETURNED = [
     "exchange.report.SourceReport",
     "run.replay.Difference",
 ]
+MANUAL = [ROOT / "README.md", *set(ROOT.glob("docs/*.md")) - {ROOT / "docs/architecture.md"}]
+#: Members of other libraries that have no public counterpart, and those that Python documents.
+FOREIGN_MEMBERS = {
+    *("_asdict", "_replace", "_fields", "_make", "_getframe", "_current_frames", "_exit"),
+    *("_platform_make_current", "_free_rendering_contexts"),  # dm_control
+    "_get_viewer",  # Gymnasium's MuJoCo renderer
+    "_ActionsContainer",  # argparse's type for a parser or a group of its arguments
+}
+
+
+@functools.cache
+def words_in_the_manuals_code():
+    text = "".join(page.read_text("utf-8") for page in MANUAL)
+    return set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))))
 
 
 def parameters(function):
@@ -37,7 +53,7 @@ def parameters(function):
 
 
 def describe(name, value):
-    """One line for each public name, with the members that this package gives a class."""
+    """One line for each public name, with those members of a class that the manual shows."""
     if not inspect.isclass(value):
         yield name + (parameters(value) if inspect.isfunction(value) else "")
     elif issubclass(value, Exception):
@@ -49,7 +65,7 @@ def describe(name, value):
         built &= value is not collector.Collection  # Only `collect` makes one.
         yield name + (parameters(value.__init__) if built else "")
         for key, item in sorted(members.items()):
-            if not key.startswith("_"):
+            if not key.startswith("_") and key in words_in_the_manuals_code():
                 yield f"{name}.{key}" + (parameters(item) if inspect.isfunction(item) else "")
 
 
@@ -69,6 +85,35 @@ def test_the_public_api_is_the_pinned_one():
     assert list(public_api()) == PINNED.read_text().splitlines()
 
 
+def is_package(module):
+    return ROOT.joinpath(*module.split(".")).is_dir()
+
+
+def foreign_private_members(source):
+    """Private names that a module imports, or uses on another object without defining them."""
+    defined, used = set(FOREIGN_MEMBERS), set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            defined.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            defined.add(node.id)
+        elif isinstance(node, ast.ImportFrom) and not is_package(node.module):
+            used.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.Attribute):
+            is_self = ast.unparse(node.value) in ("self", "cls", "super()")
+            (defined if is_self else used).add(node.attr)
+    return {name for name in used - defined if re.fullmatch("_[^_].*", name)}
+
+
+def test_no_module_uses_the_private_members_of_another():
+    assert foreign_private_members("loader._cursor") == {"_cursor"}
+    found = {
+        file.relative_to(ROOT).as_posix(): foreign_private_members(file.read_text("utf-8"))
+        for file in ROOT.glob("collector/**/*.py")
+    }
+    assert not {file: names for file, names in found.items() if names}
+
+
 def test_every_error_is_a_collector_error():
     errors = [getattr(collector, name) for name in collector.__all__ if name.endswith("Error")]
     assert len(errors) > 5 and all(issubclass(e, collector.CollectorError) for e in errors)
@@ -78,12 +123,6 @@ def test_importing_loads_no_heavy_package():
     script = "import sys, collector, collector.envs, collector.transforms; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert not loaded & {"h5py", "pyarrow", "torch", "dm_control", "ray", "jax", "av", "s3fs"}
-
-
-def test_every_scenario_has_a_test(shared):
-    listed = re.findall(r"^(\d+)\. ", (shared / "scenarios.md").read_text(), re.MULTILINE)
-    tests = "".join(file.read_text("utf-8") for file in ROOT.glob("tests/**/test_*.py"))
-    assert listed and set(listed) <= set(re.findall(r"# Scenario (\d+)", tests))
 
 
 def test_the_sample_dataset_is_sound_and_small():

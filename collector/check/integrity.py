@@ -67,9 +67,9 @@ def _check_records(shard: Shard) -> None:
     if "reward" in columns:
         rewards = shard.read(columns["reward"], 0, shard.rows)
         for part, _, _, row in stored_parts(shard):
-            own = rewards[row : row + part.rows]
-            if not part.start and math.isfinite(total := sum_rewards(own)):
-                slack = 1e-9 * sum_rewards(np.abs(own.astype(np.float64)))
+            part_rewards = rewards[row : row + part.rows]
+            if not part.start and math.isfinite(total := sum_rewards(part_rewards)):
+                slack = 1e-9 * sum_rewards(np.abs(part_rewards.astype(np.float64)))
                 if not abs(total - part.total_reward) <= slack:
                     raise damaged(shard.where, f"the return of episode {part.id} is not its sum")
 

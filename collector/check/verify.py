@@ -164,9 +164,9 @@ def verify(
             moved += layer.quarantined
         # A folder's own list is of that folder alone, with its own tags.
         beside = home.folder if home is homes.sidecar else None
-        own = [s for s in sources if beside or s.folder.identity == home.folder.identity]
+        listed_sources = [s for s in sources if beside or s.folder.identity == home.folder.identity]
         if FROZEN in home.names and (
-            compared := _check_frozen(home.folder, own, beside, outcomes, problems)
+            compared := _check_frozen(home.folder, listed_sources, beside, outcomes, problems)
         ):
             fingerprint, new = compared.fingerprint, new + compared.new
     verdict = None

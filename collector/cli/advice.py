@@ -64,7 +64,7 @@ def _words(flag: str, text: str | None) -> list[str]:
         return []
     items = value if isinstance(value, list) else [value]
     if isinstance(value, dict):
-        items = [f"{key}={_spelt(own)}" for key, own in value.items()]
+        items = [f"{key}={_spelt(entry)}" for key, entry in value.items()]
     return [word for item in items for word in (flag, str(item))]
 
 

@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
     found = summary.summarize(view_of(data).index)
     homes = [home for home in view_of(data).catalog.homes.all() if LAYERS in home.names]
     layers = sorted({name for home in homes for name in stored_layers(home.folder)})
-    found |= {key: own for key, own in (("layers", layers), ("card", data.card)) if own}
+    found |= {key: value for key, value in (("layers", layers), ("card", data.card)) if value}
     if args.json:
         print(json.dumps(found, indent=2))
         return 0

@@ -77,5 +77,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _say(kind: str, message: object, flags: list[str]) -> None:
-    line = " ".join(own.strip() for own in str(message).splitlines())
+    line = " ".join(piece.strip() for piece in str(message).splitlines())
     print(f"collector: {kind}: {with_flags(line, flags)}", file=sys.stderr)

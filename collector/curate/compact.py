@@ -101,15 +101,15 @@ def _groups(shards: Iterable[Shard], shard_bytes: int) -> Iterator[list[Shard]]:
         size = manifest = 0
         for shard in members:
             # Most of a very small file is its container, which joining does away with.
-            own = sum(shard.stored_bytes(column.name) for column in shard.columns)
+            needed = sum(shard.stored_bytes(column.name) for column in shard.columns)
             if shard.format.name == "hdf5":  # It may have to store the joined text uncompressed.
-                own += sum(text_bytes(shard, column) for column in shard.columns)
-            own += min(shard.locator.size, PART_OVERHEAD * len(shard.parts))
-            if own > shard_bytes // 2:
+                needed += sum(text_bytes(shard, column) for column in shard.columns)
+            needed += min(shard.locator.size, PART_OVERHEAD * len(shard.parts))
+            if needed > shard_bytes // 2:
                 continue
-            if size + own > shard_bytes or manifest + shard.locator.size > _MANIFEST_BYTES:
+            if size + needed > shard_bytes or manifest + shard.locator.size > _MANIFEST_BYTES:
                 yield group
                 group, size, manifest = [], 0, 0
             group.append(shard)
-            size, manifest = size + own, manifest + shard.locator.size
+            size, manifest = size + needed, manifest + shard.locator.size
         yield group

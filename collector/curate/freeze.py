@@ -57,7 +57,9 @@ def freeze(
     episodes: dict[str, Digests] = {}
     with contextlib.closing(Pool(computing_threads())) as pool:
         for some in _episodes(data, range(len(data))):
-            episodes |= zip([own.part.id for own in some], pool.map(_digests, some), strict=True)
+            episodes |= zip(
+                [episode.part.id for episode in some], pool.map(_digests, some), strict=True
+            )
             if progress is not None:
                 progress(len(episodes), len(data))
     fingerprint = write_frozen(home.folder, episodes)
@@ -66,12 +68,17 @@ def freeze(
 
 
 def _fingerprint(episodes: Mapping[str, Digests]) -> str:
-    lines = "".join(f"{key} {own.record} {own.values}\n" for key, own in sorted(episodes.items()))
+    lines = "".join(
+        f"{key} {digests.record} {digests.values}\n" for key, digests in sorted(episodes.items())
+    )
     return hashlib.sha256(lines.encode()).hexdigest()
 
 
 def write_frozen(home: Folder, episodes: Mapping[str, Digests]) -> str:
-    fingerprint, listed = _fingerprint(episodes), {k: list(own) for k, own in episodes.items()}
+    fingerprint, listed = (
+        _fingerprint(episodes),
+        {k: list(digests) for k, digests in episodes.items()},
+    )
     write_object(home, FROZEN, {"fingerprint": fingerprint, "episodes": listed})
     return fingerprint
 
@@ -79,7 +86,7 @@ def write_frozen(home: Folder, episodes: Mapping[str, Digests]) -> str:
 def read_frozen(home: Folder) -> tuple[str, dict[str, Digests]]:
     stored = read_object(home, FROZEN)
     try:
-        frozen = {key: Digests(*own) for key, own in stored["episodes"].items()}
+        frozen = {key: Digests(*listed) for key, listed in stored["episodes"].items()}
         fingerprint = stored["fingerprint"]
     except (LookupError, TypeError, AttributeError):
         raise invalid(home, FROZEN, "it has no fingerprint and list of episodes") from None
@@ -149,8 +156,8 @@ def _values_digest(episode: StoredEpisode, packets: bool = False) -> str:
     digest = hashlib.sha256()
     with stream_cache() as cache:
         for name, column in sorted(episode.index.columns.items()):
-            if name not in FLAGS and (own := _column_digest(episode, column, packets, cache)):
-                digest.update(own)
+            if name not in FLAGS and (of_column := _column_digest(episode, column, packets, cache)):
+                digest.update(of_column)
     return digest.hexdigest()[:32]
 
 

@@ -166,7 +166,7 @@ class _Output:
         self._size += sum(map(size_of, arrays.values()))
         if stop == head.stop or self._size >= _PART_BYTES:
             joined = {
-                name: concatenate_rows([own[name] for own in self._pending]) for name in arrays
+                name: concatenate_rows([chunk[name] for chunk in self._pending]) for name in arrays
             }
             rewards = joined.get("reward", np.zeros(stop - self._stored.rows))
             ending = (head.terminated, head.truncated) if stop == head.stop else None
@@ -207,7 +207,7 @@ def _meant(task: LayerTask, column: Column) -> Column:
 
 def unlike(earlier: Mapping[str, Column], found: Mapping[str, Column]) -> str | None:
     for name in sorted((earlier.keys() | found.keys()) - set(FLAGS)):
-        now, before = (str(own.get(name, "missing")) for own in (found, earlier))
+        now, before = (str(types.get(name, "missing")) for types in (found, earlier))
         if now != before:
             return f"Column {name!r} is {now}, but was {before} before."
     return None

@@ -110,7 +110,7 @@ def add_layer(
     rows = _args.optional_whole_number("rows", rows, 1)
     given = casts, options, chosen_roles(roles), maker_of(function)
     share = LayerTask(data, [], folder, function, columns, rows, *given)
-    places = [layer_folder(own.folder, name) for own in view.catalog.homes.all()]
+    places = [layer_folder(other_home.folder, name) for other_home in view.catalog.homes.all()]
     layer = layer_index(*places)
     lacking = _lacking(index, layer, folder)
     ids = index.subset(lacking & index.table.finished).ids.tolist()
@@ -129,7 +129,9 @@ def add_layer(
             count = min(len(ids) - 1, pool.size * each)
             cuts = [1 + (len(ids) - 1) * number // max(count, 1) for number in range(count + 1)]
             for listed in ([ids[:1]], [ids[a:b] for a, b in zip(cuts, cuts[1:], strict=False)]):
-                for done in pool.map(compute, [replace(share, ids=own) for own in listed]):
+                for done in pool.map(
+                    compute, [replace(share, ids=some_ids) for some_ids in listed]
+                ):
                     advance(done)
     if data is path:
         view.catalog.read_additions(home)
@@ -171,11 +173,13 @@ def _lacking(index: Index, layer: Index, folder: Folder) -> Flags:
     layer = layer_index(folder) if lacking.any() else layer
     begun = layer.find(ids := index.subset(lacking & index.table.finished).ids.tolist())
     if stale := frozenset(np.array(ids, object)[begun >= 0]):
-        own = index.subset(index.find(stale))
+        stored = index.subset(index.find(stale))
         other = layer.subset(layer.find(stale)).table
-        differs = other.finished | (other.created != own.table.created) | (other.rows > own.rows)
+        differs = (
+            other.finished | (other.created != stored.table.created) | (other.rows > stored.rows)
+        )
         if differs.any():
-            delete_from(folder, frozenset(own.subset(differs).ids))
+            delete_from(folder, frozenset(stored.subset(differs).ids))
     return lacking
 
 
@@ -203,7 +207,9 @@ def list_layers(
     path: PathOrUrl, *, sidecar: PathOrUrl | None = None, storage_options: StorageOptions = None
 ) -> list[str]:
     """The names of a folder's layers, and of those in the sidecar."""
-    homes = [locate(own, storage_options) for own in (path, sidecar) if own is not None]
+    homes = [
+        locate(location, storage_options) for location in (path, sidecar) if location is not None
+    ]
     if sidecar is None:
         homes[0].names()  # A folder that does not exist is an error.
     return sorted({name for home in homes for name in stored_layers(home)})

@@ -12,7 +12,7 @@ from collector.curate.rewriting import (
     delete_from,
     delete_whole,
     housekeeping,
-    sound_scan,
+    scan_for_changing,
 )
 from collector.errors import NotFoundError, UsageError
 from collector.formats.scan import Scan
@@ -75,7 +75,7 @@ def prune(
     if keep_steps is not None:
         keep_steps = _args.whole_number("keep_steps", keep_steps, 0)
     folder = locate(path, storage_options)
-    access = contextlib.nullcontext(sound_scan(folder)) if dry_run else housekeeping(folder)
+    access = contextlib.nullcontext(scan_for_changing(folder)) if dry_run else housekeeping(folder)
     with access as found:
         pieces = parts_by_id(found.shards.values(), found.pruned)
         if shard is not None:
@@ -96,7 +96,7 @@ def prune(
             names = layer_names(folder) if deleting and LAYERS in found.names else []
             layers = [layer_folder(folder, name) for name in names]
             for layer in layers:
-                sound_scan(layer)
+                scan_for_changing(layer)
             # Episodes go first, so that one which a failure leaves has its layers and tags still.
             delete_whole(folder, found, deleting)
             for layer in layers:
@@ -118,17 +118,17 @@ def _prune_copies(
 ) -> PruneReport:
     shard, deleted = found.shards.get(name), []
     for key in sorted(ids):
-        own = [stored for stored in pieces.get(key, ()) if stored.shard is shard]
-        if not own:
+        in_shard = [stored for stored in pieces.get(key, ()) if stored.shard is shard]
+        if not in_shard:
             raise NotFoundError(
                 f"{folder.where(name)} is no shard with rows of episode {key!r}, so nothing was "
                 f"deleted. `collector verify` names the shards that disagree."
             )
-        deleted.append(_head(own).record())
+        deleted.append(_head(in_shard).record())
         pieces[key] = [stored for stored in pieces[key] if stored.shard is not shard]
     if shard is not None and not dry_run:
         delete_episodes([shard], ids)
-    kept = [_head(own).stop - 1 for own in pieces.values() if own]
+    kept = [_head(remaining).stop - 1 for remaining in pieces.values() if remaining]
     return PruneReport(deleted, len(kept), sum(kept), dry_run)
 
 

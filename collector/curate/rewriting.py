@@ -92,10 +92,10 @@ def _refuse_gone(shards: Sequence[Shard]) -> None:
 
 def _runs(parts: Iterable[StoredPart]) -> Iterator[list[StoredPart]]:
     """Group parts that follow one another in a shard, so that they are read together."""
-    for shard, own in itertools.groupby(parts, lambda stored: stored.shard):
+    for shard, of_shard in itertools.groupby(parts, lambda stored: stored.shard):
         most = rows_at_once(shard, [c for c in shard.columns if not shard.frames(c.name)])
         run: list[StoredPart] = []
-        for stored in own:
+        for stored in of_shard:
             if run and (
                 stored.row != run[-1].row + run[-1].part.rows or stored.row - run[0].row >= most
             ):
@@ -138,7 +138,8 @@ def delete_from(folder: Folder, ids: frozenset[str]) -> None:
         delete_whole(folder, found, ids)
 
 
-def sound_scan(folder: Folder) -> Scan:
+def scan_for_changing(folder: Folder) -> Scan:
+    """The folder's shards. Raises if one does not open, or if it is another library's dataset."""
     found = FolderSource(folder).scan({})
     if found.card is not None:
         refuse_foreign(folder, folder.names())
@@ -151,12 +152,12 @@ def sound_scan(folder: Folder) -> Scan:
 def housekeeping(folder: Folder) -> Iterator[Scan]:
     """Hold the folder's lock, and first complete what a killed run left undone."""
     with folder.exclusive():
-        found = sound_scan(folder)
+        found = scan_for_changing(folder)
         for name in found.replaced:
             folder.remove(name)
         if marker.PRUNING in found.names:
             delete_episodes(found.shards.values(), found.pruned)
             folder.remove(marker.PRUNING)
-            found = sound_scan(folder)
+            found = scan_for_changing(folder)
         folder.sweep()
         yield found

@@ -85,7 +85,9 @@ class Dataset:
             mixed_fps=_args.flag("mixed_fps", mixed_fps),
         )
         stored = None if options.only is None else _stored_names(options.only, rename or {})
-        sources = [own._replace(columns=stored) for own in find_sources(path, storage_options)]
+        sources = [
+            source._replace(columns=stored) for source in find_sources(path, storage_options)
+        ]
         self._view = IndexView(Catalog(sources, options))
         self.refresh()
 
@@ -227,13 +229,6 @@ def _stored_names(only: Sequence[str], rename: Mapping[str, str]) -> tuple[str, 
 def view_of(data: Dataset) -> IndexView:
     """How the rest of the package reaches a dataset's index, columns and sources."""
     return data._view
-
-
-def _on_side(test: bool, fraction: float, seed: int, record: EpisodeRecord) -> bool:
-    """Splits that the first release pickled refer to this name."""
-    return (
-        splitting.below(fraction, seed, record.id if record.group is None else record.group) == test
-    )
 
 
 class _Records(Sequence[EpisodeRecord]):

@@ -56,10 +56,10 @@ class Histogram:
         self._counts = np.zeros((features, 256), np.int64)
 
     def add(self, values: Array) -> None:
-        for counts, own in zip(self._counts, values, strict=True):
-            counts += np.bincount(own, minlength=256)
+        for counts, feature in zip(self._counts, values, strict=True):
+            counts += np.bincount(feature, minlength=256)
 
     def quantiles(self, levels: Sequence[float]) -> Array:
         ends = self._counts.cumsum(axis=1)
         ranks = np.maximum(np.multiply(levels, ends[0, -1]), 1)
-        return np.array([own.searchsorted(ranks) for own in ends], np.float64).T
+        return np.array([cumulative.searchsorted(ranks) for cumulative in ends], np.float64).T

@@ -32,7 +32,8 @@ def as_gymnasium_space(space: Any) -> spaces.Space[Any]:
     if "Box" in kinds:
         bounds = space.low, space.high
         low, high = (
-            np.full(space.shape, own, space.dtype) if np.ndim(own) else own for own in bounds
+            np.full(space.shape, bound, space.dtype) if np.ndim(bound) else bound
+            for bound in bounds
         )
         return spaces.Box(low, high, space.shape, space.dtype)
     if "Discrete" in kinds:

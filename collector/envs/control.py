@@ -115,8 +115,8 @@ class PadActions(TransformAction):
 
     def _cut(self, action: Any) -> Array:
         inner = self._inner
-        own = _shaped(action, self.action_space)[tuple(map(slice, inner.shape))]
-        return np.clip(own, inner.low, inner.high).astype(inner.dtype)
+        unpadded = _shaped(action, self.action_space)[tuple(map(slice, inner.shape))]
+        return np.clip(unpadded, inner.low, inner.high).astype(inner.dtype)
 
 
 def _covering_box(boxes: list[Any]) -> gym_spaces.Box:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collector import _args, _told
+from collector import _args, _batch_facts
 from collector._types import Array, Batch
 from collector.errors import UsageError
 from collector.load.offer import Offer
@@ -43,8 +43,8 @@ class Transforms:
         if not self._steps:
             return batch
         rng = np.random.default_rng(seed) if self._random else None
-        batch, told = _told.separated(batch)
-        token = _told.CURRENT.set(told)
+        batch, facts = _batch_facts.separated(batch)
+        token = _batch_facts.CURRENT.set(facts)
         try:
             for step, takes_rng in self._steps:
                 batch = step(batch, rng=rng) if takes_rng else step(batch)
@@ -53,7 +53,7 @@ class Transforms:
         except StopIteration as error:  # It would pass for the end of an epoch.
             raise UsageError(f"The transform {step!r} raised StopIteration.") from error
         finally:
-            _told.CURRENT.reset(token)
+            _batch_facts.CURRENT.reset(token)
         return batch
 
 
@@ -93,8 +93,10 @@ class BatchReader(NamedTuple):
             if CHANCE in extras and was.extras:
                 differ |= (was.extras[CHANCE] != extras[CHANCE]).any(1)
             if len(changed := np.flatnonzero(differ)):
-                own = {name: values[changed] for name, values in extras.items()}
-                again = self._read(number, Draw(draw.episode[changed], draw.row[changed], own))
+                changed_extras = {name: values[changed] for name, values in extras.items()}
+                again = self._read(
+                    number, Draw(draw.episode[changed], draw.row[changed], changed_extras)
+                )
                 for name, values in again.items():
                     batch[name][at + changed] = values
             for name, values in extras.items():

@@ -39,12 +39,12 @@ def arguments(
     }
 
 
-def changed(state: Mapping[str, Any], own: Mapping[str, Any]) -> set[str]:
+def changed(state: Mapping[str, Any], arguments: Mapping[str, Any]) -> set[str]:
     """The arguments in which a state that fits differs from the loader."""
-    return {name for name in _FREE if state["arguments"][name] != own[name]}
+    return {name for name in _FREE if state["arguments"][name] != arguments[name]}
 
 
-def check(state: Any, own: Mapping[str, Any]) -> None:
+def check(state: Any, arguments: Mapping[str, Any]) -> None:
     version = state.get("version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and version > VERSION:
         raise VersionError(
@@ -53,8 +53,8 @@ def check(state: Any, own: Mapping[str, Any]) -> None:
         )
     if version != VERSION or not state.keys() >= _KEYS:
         raise UsageError("load_state_dict takes what a SequenceLoader's state_dict() returned.")
-    for name in (*own, *state["arguments"]):
-        saved, value = state["arguments"].get(name), own.get(name)
+    for name in (*arguments, *state["arguments"]):
+        saved, value = state["arguments"].get(name), arguments.get(name)
         if saved != value and name not in _FREE:
             raise UsageError(
                 f"The state was saved with {name}={saved}, but this loader has {name}={value}. "

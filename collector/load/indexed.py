@@ -146,7 +146,7 @@ class IndexedWindows:
         if self._current is None or self._current[0] is not index:
             found = index.find(self._windows.ids.tolist())
             gone = np.append(index.rows, 0)[found] < self._windows.rows
-            own = index.subset(found) if len(index) else index
-            windows = replace(self._windows, ids=cast(Array, own))
-            self._current = index, self._original._replace(index=own, windows=windows), gone
+            present = index.subset(found) if len(index) else index
+            windows = replace(self._windows, ids=cast(Array, present))
+            self._current = index, self._original._replace(index=present, windows=windows), gone
         return self._current[1:]

@@ -99,8 +99,8 @@ def checked_layout(
             f'pad must be False, True, "before", "after", "both" or "edge", got {pad!r}.'
         )
     named = _by_name("offsets", offsets, '{"image": [-1, 0], "action": range(1, 17)}')
-    own = {name: _offsets(name, value) for name, value in named.items()}
-    if length is None and not own:
+    by_column = {name: _offsets(name, value) for name, value in named.items()}
+    if length is None and not by_column:
         raise UsageError("Give length, the number of rows in a window, or offsets=.")
     length = 1 if length is None else _args.whole_number("length", length, 1, MAX_ROWS)
     if frame_skip is not None:
@@ -110,16 +110,16 @@ def checked_layout(
                 f"With pad={pad!r}, length * frame_skip may be at most {MAX_OFFSETS:,}, got "
                 f"{length * frame_skip:,}."
             )
-        if own:
+        if by_column:
             raise UsageError(
                 "frame_skip cannot go with offsets. Space the offsets out, as in range(0, 20, 5)."
             )
-    if pad == "edge" and not own:
+    if pad == "edge" and not by_column:
         raise UsageError(
             'pad="edge" repeats rows for the columns in offsets=. Name them there, or pad whole '
             "windows with zeros by pad=True."
         )
-    if own and pad not in (False, "edge"):
+    if by_column and pad not in (False, "edge"):
         raise UsageError(f'pad={pad!r} cannot go with offsets. Use pad="edge", or no pad.')
     example = '{"goal": samplers.Goals(["observ"])}'
     goals = _by_name("goals", goals, example)
@@ -132,7 +132,7 @@ def checked_layout(
                 f"{length - 1}, got {rule.anchor}."
             )
     keys = () if metadata is None else _args.names("metadata", metadata)
-    return Layout(length, pad, own, frame_skip, goals, keys)
+    return Layout(length, pad, by_column, frame_skip, goals, keys)
 
 
 def _by_name(argument: str, value: Any, example: str) -> dict[str, Any]:

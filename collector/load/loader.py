@@ -295,9 +295,9 @@ class SequenceLoader:
         gone, the batches cannot be the same, and a warning says so.
         """
         with self._lock:
-            checkpoint.check(state, own := self._arguments())
+            checkpoint.check(state, arguments := self._arguments())
             state = checkpoint.with_ids(state, self._datasets.new_ids(state["episodes"]))
-            changed = checkpoint.changed(state, own)
+            changed = checkpoint.changed(state, arguments)
             ranks.check_seed(self._sampler, state, changed, self._given_seed)
             messages = self._restore(state) + ranks.doubts(self._sampler, state, changed)
             self._cursor = ranks.carried_over(
@@ -369,29 +369,6 @@ class SequenceLoader:
         self._ahead.forget()
         self._duplicate = True
 
-    def _interleave(self, count: int, cursor: Cursor | None) -> None:
-        """As one of `count` copies that take turns, make every `count`-th batch from `cursor`."""
-        independent = self._hooks.independent_batches
-        prioritized = self._hooks.set_priorities is not None
-        if self._datasets.live:
-            raise UsageError(
-                "DataLoader workers cannot see the rows that a writer holds in this process. Use "
-                "num_workers=0, or give the loader the writer's folder with follow=True."
-            )
-        if prioritized or (count > 1 and self._datasets.follows and not independent):
-            what = "priorities" if prioritized else "episodes as they follow the folder"
-            raise UsageError(
-                f"{type(self._sampler).__name__} cannot run in DataLoader workers here, since each "
-                f"would have its own {what}. Use num_workers=0: the loader has threads of its own."
-            )
-        self._ahead.clear()
-        self._drawer.every, self._duplicate = count, False
-        if cursor is not None:
-            self._cursor, self._ended = cursor, False
-        if self._datasets.concurrency == 1:  # The workers already use the cores, and work ahead.
-            self._pool.threads = self._threads or 1
-            self._prefetch = self._depth = self._prefetch or 0
-
     def _settings(self) -> dict[str, Any]:
         names = "batch_size sampler rules given_seed threads prefetch names transforms indices"
         return {f"_{name}": getattr(self, f"_{name}") for name in (*names.split(), "weights")}
@@ -455,6 +432,58 @@ class SequenceLoader:
                 CollectorWarning,
                 stacklevel=3,
             )
+
+
+class Position:
+    """Where a loader is in its batches, for a wrapper that serves them from several workers."""
+
+    def __init__(self, loader: SequenceLoader) -> None:
+        self._loader = loader
+
+    @property
+    def hooks(self) -> Hooks:
+        return self._loader._hooks
+
+    @property
+    def cursor(self) -> Cursor:
+        """That of the batch that comes next."""
+        return self._loader._cursor
+
+    @property
+    def has_ended(self) -> bool:
+        return self._loader._ended
+
+    def saved(self, cursor: Cursor) -> Any:
+        """The cursor as `state_dict` holds it."""
+        return self._loader._drawer.save_cursor(cursor)
+
+    def changed_arguments(self, state: Mapping[str, Any]) -> set[str]:
+        return checkpoint.changed(state, self._loader._arguments())
+
+    def interleave(self, count: int, cursor: Cursor | None) -> None:
+        """As one of `count` copies that take turns, make every `count`-th batch from `cursor`."""
+        loader = self._loader
+        independent = loader._hooks.independent_batches
+        prioritized = loader._hooks.set_priorities is not None
+        if loader._datasets.live:
+            raise UsageError(
+                "DataLoader workers cannot see the rows that a writer holds in this process. Use "
+                "num_workers=0, or give the loader the writer's folder with follow=True."
+            )
+        if prioritized or (count > 1 and loader._datasets.follows and not independent):
+            what = "priorities" if prioritized else "episodes as they follow the folder"
+            raise UsageError(
+                f"{type(loader._sampler).__name__} cannot run in DataLoader workers here, since "
+                f"each would have its own {what}. Use num_workers=0: the loader has threads of its "
+                f"own."
+            )
+        loader._ahead.clear()
+        loader._drawer.every, loader._duplicate = count, False
+        if cursor is not None:
+            loader._cursor, loader._ended = cursor, False
+        if loader._datasets.concurrency == 1:  # The workers already use the cores, and work ahead.
+            loader._pool.threads = loader._threads or 1
+            loader._prefetch = loader._depth = loader._prefetch or 0
 
 
 def _random_seed() -> int:

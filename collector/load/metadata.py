@@ -17,15 +17,15 @@ def metadata_arrays(index: Index, keys: Sequence[str], where: str) -> Arrays:
     if not keys:
         return {}
     every = index.field("metadata").tolist()
-    for at, own in enumerate(every):
+    for at, metadata in enumerate(every):
         for key in keys:
-            if key not in own:
+            if key not in metadata:
                 raise SchemaError(
                     f"Episode {index.ids[at]} of {where} has no {key!r} in its metadata, whose "
-                    f"keys are {sorted(own)}. Name another key in metadata=, or leave such "
+                    f"keys are {sorted(metadata)}. Name another key in metadata=, or leave such "
                     f"episodes out with Dataset.filter."
                 )
-    return {f"metadata/{key}": _as_array([own[key] for own in every]) for key in keys}
+    return {f"metadata/{key}": _as_array([metadata[key] for metadata in every]) for key in keys}
 
 
 def _as_array(values: list[Any]) -> Array:

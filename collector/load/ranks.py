@@ -63,7 +63,7 @@ def check_seed(
 def doubts(sampler: Sampler, state: Mapping[str, Any], changed: set[str]) -> list[str]:
     """What to warn of: only its author knows whether a sampler's state suits another rank."""
     known = isinstance(sampler, tuple(NAMED.values()))
-    if known or not changed or all(own is None for own in state["cursor"][1]):
+    if known or not changed or all(sampler_state is None for sampler_state in state["cursor"][1]):
         return []
     saved = ", ".join(f"{name}={state['arguments'][name]}" for name in sorted(changed))
     return [f"{type(sampler).__name__} goes on from the Draw.state that it made with {saved}."]

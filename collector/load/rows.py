@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collector._told import hidden_filler, hidden_flag
+from collector._batch_facts import hidden_filler, hidden_flag
 from collector._types import Array, Arrays, Flags, Integers
 from collector.errors import SchemaError, UsageError
 from collector.index.catalog import unknown_column
@@ -44,7 +44,7 @@ class RowPlan:
     """A layout, applied to the columns of some datasets. Those that are mixed must agree in them.
 
     `for_transforms` adds `mask/<column>` to each column whose rows are not the window's, and what
-    `collector._told` describes. `live` says that the episodes change with most batches.
+    `collector._batch_facts` describes. `live` says that the episodes change with most batches.
     """
 
     def __init__(

@@ -30,7 +30,7 @@ from collector.read.batch_memory import BatchMemory
 from collector.read.read import ReadResources
 from collector.schema.columns import is_under
 from collector.storage.pool import Pool
-from collector.write.live import Watchable
+from collector.write.live import Watchable, live_dataset
 
 _FOLLOW_SECONDS = 1.0
 _FOLLOW_TIMEOUT = 60.0
@@ -48,7 +48,9 @@ Data: TypeAlias = Dataset | Sources | Watchable
 def mixture(data: Any, weights: Any) -> tuple[list[Any], tuple[float, ...]]:
     """Return the datasets to draw from, and their weights."""
     several = isinstance(data, Iterable) and not isinstance(data, str | bytes | dict | Dataset)
-    members = [m._watch() if isinstance(m, Watchable) else m for m in (data if several else [data])]
+    members = [
+        live_dataset(m) if isinstance(m, Watchable) else m for m in (data if several else [data])
+    ]
     if weights is None:
         if len(members) > 1 and any(isinstance(member, Dataset) for member in members):
             raise UsageError(

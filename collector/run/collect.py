@@ -14,7 +14,7 @@ from collector.errors import UsageError
 from collector.formats.frames.codec import Codecs, chosen_codecs
 from collector.formats.registry import format_named
 from collector.record.layout import checked_lengths
-from collector.run.collection import Collection
+from collector.run.collection import Collection, start_collection
 from collector.run.loop import CollectionSettings
 from collector.run.policy import Policy, policy_name
 from collector.schema.columns import is_action
@@ -132,9 +132,5 @@ def collect(
         },
     )
     seed = int.from_bytes(os.urandom(4), "big") if seed is None else seed
-    collection = Collection(job, _args.whole_number("seed", seed, 0), progress)
-    if workers is None and ray is None and not background and not ray_options:
-        collection._run_here(policy)
-    else:
-        collection._run_on_workers(policy, workers, ray, ray_options, background)
-    return collection
+    seed = _args.whole_number("seed", seed, 0)
+    return start_collection(job, seed, progress, policy, workers, ray, ray_options, background)

@@ -154,9 +154,9 @@ class Collection:
         with _interrupts_deferred(self._ask_to_stop), contextlib.closing(loop):
             while not (loop.stopping or loop.episodes == job.episodes or loop.steps == job.steps):
                 loop.advance(seeds, job.steps or math.inf)
-                loop.take_saved()
+                loop.pop_saved()
                 self._show(loop)
-        loop.take_saved()
+        loop.pop_saved()
         self._ended.set()
 
     def _run_on_workers(
@@ -214,6 +214,25 @@ class Collection:
             self._end()
 
 
+def start_collection(
+    job: CollectionSettings,
+    seed: int,
+    progress: Progress | None,
+    policy: Policy,
+    workers: int | None,
+    ray: str | None,
+    ray_options: Mapping[str, Any] | None,
+    background: bool,
+) -> Collection:
+    """Return once it has ended, unless it runs in the `background`."""
+    collection = Collection(job, seed, progress)
+    if workers is None and ray is None and not background and not ray_options:
+        collection._run_here(policy)
+    else:
+        collection._run_on_workers(policy, workers, ray, ray_options, background)
+    return collection
+
+
 def _packed(policy: Policy, version: int) -> PackedPolicy:
     policy_name(policy)
     return PackedPolicy(version, pack(policy, "The policy"))
@@ -236,9 +255,9 @@ def _interrupts_deferred(stop: Callable[[], None]) -> Iterator[None]:
 
     if threading.current_thread() is threading.main_thread():
         for kind in (signal.SIGINT, signal.SIGTERM):
-            own = signal.getsignal(kind)
-            of_ray = str(getattr(own, "__module__", "")).startswith("ray.")
-            if own is signal.default_int_handler or of_ray:
+            installed = signal.getsignal(kind)
+            of_ray = str(getattr(installed, "__module__", "")).startswith("ray.")
+            if installed is signal.default_int_handler or of_ray:
                 deferred[kind] = signal.signal(kind, handler)
     try:
         yield

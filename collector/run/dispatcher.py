@@ -75,7 +75,7 @@ def _close(state: State) -> _Report:
 
 
 def _report(loop: Loop, unused: list[int]) -> _Report:
-    saved_seeds = loop.take_saved()
+    saved_seeds = loop.pop_saved()
     return _Report(loop.episodes, loop.steps, loop.running, loop.saved, saved_seeds, unused)
 
 
@@ -131,22 +131,22 @@ class Dispatcher:
         while not ending and len(self._workers) < self._size:
             self._workers[group.add_worker()] = _WorkerState()
         free_seeds, free_steps = self._unassigned()
-        for worker, own in list(self._workers.items()):
-            if ending and own.phase in ("starting", "building"):
+        for worker, state in list(self._workers.items()):
+            if ending and state.phase in ("starting", "building"):
                 self._stop_worker(worker)
             elif worker in group.busy:
                 continue
             elif ending:
-                own.phase = "closing"
+                state.phase = "closing"
                 group.call(worker, _close)
-            elif own.phase == "starting":
-                own.phase, own.version = "building", (policy := self.policy).version
+            elif state.phase == "starting":
+                state.phase, state.version = "building", (policy := self.policy).version
                 eager = _EAGER_EPISODES if self.deaths else 0
                 group.call(worker, _build, self._pickled, policy, eager, self._remote)
             else:
-                self._assign(worker, own, free_seeds, free_steps)
-                free_seeds -= own.assigned_seeds
-                free_steps -= own.assigned_steps
+                self._assign(worker, state, free_seeds, free_steps)
+                free_seeds -= state.assigned_seeds
+                free_steps -= state.assigned_steps
         if not self._workers:
             if self._error is not None:
                 raise self._error
@@ -154,7 +154,7 @@ class Dispatcher:
         answers = group.wait(_POLL_SECONDS)
         for answer in answers:
             if answer.death is None:
-                self._take(answer)
+                self._note_answer(answer)
         if dead := [answer for answer in answers if answer.death is not None]:
             self._handle_deaths(dead)
         self._count()
@@ -166,55 +166,57 @@ class Dispatcher:
 
     def _count(self) -> None:
         states, saved = self._workers.values(), self._of_ended_workers
-        self.episodes = saved.episodes + sum(own.episodes for own in states)
-        self.steps = saved.steps + sum(own.steps for own in states)
-        for own in states:
-            saved = saved.plus(own.saved)
+        self.episodes = saved.episodes + sum(state.episodes for state in states)
+        self.steps = saved.steps + sum(state.steps for state in states)
+        for state in states:
+            saved = saved.plus(state.saved)
         self.saved = saved
 
     def _unassigned(self) -> tuple[float, float]:
         job, states = self._job, self._workers.values()
-        seeds = self.episodes + sum(own.running + own.assigned_seeds for own in states)
-        steps = self.steps + sum(own.assigned_steps for own in states)
+        seeds = self.episodes + sum(state.running + state.assigned_seeds for state in states)
+        steps = self.steps + sum(state.assigned_steps for state in states)
         return (job.episodes or math.inf) - seeds, (job.steps or math.inf) - steps
 
-    def _assign(self, worker: int, own: _WorkerState, free_seeds: float, free_steps: float) -> None:
+    def _assign(
+        self, worker: int, state: _WorkerState, free_seeds: float, free_steps: float
+    ) -> None:
         """Assign enough seeds for one slice of time, but no more than a fair share of the rest."""
         job = self._job
         if job.episodes is not None:
             share = math.ceil((job.episodes - self.episodes) / self._size)
-            free_seeds = max(0, min(free_seeds, share - own.running))
-        count = int(min(free_seeds, max(1, job.envs - own.running, 2 * own.seeds_used)))
-        if free_steps <= 0 or not (count or own.running):
+            free_seeds = max(0, min(free_seeds, share - state.running))
+        count = int(min(free_seeds, max(1, job.envs - state.running, 2 * state.seeds_used)))
+        if free_steps <= 0 or not (count or state.running):
             return
         limit = math.inf
         if job.steps is not None:
-            own.assigned_steps = math.ceil(free_steps / self._size)
-            limit = own.steps + own.assigned_steps
+            state.assigned_steps = math.ceil(free_steps / self._size)
+            limit = state.steps + state.assigned_steps
         seeds = [
             self._returned.popleft() if self._returned else next(self._seeds) for _ in range(count)
         ]
-        own.unsaved.update(seeds)
+        state.unsaved.update(seeds)
         policy = self.policy
-        changed = None if policy.version == own.version else policy
-        own.assigned_seeds, own.version = count, policy.version
+        changed = None if policy.version == state.version else policy
+        state.assigned_seeds, state.version = count, policy.version
         self._group.call(worker, _advance, seeds, limit, count < free_seeds, changed)
 
-    def _take(self, answer: Answer) -> None:
-        own = self._workers[answer.worker]
+    def _note_answer(self, answer: Answer) -> None:
+        state = self._workers[answer.worker]
         if answer.error is not None:
             self._fail(answer.error)
-        elif own.phase == "building":
-            own.phase = "playing"
-        elif own.phase != "starting":
+        elif state.phase == "building":
+            state.phase = "playing"
+        elif state.phase != "starting":
             report: _Report = answer.value
-            own.episodes, own.steps = report.episodes, report.steps
-            own.running, own.saved = report.running, report.saved
-            own.unsaved.difference_update(report.saved_seeds, report.unused_seeds)
-            own.seeds_used = own.assigned_seeds - len(report.unused_seeds)
-            own.assigned_seeds = own.assigned_steps = 0
+            state.episodes, state.steps = report.episodes, report.steps
+            state.running, state.saved = report.running, report.saved
+            state.unsaved.difference_update(report.saved_seeds, report.unused_seeds)
+            state.seeds_used = state.assigned_seeds - len(report.unused_seeds)
+            state.assigned_seeds = state.assigned_steps = 0
             self._returned.extendleft(reversed(report.unused_seeds))
-        if own.phase == "closing":
+        if state.phase == "closing":
             self._stop_worker(answer.worker)
 
     def _fail(self, error: Exception) -> None:
@@ -228,9 +230,9 @@ class Dispatcher:
     def _handle_deaths(self, dead: list[Answer]) -> None:
         unsaved: set[int] = set()
         for answer in dead:
-            own = self._workers.pop(answer.worker)
-            self._of_ended_workers = self._of_ended_workers.plus(own.saved)
-            unsaved |= own.unsaved
+            state = self._workers.pop(answer.worker)
+            self._of_ended_workers = self._of_ended_workers.plus(state.saved)
+            unsaved |= state.unsaved
         if unsaved:
             self._recount(unsaved)
         self._count()

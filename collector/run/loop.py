@@ -91,7 +91,7 @@ class _ReportingPublisher(Publisher):
             self._seal = False
         super().wait_for_room()
 
-    def take_saved(self) -> list[Part]:
+    def pop_saved(self) -> list[Part]:
         """The last parts that were published since the call before."""
         return [self._saved.popleft() for _ in range(len(self._saved))]
 
@@ -191,9 +191,9 @@ class Loop:
         slot.buffer.begin(observation, info, seed, metadata=self._metadata)
         slot.begin(seed, observation)
 
-    def take_saved(self) -> list[int | None]:
+    def pop_saved(self) -> list[int | None]:
         """Bring `saved` up to date, and return the seeds of the episodes that it gained."""
-        parts = self._outbox.take_saved()
+        parts = self._outbox.pop_saved()
         for part in parts:
             self.saved = self.saved.plus(totals_of(part))
         return [part.seed for part in parts]

@@ -159,8 +159,10 @@ class Actor:
 
     def _call_once(self, function: Callable[..., Any], episodes: Sequence[PolicyEpisode]) -> Any:
         def annotate(**values: Any) -> None:
-            for episode, own in zip(episodes, _unstack(values, count, "annotations"), strict=True):
-                episode.annotate(**own)
+            for episode, annotations in zip(
+                episodes, _unstack(values, count, "annotations"), strict=True
+            ):
+                episode.annotate(**annotations)
 
         count, space = len(episodes), self._observation_space
         shared = {"annotate": annotate, "action_space": self._action_space}

@@ -155,7 +155,7 @@ class EnvBuilder:
 
     def _wrap(self, env: gymnasium.Env, stored: JsonObject) -> gymnasium.Env:
         name, arguments = stored["name"], stored.get("kwargs")
-        own = str(stored.get("entry_point")).startswith("gymnasium.wrappers.")
+        of_gymnasium = str(stored.get("entry_point")).startswith("gymnasium.wrappers.")
         if name in _BYSTANDERS:
             return env
         if name == "TimeLimit" and arguments:
@@ -163,7 +163,7 @@ class EnvBuilder:
         if name in _STATEFUL:
             problem = "depends on the episodes before"
             advice = "Record inside it, or give --env with --column for the columns that it keeps."
-        elif not (own and name in _WRAPPERS and hasattr(gymnasium.wrappers, name)):
+        elif not (of_gymnasium and name in _WRAPPERS and hasattr(gymnasium.wrappers, name)):
             problem, advice = "is not one of Gymnasium's that can be rebuilt", _OWN_FUNCTION
         elif arguments is None or stored.get("omitted"):
             problem, advice = "has arguments that were not stored", _OWN_FUNCTION

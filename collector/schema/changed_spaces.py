@@ -64,7 +64,7 @@ def space_leaves(space: Any, name: str) -> dict[str, Any]:
     if (members := spaces.children(space)) is None:
         return {} if space is None else {name: space}
     nested = (space_leaves(member, spaces.child_name(name, key)) for key, member in members)
-    return {own: leaf for leaves in nested for own, leaf in leaves.items()}
+    return {column: leaf for leaves in nested for column, leaf in leaves.items()}
 
 
 def _as_space(node: Any) -> Any:

@@ -266,9 +266,9 @@ def merge_columns(
     stated: dict[str, Meaning] = {}
     members: list[tuple[str, dict[str, Column]]] = []
     for where, columns in sets:
-        own = {c.name: c for c in columns if only is None or c.name in only}
-        members.append((where, own))
-        for name, column in own.items():
+        by_name = {c.name: c for c in columns if only is None or c.name in only}
+        members.append((where, by_name))
+        for name, column in by_name.items():
             known = merged.setdefault(name, column)
             origin.setdefault(name, where)
             if column.stated:
@@ -287,9 +287,9 @@ def merge_columns(
                 )
             if column.optional and not known.optional:
                 merged[name] = replace(known, optional=True)
-    for where, own in members:
+    for where, by_name in members:
         for name, column in merged.items():
-            if name not in own and not column.optional:
+            if name not in by_name and not column.optional:
                 raise SchemaError(
                     f"{where} has no column {name!r}, which {origin[name]} holds. "
                     f"{advice or _advice(column, None)}"

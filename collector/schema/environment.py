@@ -105,13 +105,13 @@ def _describe_spec(spec: Any) -> JsonObject:
 def _describe_recipe(env: Any) -> JsonObject | None:
     wrappers: list[str] = []
     while env is not None:
-        own = getattr(env, "__dict__", {})
-        recipe = own.get("recipe")
+        attributes = getattr(env, "__dict__", {})
+        recipe = attributes.get("recipe")
         if isinstance(recipe, Mapping) and isinstance(recipe.get("descriptor"), str):
             options = _arguments(recipe.get("options", {}))
             return {"descriptor": recipe["descriptor"], **options, "wrappers": wrappers[::-1]}
         wrappers.append(type(env).__name__)
-        env = own.get("env")
+        env = attributes.get("env")
     return None
 
 

@@ -17,7 +17,7 @@ _MOST_WRAPPERS = 64
 
 def noted_of(env: Any) -> JsonObject:
     chain = _chain(env)
-    modules = [kind.__module__ for own in chain for kind in type(own).__mro__]
+    modules = [kind.__module__ for wrapper in chain for kind in type(wrapper).__mro__]
     if isinstance(entry_point := getattr(getattr(env, "spec", None), "entry_point", None), str):
         modules.append(entry_point.partition(":")[0])
     packages = {module.partition(".")[0] for module in modules} - {"collector", "__main__"}
@@ -25,7 +25,10 @@ def noted_of(env: Any) -> JsonObject:
         name for word in _ENGINES if word in " ".join(modules) for name in _ENGINES[word]
     )
     found = {name: _version(name) for name in sorted(packages - sys.stdlib_module_names)}
-    versions = {"collector": __version__, **{name: own for name, own in found.items() if own}}
+    versions = {
+        "collector": __version__,
+        **{name: version for name, version in found.items() if version},
+    }
     fps = rate.as_fps(rate.step_seconds(env))
     return {"versions": versions} | ({} if fps is None else {"fps": fps})
 

@@ -42,8 +42,8 @@ class Padded:
         elif isinstance(space, spaces.OneOf):
             self.spaces[f"{name}/index"] = spaces.Discrete(len(space.spaces))
             for number, member in enumerate(space.spaces):
-                own = self._add(member, f"{name}/{number}")
-                self.spaces |= {key: _with_zeros(key, leaf, ()) for key, leaf in own.items()}
+                leaves = self._add(member, f"{name}/{number}")
+                self.spaces |= {key: _with_zeros(key, leaf, ()) for key, leaf in leaves.items()}
         elif (members := children(space)) is not None:
             for key, member in members:
                 self.spaces |= self._add(member, child_name(name, key))
@@ -57,8 +57,8 @@ class Padded:
         return member.spaces
 
     def _add_list(self, space: Space, name: str, limit: int) -> None:
-        own = self._add(space, name)
-        self.spaces |= {key: _with_zeros(key, leaf, (limit,)) for key, leaf in own.items()}
+        leaves = self._add(space, name)
+        self.spaces |= {key: _with_zeros(key, leaf, (limit,)) for key, leaf in leaves.items()}
 
     def _add_length(self, name: str, limit: int) -> None:
         if _length_name(name) in self.spaces:
@@ -110,7 +110,7 @@ class Padded:
             return {f"{name}/index": index.reshape(())} | members[int(index.item())].pad(value[1])
         if (keyed := children(space)) is not None:
             pairs = zip(keyed, members, strict=True)
-            return {n: a for (key, _), own in pairs for n, a in own.pad(value[key]).items()}
+            return {n: a for (key, _), padded in pairs for n, a in padded.pad(value[key]).items()}
         return {name: _fitted(self.columns[0], as_array(name, value), ())}
 
     def _pad_list(self, member: "Padded", items: Any, stacked: bool) -> tuple[Arrays, Array]:
@@ -153,7 +153,9 @@ class Padded:
             index = stored[f"{name}/index"][()]
             return index, members[index].restore(stored)
         if (keyed := children(space)) is not None:
-            parts = {key: own.restore(stored) for (key, _), own in zip(keyed, members, strict=True)}
+            parts = {
+                key: padded.restore(stored) for (key, _), padded in zip(keyed, members, strict=True)
+            }
             return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
         if isinstance(space, spaces.Text):
             return str(stored[name])
@@ -177,7 +179,10 @@ def nested_space(leaves: Mapping[str, Space]) -> spaces.Dict:
         top, _, rest = name.partition("/")
         groups.setdefault(top, {})[rest] = leaf
     return spaces.Dict(
-        [(top, own[""] if "" in own else nested_space(own)) for top, own in groups.items()]
+        [
+            (top, members[""] if "" in members else nested_space(members))
+            for top, members in groups.items()
+        ]
     )
 
 

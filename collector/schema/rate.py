@@ -31,11 +31,11 @@ _MOST_WRAPPERS = 64
 
 def inside(env: Any) -> list[Any]:
     """The environment that a wrapper steps, or the members of a vector environment."""
-    own = getattr(env, "__dict__", {})
+    attributes = getattr(env, "__dict__", {})
     for name in ("env", "_env", "_environment"):
-        if hasattr(own.get(name), "step") and own[name] is not env:
-            return [own[name]]
-    return members if isinstance(members := own.get("envs"), list) else []
+        if hasattr(attributes.get(name), "step") and attributes[name] is not env:
+            return [attributes[name]]
+    return members if isinstance(members := attributes.get("envs"), list) else []
 
 
 def innermost(env: Any) -> list[Any]:
@@ -44,7 +44,7 @@ def innermost(env: Any) -> list[Any]:
     for _ in range(_MOST_WRAPPERS):
         if not any(map(inside, found)):
             return found
-        found = [inner for own in found for inner in inside(own) or [own]]
+        found = [inner for outer in found for inner in inside(outer) or [outer]]
     return []
 
 
@@ -106,21 +106,21 @@ def _repeats(wrapper: Any) -> int | None:
 
 
 def _time_step(env: Any) -> float | None:
-    kinds, own = _steppers(env), vars(env)
+    kinds, attributes = _steppers(env), vars(env)
     if not kinds or len(set(map(_package, kinds))) > 1 or _is_patched(env):
         return None  # This `step` may call the simulator's several times.
     # Isaac Lab and mjlab have the first, and ManiSkill, robosuite and dm_control the second.
     for name in ("step_dt", "control_timestep"):
-        if name in own or hasattr(type(env), name):
+        if name in attributes or hasattr(type(env), name):
             value = getattr(env, name)
             return _positive(value() if callable(value) else value)
     if len(kinds) > 1:
         return None
     if kinds[0].__name__ == "AtariEnv":
-        return _positive(own["_frameskip"] / ATARI_FPS)
+        return _positive(attributes["_frameskip"] / ATARI_FPS)
     if kinds[0].__name__ == "AtariVectorEnv":  # It does not keep its arguments.
         return _positive(env.spec.kwargs["frameskip"] / ATARI_FPS)
-    if kinds[0].__name__.startswith("CartPole") and "tau" in own:
+    if kinds[0].__name__.startswith("CartPole") and "tau" in attributes:
         return _positive(env.tau)
     if isinstance(getattr(type(env), "dt", None), property):  # As MuJoCo's, with its `frame_skip`.
         return _positive(env.dt)
@@ -128,7 +128,7 @@ def _time_step(env: Any) -> float | None:
     counts = [getattr(env, name) for name in dir(env) if _REPEATING.search(name)]
     if any(isinstance(count, numbers.Real) and float(count) > 1 for count in counts):
         return None
-    return _positive(own.get("dt", getattr(type(env), "dt", None)))
+    return _positive(attributes.get("dt", getattr(type(env), "dt", None)))
 
 
 def _positive(value: Any) -> float | None:

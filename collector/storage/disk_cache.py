@@ -100,8 +100,8 @@ def _get(file: BinaryIO, key: bytes, start: int) -> bytes | None:
 
 def _put(file: BinaryIO, key: bytes, start: int, data: Buffer) -> None:
     index = _index(file, start)
-    own = [way for way, entry in enumerate(index) if entry[0] == key]
-    ways = own or [way for way, entry in enumerate(index) if not entry[1]]
+    same_key = [way for way, entry in enumerate(index) if entry[0] == key]
+    ways = same_key or [way for way, entry in enumerate(index) if not entry[1]]
     way = ways[0] if ways else _pick(_WAYS)
     # The entry goes first: it claims the slot, so that another writer takes the next one.
     file.seek(start + way * _ENTRY.size)

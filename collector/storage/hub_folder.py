@@ -78,7 +78,7 @@ class HubFolder(RemoteFolder):
         store, path = self._find(name)
         if self._staged.batches:
             with self._staged.lock:
-                if any(f"{own}/".startswith(f"{path}/") for own in self._staged.changes):
+                if any(f"{changed}/".startswith(f"{path}/") for changed in self._staged.changes):
                     self._commit()
         return store, path
 

@@ -62,7 +62,7 @@ class _Server:
         self.url = self.shown if self.is_s3 else url.removesuffix(self.query)
         self.user = user
         if self.is_s3:
-            self._take_s3_keys()
+            self._move_s3_keys_to_options()
         if self.query and not url.startswith(("http://", "https://")):
             raise UsageError(
                 f"The URL of {self.shown} has a query (after a ?), which only http:// and https:// "
@@ -75,7 +75,7 @@ class _Server:
         self.fetches = 0
         self._begin(answered=False)
 
-    def _take_s3_keys(self) -> None:
+    def _move_s3_keys_to_options(self) -> None:
         options = self.options
         if not self.shown.partition("://")[2]:
             raise UsageError(f"{self.shown} names no bucket. Expected s3://BUCKET/FOLDER.")

@@ -60,7 +60,7 @@ class Client:
         self.loop = fsspec.asyn.get_loop()
         self.loop.set_default_executor(_Executor(thread_name_prefix="collector-s3"))
         self.fs = s3fs.S3FileSystem(**options | {"asynchronous": True, "skip_instance_cache": True})
-        self.fs.retries = 1
+        self._as_os_error = s3fs.errors.translate_boto_error
         connect, read = config["connect_timeout"], config["read_timeout"]
         self.connections = Connections(connect, read, _certificates(options))
         self.timeout = (connect or 60) + (read or 3600)
@@ -75,8 +75,15 @@ class Client:
         self._pid = os.getpid()
 
     async def call(self, method: str, **arguments: Any) -> Any:
-        await self._botocore(arguments["Bucket"])
-        return await self.fs._call_s3(method, self.fs.req_kw, **arguments)
+        """Make one request, with those of the user's settings that it takes."""
+        s3 = await self._botocore(arguments["Bucket"])
+        operation = s3.meta.service_model.operation_model(s3.meta.method_to_api_mapping[method])
+        settings = self.fs.s3_additional_kwargs | self.fs.req_kw
+        known = {name: settings[name] for name in settings.keys() & operation.input_shape.members}
+        try:
+            return await getattr(s3, method)(**known | arguments)
+        except s3.exceptions.ClientError as error:
+            raise self._as_os_error(error) from error
 
     async def sign(self, path: str) -> Any:
         bucket, key, _ = self.fs.split_path(path)
@@ -107,9 +114,9 @@ class Client:
     def _close(self) -> None:
         if self._pid == os.getpid():
             self.connections.close()
-            with contextlib.suppress(Exception):
-                closing = self.fs._s3creator.__aexit__(None, None, None)
-                asyncio.run_coroutine_threadsafe(closing, self.loop).result(1)
+            for s3 in list(self._adjusted):
+                with contextlib.suppress(Exception):
+                    asyncio.run_coroutine_threadsafe(s3.close(), self.loop).result(1)
 
 
 def _is_plain(options: dict[str, Any]) -> bool:

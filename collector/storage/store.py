@@ -23,7 +23,7 @@ Listing = tuple[dict[str, str | None], list[str]]
 
 TRANSIENT_STATUSES = frozenset({408, 429, *range(500, 600)} - {501, 505})
 _NETWORK_ERRNOS = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EADDRNOTAVAIL)
-#: Told by name, since their libraries are optional.
+#: Recognised by name, since their libraries are optional.
 _NETWORK_ERRORS = frozenset(
     {
         *("ConnectionError", "TimeoutError", "IncompleteRead", "BadStatusLine", "SSLEOFError"),
@@ -127,13 +127,13 @@ class FsspecStore(Store):
         files: dict[str, str | None] = {}
         folders: list[str] = []
         for item in attempt(lambda: self._list(path)):
-            own = item["name"].removesuffix(self._query).rstrip("/")
-            if own.strip("/") == path.strip("/"):
+            listed = item["name"].removesuffix(self._query).rstrip("/")
+            if listed.strip("/") == path.strip("/"):
                 continue
             if item["type"] == "directory":
-                folders.append(posixpath.basename(own))
+                folders.append(posixpath.basename(listed))
             else:
-                files[posixpath.basename(own)] = _version(item)
+                files[posixpath.basename(listed)] = _version(item)
         return files, folders
 
     def _list(self, path: str) -> Any:

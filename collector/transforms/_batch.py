@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from collector._told import told
+from collector._batch_facts import batch_facts
 from collector._types import Array
 from collector.errors import SchemaError, UsageError
 from collector.schema.columns import is_under
@@ -43,15 +43,17 @@ def select(owner: object, batch: Batch, names: Iterable[str]) -> dict[str, Array
 def role_of(key: str) -> str | None:
     """Return "action" or "reward" for such a column: as the loader tells, else by its name."""
     reserved = reserved_meaning(key)
-    return told().roles.get(key, reserved and reserved.role)
+    return batch_facts().roles.get(key, reserved and reserved.role)
 
 
 def with_role(batch: Batch, names: Iterable[str]) -> list[str]:
     """Let the name "action" stand for every column with that role, and so "reward"."""
     goals, found = goal_names(batch), []
-    own = [key for key in batch if not any(is_under(key, goal) for goal in goals)]
+    outside_goals = [key for key in batch if not any(is_under(key, goal) for goal in goals)]
     for name in names:
-        found += [key for key in own if role_of(key) == name in ("action", "reward")] or [name]
+        found += [key for key in outside_goals if role_of(key) == name in ("action", "reward")] or [
+            name
+        ]
     return found
 
 
@@ -70,7 +72,7 @@ def goal_names(batch: Batch) -> list[str]:
 def goal_keys(batch: Batch, name: str) -> list[str]:
     """Where the batch has the column or group `name` at a goal."""
     wanted = [f"{goal}/{name}" for goal in goal_names(batch)]
-    return [key for key in batch if any(is_under(key, own) for own in wanted)]
+    return [key for key in batch if any(is_under(key, group) for group in wanted)]
 
 
 def select_with_goals(owner: object, batch: Batch, names: Iterable[str]) -> dict[str, Array]:
@@ -107,9 +109,9 @@ def require_windows(owner: object, batch: Batch) -> None:
 def flag(owner: object, batch: Batch, name: str) -> Array:
     """Return a [batch, length] flag that the transform cannot do without."""
     require_windows(owner, batch)
-    values = select(owner, {**told().flags, **batch} if name in told().flags else batch, [name])[
-        name
-    ]
+    values = select(
+        owner, {**batch_facts().flags, **batch} if name in batch_facts().flags else batch, [name]
+    )[name]
     if values.ndim != 2:
         raise SchemaError(
             f"{type(owner).__name__} needs [batch, length] columns, but {name!r} has shape "
@@ -125,10 +127,11 @@ def optional_flag(batch: Batch, name: str, shape: tuple[int, ...]) -> Array:
 
 def links(owner: object, batch: Batch) -> Array:
     """Return [batch, length] flags: true where the next row is the same episode's next row."""
-    if own := [key.removeprefix("mask/") for key in batch if key.startswith("mask/")]:
+    if masked := [key.removeprefix("mask/") for key in batch if key.startswith("mask/")]:
         raise UsageError(
             f"{type(owner).__name__} needs all columns in the same consecutive rows, but offsets "
-            f"or frame_skip gave {own[0]!r} its own. Ask for the rows that you need with offsets=."
+            f"or frame_skip gave {masked[0]!r} its own. Ask for the rows that you need with "
+            f"offsets=."
         )
     is_first = flag(owner, batch, "is_first")
     real = optional_flag(batch, "mask", is_first.shape)
@@ -162,7 +165,7 @@ def select_rows(
 
 def cut(batch: Batch, shape: tuple[int, ...], rows: slice) -> dict[str, Any]:
     """Keep only `rows` of each window."""
-    for arrays in (told().flags, told().filler):
+    for arrays in (batch_facts().flags, batch_facts().filler):
         arrays.update({key: v[:, rows] for key, v in arrays.items() if _starts_with(v, shape)})
     return {
         key: value[:, rows] if is_per_row(batch, key, shape) else value
@@ -197,7 +200,7 @@ def filler_rows(batch: Batch, key: str) -> Array | None:
 
     Outside a loader, that is known only of the action and the reward, from the batch's flags.
     """
-    stored, rows = np.asarray(batch[key]), told().filler.get(key)
+    stored, rows = np.asarray(batch[key]), batch_facts().filler.get(key)
     if rows is None and role_of(key) in ("action", "reward") and not has_own_rows(batch, key):
         if role_of(key) == "action" and "has_action" in batch:
             return ~np.asarray(batch["has_action"], bool)

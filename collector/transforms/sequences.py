@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 
 from collector import _args
-from collector._told import told
+from collector._batch_facts import batch_facts
 from collector._types import Array
 from collector.errors import SchemaError, UsageError
 from collector.transforms import _batch
@@ -33,7 +33,9 @@ class ShiftActions:
         for name, values in _batch.select_rows(self, batch, names, linked.shape).items():
             result[name] = _batch.clear(np.roll(values, -1, axis=1), ~linked)
             before = _batch.filler_rows(batch, name)
-            told().filler[name] = ~linked if before is None else ~linked | np.roll(before, -1, 1)
+            batch_facts().filler[name] = (
+                ~linked if before is None else ~linked | np.roll(before, -1, 1)
+            )
         if not self.trim:
             return result
         _require_length(self, linked.shape[1], 2)
@@ -74,7 +76,7 @@ class FrameStack:
         row, window = np.arange(length), np.arange(size)[:, None]
         # The first row of the unbroken run that each row is in. The last link is always false.
         start = np.maximum.accumulate(np.where(np.roll(linked, 1, axis=1), 0, row), axis=1)
-        filler = dict(told().filler)
+        filler = dict(batch_facts().filler)
         if self.trim:
             _require_length(self, length, self.frames)
             kept = slice(self.frames - 1, None)
@@ -91,7 +93,7 @@ class FrameStack:
                 _batch.clear(stacked, source != wanted)
             result[name] = stacked
             if name in filler and filler[name].shape[:2] == shape:
-                told().filler[name] = filler[name][window[..., None], source]
+                batch_facts().filler[name] = filler[name][window[..., None], source]
         return result
 
 
@@ -170,7 +172,7 @@ class Transitions:
                 made[name] = values[window, row]
             else:
                 extras[name] = values
-        filler = told().filler
+        filler = batch_facts().filler
         for name, rows in list(filler.items()):
             if name in (*actions, *rewards):
                 del filler[name]

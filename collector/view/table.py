@@ -130,7 +130,9 @@ def _varying(keys: list[str], metadata: Sequence[JsonObject]) -> list[str]:
     """The keys that tell episodes apart. Those that only some episodes have, as tags, are first."""
     counts = Counter(itertools.chain.from_iterable(metadata))
     ordered = sorted(keys, key=lambda key: counts[key] == len(metadata))
-    differing = (k for k in ordered if any(own.get(k) != metadata[0].get(k) for own in metadata))
+    differing = (
+        k for k in ordered if any(other.get(k) != metadata[0].get(k) for other in metadata)
+    )
     return list(itertools.islice(differing, _MAX_VARYING))
 
 

@@ -143,8 +143,14 @@ class _Screen:
         for done, values in enumerate(self._values(rows), 1):
             frame = np.full(self.shape, _BACKGROUND, np.uint8)
             left = 0
-            for picture, own, n in zip(self._pictures, levels, self._factors, strict=True):
-                tile = picture.frames(values[picture.column.name], own)[0].repeat(n, 1).repeat(n, 0)
+            for picture, picture_levels, n in zip(
+                self._pictures, levels, self._factors, strict=True
+            ):
+                tile = (
+                    picture.frames(values[picture.column.name], picture_levels)[0]
+                    .repeat(n, 1)
+                    .repeat(n, 0)
+                )
                 top = (self.height - len(tile)) // 2
                 frame[top : top + len(tile), left : left + tile.shape[1]] = tile
                 left += tile.shape[1] + _GAP

@@ -41,7 +41,7 @@ class RayWorkers(WorkerGroup):
         self._calls: dict[int, Any] = {}
         self._started: set[int] = set()
         self._waiting_since: float | None = None
-        self._told = False
+        self._has_warned = False
 
     def _start(self, worker: int) -> None:
         self._actors[worker] = self._kind.remote()
@@ -80,8 +80,8 @@ class RayWorkers(WorkerGroup):
         )
         if waited > _GIVE_UP_SECONDS:
             raise WorkerError(message)
-        if waited > _WARN_SECONDS and not self._told:
-            self._told = True
+        if waited > _WARN_SECONDS and not self._has_warned:
+            self._has_warned = True
             warnings.warn(message, CollectorWarning, stacklevel=2)
 
     def _stop(self, worker: int, gently: bool) -> None:

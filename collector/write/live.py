@@ -58,6 +58,11 @@ class WatchableWriter(Watchable):
         return data
 
 
+def live_dataset(watched: Watchable) -> Dataset:
+    """The rows of a writer or a recorder. It stops showing them once the result is dropped."""
+    return watched._watch()
+
+
 class _Episode:
     """Rows `part.start` to `part.stop` of an episode, in arrays that have room for more."""
 

@@ -128,7 +128,6 @@ def test_a_split_keeps_groups_together(tmp_path):
 
 
 def test_a_pickle_holds_no_data_and_shows_the_same_episodes(tmp_path, format):
-    # Scenario 20
     fill(tmp_path, range(4), format, rows=50)
     odd = Dataset(tmp_path).filter(lambda record: record.seed % 2)
     odd.read(0)
@@ -141,7 +140,6 @@ def test_a_pickle_holds_no_data_and_shows_the_same_episodes(tmp_path, format):
 
 
 def test_opening_and_counting_decode_no_pixels(tmp_path, format):
-    # Scenario 24
     fill(tmp_path, [0], format)
     (file,) = tmp_path.iterdir()
     flip(file, block_offset(file, "image") + 9)

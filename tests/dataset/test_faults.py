@@ -43,7 +43,6 @@ def start(script, *args):
 
 
 def test_an_exception_in_the_with_block_keeps_the_episodes(tmp_path, format):
-    # Scenario 16
     with pytest.raises(KeyError), Writer(tmp_path, format) as writer:
         for mark in range(3):
             writer.write(make_episode(mark=mark))
@@ -52,7 +51,6 @@ def test_an_exception_in_the_with_block_keeps_the_episodes(tmp_path, format):
 
 
 def test_kill_9_keeps_every_episode_that_was_reported(tmp_path, format):
-    # Scenario 16
     script = """
         writer = collector.Writer(sys.argv[1], sys.argv[2], flush_seconds=0)
         for mark in range(int(sys.argv[3]), 10**6):
@@ -113,7 +111,6 @@ def test_a_worker_writes_its_own_episodes_only(tmp_path, format, method, flush_s
 
 
 def test_four_writers_and_a_reader_share_a_folder(tmp_path, format):
-    # Scenario 18
     script = """
         with collector.Writer(sys.argv[1], sys.argv[2], flush_seconds=0.01) as writer:
             for mark in range(int(sys.argv[3]), 80, 4):
@@ -173,7 +170,6 @@ def test_a_write_that_the_system_cuts_off_can_be_repeated(tmp_path, format):
 
 @pytest.mark.parametrize("share", [0, 0.5, 0.999])
 def test_a_cut_shard_is_named_and_can_be_skipped(tmp_path, format, share):
-    # Scenario 17
     file = three_shards(tmp_path, format)[1]
     os.truncate(file, int(file.stat().st_size * share))
     with pytest.raises(CorruptShardError, match=file.name):
@@ -299,14 +295,12 @@ def test_unknown_manifest_fields_are_ignored(tmp_path, format):
 
 
 def test_a_newer_version_says_to_upgrade(tmp_path, format):
-    # Scenario 27
     forge(three_shards(tmp_path, format)[0], {"format": "collector", "version": 7})
     with pytest.raises(collector.VersionError, match="version 7.*0 to 3.*[Uu]pgrade"):
         Dataset(tmp_path)
 
 
 def test_500_shards_need_few_descriptors(tmp_path, format):
-    # Scenario 26
     def descriptors():
         return len(os.listdir("/dev/fd"))
 

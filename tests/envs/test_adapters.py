@@ -105,7 +105,6 @@ class Steps(dm_env.Environment):
 
 @pytest.mark.parametrize(("discount", "terminated"), [(0.0, True), (1.0, False), (0.5, False)])
 def test_only_a_last_step_with_discount_zero_terminates(discount, terminated):
-    # Scenario 4
     env = DmEnvWrapper(Steps(discount))
     observation, info = env.reset()
     assert observation in env.observation_space and info == {"discount": 1.0}

@@ -24,7 +24,6 @@ def test_environment_i_is_seeded_with_seed_times_n_plus_i(processes):
 
 @pytest.mark.parametrize("processes", [False, True])
 def test_the_final_observation_survives_a_reused_buffer(Counter, processes):
-    # Scenario 9
     envs = make_vector(
         "CartPole-v1", 1, processes=processes, autoreset_mode="same_step", wrap=lambda _: Counter(2)
     )

@@ -56,7 +56,6 @@ def flat(path, episodes=8, rows=6, side=8, seed=0):
 
 
 def test_every_bit_and_record_survives_a_tour_of_the_formats(tmp_path):
-    # Scenario 14
     rng = np.random.default_rng(0)
     space = spaces.Dict(scalar=spaces.Box(0, 1, ()), one=spaces.Box(0, 1, (1,), np.float16))
     options = {"observation_space": space, "action_space": spaces.Discrete(3, start=1)}
@@ -93,7 +92,6 @@ def test_real_dreamer_episodes_come_back_bit_for_bit(shared, tmp_path):
 
 
 def test_merging_counts_each_episode_once(tmp_path, format):
-    # Scenario 28
     for name in "abc":
         with collector.CollectDataset(Counter(), tmp_path / name, format=format) as env:
             play(env, seed=0)
@@ -142,7 +140,6 @@ def test_an_episode_that_has_grown_is_completed_by_appending(tmp_path, format):
 
 
 def test_the_source_is_untouched_and_an_occupied_target_is_refused(tmp_path, format):
-    # Scenario 29
     source = write(tmp_path / "source", format=format)
     before = contents(source)
     convert(source, tmp_path / "out")
@@ -170,7 +167,6 @@ collector.convert(*sys.argv[1:], shard_bytes=1, part_bytes=8000, progress=progre
 
 
 def test_a_killed_conversion_is_unmistakable_and_resumes(tmp_path, format):
-    # Scenario 29
     source, target = write(tmp_path / "source", range(8), "parquet"), tmp_path / "out"
     killed = subprocess.run([sys.executable, "-c", KILLED, source, target, format], timeout=60)
     assert killed.returncode == -signal.SIGKILL
@@ -408,7 +404,6 @@ def test_urls_work_and_their_options_are_stored_nowhere(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_source(tmp_path):
-    # Scenario 24
     peaks = []
     for name, episodes, rows in (("few", 5, 1000), ("many", 50, 1000), ("long", 1, 50_000)):
         source = flat(tmp_path / "flat.h5", episodes, rows, side=36)
@@ -420,7 +415,6 @@ def test_memory_does_not_grow_with_the_source(tmp_path):
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts descriptors in /proc")
 def test_many_files_take_few_descriptors(tmp_path):
-    # Scenario 26
     resource = pytest.importorskip("resource")
     (tmp_path / "tables").mkdir()
     for index in range(150):

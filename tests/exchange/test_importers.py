@@ -80,7 +80,6 @@ def folder(tmp_path):
 def test_format_is_detected_and_aligned(
     tmp_path, folder, threaded, build, name, final, ended, rewards
 ):
-    # Scenario 5
     source = build(folder)
     data, report = imported(source, tmp_path)
     assert report.sources[0].format == name
@@ -205,7 +204,6 @@ def test_next_observations_show_a_reset_that_has_no_flag(tmp_path, folder):
 
 
 def test_the_next_episodes_reset_is_never_taken_as_a_final_observation(tmp_path, folder):
-    # Scenario 5
     arrays = {**FLAT, "terminals": LAST, "next_observations": np.roll(BEFORE, -1, 0)}
     check(imported(save_h5(folder / "d.h5", arrays), tmp_path)[0], final=False, ended=UNKNOWN)
 
@@ -398,7 +396,6 @@ def test_rlds_keeps_a_last_action_that_looks_real(tmp_path, alignment):
 
 
 def test_a_recording_survives_the_dreamer_v3_layout(tmp_path):
-    # Scenario 3
     with collector.CollectDataset(Counter(), tmp_path / "ours") as env:
         play(env)
     collector.convert(tmp_path / "ours", tmp_path / "v3", "dreamerv3")

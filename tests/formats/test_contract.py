@@ -97,7 +97,6 @@ def test_any_episode_comes_back_bit_for_bit(
 
 
 def test_dtypes_and_values_survive(tmp_path, kind):
-    # Scenario 12
     episodes = [mixed_episode(70, 0), mixed_episode(2, 1), mixed_episode(5000, 2)]
     write(tmp_path, episodes, **kind)
     for found, episode in zip(Dataset(tmp_path), episodes, strict=True):
@@ -106,7 +105,6 @@ def test_dtypes_and_values_survive(tmp_path, kind):
 
 @pytest.mark.parametrize("shape", [(2, 64, 64), (64, 64), (4, 64, 64, 3)])
 def test_a_shape_never_selects_a_codec(tmp_path, kind, shape):
-    # Scenario 13
     frames = np.random.default_rng(0).integers(0, 256, (40, *shape), np.uint8)
     episode = make_episode(40) | {"image": frames}
     write(tmp_path, [episode], **kind)
@@ -189,7 +187,6 @@ def test_pyarrow_and_duckdb_read_parquet(tmp_path, compression):
 
 
 def test_parquet_splits_a_large_episode_into_row_groups(tmp_path, monkeypatch):
-    # Scenario 25
     monkeypatch.setattr(parquet, "ROW_GROUP_BYTES", 100_000)
     episode = make_episode(200)
     write(tmp_path, [episode], format="parquet")

@@ -136,7 +136,6 @@ def in_workers(method, loader, count, shares):
 
 
 def test_forked_workers_read_what_was_written_and_differ(tmp_path, format):
-    # Scenario 19
     fill(tmp_path, SIZES, pixels=True, format=format)
     shares = [(index, 4) for index in range(4)]
     with SequenceLoader(tmp_path, 20, 3, seed=0, threads=2) as loader:
@@ -176,7 +175,6 @@ def test_workers_of_ranks_divide_an_epoch(folder):
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_a_pickled_loader_holds_no_data_and_works_elsewhere(tmp_path, format, method):
-    # Scenario 20
     data = Dataset(fill(tmp_path, SIZES, pixels=True, format=format))
     loader = SequenceLoader(data, 20, 3, sampler="epoch", seed=0, transform=lambda batch: batch)
     take(loader, 3)

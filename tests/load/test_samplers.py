@@ -30,7 +30,6 @@ def every_window(sizes, length, stride=1):
 
 
 def test_uniform_gives_every_window_the_same_chance(tmp_path, format):
-    # Scenario 23
     windows = every_window([5, 12], 4)
     assert len(windows) == 11
     assert_distribution(drawn(fill(tmp_path, [5, 12], format=format)), dict.fromkeys(windows, 1))
@@ -105,7 +104,6 @@ def test_mixed_datasets_must_agree_in_the_columns_read(tmp_path):
 
 
 def test_short_episodes_are_skipped_visibly(tmp_path, format):
-    # Scenario 21
     fill(tmp_path, [5, 50, 80], format=format)
     with pytest.warns(CollectorWarning, match="Skipping 1 of 3 episodes"):
         loader = SequenceLoader(tmp_path, 100, 50, seed=0)
@@ -116,7 +114,6 @@ def test_short_episodes_are_skipped_visibly(tmp_path, format):
 
 
 def test_short_episodes_are_padded_or_stitched(tmp_path, format):
-    # Scenario 22
     fill(tmp_path, [4, 4, 4], pixels=True, format=format)
     batch = next(SequenceLoader(tmp_path, 6, 10, pad=True, indices=True))
     assert {values.shape[:2] for values in batch.values()} == {(6, 10)}

@@ -67,7 +67,6 @@ def last_stock_frame(shard, side):
 
 
 def test_an_image_column_is_split_below_arrows_limit(tmp_path, monkeypatch):
-    # Scenario 25
     monkeypatch.setattr(parquet, "ROW_GROUP_BYTES", 2**15)
     frame = record(tmp_path, "parquet", 100, 64, noise=True)
     (shard,) = tmp_path.iterdir()
@@ -79,7 +78,6 @@ def test_an_image_column_is_split_below_arrows_limit(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_an_image_column_passes_arrows_limit(folder):
-    # Scenario 25
     steps = 2**31 // 512**2 + 100
     frame = record(folder, "parquet", steps, 512, noise=False, part_bytes=2**33)
     (shard,) = folder.iterdir()

@@ -53,7 +53,6 @@ def test_old_gym_is_stored_as_its_own_loop_sees_it(tmp_path, format, monkeypatch
 
 @pytest.mark.parametrize(("discount", "ending"), [(0.0, (True, False)), (1.0, (False, True))])
 def test_a_dm_env_ends_as_its_discount_says(tmp_path, format, discount, ending):
-    # Scenario 4
     dm_env = pytest.importorskip("dm_env")
 
     class Count(dm_env.Environment):

@@ -16,7 +16,6 @@ from collector import CollectDataset, Dataset, SchemaError, UsageError
 
 
 def test_row_t_holds_the_action_that_caused_observation_t(tmp_path, format):
-    # Scenario 1
     with CollectDataset(Counter(), tmp_path, format) as env:
         play(env, seed=2**64 - 1)
     data = Dataset(tmp_path)
@@ -36,14 +35,12 @@ def test_row_t_holds_the_action_that_caused_observation_t(tmp_path, format):
 
 
 def test_one_step_episode_keeps_its_final_observation(tmp_path, format):
-    # Scenario 2
     with CollectDataset(Counter(1), tmp_path, format) as env:
         play(env)
     assert Dataset(tmp_path)[0]["observ"].tolist() == [0, 1]
 
 
 def test_endings_are_told_apart(tmp_path, format):
-    # Scenario 4
     endings = [(True, False), (False, True), (np.True_, np.True_)]
     for ending in endings:
         with CollectDataset(Counter(ending=ending), tmp_path, format) as env:
@@ -54,7 +51,6 @@ def test_endings_are_told_apart(tmp_path, format):
 
 
 def test_reused_buffers_are_copied(tmp_path, format):
-    # Scenario 8
     shared = {"x": np.zeros(2, np.float32)}
 
     def observe(t):
@@ -79,7 +75,6 @@ def test_reused_buffers_are_copied(tmp_path, format):
 
 
 def test_infos_fill_missing_rows_with_zeros(tmp_path, format):
-    # Scenario 10
     inner = Counter(inform=lambda t: {"x": t + 7, "cost": t / 2, "y": 1} if t else {"x": 7})
     with CollectDataset(inner, tmp_path, format, info_keys=["x", "cost"]) as env:
         play(env)
@@ -140,7 +135,6 @@ def test_every_fixed_space_is_stored_and_described(tmp_path, format):
     "leaf", [spaces.Sequence(spaces.Discrete(2)), spaces.Graph(spaces.Discrete(2), None)]
 )
 def test_a_leaf_of_varying_shape_is_refused_by_name_and_can_be_left_out(tmp_path, format, leaf):
-    # Scenario 15
     space = spaces.Dict(t=spaces.Discrete(9), arm=spaces.Dict(mesh=leaf))
     inner = Counter(space=space, observe=lambda t: {"t": t, "arm": {"mesh": object()}})
     with pytest.raises(SchemaError, match=r"exclude=\['arm/mesh'\]"):

@@ -82,7 +82,6 @@ def assert_replays(path, make, seeds):
 
 
 def test_next_step_autoreset_stores_no_phantom_step(tmp_path, format):
-    # Scenario 6
     with CollectVectorDataset(counters(), tmp_path, format, keep_partial=False) as envs:
         observations, _ = envs.reset()
         ended = np.zeros(2, bool)
@@ -99,7 +98,6 @@ def test_next_step_autoreset_stores_no_phantom_step(tmp_path, format):
 
 
 def test_every_mode_gives_the_same_episodes(tmp_path, format, monkeypatch):
-    # Scenario 7
     built = {mode: counters(mode=mode) for mode in (SAME, DISABLED, NEXT)}
     for mode, inner in built.items():
         inner.metadata = built[NEXT].metadata  # As in older releases.
@@ -141,7 +139,6 @@ def test_a_refused_wrapper_leaves_the_environments_open(tmp_path, monkeypatch):
 
 
 def test_an_undeclared_mode_must_be_stated(tmp_path, monkeypatch):
-    # Scenario 7
     monkeypatch.setitem(VectorEnv.metadata, "autoreset_mode", SAME)  # As ale-py leaves it.
     with pytest.raises(UsageError, match="autoreset_mode="):
         CollectVectorDataset(Bare(), tmp_path)
@@ -169,7 +166,6 @@ def reusing():
 
 @pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
 def test_a_recorder_inside_keeps_the_final_value_of_a_reused_buffer(tmp_path, format, kind):
-    # Scenario 9
     envs = kind([lambda: CollectDataset(reusing(), tmp_path, format)] * 2, autoreset_mode=SAME)
     run(envs, 6)
     envs.close()
@@ -178,7 +174,6 @@ def test_a_recorder_inside_keeps_the_final_value_of_a_reused_buffer(tmp_path, fo
 
 @pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
 def test_a_recorder_outside_keeps_the_final_value_of_a_reused_buffer(tmp_path, kind):
-    # Scenario 9
     with CollectVectorDataset(kind([reusing] * 2, autoreset_mode=SAME), tmp_path) as envs:
         run(envs, 6)
     assert [e["x"][:, 0].tolist() for e in Dataset(tmp_path)] == [[0, 1, 2, 3]] * 4
@@ -198,7 +193,6 @@ def test_batches_that_are_overwritten_are_copied(tmp_path):
 
 
 def test_infos_go_only_where_their_masks_say(tmp_path, format, mode):
-    # Scenario 11
     def first(t):
         return {"x": t + 7, "deep": {"a": t, "ok": np.True_}, "say": "a" * t} if t else {"x": 7}
 
@@ -223,7 +217,6 @@ def test_infos_go_only_where_their_masks_say(tmp_path, format, mode):
 
 
 def test_infos_without_masks_give_each_environment_its_own(tmp_path, format):
-    # Scenario 11
     options = {"autoreset_mode": "next_step", "info_keys": ["x", "never"]}
     envs = CollectVectorDataset(Bare(), tmp_path, format, **options)
     envs.reset(seed=3)

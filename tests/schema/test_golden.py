@@ -31,7 +31,6 @@ def describe(name, array):
 
 @pytest.mark.parametrize("folder", ["v0", *VERSION_1])
 def test_golden_shards_hold_their_known_values(folder):
-    # Scenario 27
     data = collector.Dataset(GOLDEN / folder)
     for record, episode, expected in zip(data.records, data, EXPECTED[folder[:2]], strict=True):
         fields = dataclasses.asdict(record) | {"created": record.created.isoformat()}

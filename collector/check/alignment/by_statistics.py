@@ -111,7 +111,9 @@ def check_alignment(
             states = list(small if columns is None else columns)
             if not actions or not states:
                 return _unsure(f"there is no {'state' if actions else 'numeric action'} column")
-        pieces.append(_take(episode, states + actions, max_rows, pieces[0] if pieces else None))
+        pieces.append(
+            _first_rows(episode, states + actions, max_rows, pieces[0] if pieces else None)
+        )
         max_rows -= len(pieces[-1][HAS_OBSERVATION])
         if max_rows <= 0:
             break
@@ -196,7 +198,7 @@ def _unsure(reason: str) -> Alignment:
     return Alignment("cannot tell", None, reason)
 
 
-def _take(
+def _first_rows(
     episode: Mapping[str, Array],
     names: list[str],
     limit: int,

@@ -201,7 +201,9 @@ def _rows(dataset: Any, start: int, stop: int) -> Array:
 
 def _has_only_zstd(dataset: Any) -> bool:
     whole_rows = dataset.chunks and dataset.chunks[1:] == dataset.shape[1:]
-    return whole_rows and list(dataset._filters) == [str(ZSTD_FILTER)] and dataset.dtype != object
+    settings = dataset.id.get_create_plist()
+    filters = [settings.get_filter(number)[0] for number in range(settings.get_nfilters())]
+    return whole_rows and filters == [ZSTD_FILTER] and dataset.dtype != object
 
 
 def _zstd_rows(dataset: Any, start: int, stop: int) -> Array:

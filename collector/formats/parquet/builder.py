@@ -117,8 +117,8 @@ class ParquetBuilder(Builder):
         groups = [rows for run in runs for rows in self._tables(*run, threads)]
         for group, listed in pool.map(self._write, groups):
             starts = self._joined.append(group)
-            for blocks, own, start in zip(self._blocks, listed, starts, strict=False):
-                blocks.extend(moved(own, start))
+            for blocks, added, start in zip(self._blocks, listed, starts, strict=False):
+                blocks.extend(moved(added, start))
         for name, packets in (item for rows in groups for item in rows.packets.items()):
             self._measured.setdefault(name, []).append((packets.psnr, len(packets)))
         self.size = self._joined.size
@@ -141,15 +141,15 @@ class ParquetBuilder(Builder):
             stops = np.unique(ends[ends.searchsorted([rows.stop for rows in slices])]).tolist()
             slices = list(map(slice, [0, *stops], stops))
         for rows in slices:
-            own = {column: arrays[column.name][rows] for column in self.columns}
-            listed = {c.name: np.asarray(v) for c, v in own.items() if c.name in self._lists}
+            by_column = {column: arrays[column.name][rows] for column in self.columns}
+            listed = {c.name: np.asarray(v) for c, v in by_column.items() if c.name in self._lists}
             columns = [
                 lists.empty_lists(c, len(v)) if c.name in listed else _to_arrow(c, v)
-                for c, v in own.items()
+                for c, v in by_column.items()
             ]
             columns += [pa.DictionaryArray.from_arrays(_numbers(owners[rows]), ids)]
             table = pa.Table.from_arrays([*columns, _numbers(steps[rows])], schema=self._schema)
-            packets = {c.name: v for c, v in own.items() if isinstance(v, Packets)}
+            packets = {c.name: v for c, v in by_column.items() if isinstance(v, Packets)}
             yield _Rows(table, packets, listed)
 
     def _write(self, rows: _Rows) -> tuple[RowGroup, list["array[int]"]]:
@@ -169,7 +169,9 @@ class ParquetBuilder(Builder):
                 pages = memoryview(group.chunks[number].pieces[0])
                 listed.append(self._list_pages(column, pages, group.rows))
                 continue
-            values = _byte_arrays(pa.binary(), [v for own in packets.groups for v in own.values()])
+            values = _byte_arrays(
+                pa.binary(), [v for some in packets.groups for v in some.values()]
+            )
             alone = pa.Table.from_arrays([values], schema=pa.schema([self._schema.field(number)]))
             group.chunks[number] = chunk = _row_group(alone, self._settings | _ONE_PAGE).chunks[0]
             (page,) = data_pages(chunk.pieces[0], 0, len(chunk.pieces[0]))
@@ -206,11 +208,12 @@ class ParquetBuilder(Builder):
     def _ranges(self, column: Column, values: memoryview, rows: int) -> Iterator[Block]:
         """Cut an uncompressed page into blocks. Those of bits must end with a byte."""
         encoding, step = _encoding(column), self.options.rows_per_block(column.row_bytes)
-        for own in row_slices(rows, step - step % 8 if encoding == "bits" else step):
+        for block_rows in row_slices(rows, step - step % 8 if encoding == "bits" else step):
             low, high = (
-                encodings.least_bytes(encoding, column, 0, n) for n in (own.start, own.stop)
+                encodings.least_bytes(encoding, column, 0, n)
+                for n in (block_rows.start, block_rows.stop)
             )
-            yield values[low:high], own.stop - own.start, 0
+            yield values[low:high], block_rows.stop - block_rows.start, 0
 
     def _levels_size(self, column: Column, page: Page, rows: int, data: memoryview) -> int:
         """The bytes that a page of lists spends on their structure, before its values."""

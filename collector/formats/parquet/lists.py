@@ -73,9 +73,9 @@ def column_chunk(
         if codec == UNCOMPRESSED:
             row_bytes = len(values) // len(page)
             for low in range(0, len(values), block_rows * row_bytes):
-                own = values[low : low + block_rows * row_bytes]
-                place = offset + len(levels) + low, len(own), codecs.crc32(own)
-                blocks.extend((*place, len(own) // row_bytes, len(own), 0))
+                block = values[low : low + block_rows * row_bytes]
+                place = offset + len(levels) + low, len(block), codecs.crc32(block)
+                blocks.extend((*place, len(block) // row_bytes, len(block), 0))
         else:
             blocks.extend((offset, stored, codecs.crc32(body[0]), len(page), size, len(levels)))
         offset += stored

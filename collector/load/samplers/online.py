@@ -16,7 +16,7 @@ _UNIFORM = Uniform()
 
 
 class _Queue(NamedTuple):
-    """Counts of stretches for each episode of `windows`. The arrays are never changed."""
+    """For each episode, how far its queue has been served. The arrays are never changed."""
 
     windows: Windows
     #: Those that have been served, or left to other ranks.
@@ -27,9 +27,9 @@ class _Queue(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Online:
-    """DreamerV3's queue: a batch begins with stretches not yet served, and the rest is uniform.
+    """DreamerV3's queue: a batch begins with windows not yet served, and the rest is uniform.
 
-    Each episode is cut into stretches of `length` rows from row 0 on. Each is served once, to one
+    Each episode is cut into windows of `length` rows from row 0 on. Each is served once, to one
     rank, as soon as its last row exists, older episodes first. Episodes that have not grown since
     the first batch come after the others. The rows that are left at an episode's end are served if
     `pad` lets a window overhang there, or with `crosses_episodes`.
@@ -45,10 +45,10 @@ class Online:
         _args.flag("crosses_episodes", self.crosses_episodes)
 
     def sample(self, windows: Windows, count: int, rng: np.random.Generator, state: Any) -> Draw:
-        low, high = windows.cached(self, self._stretches)
+        low, high = windows.cached(self, self._due_numbers)
         served, backlog = _counts(state, windows, high)
         if self.crosses_episodes:
-            rows = windows.cached("rows", lambda own: Numbering(own.rows - own.first))
+            rows = windows.cached("rows", lambda offered: Numbering(offered.rows - offered.first))
             episode, row = rows.locate(below(rng, rows.total, count))
             row += windows.first.take(episode)
         else:
@@ -61,12 +61,12 @@ class Online:
                 first = max(served.item(at), low.item(at))
                 if ranks > 1:
                     first += (windows.rank - first - zlib.crc32(windows.id_of(at).encode())) % ranks
-                own = range(first, high.item(at), ranks)
-                chosen = own[: count - taken]
+                due = range(first, high.item(at), ranks)
+                chosen = due[: count - taken]
                 places, taken = slice(taken, taken + len(chosen)), taken + len(chosen)
                 episode[places] = at
                 row[places] = [number * windows.length * windows.step for number in chosen]
-                served[at] = high[at] if chosen == own else own[len(chosen)]
+                served[at] = high[at] if chosen == due else due[len(chosen)]
                 if taken == count:
                     break
         state = _Queue(windows, served, backlog)
@@ -81,8 +81,8 @@ class Online:
         served, backlog = state.served.tolist(), state.backlog.tolist()
         return {"ids": state.windows.ids.tolist(), "served": served, "backlog": backlog}
 
-    def _stretches(self, windows: Windows) -> tuple[Integers, Integers]:
-        """The numbers of each episode's first stretch on offer, and of the one after its last."""
+    def _due_numbers(self, windows: Windows) -> tuple[Integers, Integers]:
+        """The numbers of each episode's first window on offer, and of the one after its last."""
         size = windows.length * windows.step
         if self.crosses_episodes or windows.pad in (True, "after", "both"):
             last = windows.rows - np.where(windows.finished, 1, windows.span)

@@ -49,30 +49,30 @@ class Stream:
         pieces: list[Piece] = []
         tails = []
         for tail in state["tails"]:
-            own: list[Piece] = [tuple(piece) for piece in tail]
-            if not own or not all(
+            of_stream: list[Piece] = [tuple(piece) for piece in tail]
+            if not of_stream or not all(
                 (at := positions.get(key)) is not None
                 and first[at] <= start
                 and stop - step < rows[at]
-                for key, start, stop, _ in own
+                for key, start, stop, _ in of_stream
             ):
                 episode, offset = steps.locate(below(rng, steps.total, 1))
                 start = first[episode[0]] + int(offset[0])
-                own = [(ids[episode[0]], start, start, True)]
-            key, start, _, jumped = own.pop()
-            missing = length * step - sum(piece[2] - piece[1] for piece in own)
+                of_stream = [(ids[episode[0]], start, start, True)]
+            key, start, _, jumped = of_stream.pop()
+            missing = length * step - sum(piece[2] - piece[1] for piece in of_stream)
             at = positions[key]
             while True:
                 stop = start + min(len(range(start, rows[at], step)) * step, missing)
                 if stop > start:
-                    own.append((ids[at], start, stop, jumped))
+                    of_stream.append((ids[at], start, stop, jumped))
                     missing -= stop - start
                 if not missing:
                     break
                 at = int(rng.random() * len(ids))
                 start, jumped = first[at], True
-            pieces += own
-            tails.append(_last_rows(own, self.overlap * step))
+            pieces += of_stream
+            tails.append(_last_rows(of_stream, self.overlap * step))
         keys, starts, stops, jumps = zip(*pieces, strict=True)
         sizes = np.subtract(stops, starts) // step
         begins = sizes.cumsum() - sizes

@@ -227,7 +227,6 @@ def test_dry_run_reports_what_the_conversion_does(tmp_path, shared, target):
 
 
 def test_dreamerv3_layout_converts_back_exactly(tmp_path, format):
-    # Scenario 3
     steps = np.arange(4)
     with collector.Writer(tmp_path / "ours", format=format) as writer:
         episode = {"observ": steps, "action": steps, "reward": 10.0 * steps}

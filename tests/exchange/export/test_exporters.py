@@ -101,7 +101,6 @@ def small_parts(monkeypatch):
 
 
 def test_dreamerv3_rows_hold_the_action_taken_from_their_observation(tmp_path):
-    # Scenario 3
     export("dreamerv3", tmp_path, [counter()])
     (path,) = tmp_path.iterdir()
     with np.load(path) as chunk:

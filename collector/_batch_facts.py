@@ -2,7 +2,8 @@
 
 The loader puts it into the batch under keys that no column can have, so that it is joined and
 sliced with the rows. Before the first transform it is taken out again, and from then on it is found
-through `told()`. So a caller's function sees only what was asked for, and may call built-in ones.
+through `batch_facts()`. So a caller's function sees only what was asked for, and may call the
+built-in transforms.
 """
 
 from collections.abc import Mapping
@@ -15,7 +16,7 @@ from collector._types import Arrays
 _HIDDEN = "\\"
 
 
-class Told(NamedTuple):
+class BatchFacts(NamedTuple):
     """A transform that moves rows brings these up to date."""
 
     #: `is_first` and the other flags of the window's rows.
@@ -26,12 +27,12 @@ class Told(NamedTuple):
     roles: dict[str, str]
 
 
-CURRENT: ContextVar[Told | None] = ContextVar("told", default=None)
+CURRENT: ContextVar[BatchFacts | None] = ContextVar("batch_facts", default=None)
 
 
-def told() -> Told:
-    """Outside a loader, nothing is told."""
-    return CURRENT.get() or Told({}, {}, {})
+def batch_facts() -> BatchFacts:
+    """Those of the batch that is being transformed. Outside a loader, they are empty."""
+    return CURRENT.get() or BatchFacts({}, {}, {})
 
 
 def hidden_flag(name: str) -> str:
@@ -42,9 +43,9 @@ def hidden_filler(key: str, role: str) -> str:
     return f"{_HIDDEN}{role}{_HIDDEN}{key}"
 
 
-def separated(batch: Mapping[str, Any]) -> tuple[dict[str, Any], Told]:
+def separated(batch: Mapping[str, Any]) -> tuple[dict[str, Any], BatchFacts]:
     """The batch that the caller asked for, and what was hidden in it."""
-    shown, found = {}, Told({}, {}, {})
+    shown, found = {}, BatchFacts({}, {}, {})
     for key, values in batch.items():
         if not key.startswith(_HIDDEN):
             shown[key] = values
