@@ -142,7 +142,7 @@ class Catalog:
             if self.options.changes and self._changed and (stored := self._changed.stored_names()):
                 self.options.changes.check(self.where, stored)
             self._known = [found.shards | found.replaced for found in scans]
-            pruned = frozenset(hash(key) for found in scans for key in found.pruned)
+            pruned = frozenset(key for found in scans for key in found.pruned)
             pruned |= copies_among([list(found.shards.values()) for found in scans])
             if not self._opened:
                 self._check_sources()
@@ -235,7 +235,7 @@ class Catalog:
             self.skipped.pop(key, None)
         self._failing = failing
 
-    def _show(self, shards: Sequence[Shard], pruned: frozenset[int]) -> None:
+    def _show(self, shards: Sequence[Shard], pruned: frozenset[str]) -> None:
         if self._discarded:
             shards = [shard for shard in shards if shard.where not in self._discarded]
         before = indexed = self._indexed

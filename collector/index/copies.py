@@ -12,8 +12,8 @@ from collector.schema.records import UNDATED
 from collector.storage.pool import concurrently
 
 
-def copies_among(sources: Sequence[Sequence[Shard]]) -> frozenset[int]:
-    """The keys of those to leave out, so that each episode counts once. Our own shards are kept.
+def copies_among(sources: Sequence[Sequence[Shard]]) -> frozenset[str]:
+    """The handles of those to leave out, so that each episode counts once. Our own shards are kept.
 
     Ids are costly there, so they are worked out only for episodes that have the length and the
     group of one in another source. That reads tables, and no video unless there are such.
@@ -23,17 +23,17 @@ def copies_among(sources: Sequence[Sequence[Shard]]) -> frozenset[int]:
         return frozenset()
     ours = [shard for own in sources if own and not own[0].parts.lazy for shard in own]
     ids = {key for shard in ours for key in shard.parts.field("id")}
-    copies, candidates = set[int](), _sharing_lengths([ours, *lazy])
+    copies, candidates = set[str](), _sharing_lengths([ours, *lazy])
     if former := {key for shard in ours for key in _former_ids(shard)}:
         for own in candidates[1:]:
-            copies |= _keys_of(own, "former_id", former)
+            copies |= _handles_of(own, "former_id", former)
     groups = [set(_field(own, "group")) for own in candidates]
     shared = {
         group for group, count in Counter(g for own in groups for g in own).items() if count > 1
     }
     for own in candidates[1:]:
         alike = [shard for shard in own if not shared.isdisjoint(shard.parts.field("group"))]
-        copies |= _keys_of(alike, "id", ids)
+        copies |= _handles_of(alike, "id", ids)
         ids.update(_field(alike, "id"))
     return frozenset(copies)
 
@@ -61,6 +61,8 @@ def _field(shards: Sequence[Shard], name: str) -> list[str]:
     return [value for own in lists for value in own]
 
 
-def _keys_of(shards: Sequence[Shard], name: str, taken: set[str]) -> set[int]:
-    keys = np.frombuffer(b"".join(shard.parts.keys() for shard in shards), np.int64).tolist()
-    return {key for key, own in zip(keys, _field(shards, name), strict=True) if own in taken}
+def _handles_of(shards: Sequence[Shard], name: str, values: set[str]) -> set[str]:
+    """Of the episodes whose field `name` is one of `values`."""
+    handles = [handle for shard in shards for handle in shard.parts.keyed_handles()]
+    pairs = zip(handles, _field(shards, name), strict=True)
+    return {handle for handle, value in pairs if value in values}

@@ -13,10 +13,11 @@ from collector._garbage import without_garbage_collection
 from collector._types import Array, Flags, Integers, Json, JsonObject
 from collector.formats.shard import Shard
 from collector.index.joining import ShardRun
+from collector.index.keys import Keyed, keyed, match
 from collector.index.recoding import Recoded
 from collector.schema.columns import Column
 from collector.schema.content_ids import is_content_id
-from collector.schema.parts import Parts
+from collector.schema.parts import Parts, encoded
 from collector.schema.records import EpisodeRecord, Part, tagged
 from collector.storage.pool import concurrently
 
@@ -26,7 +27,7 @@ class EpisodeTable(NamedTuple):
 
     #: Counts the episodes in the order in which the catalog found them, and never changes.
     number: Integers
-    #: The 64-bit hash of the handle (see `Parts.handles`), which stands for it within this process.
+    #: The 64-bit hash of the handle (see `Parts.keys`). Episodes may share one: use `keys.match`.
     key: Integers
     created: Integers
     rows: Integers
@@ -47,13 +48,22 @@ class EpisodeTable(NamedTuple):
 class ShardRunTable(NamedTuple):
     """The shard runs of the episodes that have several, end to end in the order of `begin`."""
 
+    #: The position of each run's first row. Positions count the rows of these episodes.
     begin: Integers
-    key: Integers
     shard: Array
     #: Added to a position, it gives the row in the shard.
     shift: Integers
     #: The first position that no shard run has had.
     end: int
+
+    def holding(self, table: EpisodeTable) -> Flags:
+        """Which runs hold rows of these episodes."""
+        joined = table.row < 0
+        first, size = ~table.row[joined], len(self.begin) + 1
+        low = self.begin.searchsorted(first, "right") - 1
+        high = self.begin.searchsorted(first + table.rows[joined])
+        change = np.bincount(low, minlength=size) - np.bincount(high, minlength=size)
+        return change.cumsum()[:-1] > 0
 
 
 class ShardSet:
@@ -131,7 +141,7 @@ class Index:
     @property
     def losses(self) -> int:
         """Grows whenever a shard that reads may need has gone."""
-        return self.stored.losses + sum(own.index.stored.losses for own in self.additions.layers)
+        return self.stored.losses + sum(each.index.stored.losses for each in self.additions.layers)
 
     def complete(self) -> Flags:
         """Which episodes have all layers."""
@@ -173,21 +183,19 @@ class Index:
     def find(self, ids: Iterable[str]) -> Integers:
         """The position of each id, former id or handle; -1 for one that is not here."""
         listed = list(ids) if self.stored.lazy else ids
-        wanted = np.fromiter(map(hash, listed), np.int64)
-        found = match(self.table.key, wanted)
+        wanted = keyed(listed)
+        found = match(keyed_parts(self.table, self.stored.shards), wanted)
         if not self.stored.lazy or (found >= 0).all():
             return found
-        found = np.where(found < 0, match(self.id_keys, wanted), found)
+        found = np.where(found < 0, match(self.keyed_ids, wanted), found)
         missing = itertools.compress(listed, found < 0)
         if any(len(key) == 32 and not is_content_id(key) for key in missing):
-            former = np.fromiter(map(hash, self.former_ids), np.int64)
-            return np.where(found < 0, match(former, wanted), found)
+            return np.where(found < 0, match(keyed(self.former_ids), wanted), found)
         return found
 
     @functools.cached_property
-    def id_keys(self) -> Integers:
-        """The hash of each id."""
-        return np.fromiter(map(hash, self.ids), np.int64) if self.stored.lazy else self.table.key
+    def keyed_ids(self) -> Keyed:
+        return keyed(self.ids) if self.stored.lazy else keyed_parts(self.table, self.stored.shards)
 
     def handles(self) -> list[str]:
         """What `find` takes, in any process that opens the same folders. No row is read."""
@@ -233,9 +241,9 @@ class Index:
         values = self._of_parts(lambda parts: parts.field(name))
         tags, layer = self.additions.tags, self.additions.rewards
         if name == "metadata" and tags:
-            for at, own in zip(self.find(tags).tolist(), tags.values(), strict=True):
+            for at, changes in zip(self.find(tags).tolist(), tags.values(), strict=True):
                 if at >= 0:
-                    values[at] = tagged(values[at], own)
+                    values[at] = tagged(values[at], changes)
         elif name == "total_reward" and layer:
             there = self.in_layer(layer, np.arange(len(self)))
             values[there >= 0] = layer.index.field(name)[there[there >= 0]]
@@ -265,7 +273,7 @@ class Index:
     def shards(self) -> list[Shard]:
         """The shards that hold rows of these episodes."""
         table, shard_runs = self.table, self.stored.shard_runs
-        spanned = shard_runs.shard[np.isin(shard_runs.key, table.key[table.row < 0])]
+        spanned = shard_runs.shard[shard_runs.holding(table)]
         used = np.flatnonzero(np.bincount(np.concatenate([table.shard, spanned])))
         return [self.stored.shards[number] for number in used.tolist()]
 
@@ -274,11 +282,11 @@ class Index:
         if row >= 0:
             return [ShardRun(0, rows, self.shard(episode), row)]
         table, shards = self.stored.shard_runs, self.stored.shards
-        own = slice(*table.begin.searchsorted([~row, ~row + rows]))
-        begins = table.begin[own].tolist()
+        runs = slice(*table.begin.searchsorted([~row, ~row + rows]))
+        begins = table.begin[runs].tolist()
         ends = [*begins[1:], ~row + rows]
         fields = zip(
-            begins, ends, table.shard[own].tolist(), table.shift[own].tolist(), strict=True
+            begins, ends, table.shard[runs].tolist(), table.shift[runs].tolist(), strict=True
         )
         return [
             ShardRun(a - ~row, b - a, shards[shard], a + shift) for a, b, shard, shift in fields
@@ -309,10 +317,12 @@ class Index:
             return None
         order = created.argsort(kind="stable")
         tied = np.zeros(len(order) + 1, bool)
-        tied[1:-1] = np.diff(created[order]) == 0
+        ordered = created[order]
+        tied[1:-1] = ordered[1:] == ordered[:-1]
         if len(at := np.flatnonzero(tied[1:] | tied[:-1])):
             some = self.subset(order[at])
-            order[at] = order[at][np.lexsort((some.ids.astype(bytes), some.table.created))]
+            ids = some.keyed_ids.texts(np.arange(len(at)))
+            order[at] = order[at][np.lexsort((ids, some.table.created))]
         return order
 
     def sorted_by_age(self) -> "Index":
@@ -323,22 +333,22 @@ class Index:
 def empty_index() -> Index:
     none, small = np.zeros(0, np.int64), np.zeros(0, np.int32)
     table = EpisodeTable(none, none, none, none, np.zeros(0, bool), small, small, none, small)
-    return Index(table, ShardSet((), ShardRunTable(none, none, none, none, 0), 0), {}, 0)
+    return Index(table, ShardSet((), ShardRunTable(none, none, none, 0), 0), {}, 0)
 
 
-def match(keys: Integers, wanted: Integers) -> Integers:
-    """The position of each wanted key among the distinct `keys`, or -1.
+def keyed_parts(table: EpisodeTable, shards: Sequence[Shard]) -> Keyed:
+    """The keys and handles of a table, whose `shard` counts `shards`."""
 
-    A table of the wanted keys' low bits rules most others out, so that few need sorting.
-    """
-    if not len(keys) or not len(wanted):
-        return np.full(len(wanted), -1)
-    mask = (1 << min(len(wanted).bit_length() + 6, 22)) - 1
-    possible = np.zeros(mask + 1, bool)
-    possible[wanted & mask] = True
-    candidates = np.flatnonzero(possible.take(keys & mask))
-    if not len(candidates):
-        return np.full(len(wanted), -1)
-    candidates = candidates[keys[candidates].argsort()]
-    found = candidates.take(keys[candidates].searchsorted(wanted), mode="clip")
-    return np.where(keys[found] == wanted, found, -1)
+    def texts(positions: Integers) -> Array:
+        shard, part = table.shard.take(positions), table.part.take(positions)
+        if len(positions) <= 64 + 4 * len(shards):
+            places = zip(shard.tolist(), part.tolist(), strict=True)
+            return np.array(encoded([shards[s].parts.keyed_handle(p) for s, p in places]), bytes)
+        used = np.flatnonzero(np.bincount(shard)).tolist()
+        arrays = [shards[number].parts.handle_array() for number in used]
+        sizes = np.zeros(len(shards), np.int64)
+        sizes[used] = list(map(len, arrays))
+        every: Array = np.concatenate(arrays)
+        return cast(Array, every.take((sizes.cumsum() - sizes).take(shard) + part))
+
+    return Keyed(table.key, texts)

@@ -5,16 +5,26 @@ Python, and only when one of them comes or goes.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from collector._types import Flags, Integers
 from collector.formats.shard import Shard
-from collector.index.index import EpisodeTable, Index, ShardRunTable, ShardSet, empty_index, match
+from collector.index.index import (
+    EpisodeTable,
+    Index,
+    ShardRunTable,
+    ShardSet,
+    empty_index,
+    keyed_parts,
+)
 from collector.index.joining import StoredPart, join
+from collector.index.keys import keyed, match, match_integers
 from collector.schema.columns import Column
 from collector.schema.parts import NUMBERS
+
+_EMPTY_TABLE = empty_index().table
 
 
 @dataclass(frozen=True)
@@ -22,10 +32,10 @@ class Indexed:
     """An index, and what it takes to make the next one."""
 
     index: Index = field(default_factory=empty_index)
-    #: By key, the parts of each id that is not simply one part that begins at row 0.
-    several: Mapping[int, Sequence[StoredPart]] = field(default_factory=dict)
-    #: The keys of the episodes that a pruning has begun to delete.
-    pruned: frozenset[int] = frozenset()
+    #: By handle, the parts of each id that is not simply one part that begins at row 0.
+    several: Mapping[str, Sequence[StoredPart]] = field(default_factory=dict)
+    #: The handles of the episodes that are left out: copies, and those being pruned.
+    pruned: frozenset[str] = frozenset()
     next_number: int = 0
 
 
@@ -37,7 +47,7 @@ def reindex(
     before: Indexed,
     shards: Sequence[Shard],
     columns: Mapping[str, Column],
-    pruned: frozenset[int],
+    pruned: frozenset[str],
     report: Report,
 ) -> Indexed:
     """Episodes keep their order, also if their shard was replaced. New ones follow, by age."""
@@ -53,43 +63,53 @@ def reindex(
         table = table._replace(shard=renumbered.take(table.shard))
         shard_runs = shard_runs._replace(shard=renumbered.take(shard_runs.shard))
 
-    added, later = _parts_of(new, len(shards) - len(new), version)
-    at = match(table.key, added.key)
-    touched = set(pruned ^ before.pruned)
-    touched.update(added.key[later].tolist(), _repeated(added.key))
-    touched.update(added.key[at >= 0][table.shard[at[at >= 0]] >= 0].tolist())
-    if before.several:
-        keys = np.frombuffer(b"".join([shard.parts.keys() for shard in gone]), np.int64)
-        touched.update(filter(before.several.__contains__, [*added.key.tolist(), *keys.tolist()]))
-    touched.update(pruned.intersection(added.key.tolist()) if pruned else ())
+    added, involved = _parts_of(new, len(shards) - len(new), version)
+    old_keys, added_keys = keyed_parts(old.table, old.stored.shards), keyed_parts(added, shards)
+    at = match(old_keys, added_keys)
+    involved |= _repeated(added.key)
+    involved[at >= 0] |= table.shard[at[at >= 0]] >= 0
+    # The handles whose parts are joined anew.
+    touched = {*(pruned ^ before.pruned), *_handles(added, involved, shards)}
+    for shard in [*new, *gone] if before.several else ():
+        touched.update(filter(before.several.__contains__, shard.parts.keyed_handles()))
+    for shard in new if pruned else ():
+        touched.update(pruned.intersection(shard.parts.keyed_handles()))
 
     several, dropped = before.several, table.shard < 0
     if touched:
-        keys = np.fromiter(touched, np.int64, len(touched))
-        held = match(table.key, keys)
-        held, involved = held[held >= 0], match(keys, added.key) >= 0
-        parts = {key: [p for p in several.get(key, ()) if p.shard in present] for key in touched}
+        handles = sorted(touched)
+        touched_keys = keyed(handles)
+        held = match(old_keys, touched_keys)
+        held, involved = held[held >= 0], match(touched_keys, added_keys) >= 0
+        parts = {key: [p for p in several.get(key, ()) if p.shard in present] for key in handles}
         _add_parts(parts, table.subset(held[~dropped[held]]), shards, without=several)
         _add_parts(parts, added.subset(involved), shards, without={})
-        several = dict(several)
-        joined, shard_runs = _join_all(parts, several, pruned, shards, shard_runs, report)
+        several, kept = dict(several), ~shard_runs.holding(table.subset(held))
+        shard_runs = ShardRunTable._make([*(a[kept] for a in shard_runs[:3]), shard_runs.end])
+        keys = touched_keys.keys.tolist()
+        joined, shard_runs = _join_all(parts, keys, several, pruned, shards, shard_runs, report)
         dropped[held] = True
-        added = _concatenated(
-            added.subset(~involved), joined._replace(changed=joined.changed + version)
-        )
-        at = match(table.key, added.key)
+        joined = joined._replace(changed=joined.changed + version)
+        added = _concatenated(added.subset(~involved), joined)
+        at = np.append(at[~involved], match(old_keys, keyed_parts(joined, shards)))
 
     stored = ShardSet(shards, shard_runs, old.stored.losses + bool(gone or dropped.any()))
-    fresh = Index(added if (at < 0).all() else added.subset(at < 0), stored, columns, version)
-    fresh = fresh.sorted_by_age()
-    numbers = np.arange(before.next_number, before.next_number + len(fresh))
-    table = _merged(table, dropped, added, at, fresh.table._replace(number=numbers))
-    return Indexed(replace(fresh, table=table), several, pruned, before.next_number + len(fresh))
+    is_known = at >= 0
+    replacing, at = added.subset(is_known), at[is_known]
+    fresh = added.subset(~is_known) if len(at) else added
+    if (order := Index(fresh, stored, columns, version).by_age()) is not None:
+        for array in fresh[1:]:  # One at a time, so that memory never holds two tables.
+            array[:] = array.take(order)
+    del order
+    next_number = before.next_number + len(fresh.key)
+    fresh = fresh._replace(number=np.arange(before.next_number, next_number))
+    table = _merged(table, dropped, replacing, at, fresh)
+    return Indexed(Index(table, stored, columns, version), several, pruned, next_number)
 
 
 def _parts_of(shards: Sequence[Shard], first: int, version: int) -> tuple[EpisodeTable, Flags]:
     """Every part as though it were an episode, and which of them do not begin at row 0."""
-    keys = np.frombuffer(b"".join([shard.parts.keys() for shard in shards]), np.int64)
+    keys = np.frombuffer(bytearray().join([shard.parts.keys() for shard in shards]), np.int64)
     numbers = np.frombuffer(b"".join([shard.parts.numbers() for shard in shards]), NUMBERS)
     created, rows, last = (numbers[name].copy() for name in ("created", "rows", "last"))
     later = numbers["start"] > 0
@@ -106,27 +126,34 @@ def _parts_of(shards: Sequence[Shard], first: int, version: int) -> tuple[Episod
     return EpisodeTable(keys, keys, created, rows, last, shard, part, row, changed), later
 
 
-def _repeated(keys: Integers) -> list[int]:
+def _repeated(keys: Integers) -> Flags:
     ordered = np.sort(keys)
-    return list(ordered[1:][ordered[1:] == ordered[:-1]].tolist())
+    return match_integers(ordered[1:][ordered[1:] == ordered[:-1]], keys) >= 0
+
+
+def _handles(table: EpisodeTable, chosen: Flags, shards: Sequence[Shard]) -> list[str]:
+    places = zip(table.shard[chosen].tolist(), table.part[chosen].tolist(), strict=True)
+    return [shards[shard].parts.keyed_handle(number) for shard, number in places]
 
 
 def _add_parts(
-    parts: dict[int, list[StoredPart]],
+    parts: dict[str, list[StoredPart]],
     table: EpisodeTable,
     shards: Sequence[Shard],
-    without: Mapping[int, object],
+    without: Mapping[str, object],
 ) -> None:
-    fields = (array.tolist() for array in (table.key, table.shard, table.part, table.row))
-    for key, shard, number, row in zip(*fields, strict=True):
-        if key not in without:
-            parts[key].append(StoredPart(shards[shard].parts[number], shards[shard], number, row))
+    fields = (array.tolist() for array in (table.shard, table.part, table.row))
+    for shard_number, number, row in zip(*fields, strict=True):
+        shard = shards[shard_number]
+        if (handle := shard.parts.keyed_handle(number)) not in without:
+            parts[handle].append(StoredPart(shard.parts[number], shard, number, row))
 
 
 def _join_all(
-    parts: Mapping[int, Sequence[StoredPart]],
-    several: dict[int, Sequence[StoredPart]],
-    pruned: frozenset[int],
+    parts: Mapping[str, Sequence[StoredPart]],
+    keys: Sequence[int],
+    several: dict[str, Sequence[StoredPart]],
+    pruned: frozenset[str],
     shards: Sequence[Shard],
     shard_runs: ShardRunTable,
     report: Report,
@@ -134,28 +161,29 @@ def _join_all(
     """Return the episodes that these parts make up and all shard runs, and update `several`."""
     numbers = {shard: number for number, shard in enumerate(shards)}
     episodes, more, end = [], [], shard_runs.end
-    for key, own in parts.items():
-        if len(own) > 1 or (own and (own[0].part.start or key in pruned)):
-            several[key] = own
-        elif earlier := several.pop(key, None):
+    for (handle, stored), key in zip(parts.items(), keys, strict=True):
+        if len(stored) > 1 or (stored and (stored[0].part.start or handle in pruned)):
+            several[handle] = stored
+        elif earlier := several.pop(handle, None):
             report(earlier[0].part.id, None)
-        if not own or key in pruned:
+        if not stored or handle in pruned:
             continue
-        head, joined, problem = join(own)
-        report(own[0].part.id, problem)
+        head, runs, problem = join(stored)
+        report(stored[0].part.id, problem)
         if head is None:
             continue
-        part, row = head.part, joined[0].row
-        if len(joined) > 1:
-            more += [(end + s.start, key, numbers[s.shard], s.row - s.start - end) for s in joined]
+        part, row = head.part, runs[0].row
+        if len(runs) > 1:
+            more += [
+                (end + run.start, numbers[run.shard], run.row - run.start - end) for run in runs
+            ]
             row, end = ~end, end + part.stop
         shard = numbers[head.shard]
         episodes.append((0, key, part.created, part.stop, part.last, shard, head.number, row, 0))
-    kept = match(np.fromiter(parts, np.int64, len(parts)), shard_runs.key) < 0
-    added = np.array(more, np.int64).reshape(-1, 4).T
-    arrays = [np.append(old[kept], new) for old, new in zip(shard_runs[:4], added, strict=True)]
+    added = np.array(more, np.int64).reshape(-1, 3).T
+    arrays = [np.append(old, new) for old, new in zip(shard_runs[:3], added, strict=True)]
     found = np.array(episodes, np.int64).reshape(-1, len(EpisodeTable._fields)).T
-    typed = (new.astype(like.dtype) for new, like in zip(found, Indexed().index.table, strict=True))
+    typed = (new.astype(like.dtype) for new, like in zip(found, _EMPTY_TABLE, strict=True))
     return EpisodeTable(*typed), ShardRunTable._make([*arrays, end])
 
 
@@ -169,13 +197,12 @@ def _merged(
     """`table` with `added` at the positions `at`, without the other dropped, and then `fresh`."""
     if not len(table.key):
         return fresh
-    replaced = at >= 0
-    if len(fresh.key) or replaced.any():
+    if len(fresh.key) or len(at):
         table = _concatenated(table, fresh)
         dropped = np.concatenate([dropped, np.zeros(len(fresh.key), bool)])
-        dropped[at[replaced]] = False
+        dropped[at] = False
         for target, source in zip(table[1:], added[1:], strict=True):
-            target[at[replaced]] = source[replaced]
+            target[at] = source
     lost = int(np.count_nonzero(dropped))
     if lost and dropped[:lost].all():  # Pruning the oldest episodes copies nothing.
         return EpisodeTable._make([array[lost:] for array in table])

@@ -9,8 +9,8 @@ from collector.errors import UsageError
 from collector.load.goals import Goals
 from collector.load.windows import Pad
 from collector.schema.columns import Column, is_under
-from collector.schema.manifest import MAX_ROWS
 from collector.schema.meaning import OTHER, Meaning
+from collector.schema.records import MAX_ROWS
 
 MAX_OFFSETS = 2**16
 

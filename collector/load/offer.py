@@ -43,7 +43,7 @@ class Offer(NamedTuple):
     longest: int
     #: Whether some shard has `has_observation`, where the layout depends on that.
     lacks_observations: bool
-    #: The last row, or where the layout depends on it, the last that has an observation.
+    #: The last row that has an observation. Empty if the layout does not depend on it.
     last_seen: Integers
     #: By episode, the first rows of its windows where these are not consecutive. That takes an
     #: episode so short that it fits between two rows of a window. Samplers see consecutive ones.
@@ -54,10 +54,10 @@ class Offer(NamedTuple):
 def make_offer(index: Index, rules: WindowRules, resources: ReadResources, where: str) -> Offer:
     """The episodes of `index` must be in the order of their age."""
     rows, finished, layout = index.table.rows, index.table.finished, rules.layout
-    first, usable, last_seen = np.zeros(len(rows), np.int64), rows, rows - 1
+    first, usable = np.zeros(len(rows), np.int64), rows
     if rules.capacity is not None:
-        kept = _newest_steps(last_seen, finished, rules.capacity)
-        first = np.where((kept > 0) | (rows == 1), last_seen - kept, rows)
+        kept = _newest_steps(rows - 1, finished, rules.capacity)
+        first = np.where((kept > 0) | (rows == 1), rows - 1 - kept, rows)
         usable = rows - first
     pad, (low, high) = layout.zero_pad, layout.reach()
     before, after = high * (pad in ("before", "both")), high * (pad in ("after", "both"))
@@ -67,6 +67,7 @@ def make_offer(index: Index, rules: WindowRules, resources: ReadResources, where
         counts = np.maximum(counts, 1) * (usable > 0)
 
     wanted = _wanted_rows(layout, index, before + after > 0)
+    last_seen = rows - 1 if wanted or layout.goals else rows[:0]
     lacking = bool(layout.offsets or layout.goals) and _lacks_observations(index)
     if lacking and (layout.goals or _may_end_unseen(wanted, high)):
         ends = Runs(np.arange(len(rows)), last_seen)
@@ -81,7 +82,7 @@ def make_offer(index: Index, rules: WindowRules, resources: ReadResources, where
         used = counts > 0
         skipped = index.subset(~used & (usable > 0) & (counts + first < 1))
         index, first, starts, counts = index.subset(used), first[used], starts[used], counts[used]
-        last_seen = last_seen[used]
+        last_seen = last_seen[used] if len(last_seen) else last_seen
         if irregular:
             places = used.cumsum() - 1
             irregular = {places.item(at): listed for at, listed in irregular.items() if used[at]}

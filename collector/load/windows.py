@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar, cast
 import numpy as np
 
 from collector._types import Array
-from collector.index.index import Index
+from collector.index.index import Index, keyed_parts
+from collector.index.keys import match, match_integers
 
 Pad = bool | Literal["before", "after", "both"]
 Value = TypeVar("Value")
@@ -68,16 +69,28 @@ class Windows:
         """Each episode's index by its id. Indices change on a refresh; ids do not."""
         return {key: index for index, key in enumerate(self.ids.tolist())}
 
-    @property
-    def keys(self) -> Array:
-        """Integers that stand for the ids in this process, and are cheaper to compare."""
-        ids = vars(self)["ids"]
-        return ids.table.key if isinstance(ids, Index) else np.fromiter(map(hash, ids), np.int64)
+    def moved_from(self, earlier: "Windows") -> Array | None:
+        """The index here of each episode of the loader's `earlier` windows, or -1.
+
+        None if both have the same episodes in the same order.
+        """
+        old, new = vars(earlier)["ids"], vars(self)["ids"]
+        if not (isinstance(old, Index) and isinstance(new, Index)):
+            return None if np.array_equal(earlier.ids, self.ids) else self.find(earlier.ids)
+        before, now = old.table.number, new.table.number
+        if before is now or before.tobytes() == now.tobytes():
+            return None
+        places = match_integers(now, before)
+        # An episode that was gone for a while has come back under a new number.
+        if len(lost := np.flatnonzero(places < 0)):
+            wanted = keyed_parts(old.table.subset(lost), old.stored.shards)
+            places[lost] = match(keyed_parts(new.table, new.stored.shards), wanted)
+        return places
 
     def find(self, ids: Iterable[str]) -> Array:
         """The index of each id, or -1. For a few ids this is cheaper than `positions`."""
-        if isinstance(own := vars(self)["ids"], Index):
-            return own.find(ids)
+        if isinstance(index := vars(self)["ids"], Index):
+            return index.find(ids)
         return np.array([self.positions.get(key, -1) for key in ids], np.int64)
 
     def id_of(self, episode: int) -> str:
@@ -160,15 +173,30 @@ class Numbering:
     """Numbers the items of consecutive groups, and finds the group and the offset of a number."""
 
     def __init__(self, sizes: Array) -> None:
-        self.ends = sizes.cumsum()
-        self.begins = self.ends - sizes
-        self.total = int(self.ends[-1]) if len(sizes) else 0
+        self._sizes, self.total = sizes, int(sizes.sum())
         # Episodes of one length are common, and dividing is several times faster than searching.
         self._size = int(sizes[0]) if self.total and (sizes == sizes[0]).all() else 0
 
+    @functools.cached_property
+    def _bounds(self) -> Array:
+        bounds = np.zeros(len(self._sizes) + 1, np.int64)
+        self._sizes.cumsum(out=bounds[1:])
+        return bounds
+
+    @property
+    def begins(self) -> Array:
+        return self._bounds[:-1]
+
+    @property
+    def ends(self) -> Array:
+        return self._bounds[1:]
+
     def locate(self, numbers: Array) -> tuple[Array, Array]:
-        group = numbers // self._size if self._size else self.ends.searchsorted(numbers, "right")
-        return group, numbers - self.begins.take(group)
+        if self._size:
+            group = numbers // self._size
+            return group, numbers - group * self._size
+        group = self.ends.searchsorted(numbers, "right")
+        return group, numbers - self._bounds.take(group)
 
 
 def below(rng: np.random.Generator, limit: int | np.ndarray, count: int) -> Array:

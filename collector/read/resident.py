@@ -96,7 +96,7 @@ class ResidentColumns:
         offsets = _offsets(plan, stored)
         first = offsets.take(shard) + row
         if first.size and first.ravel()[first.argmin()] < 0:  # A third of the time of `min`.
-            plan = self._load(stored, np.unique(shard).tolist(), pool)
+            plan = self._load(stored, sorted(set(shard.ravel().tolist())), pool)
             first = _offsets(plan, stored).take(shard) + row
         return Addresses(plan.arrays, first, plan.used)
 

@@ -2,9 +2,8 @@
 
 import functools
 import re
-import string
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import orjson
@@ -14,8 +13,8 @@ from collector.errors import CorruptShardError, SchemaError, VersionError
 from collector.schema import meaning
 from collector.schema.columns import DTYPES, FLAG_COLUMNS, USUAL, Column, check_columns
 from collector.schema.environment import Environment, environment_from_json
-from collector.schema.parts import PackedParts, Parts, check_table, parts_from_table
-from collector.schema.records import MAX_CREATED, MAX_ID_LENGTH, Part
+from collector.schema.part_table import Shortened, all_of, parts_from_table, shortened
+from collector.schema.records import Part
 from collector.schema.values import spell
 
 VERSION = 3
@@ -25,10 +24,12 @@ _CODECS_OF_VERSION_1 = ("deflate", "zlib", "zstd", "lz4")
 _FIELDS_OF_VERSION_3 = frozenset({"orientation", "bgr"})
 MAX_MANIFEST_BYTES = 2**27
 MAX_DEPTH = 64
-MAX_ROWS = 2**40
+#: A shorter manifest has too few episodes to gain from `shortened`.
+_SHORTENED_FROM = 2**13
 
 #: The numbers that describe one block, in their order.
 BLOCK_FIELDS = ("offset", "size", "crc32", "rows", "decoded", "skip")
+_TOO_LARGE = f"it exceeds {MAX_MANIFEST_BYTES >> 20} MiB or {MAX_DEPTH} levels"
 _INVALID = (LookupError, TypeError, ValueError, OverflowError, AttributeError)
 
 
@@ -64,10 +65,10 @@ class _StoredBlockTables(Sequence[BlockTable]):
             try:
                 items = self._items = [
                     BlockTable(
-                        *(own["codec"], own["encoding"], array("q", own["blocks"])),
-                        *(own["width"], own.get("frames")),
+                        *(item["codec"], item["encoding"], array("q", item["blocks"])),
+                        *(item["width"], item.get("frames")),
                     )
-                    for own in orjson.loads(items)
+                    for item in orjson.loads(items)
                 ]
             except _INVALID as error:
                 raise _invalid(self._where, error) from error
@@ -127,20 +128,30 @@ def _described(columns: tuple[Column, ...]) -> list[JsonObject]:
 def decode_manifest(data: bytes, where: str) -> Manifest:
     """Parse and check a manifest. Block tables are checked when a column is first read."""
     try:
-        if len(data) > MAX_MANIFEST_BYTES or _too_deep(data):
-            raise ValueError(f"it exceeds {MAX_MANIFEST_BYTES >> 20} MiB or {MAX_DEPTH} levels")
-        document = orjson.loads(data)
+        if len(data) > MAX_MANIFEST_BYTES:
+            raise ValueError(_TOO_LARGE)
+        source = shortened(data) if len(data) >= _SHORTENED_FROM else Shortened(data)
+        document = _parsed(source.json)
         version = document["version"]
         if type(version) is not int or version < 1:
             raise ValueError(f"its version is {version!r}")
         if version <= VERSION:
-            return _decode(document, where)
+            if source.ids is not None and document["episodes"]["id"] != []:
+                # What was cut out only looked like the table, and belongs to an environment.
+                source, document = Shortened(data), _parsed(data)
+            return _decode(document, source, where)
     except _INVALID as error:
         raise _invalid(where, error) from error
     raise VersionError(
         f"{where} has format version {version}, but this release reads versions 0 to {VERSION}. "
         f"Upgrade collector to a newer release."
     )
+
+
+def _parsed(data: bytes) -> Any:
+    if _too_deep(data):
+        raise ValueError(_TOO_LARGE)
+    return orjson.loads(data)
 
 
 def _invalid(where: str, cause: Exception) -> CorruptShardError:
@@ -152,15 +163,21 @@ def _invalid(where: str, cause: Exception) -> CorruptShardError:
     )
 
 
-def _decode(document: JsonObject, where: str) -> Manifest:
+def _decode(document: JsonObject, source: Shortened, where: str) -> Manifest:
     columns = _decode_columns(orjson.dumps(document["columns"]))
     layouts = _StoredBlockTables(document["layouts"], where)
     if len(layouts) != len(columns):
         raise ValueError(f"it has {len(columns)} columns and {len(layouts)} layouts")
     replaces = document["replaces"]
-    if type(replaces) is not list or not _only(replaces, _STR):
+    if type(replaces) is not list or (replaces and not all_of(replaces, [str])):
         raise ValueError("'replaces' is not a list of names")
-    return Manifest(columns, layouts, _decode_parts(document), replaces, document["version"])
+    environments: dict[int | None, Environment | None] = {None: None}
+    if (described := document["environments"]) != []:
+        if not all_of(described, [dict]):
+            raise ValueError("'environments' is not a list of objects")
+        environments.update(enumerate(map(environment_from_json, described)))
+    parts = parts_from_table(document["episodes"], environments, source)
+    return Manifest(columns, layouts, parts, replaces, document["version"])
 
 
 @functools.lru_cache(maxsize=256)
@@ -169,9 +186,9 @@ def _decode_columns(data: bytes) -> tuple[Column, ...]:
     columns = []
     for item in orjson.loads(data):
         name, shape, optional = item["name"], tuple(item["shape"]), item["optional"]
-        sound = type(name) is str and type(optional) is bool and item["dtype"] in DTYPES
+        valid = type(name) is str and type(optional) is bool and item["dtype"] in DTYPES
         if not (
-            sound and len(shape) <= 32 and all(type(n) is int and 0 <= n < 2**31 for n in shape)
+            valid and len(shape) <= 32 and all(type(n) is int and 0 <= n < 2**31 for n in shape)
         ):
             raise ValueError(f"column {name!r} has no valid dtype and shape")
         stated = meaning.from_json(item["meaning"]) if "meaning" in item else USUAL
@@ -182,80 +199,16 @@ def _decode_columns(data: bytes) -> tuple[Column, ...]:
     return tuple(columns)
 
 
-_NONE = type(None)
-_STR, _INT = frozenset({str}), frozenset({int})
-_FIELD_TYPES: dict[str, frozenset[type]] = {
-    **dict.fromkeys(Part._fields, _INT),
-    "id": _STR,
-    "last": frozenset({bool}),
-    "total_reward": frozenset({float, int, str}),
-    "terminated": frozenset({bool, _NONE}),
-    "truncated": frozenset({bool, _NONE}),
-    "seed": frozenset({str, _NONE}),
-    "group": frozenset({str, _NONE}),
-    "metadata": frozenset({dict}),
-    "environment": frozenset({int, _NONE}),
-}
-#: Fewer parts than this take less time and memory as objects than packed.
-_PACKED_FROM = 16
-_ID_BYTES = (string.ascii_letters + string.digits + "_-").encode()
-
-
-def _only(values: Iterable[Json], types: frozenset[type]) -> bool:
-    return types.issuperset(map(type, values))
-
-
-def _decode_parts(document: JsonObject) -> Parts:
-    table = document["episodes"]
-    count = len(table["id"])
-    packed = count >= _PACKED_FROM
-    for name, types in _FIELD_TYPES.items():
-        values = table[name]
-        sound = type(values) is list and len(values) == count
-        if sound and packed and name != "id" and _constant(name, values):
-            values = table[name] = values[:1]
-        if not (sound and (type(values[0]) in types if count == 1 else _only(values, types))):
-            raise ValueError(f"the episode field {name!r} has the wrong type or length")
-    ids = table["id"]
-    lengths = set(map(len, ids))
-    if (
-        not count
-        or not 1 <= min(lengths) <= max(lengths) <= MAX_ID_LENGTH
-        or "".join(ids).encode().translate(None, _ID_BYTES)
-    ):
-        raise ValueError("it has no episodes, or an episode id that is not allowed")
-    if (
-        min(table["rows"]) < 1
-        or min(min(table["start"]), min(table["created"]), min(table["revision"])) < 0
-        or max(table["start"]) + sum(table["rows"]) * (count // len(table["rows"])) > MAX_ROWS
-        or max(table["created"]) > MAX_CREATED
-    ):
-        raise ValueError("an episode's rows, start, revision or creation time is out of range")
-    if not _only(document["environments"], frozenset({dict})):
-        raise ValueError("'environments' is not a list of objects")
-    known: dict[int | None, Environment | None] = {None: None}
-    known.update(enumerate(map(environment_from_json, document["environments"])))
-    if not packed:
-        return Parts(parts_from_table(table, known))
-    check_table(table, known)
-    return PackedParts(table, known)
-
-
-def _constant(name: str, values: list[Json]) -> bool:
-    """Python takes 1, 1.0 and true for equal, and 0.0 and -0.0, so those need a closer look."""
-    first = values[0]
-    if (name == "metadata" and first) or (name == "total_reward" and not first):
-        return False
-    return bool(first == values[-1]) and values.count(first) == len(values)
-
-
 _TO_BRACKETS = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_NOT_OPENING = bytes(set(range(256)) - set(b"[{"))
 _STRING = re.compile(rb'"[^"]*"')
 
 
 def _too_deep(data: bytes) -> bool:
     """Measure nesting without parsing: each pass strips the innermost pairs of brackets."""
+    if len(data) < _SHORTENED_FROM and len(data.translate(None, _NOT_OPENING)) <= MAX_DEPTH:
+        return False
     if b"\\" in data:
         data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     data = data.translate(_TO_BRACKETS, _NOT_STRUCTURE).replace(b'""', b"")

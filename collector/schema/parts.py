@@ -1,14 +1,16 @@
 """The parts that a shard holds, stored so that opening a million of them is quick and small."""
 
+import binascii
 import functools
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
 import orjson
+import xxhash
 
-from collector._types import Json, JsonObject
+from collector._types import Array, Arrays, Json, JsonObject
 from collector.schema.environment import Environment
 from collector.schema.read_only import read_only
 from collector.schema.records import EpisodeRecord, Part, to_datetime
@@ -16,13 +18,23 @@ from collector.schema.records import EpisodeRecord, Part, to_datetime
 #: The fields that an index needs of every part.
 NUMBERS = np.dtype([("created", "<i8"), ("start", "<i8"), ("rows", "<i8"), ("last", "?")])
 _NUMBERS = struct.Struct("<qqq?")
-_OTHER_FIELDS = tuple(name for name in Part._fields[1:] if name not in (NUMBERS.names or ()))
+_HEXADECIMAL = b"0123456789abcdef"
 #: `Part._make`, without a Python call for each of what may be millions.
-_as_part: Any = functools.partial(tuple.__new__, Part)
+as_part: Any = functools.partial(tuple.__new__, Part)
 
 _OF_WHOLE_EPISODES = {"start": 0, "last": True, "revision": 0}
 
 Environments = Mapping[int | None, Environment | None]
+
+
+def encoded(texts: Iterable[str]) -> list[bytes]:
+    """Anything that is given as an id, also what no episode can have."""
+    return [str(text).encode("utf-8", "surrogatepass") for text in texts]
+
+
+def keys_of(handles: Sequence[bytes]) -> bytes:
+    """An int64 array of each handle's key, as bytes. It is the same in every process."""
+    return b"".join(map(xxhash.xxh3_64_digest, handles))
 
 
 class Parts(Sequence[Part]):
@@ -58,11 +70,24 @@ class Parts(Sequence[Part]):
 
     def numbers(self) -> bytes:
         """An array of the dtype `NUMBERS`, as bytes."""
-        return b"".join([_NUMBERS.pack(p.created, p.start, p.rows, p.last) for p in self])
+        return b"".join(
+            [_NUMBERS.pack(p.created, p.start, p.rows, p.last) for p in self._list or ()]
+        )
 
     def keys(self) -> bytes:
-        """An int64 array of each handle's `hash`, as bytes."""
-        return struct.pack(f"{self._count}q", *map(hash, self.handles()))
+        """`keys_of` the `keyed_handles`."""
+        return keys_of([handle.encode() for handle in self.keyed_handles()])
+
+    def keyed_handles(self) -> Sequence[str]:
+        """The handles by which an index knows these parts. No row is read for them."""
+        return [part.id for part in self._list or ()]
+
+    def keyed_handle(self, number: int) -> str:
+        return self[number].id
+
+    def handle_array(self) -> Array:
+        """The `keyed_handles` as an array of bytes."""
+        return np.array(encoded(self.keyed_handles()), bytes)
 
     def handles(self) -> Sequence[str]:
         """A text that stands for each episode in any process: its id, unless that is costly."""
@@ -103,7 +128,13 @@ class LazyParts(Parts):
         return b"".join(map(_NUMBERS.pack, *map(self.field, NUMBERS.names or ())))
 
     def keys(self) -> bytes:
-        return struct.pack(f"{self._count}q", *map(hash, self._handles))
+        return keys_of(encoded(self._handles))
+
+    def keyed_handles(self) -> Sequence[str]:
+        return self._handles
+
+    def keyed_handle(self, number: int) -> str:
+        return self._handles[number]
 
     def handles(self) -> Sequence[str]:
         return self._handles
@@ -114,7 +145,7 @@ class LazyParts(Parts):
         return record
 
     def _made(self) -> Sequence[Part]:
-        self._list = list(map(_as_part, zip(*map(self.field, Part._fields), strict=True)))
+        self._list = list(map(as_part, zip(*map(self.field, Part._fields), strict=True)))
         return self._list
 
 
@@ -147,21 +178,8 @@ class _LazyRecord(EpisodeRecord):
         return repr(self._whole())
 
 
-def parts_from_table(table: JsonObject, environments: Environments) -> list[Part]:
-    """Make the parts that the checked `episodes` of a manifest describe."""
-    fields = [_decoded(name, table[name], environments) for name in Part._fields]
-    return list(map(_as_part, zip(*fields, strict=True)))
-
-
-def check_table(table: JsonObject, environments: Environments) -> None:
-    """Raise what making the parts would raise, without making them."""
-    if not environments.keys() >= set(table["environment"]):
-        raise ValueError("an episode names an environment that is not listed")
-    sum(map(float, table["total_reward"]))
-    sum(map(int, [seed for seed in table["seed"] if seed is not None]))
-
-
-def _decoded(name: str, values: list[Json], environments: Environments) -> list[Any]:
+def decoded(name: str, values: list[Json], environments: Environments) -> list[Any]:
+    """One field of some parts, from its form in a manifest."""
     if name == "environment":
         return [environments[value] for value in values]
     if name == "seed":
@@ -169,39 +187,70 @@ def _decoded(name: str, values: list[Json], environments: Environments) -> list[
     return list(map(float, values)) if name == "total_reward" else values
 
 
+def _narrowed(values: Array) -> tuple[int, Array | None]:
+    """The least value, and what each has above it in the smallest dtype; None if all are equal."""
+    if len(values) == 1:
+        return values.item(), None
+    least = int(values.min())
+    return least, (values - least).astype(np.min_scalar_type(int(values.max()) - least))
+
+
 class PackedParts(Parts):
-    """Takes about 100 bytes a part, where objects take 600."""
+    """Takes about 30 bytes a part, where objects take 600."""
 
-    __slots__ = ("_environments", "_ids", "_numbers", "_others")
+    __slots__ = ("_environments", "_id_list", "_ids", "_numbers", "_others")
 
-    def __init__(self, table: JsonObject, environments: Environments) -> None:
-        """In `table`, a field that is the same in all parts may have just that one value."""
-        self._list, self._count, self._environments = None, len(table["id"]), environments
-        self._ids: str | list[str] = " ".join(table["id"])
-        numbers = np.empty(self._count, NUMBERS)
-        for name in NUMBERS.names or ():
-            numbers[name] = np.fromiter(table[name], NUMBERS[name], len(table[name]))
-        self._numbers, self.rows = numbers.tobytes(), int(numbers["rows"].sum())
+    def __init__(
+        self, ids: Array, numbers: Arrays, others: JsonObject, environments: Environments
+    ) -> None:
+        """`ids` holds bytes, `numbers` the fields of `NUMBERS`, and `others` the rest as JSON.
+
+        A field that is the same in all parts may have just that one value.
+        """
+        self._list, self._count, self._environments = None, len(ids), environments
+        self._id_list: list[str] | None = None
+        #: Ids of 32 hexadecimal digits, as the library makes them, are kept as 16 bytes each.
+        self._ids: bytes | Array = ids
+        if ids.itemsize == 32 and not (digits := ids.tobytes()).translate(None, _HEXADECIMAL):
+            self._ids = binascii.unhexlify(digits)
+        self._numbers = {name: _narrowed(values) for name, values in numbers.items()}
+        self.rows = int(numbers["rows"].sum()) * (self._count // len(numbers["rows"]))
         # orjson's result keeps spare capacity until it is copied.
-        self._others = {name: bytearray(orjson.dumps(table[name])) for name in _OTHER_FIELDS}
+        self._others = {name: bytearray(orjson.dumps(values)) for name, values in others.items()}
 
     def field(self, name: str) -> Sequence[Any]:
         if name == "id":
-            if isinstance(self._ids, str):
-                self._ids = self._ids.split(" ")
-            return self._ids
-        if name not in self._others:
-            return list(np.frombuffer(self._numbers, NUMBERS)[name].tolist())
-        values = _decoded(name, orjson.loads(self._others[name]), self._environments)
+            self._id_list = self._id_list or self.keyed_handles()
+            return self._id_list
+        if name in self._numbers:
+            return list(np.frombuffer(self.numbers(), NUMBERS)[name].tolist())
+        values = decoded(name, orjson.loads(self._others[name]), self._environments)
         return values * (self._count // len(values))
 
     def numbers(self) -> bytes:
-        return self._numbers
+        numbers = np.empty(self._count, NUMBERS)
+        for name, (least, excess) in self._numbers.items():
+            numbers[name] = least if excess is None else excess.astype(np.int64) + least
+        return numbers.tobytes()
 
     def keys(self) -> bytes:
-        ids = self._ids.split(" ") if isinstance(self._ids, str) else self._ids
-        return np.fromiter(map(hash, ids), np.int64, self._count).tobytes()
+        return keys_of(self.handle_array().tolist())
+
+    def keyed_handles(self) -> list[str]:
+        if isinstance(self._ids, bytes):
+            return self._id_list or self._ids.hex(" ", 16).split()
+        return self._id_list or list(map(bytes.decode, self._ids.tolist()))
+
+    def keyed_handle(self, number: int) -> str:
+        if isinstance(self._ids, bytes):
+            return self._ids[16 * number : 16 * number + 16].hex()
+        return str(self._ids.item(number), "ascii")
+
+    def handle_array(self) -> Array:
+        if isinstance(self._ids, bytes):
+            return np.frombuffer(binascii.hexlify(self._ids), "S32")
+        return self._ids
 
     def _made(self) -> Sequence[Part]:
-        self._list = list(map(_as_part, zip(*map(self.field, Part._fields), strict=True)))
+        self._list = list(map(as_part, zip(*map(self.field, Part._fields), strict=True)))
         return self._list

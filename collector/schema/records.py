@@ -20,6 +20,7 @@ MICROSECOND = timedelta(microseconds=1)
 MAX_CREATED = 2**53 - 1
 #: A `created` before this one, in 2001, is no date: a conversion counted it out.
 UNDATED = 10**15
+MAX_ROWS = 2**40
 MAX_ID_LENGTH = 64
 ID_PATTERN = re.compile(rf"[A-Za-z0-9_-]{{1,{MAX_ID_LENGTH}}}")
 

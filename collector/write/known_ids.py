@@ -12,6 +12,7 @@ from collector.dataset.conflicts import same_values
 from collector.dataset.index_view import StoredEpisode
 from collector.errors import SchemaError
 from collector.index.catalog import Catalog, CatalogOptions
+from collector.index.keys import keyed
 from collector.index.listing import FolderSource
 from collector.schema.columns import FLAGS, Column, filler, merge_columns
 from collector.schema.records import Part
@@ -50,8 +51,9 @@ class KnownIds:
             self._due = began + (time.monotonic() - began) * _LISTING_SHARE
         if key in self._catalog.skipped:
             raise SchemaError(f"Episode {key} cannot be written: {self._catalog.skipped[key]}")
-        at = int(self._keys.searchsorted(hash(key)))
-        if at == len(self._keys) or self._keys[at] != hash(key):
+        (wanted,) = keyed([key]).keys
+        at = int(self._keys.searchsorted(wanted))
+        if at == len(self._keys) or self._keys[at] != wanted:
             return None
         stored = StoredEpisode.find(self._catalog, key)
         if stored is not None and not self._folder.is_file(

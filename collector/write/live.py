@@ -284,7 +284,7 @@ class _LiveCatalog(Catalog):
         grown_index = replace(index, table=table, version=version)
         self._indexed, self._behind = replace(self._indexed, index=grown_index), False
 
-    def _show(self, shards: Sequence[Shard], pruned: frozenset[int]) -> None:
+    def _show(self, shards: Sequence[Shard], pruned: frozenset[str]) -> None:
         """Show the known shards, those published since, and the episodes in memory."""
         live = self._live
         with live.lock:

@@ -10,7 +10,8 @@ from collector._types import Integers
 from collector.errors import NotFoundError, SchemaError
 from collector.formats.scan import Scan
 from collector.formats.shard import Shard
-from collector.index.index import Additions, Index, Layer, match
+from collector.index.index import Additions, Index, Layer
+from collector.index.keys import keyed, match
 from collector.index.listing import FolderSource
 from collector.schema.columns import FLAGS, Column, check_columns
 from collector.schema.content_ids import is_content_id
@@ -45,12 +46,13 @@ def places_in(layer: Index, index: Index) -> Integers:
     own, table = layer.table, index.table
     if not len(layer):
         return np.full(len(index), -1)
-    found = match(own.key, index.id_keys)
+    found = match(layer.keyed_ids, index.keyed_ids)
     if index.stored.lazy and (found < 0).any() and not all(map(is_content_id, layer.ids)):
         # Episodes that differ only in their pictures shared an id then, and so get no layer by it.
-        former = np.fromiter(map(hash, index.former_ids), np.int64)
-        _, same, counts = np.unique(former, return_inverse=True, return_counts=True)
-        found = np.where((found < 0) & (counts[same] == 1), match(own.key, former), found)
+        former = keyed(index.former_ids)
+        texts = former.texts(np.arange(len(index)))
+        _, same, counts = np.unique(texts, return_inverse=True, return_counts=True)
+        found = np.where((found < 0) & (counts[same] == 1), match(layer.keyed_ids, former), found)
     whole = (found >= 0) & own.finished[found] & (own.rows[found] == table.rows) & table.finished
     # An id that a caller chose may have been another episode's, which was then pruned.
     other = whole & (own.created[found] != table.created)

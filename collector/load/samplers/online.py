@@ -8,7 +8,6 @@ import numpy as np
 
 from collector import _args
 from collector._types import Array, Integers, JsonObject
-from collector.index.index import match
 from collector.load.samplers.independent import Uniform
 from collector.load.windows import Draw, Numbering, Windows, below
 
@@ -96,10 +95,9 @@ def _counts(state: Any, windows: Windows, present: Integers) -> tuple[Integers, 
     if state is None:
         return np.zeros(len(windows), np.int64), present
     if isinstance(state, _Queue):
-        keys = state.windows.keys
-        if keys is windows.keys or keys.tobytes() == windows.keys.tobytes():
+        if (places := windows.moved_from(state.windows)) is None:
             return state[1:]
-        places, counts = match(windows.keys, keys), np.array(state[1:])
+        counts = np.array(state[1:])
     else:
         places, counts = windows.find(state["ids"]), np.array([state["served"], state["backlog"]])
     moved = np.zeros((2, len(windows)), np.int64)
