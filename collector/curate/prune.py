@@ -87,7 +87,7 @@ def prune(
                 f"in full, as Dataset.records has them."
             )
         tag_files = TagFiles(folder)
-        if tags := tags_of(tag_files.sound_changes() if TAGS in found.names else ()):
+        if tags := tags_of(tag_files.checked_changes() if TAGS in found.names else ()):
             heads = [h._replace(metadata=tagged(h.metadata, tags.get(h.id, {}))) for h in heads]
         deleting = named if keep_steps is None else _older_than(heads, keep_steps)
         if wanted:

@@ -102,7 +102,7 @@ def _settle(home: Home, known: Matched, decided: Mapping[str, list[str]]) -> Non
     moved = {**known.followed, **decided}
     if moved:
         heirs = {key for new in moved.values() for key in new}
-        home.tag_files.take_over(redirected(known.changes, decided), heirs)
+        home.tag_files.copy_changes(redirected(known.changes, decided), heirs)
     if known.doubtful.keys() - decided.keys():
         return
     tagged = tags_of(known.changes).keys() - moved.keys() if known.present else ()

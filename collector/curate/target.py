@@ -31,4 +31,4 @@ def home_of(data: Dataset) -> Home:
             f"{catalog.where} is {foreign if homes.foreign else 'not one folder'}. Name a folder "
             f"for what is added with sidecar= (--sidecar), and give the same when you open it."
         )
-    return homes.own(0)
+    return homes.of_source(0)

@@ -182,11 +182,11 @@ class IndexView:
 
     def _survivors(self) -> Integers:
         """Where the episodes shown so far are in the catalog's index."""
-        numbers, own = self.catalog.index.table.number, self._shown.index.table.number
+        numbers, shown = self.catalog.index.table.number, self._shown.index.table.number
         if not len(numbers):
             return numbers
-        at = numbers.searchsorted(own).clip(max=len(numbers) - 1)
-        found: Integers = at[numbers[at] == own]
+        at = numbers.searchsorted(shown).clip(max=len(numbers) - 1)
+        found: Integers = at[numbers[at] == shown]
         return found[self.catalog.index.complete()[found]] if self.catalog.options.layers else found
 
     def _show(self, positions: Integers, seen: int) -> None:
@@ -226,12 +226,14 @@ class IndexView:
     def _passes(self, index: Index) -> Flags:
         if not self.predicates:
             return np.ones(len(index), bool)
-        return np.array([all(p(own) for p in self.predicates) for own in index.records()], bool)
+        return np.array(
+            [all(p(record) for p in self.predicates) for record in index.records()], bool
+        )
 
 
 def noted_card(index: Index) -> JsonObject:
     """What the recorders of these episodes all noted alike."""
-    return card.common([own.noted for own in dict.fromkeys(index.field("environment")) if own])
+    return card.common([env.noted for env in dict.fromkeys(index.field("environment")) if env])
 
 
 class StoredEpisode:
@@ -247,7 +249,7 @@ class StoredEpisode:
         index = catalog.index
         position = int(index.find([key])[0])
         lacking = position < 0 or any(
-            index.in_layer(own, position) < 0 for own in index.additions.layers
+            index.in_layer(layer, position) < 0 for layer in index.additions.layers
         )
         return None if lacking else cls(catalog, index, position)
 

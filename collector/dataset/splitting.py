@@ -75,13 +75,13 @@ def _classes(index: Index, where: str, by: str | None) -> list[str]:
     if by is None:
         return [""] * len(index)
     metadata = index.field("metadata").tolist()
-    if lacking := [at for at, own in enumerate(metadata) if by not in own]:
+    if lacking := [at for at, fields in enumerate(metadata) if by not in fields]:
         raise UsageError(
             f"by={by!r} is missing from the metadata of {len(lacking):,} of the {len(index):,} "
             f"episodes of {where}: {index.ids[lacking[0]]} has the keys "
             f"{sorted(metadata[lacking[0]])}. Name another key, or filter those episodes out."
         )
-    values = (json.dumps(own[by], sort_keys=True, ensure_ascii=False) for own in metadata)
+    values = (json.dumps(fields[by], sort_keys=True, ensure_ascii=False) for fields in metadata)
     return [f" with {by}={value}" for value in values]
 
 

@@ -90,11 +90,11 @@ def summarize(index: Index) -> JsonObject:
 def _tag_counts(index: Index) -> dict[str, dict[str, int]]:
     """By key and by value as JSON, the number of these episodes with that tag."""
     tags, counts = index.additions.tags, dict[str, Counter[str]]()
-    for position, own in zip(index.find(tags).tolist(), tags.values(), strict=True):
-        for key, value in own.items() if position >= 0 else ():
+    for position, changes in zip(index.find(tags).tolist(), tags.values(), strict=True):
+        for key, value in changes.items() if position >= 0 else ():
             if value is not None:
                 counts.setdefault(key, Counter())[orjson.dumps(value).decode()] += 1
-    return {key: dict(own.most_common()) for key, own in sorted(counts.items())}
+    return {key: dict(counter.most_common()) for key, counter in sorted(counts.items())}
 
 
 def _size(shard: Shard) -> int:

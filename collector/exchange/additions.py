@@ -105,7 +105,7 @@ class Additions:
         stored = stored_index(target)
         if changes:
             changes = redirected(changes, {new: [old] for new, old in former.items()})
-            TagFiles(target).take_over(changes, set(stored.ids.tolist()))
+            TagFiles(target).copy_changes(changes, set(stored.ids.tolist()))
         #: For each source, its episodes that the target has, and the target's copies of them.
         pairs = {}
         for number, source in self._natives.items():

@@ -193,7 +193,7 @@ class Native(Source):
             with closing(importer.open(probe.path, options)) as plain:
                 source.notes += [note for note in plain.notes if note.startswith("Not carried")]
         elif not view.catalog.index.stored.shards and (
-            held := other_contents(named.folder, homes.own(0).names)
+            held := other_contents(named.folder, homes.of_source(0).names)
         ):
             raise UsageError(f"{held} Do that without --sidecar and --layer (sidecar=, layers=).")
         return source

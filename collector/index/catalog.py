@@ -46,13 +46,13 @@ _WHOLE = "/"
 
 
 class CatalogOptions(NamedTuple):
-    """What `Dataset` was told, checked."""
+    """The arguments of `Dataset`, once they are checked."""
 
     only: tuple[str, ...] | None = None
     cache_bytes: int = 0
     #: Whether a damaged shard is passed over with a warning.
     skip: bool = False
-    #: Whether the output of a conversion that has not finished opens without a word.
+    #: Whether the output of a conversion that has not finished opens without an error.
     unfinished_ok: bool = False
     #: Whether what is passed over is only listed in `skipped`, with no warning.
     quiet: bool = False
@@ -80,9 +80,9 @@ class Catalog:
         self.where = ", ".join(map(str, sources))
         self.cache: BlockCache = parent.cache if parent else BlockCache(options.cache_bytes)
         self.homes = Homes(() if options.bare else sources, options.sidecar)
-        #: Counts the times that something was added through a view. All views then take it in.
+        #: How often additions were made through a view. The other views update when it grows.
         self.amendments = 0
-        #: What the index's additions were made of, and the tags that it gave.
+        #: The `_state_of_additions` that the index was made with, and the tags that it has.
         self._added: list[object] = []
         self._tags: Mapping[str, JsonObject] = {}
         self._is_layer = parent is not None
@@ -120,11 +120,11 @@ class Catalog:
         """
 
         def scan(number: int) -> Scan:
-            own = None if names is None or _WHOLE in names[number] else names[number]
-            listed = None if own is None else [name for name in own if name not in ADDED]
+            given = None if names is None or _WHOLE in names[number] else names[number]
+            listed = None if given is None else [name for name in given if name not in ADDED]
             found = self.sources[number].scan(self._known[number], listed)
-            if own is not None:
-                found = found._replace(names=found.names | ADDED.intersection(own))
+            if given is not None:
+                found = found._replace(names=found.names | ADDED.intersection(given))
             if not self._changed:
                 return found
             return found._replace(shards={n: self._changed.of(s) for n, s in found.shards.items()})
@@ -135,7 +135,7 @@ class Catalog:
             scans = concurrently(singles, scan, range(len(self.sources)))
             for source, found in zip(self.sources, scans, strict=True):
                 self._report(source, found, first=not self._opened and names is None)
-            self._forget_mended(scans)
+            self._forget_repaired(scans)
             self.homes.refresh(() if self.options.bare else scans, self._report_addition)
             for layer in self._layers.values():
                 layer.refresh()
@@ -167,8 +167,8 @@ class Catalog:
                 rates.add(stated)
                 continue
             shards = self._known[number].values()
-            noted = {own for shard in shards for own in shard.parts.field("environment") if own}
-            rates.update(own.noted.get("fps") for own in noted)
+            environments = {e for shard in shards for e in shard.parts.field("environment") if e}
+            rates.update(environment.noted.get("fps") for environment in environments)
         return list(found.items())
 
     def _check_sources(self) -> None:
@@ -185,7 +185,7 @@ class Catalog:
         used = set(self.index.stored.shards)
         names = [[name for name, shard in known.items() if shard in used] for known in self._known]
         for number, listed in enumerate(() if self.options.bare else names):
-            listed += ADDED.intersection(self.homes.own(number).names)
+            listed += ADDED.intersection(self.homes.of_source(number).names)
         foreign = self.homes.foreign
         return [[_WHOLE] if number in foreign else listed for number, listed in enumerate(names)]
 
@@ -227,7 +227,7 @@ class Catalog:
             raise error
         self._warn(where, None if error is None else f"Skipping a file: {error}")
 
-    def _forget_mended(self, scans: Sequence[Scan]) -> None:
+    def _forget_repaired(self, scans: Sequence[Scan]) -> None:
         pairs = list(zip(self.sources, scans, strict=True))
         failing = {s.folder.where(name) for s, found in pairs for name in found.failures}
         failing |= {s.folder.path for s, found in pairs if marker.MARKER in found.names}
@@ -272,7 +272,7 @@ class Catalog:
         return {name: columns[name] for name in with_flag(self.options.only or (), columns)}
 
     def _state_of_additions(self) -> list[object]:
-        return [self.homes.state(), [own.index for own in self._layers.values()]]
+        return [self.homes.state(), [layer.index for layer in self._layers.values()]]
 
     def _additions(self, indexed: Indexed, state: list[object]) -> Additions:
         index, agreed = indexed.index, self._agreement()
@@ -286,8 +286,13 @@ class Catalog:
         if not (tags or agreed.card or recoded or self._layers or self._tags):
             return NO_ADDITIONS
         layers = [
-            Layer(name, own.index, positions_in(own.index, index, indexed.next_number), own.where)
-            for name, own in self._layers.items()
+            Layer(
+                name,
+                catalog.index,
+                positions_in(catalog.index, index, indexed.next_number),
+                catalog.where,
+            )
+            for name, catalog in self._layers.items()
         ]
         for layer in layers:
             self._report_lacking(layer, index)
@@ -296,15 +301,17 @@ class Catalog:
 
     def _agreement(self) -> Agreement:
         members, changes = [], self.options.changes
-        layered = {name for own in self._layers.values() for name in own.index.columns}
+        layered = {name for layer in self._layers.values() for name in layer.index.columns}
         for number, source in enumerate(() if self.options.bare else self.sources):
-            own = self.homes.card_of(number)
+            stated = self.homes.card_of(number)
             if changes is not None:
-                own = card.with_names(own, lambda n: renamed(n, changes.rename), changes.widen)
+                stated = card.with_names(
+                    stated, lambda n: renamed(n, changes.rename), changes.widen
+                )
             shards = self._known[number].values() if len(self.sources) > 1 else ()
             kinds = {id(shard.columns): shard.columns for shard in shards}.values()
             held = {column.name for columns in kinds for column in columns}
-            members.append((str(source), own, held & self._stored_columns.keys() | layered))
+            members.append((str(source), stated, held & self._stored_columns.keys() | layered))
         return agree(members)
 
     def _matched_tags(self, index: Index) -> Tags:

@@ -16,23 +16,25 @@ def copies_among(sources: Sequence[Sequence[Shard]]) -> frozenset[str]:
     """The handles of those to leave out, so that each episode counts once. Our own shards are kept.
 
     Ids are costly there, so they are worked out only for episodes that have the length and the
-    group of one in another source. That reads tables, and no video unless there are such.
+    group of one in another source. That reads tables, and video only for those episodes.
     """
-    lazy = [own for own in sources if own and own[0].parts.lazy]
+    lazy = [shards for shards in sources if shards and shards[0].parts.lazy]
     if not lazy or len(sources) < 2:
         return frozenset()
-    ours = [shard for own in sources if own and not own[0].parts.lazy for shard in own]
+    ours = [shard for shards in sources if shards and not shards[0].parts.lazy for shard in shards]
     ids = {key for shard in ours for key in shard.parts.field("id")}
     copies, candidates = set[str](), _sharing_lengths([ours, *lazy])
     if former := {key for shard in ours for key in _former_ids(shard)}:
-        for own in candidates[1:]:
-            copies |= _handles_of(own, "former_id", former)
-    groups = [set(_field(own, "group")) for own in candidates]
+        for shards in candidates[1:]:
+            copies |= _handles_of(shards, "former_id", former)
+    groups = [set(_field(shards, "group")) for shards in candidates]
     shared = {
-        group for group, count in Counter(g for own in groups for g in own).items() if count > 1
+        group
+        for group, count in Counter(g for shards in groups for g in shards).items()
+        if count > 1
     }
-    for own in candidates[1:]:
-        alike = [shard for shard in own if not shared.isdisjoint(shard.parts.field("group"))]
+    for shards in candidates[1:]:
+        alike = [shard for shard in shards if not shared.isdisjoint(shard.parts.field("group"))]
         copies |= _handles_of(alike, "id", ids)
         ids.update(_field(alike, "id"))
     return frozenset(copies)
@@ -51,14 +53,16 @@ def _sharing_lengths(sources: Sequence[Sequence[Shard]]) -> list[list[Shard]]:
         numbers = np.frombuffer(shard.parts.numbers(), NUMBERS)
         return set((numbers["start"] + numbers["rows"]).tolist())
 
-    found = [{shard: lengths(shard) for shard in own} for own in sources]
-    counts = Counter(length for own in found for length in set().union(*own.values()))
-    return [[s for s, rows in own.items() if any(counts[n] > 1 for n in rows)] for own in found]
+    found = [{shard: lengths(shard) for shard in source} for source in sources]
+    counts = Counter(length for source in found for length in set().union(*source.values()))
+    return [
+        [s for s, rows in source.items() if any(counts[n] > 1 for n in rows)] for source in found
+    ]
 
 
 def _field(shards: Sequence[Shard], name: str) -> list[str]:
     lists = concurrently([s.folder for s in shards], lambda s: s.parts.field(name), shards)
-    return [value for own in lists for value in own]
+    return [value for values in lists for value in values]
 
 
 def _handles_of(shards: Sequence[Shard], name: str, values: set[str]) -> set[str]:

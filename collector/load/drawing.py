@@ -63,7 +63,7 @@ class Drawer:
     ) -> None:
         hooks = Hooks.of(sampler)
         self.samplers = [hooks.for_dataset() if hooks.for_dataset else sampler for _ in weights]
-        self.hooks = [Hooks.of(own) for own in self.samplers]
+        self.hooks = [Hooks.of(each) for each in self.samplers]
         self.seed, self._rank, self.batch_size = seed, rules.rank, batch_size
         self._layout = rules.layout
         #: Only every `every`-th batch is this process's.

@@ -45,8 +45,8 @@ class Offer(NamedTuple):
     lacks_observations: bool
     #: The last row that has an observation. Empty if the layout does not depend on it.
     last_seen: Integers
-    #: By episode, the first rows of its windows where these are not consecutive. That takes an
-    #: episode so short that it fits between two rows of a window. Samplers see consecutive ones.
+    #: By episode, the first rows of its windows where these are not consecutive. That happens if
+    #: the episode fits between two rows of a window. Samplers still see consecutive numbers.
     irregular: Mapping[int, Integers]
     metadata: Arrays
 
@@ -103,9 +103,9 @@ def make_offer(index: Index, rules: WindowRules, resources: ReadResources, where
 
 
 def _wanted_rows(layout: Layout, index: Index, overhangs: bool) -> Sequence[OwnRows]:
-    """Sets of rows, of each of which a window must have a real one."""
+    """Sets of rows of a window. It is offered only if each set has a real row."""
     if layout.pad == "edge":
-        return list({own for c in index.columns.values() if (own := layout.own_rows(c))})
+        return list({needed for c in index.columns.values() if (needed := layout.own_rows(c))})
     if overhangs and layout.step > 1:
         return [OwnRows(tuple(range(0, layout.length * layout.step, layout.step)))]
     return ()
@@ -121,7 +121,7 @@ def _lacks_observations(index: Index) -> bool:
 def _may_end_unseen(wanted: Sequence[OwnRows], high: int) -> bool:
     """Whether a window's only row of some observation can be its episode's last."""
     # An observation at offset 0 or before is inside; a later row then keeps it off the last.
-    needs_later_row = high > 0 or any(min(own.offsets) > 0 for own in wanted)
+    needs_later_row = high > 0 or any(min(needed.offsets) > 0 for needed in wanted)
     return any(w.meaning.observed and not (0 in w.offsets and needs_later_row) for w in wanted)
 
 
@@ -136,11 +136,11 @@ def _with_real_rows(
 ) -> tuple[Integers, Integers, dict[int, Integers]]:
     """Narrow each episode's windows to those that have a real row of each of `wanted`."""
     stops, gapped, bounds = starts + counts, np.zeros(len(rows), bool), []
-    for own in wanted:
-        offsets = np.unique(own.offsets)
-        lowest, high = own.meaning.real_range(rows - 1, finished)
+    for needed in wanted:
+        offsets = np.unique(needed.offsets)
+        lowest, high = needed.meaning.real_range(rows - 1, finished)
         low = np.maximum(first, lowest)
-        high = np.minimum(high, last_seen) if own.meaning.observed else high
+        high = np.minimum(high, last_seen) if needed.meaning.observed else high
         starts = np.maximum(starts, low - offsets[-1])
         stops = np.minimum(stops, np.where(high < low, starts, high - offsets[0] + 1))
         gapped |= high - low + 1 < np.diff(offsets).max(initial=0)

@@ -346,14 +346,14 @@ class LoaderDatasets:
         """Check the rates of a mixture, and give it one order of elements and of tasks."""
         views = [view_of(member.opened()) for member in self.members]
         rates = [
-            (view.where, {rate for _, own in view.catalog.rates() for rate in own})
+            (view.where, {rate for _, noted in view.catalog.rates() for rate in noted})
             for view in views
             if not view.catalog.options.mixed_fps
         ]
         check_rates(rates, "To mix them anyway, open each with Dataset(mixed_fps=True).")
 
         def read(name: str) -> bool:
-            return self._names is None or any(is_under(name, own) for own in self._names)
+            return self._names is None or any(is_under(name, group) for group in self._names)
 
         members = [(v.where, v.card(), [*filter(read, v.index.columns)]) for v in views]
         for member, columns in zip(self.members, agree(members).recodings, strict=True):

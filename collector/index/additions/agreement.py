@@ -28,23 +28,23 @@ class Agreement(NamedTuple):
 
 def agree(members: Sequence[tuple[str, Mapping[str, Json], Collection[str]]]) -> Agreement:
     """`members` are `(where, card, column names)`. The first to name elements sets their order."""
-    cards = [dict(own) for _, own, _ in members]
+    cards = [dict(stated) for _, stated, _ in members]
     recodings: list[dict[str, Recoding]] = [{} for _ in members]
     if len(members) < 2:
         return Agreement(card.common(cards), recodings)
     _check_depth_units(members)
     seen: dict[str, list[tuple[str, list[str]]]] = {}
-    for (where, _, columns), own, recoded in zip(members, cards, recodings, strict=True):
-        own["names"] = names = dict(own.get("names") or {})
+    for (where, _, columns), stated, recoded in zip(members, cards, recodings, strict=True):
+        stated["names"] = names = dict(stated.get("names") or {})
         for name in [name for name in names if names[name] and name in columns]:
             names[name], order = _ordered(where, name, names[name], seen.setdefault(name, []))
             recoded |= {} if order is None else {name: Recoding(order=order)}
-    tables = [own.pop(TASKS, None) or {"columns": [], "texts": []} for own in cards]
+    tables = [stated.pop(TASKS, None) or {"columns": [], "texts": []} for stated in cards]
     indexing = list(dict.fromkeys(name for table in tables for name in table["columns"]))
     shared = {key: value for key, value in card.common(cards).items() if value or key != "names"}
     # A copy that was imported before cards had tables has numbers whose texts are not known.
     held = [{name for name in indexing if name in columns} for _, _, columns in members]
-    if not indexing or any(own - {*t["columns"]} for own, t in zip(held, tables, strict=True)):
+    if not indexing or any(has - {*t["columns"]} for has, t in zip(held, tables, strict=True)):
         return Agreement(shared, recodings)
     texts, numbers = list[str | None](), dict[str, int]()
     for table, own_names, recoded in zip(tables, held, recodings, strict=True):
@@ -56,8 +56,8 @@ def agree(members: Sequence[tuple[str, Mapping[str, Json], Collection[str]]]) ->
 
 def _check_depth_units(members: Sequence[tuple[str, Mapping[str, Json], Collection[str]]]) -> None:
     seen: dict[str, tuple[str, str]] = {}
-    for where, own, columns in members:
-        origin = own.get("lerobot")
+    for where, stated, columns in members:
+        origin = stated.get("lerobot")
         units = origin.get("depth") if isinstance(origin, dict) else None
         for name, unit in units.items() if isinstance(units, dict) else ():
             if unit and name in columns:
@@ -72,23 +72,23 @@ def _check_depth_units(members: Sequence[tuple[str, Mapping[str, Json], Collecti
 def _ordered(
     where: str, column: str, names: list[str], seen: list[tuple[str, list[str]]]
 ) -> tuple[list[str], Integers | None]:
-    """The names in the order of an earlier member that has the same ones, and how to get it."""
-    own = _folded(names)
+    """The names in the order of an earlier member that has the same ones, and that order."""
+    folded = _folded(names)
     for place, earlier in seen:
         other = _folded(earlier)
-        if own == other:
+        if folded == other:
             return earlier, None
-        named = list(filter(None, own))
-        if sorted(own) == sorted(other) and len(set(named)) == len(named):
-            order = np.empty(len(own), np.int64)
-            order[np.argsort(other, kind="stable")] = np.argsort(own, kind="stable")
+        named = list(filter(None, folded))
+        if sorted(folded) == sorted(other) and len(set(named)) == len(named):
+            order = np.empty(len(folded), np.int64)
+            order[np.argsort(other, kind="stable")] = np.argsort(folded, kind="stable")
             return earlier, order
-        # Padding has no name. Who widens a column mixes unlike robots on purpose.
-        moved = [n for n, o in zip(own, other, strict=False) if n != o and n in other]
-        if moved and len(own) == len(other) and all(own) and all(other):
-            name = names[own.index(moved[0])]
+        # A name is empty where a column was widened, which mixes unlike robots on purpose.
+        moved = [n for n, o in zip(folded, other, strict=False) if n != o and n in other]
+        if moved and len(folded) == len(other) and all(folded) and all(other):
+            at = folded.index(moved[0])
             raise SchemaError(
-                f"{where} has {name!r} as element {own.index(moved[0])} of column {column!r}, but "
+                f"{where} has {names[at]!r} as element {at} of column {column!r}, but "
                 f"{place} has it as element {other.index(moved[0])}, and their other names differ: "
                 f"{names} and {earlier}. Give like elements the same names with `collector "
                 f"describe --names`, and they are put in one order."
@@ -102,11 +102,11 @@ def _folded(names: Iterable[str]) -> list[str]:
 
 
 def _joined(
-    own: Sequence[str | None], texts: list[str | None], numbers: dict[str, int]
+    table: Sequence[str | None], texts: list[str | None], numbers: dict[str, int]
 ) -> Integers:
     """Add a table of tasks to `texts`, and return where each of its entries is there."""
     found, is_first = [], not texts
-    for at, text in enumerate(own):
+    for at, text in enumerate(table):
         if at < len(texts) and texts[at] == text:
             found.append(at)
         elif text in numbers and not is_first:
@@ -121,7 +121,7 @@ def _joined(
 
 def check_rates(members: Iterable[tuple[str, Iterable[float | None]]], advice: str) -> None:
     """`members` are `(where, the rates of its episodes)`, with None for one that is not known."""
-    known = [(where, rates) for where, own in members if (rates := set(filter(None, own)))]
+    known = [(where, rates) for where, noted in members if (rates := set(filter(None, noted)))]
     for where, rates in known[1:]:
         first, usual = known[0]
         ends = [min(rates), max(rates)], [min(usual), max(usual)]

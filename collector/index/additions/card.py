@@ -19,15 +19,16 @@ _LEAST_PAUSE = 0.05
 def _is_names(value: Json) -> bool:
     lists = value.values() if isinstance(value, dict) else [0]
     return all(
-        own is None or (isinstance(own, list) and all(isinstance(name, str) for name in own))
-        for own in lists
+        names is None or (isinstance(names, list) and all(isinstance(name, str) for name in names))
+        for names in lists
     )
 
 
 def _is_table(value: Json) -> bool:
     lists = [value.get(key) for key in ("columns", "texts")] if isinstance(value, dict) else [0]
     return all(
-        isinstance(own, list) and all(isinstance(text, str | None) for text in own) for own in lists
+        isinstance(texts, list) and all(isinstance(text, str | None) for text in texts)
+        for texts in lists
     )
 
 
@@ -63,7 +64,9 @@ def updated(card: Mapping[str, Json], fields: Mapping[str, Json]) -> JsonObject:
     merged = {**card, **fields}
     if fields.get("names"):
         names = {**(card.get("names") or {}), **fields["names"]}
-        merged["names"] = {name: own for name, own in names.items() if own is not None} or None
+        merged["names"] = {
+            name: listed for name, listed in names.items() if listed is not None
+        } or None
     return {key: value for key, value in merged.items() if value is not None}
 
 
@@ -78,7 +81,7 @@ def update_card(home: Folder, fields: Mapping[str, Json]) -> JsonObject:
             raise UsageError(f"A card may take {MAX_CARD_BYTES >> 20} MiB. Store less in it.")
         home.create()
         home.publish(CARD, data)
-        # One that read the card before this write needs about as long to write over it.
+        # Give a process that read the card before this write the time to overwrite it.
         time.sleep(_LEAST_PAUSE + random.SystemRandom().uniform(1, 3) * (time.monotonic() - began))
     raise StorageError(f"Other processes keep changing {home.where(CARD)}. Try again.")
 
@@ -87,11 +90,11 @@ def common(cards: Sequence[Mapping[str, Json]]) -> JsonObject:
     """The fields that all cards have alike, and the names that none of them contradicts."""
     first, *others = cards or [{}]
     card = {key: value for key, value in first.items() if all(o.get(key) == value for o in others)}
-    named = [own.get("names") or {} for own in cards]
+    named = [card.get("names") or {} for card in cards]
     names = {
         column: listed
-        for own in named
-        for column, listed in own.items()
+        for by_column in named
+        for column, listed in by_column.items()
         if all(other.get(column, listed) == listed for other in named)
     }
     return card | ({"names": names} if names else {})

@@ -71,25 +71,25 @@ class Homes:
     def _of(self, folder: Folder) -> Home:
         return self._by_folder.setdefault(folder.identity, Home(folder))
 
-    def own(self, number: int) -> Home:
+    def of_source(self, number: int) -> Home:
         return self._of(self._sources[number].folder)
 
     def all(self) -> list[Home]:
         """Each folder once, and the sidecar last."""
-        own = [self.own(number) for number in range(len(self._sources))]
-        return list(dict.fromkeys([*own, *filter(None, [self.sidecar])]))
+        homes = [self.of_source(number) for number in range(len(self._sources))]
+        return list(dict.fromkeys([*homes, *filter(None, [self.sidecar])]))
 
     def refresh(self, scans: Sequence[Scan], report: Report) -> None:
         self.foreign = {n: dict(scan.card) for n, scan in enumerate(scans) if scan.card is not None}
         whole = (number for number, source in enumerate(self._sources) if not source.name)
-        listings = {self.own(number): scans[number].names for number in whole}
+        listings = {self.of_source(number): scans[number].names for number in whole}
         if self.sidecar is not None and self.sidecar not in listings:
             listings[self.sidecar] = set(self.sidecar.folder.names_if_any())
         for home in self.all():
             home.refresh(listings.get(home), report)
 
     def card_of(self, number: int) -> JsonObject:
-        found = card.updated(self.foreign.get(number, {}), self.own(number).card)
+        found = card.updated(self.foreign.get(number, {}), self.of_source(number).card)
         return found if self.sidecar is None else card.updated(found, self.sidecar.card)
 
     def state(self) -> list[object]:

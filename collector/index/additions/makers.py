@@ -62,13 +62,13 @@ def noting(maker: str) -> Environment:
 
 def makers_of(shards: Iterable[Shard]) -> set[str]:
     """The functions that made a layer's shards. Empty if they do not say."""
-    environments = {own for shard in shards for own in shard.parts.field("environment") if own}
-    return {str(maker) for own in environments if (maker := own.noted.get(_MADE_BY))}
+    environments = {env for shard in shards for env in shard.parts.field("environment") if env}
+    return {str(maker) for env in environments if (maker := env.noted.get(_MADE_BY))}
 
 
 def differ(ours: set[str], theirs: set[str]) -> bool:
     """Whether two sets of makers can be compared, and have none in common."""
-    pythons = [{maker.partition(":")[0] for maker in own} for own in (ours, theirs)]
+    pythons = [{maker.partition(":")[0] for maker in makers} for makers in (ours, theirs)]
     return ours.isdisjoint(theirs) and not pythons[0].isdisjoint(pythons[1])
 
 

@@ -35,7 +35,7 @@ class LayerSource(NamedTuple):
 
 
 def positions_in(layer: Index, index: Index, numbers: int) -> Integers:
-    """`places_in`, by episode number."""
+    """The result of `places_in`, as an array that `EpisodeTable.number` indexes."""
     positions = np.full(numbers, -1)
     positions[index.table.number] = places_in(layer, index)
     return positions
@@ -43,19 +43,25 @@ def positions_in(layer: Index, index: Index, numbers: int) -> Integers:
 
 def places_in(layer: Index, index: Index) -> Integers:
     """For each episode, where the layer has all of its rows; else -1."""
-    own, table = layer.table, index.table
+    layered, table = layer.table, index.table
     if not len(layer):
         return np.full(len(index), -1)
     found = match(layer.keyed_ids, index.keyed_ids)
     if index.stored.lazy and (found < 0).any() and not all(map(is_content_id, layer.ids)):
-        # Episodes that differ only in their pictures shared an id then, and so get no layer by it.
+        # An earlier release gave one id to episodes that differ only in their pictures. Such an
+        # id does not say whose layer this is, so it matches none of them.
         former = keyed(index.former_ids)
         texts = former.texts(np.arange(len(index)))
         _, same, counts = np.unique(texts, return_inverse=True, return_counts=True)
         found = np.where((found < 0) & (counts[same] == 1), match(layer.keyed_ids, former), found)
-    whole = (found >= 0) & own.finished[found] & (own.rows[found] == table.rows) & table.finished
+    whole = (
+        (found >= 0)
+        & layered.finished[found]
+        & (layered.rows[found] == table.rows)
+        & table.finished
+    )
     # An id that a caller chose may have been another episode's, which was then pruned.
-    other = whole & (own.created[found] != table.created)
+    other = whole & (layered.created[found] != table.created)
     whole[other] = list(map(is_content_id, index.subset(other).ids))
     return np.where(whole, found, -1)
 

@@ -29,7 +29,7 @@ Rosters: TypeAlias = Mapping[str, Roster]
 
 
 def name_for(source: Folder) -> str:
-    """Stands for the place of a dataset, and does not give it away."""
+    """A hash of a dataset's path, so that the path itself is not stored."""
     place = os.path.realpath(source.path) if isinstance(source, LocalFolder) else source.path
     return f"{hashlib.sha256(os.fsencode(place)).hexdigest()[:32]}.json"
 
@@ -38,7 +38,7 @@ def read_rosters(home: Folder) -> Rosters:
     folder, found = home.child(ROSTERS), {}
     for name in sorted(json_names(folder)):
         found[name] = listed = read_object(folder, name).get("episodes")
-        if not isinstance(listed, dict) or not all(type(own) is str for own in listed.values()):
+        if not isinstance(listed, dict) or not all(type(group) is str for group in listed.values()):
             raise invalid(folder, name, "it has no list of episodes")
     return found  # type: ignore[return-value]
 
@@ -72,11 +72,11 @@ def successors(
         rivals = Counter(group[half] for group in (listed if half.stop else gone).values())
         for key in sorted(waiting):
             mark = gone[key][half]
-            if mark != NO_STATES and (own := candidates.get(mark)):
-                sure = here and len(own) == rivals[mark] == 1
-                (found.certain if sure else found.doubtful)[key] = own
+            if mark != NO_STATES and (matches := candidates.get(mark)):
+                sure = here and len(matches) == rivals[mark] == 1
+                (found.certain if sure else found.doubtful)[key] = matches
                 waiting.remove(key)
-        taken = {key for own in found.certain.values() for key in own}
+        taken = {key for matches in found.certain.values() for key in matches}
         new = {key: group for key, group in new.items() if key not in taken}
     # Equal episodes are told apart by their order alone, so which of them was deleted is not known.
     equals = _by({key: content_of(key) for key in present}) if here else {}

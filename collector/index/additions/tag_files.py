@@ -28,7 +28,9 @@ def merged_changes(lists: Iterable[list[Change]]) -> list[Change]:
     filled = [changes for changes in lists if changes]
     if len(filled) == 1:
         return filled[0]
-    return sorted((change for own in filled for change in own), key=lambda change: change.time)
+    return sorted(
+        (change for changes in filled for change in changes), key=lambda change: change.time
+    )
 
 
 def tags_of(changes: Iterable[Change]) -> Tags:
@@ -47,15 +49,15 @@ def redirected(changes: list[Change], ids: Mapping[str, list[str]]) -> list[Chan
 
 
 def holding(changes: Sequence[Change], wanted: Callable[[str, str, int], bool]) -> list[Change]:
-    """Those that no later one undoes, as far as `wanted(id, key, time)`."""
+    """The changes that no later one undoes, and for which `wanted(id, key, time)` is true."""
     seen: set[tuple[str, str]] = set()
     kept = []
     for time, ids, tags in reversed(changes):
         for name, value in tags.items():
-            own = [key for key in ids if (key, name) not in seen]
-            seen.update((key, name) for key in own)
-            if own := [key for key in own if wanted(key, name, time)]:
-                kept.append(Change(time, own, {name: value}))
+            latest = [key for key in ids if (key, name) not in seen]
+            seen.update((key, name) for key in latest)
+            if latest := [key for key in latest if wanted(key, name, time)]:
+                kept.append(Change(time, latest, {name: value}))
     return kept[::-1]
 
 
@@ -87,13 +89,15 @@ class TagFiles:
             names, before = self._names(), names
             if names >= before and None not in found.values():
                 break
-        read = {name: own for name, own in found.items() if isinstance(own, list)}
-        self.failures = {n: own for n, own in found.items() if isinstance(own, CorruptShardError)}
+        read = {name: result for name, result in found.items() if isinstance(result, list)}
+        self.failures = {
+            n: result for n, result in found.items() if isinstance(result, CorruptShardError)
+        }
         read |= {name: changes for name, changes in self._read.items() if name in before}
         if read.keys() != self._read.keys():
             self.changes, self._read = merged_changes(read[name] for name in sorted(read)), read
 
-    def sound_changes(self) -> list[Change]:
+    def checked_changes(self) -> list[Change]:
         """Refresh, and raise if a file is not valid."""
         self.refresh()
         for error in self.failures.values():
@@ -106,10 +110,10 @@ class TagFiles:
         time = max(records.now(), max([*times, *(c.time for c in after[-1:])], default=0) + 1)
         self._publish([Change(time, listed, tags)] if (listed := sorted(ids)) else [])
 
-    def take_over(self, changes: Sequence[Change], ids: Container[str]) -> None:
+    def copy_changes(self, changes: Sequence[Change], ids: Container[str]) -> None:
         """Add those about `ids`, with their own times, unless a change here is at least as new."""
-        own = self.sound_changes()
-        times = {(key, name): c.time for c in own for key in c.ids for name in c.tags}
+        present = self.checked_changes()
+        times = {(key, name): c.time for c in present for key in c.ids for name in c.tags}
         self._publish(
             holding(changes, lambda key, name, at: key in ids and at > times.get((key, name), -1))
         )

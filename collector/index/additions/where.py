@@ -73,8 +73,10 @@ def check_conditions(
 
     `metadata` has each episode's, with its tags. `removed` are keys that some episodes once had.
     """
-    keys = {key for own in metadata for key in own}.union(removed)
-    passing = [own for own in metadata if all(condition.holds(own) for condition in wanted)]
+    keys = {key for fields in metadata for key in fields}.union(removed)
+    passing = [
+        fields for fields in metadata if all(condition.holds(fields) for condition in wanted)
+    ]
     for condition in wanted if metadata else ():
         key, value = condition.key, condition.value
         alike = sorted(other for other in keys - {key} if other.casefold() == key.casefold())
@@ -87,15 +89,15 @@ def check_conditions(
             )
         if condition.equal and value is not None:
             continue
-        doubtful = [(k, own[k]) for own in passing for k in (key, *alike) if k in own]
+        doubtful = [(k, fields[k]) for fields in passing for k in (key, *alike) if k in fields]
         doubtful = [
             (k, v) for k, v in doubtful if condition.resembles(v) or _stops(condition, k, v)
         ]
         stops_none = all(map(condition.holds, metadata))
-        # Beside true, 1 is a value of its own. Where none is true, it was meant to be.
+        # If some episode has true, 1 is another value. If none has, 1 probably stands for true.
         doubtful = [(k, v) for k, v in doubtful if stops_none or type(v) not in (int, float)]
         if isinstance(value, str) and stops_none:
-            texts = {own[key] for own in passing if isinstance(own.get(key), str)}
+            texts = {fields[key] for fields in passing if isinstance(fields.get(key), str)}
             doubtful += [(key, text) for text in difflib.get_close_matches(value, texts, 1, 0.8)]
         for other in doubtful[:1]:
             raise UsageError(
