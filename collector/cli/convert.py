@@ -6,11 +6,12 @@ import re
 from collector.cli import options
 from collector.cli.options import add_workers
 from collector.exchange import export
-from collector.exchange.convert import CHOICES, convert
+from collector.exchange.convert import convert
+from collector.exchange.opening import importers
 from collector.formats.registry import FORMATS
 from collector.sources.align import ALIGNMENTS
 from collector.sources.d4rl import TERMINALS
-from collector.sources.registry import importers
+from collector.sources.opening import CHOICES
 
 _EXPORT_OPTIONS = ("fps", "task", "dataset_id", "one_hot", "flatten", "for_agent")
 

@@ -21,12 +21,11 @@ from collector.schema.columns import TASK, TASKS, is_under
 from collector.schema.meaning import Roles
 from collector.schema.records import EpisodeRecord
 from collector.schema.schema import Schema
+from collector.storage.cache import DEFAULT_CACHE_BYTES
 from collector.storage.locate import locate
 
 if TYPE_CHECKING:
     import pyarrow
-
-DEFAULT_CACHE_BYTES = 2**30
 
 
 class Dataset:
@@ -52,6 +51,8 @@ class Dataset:
             still keep up to 64 MiB of light columns.
         on_error: "skip" warns of a damaged shard and goes on without it.
         storage_options: Passed to fsspec for a URL, and never stored.
+        source_format, alignment, mapping, terminals, boundaries: As for `convert`, where the path
+            is another library's dataset, which is read in place.
     """
 
     def __init__(
@@ -69,6 +70,11 @@ class Dataset:
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         on_error: Literal["raise", "skip"] = "raise",
         storage_options: StorageOptions = None,
+        source_format: str | None = None,
+        alignment: str | None = None,
+        mapping: Mapping[str, str | Sequence[str]] | None = None,
+        terminals: str | None = None,
+        boundaries: str | None = None,
     ) -> None:
         if isinstance(path, IndexView):
             self._view = path
@@ -85,11 +91,18 @@ class Dataset:
             mixed_fps=_args.flag("mixed_fps", mixed_fps),
         )
         stored = None if options.only is None else _stored_names(options.only, rename or {})
-        sources = [
-            source._replace(columns=stored) for source in find_sources(path, storage_options)
-        ]
+        stated: dict[str, Any] = {"source_format": source_format, "alignment": alignment}
+        stated |= {"mapping": mapping, "terminals": terminals, "boundaries": boundaries}
+        stated = {name: value for name, value in stated.items() if value is not None}
+        found = find_sources(path, storage_options)
+        sources = [source._replace(columns=stored, options=stated) for source in found]
         self._view = IndexView(Catalog(sources, options))
         self.refresh()
+        if stated and not self._view.catalog.homes.foreign:
+            raise UsageError(
+                f"{min(stated)}= is for another library's dataset that is read in place, and "
+                f"{self._view.where} is none. Leave it out, or give it to `convert`."
+            )
 
     def __len__(self) -> int:
         return len(self._view.index)

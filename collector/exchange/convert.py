@@ -20,11 +20,9 @@ from collector.exchange.job import Conversion
 from collector.exchange.native import Native
 from collector.exchange.opening import open_sources
 from collector.exchange.report import ConversionReport, SourceReport, Tally
-from collector.exchange.restated import refuse_beside_table
 from collector.exchange.selection import Selection
 from collector.exchange.tasks import Output
 from collector.formats.containers.path import SourcePath
-from collector.formats.containers.text import encoding_named
 from collector.formats.frames.codec import KEEP
 from collector.formats.frames.resize import Sizes, chosen_sizes
 from collector.formats.registry import FORMATS
@@ -34,8 +32,8 @@ from collector.index.listing import find_sources
 from collector.schema.meaning import Roles, chosen_roles
 from collector.schema.values import chosen_dtypes
 from collector.sources import frames
-from collector.sources.align import ALIGNMENTS
-from collector.sources.d4rl import TERMINALS
+from collector.sources.opening import check_options, refuse_unused
+from collector.sources.restated import refuse_beside_table
 from collector.sources.source import Options, Source
 from collector.storage.folder import Folder
 from collector.storage.locate import locate_file
@@ -43,12 +41,6 @@ from collector.workers.pool import WorkerPool, open_pool
 from collector.write.admission import default_format, existing_format
 from collector.write.publisher import DEFAULT_PART_BYTES
 
-CHOICES = {
-    "alignment": tuple(ALIGNMENTS),
-    "terminals": tuple(TERMINALS),
-    "boundaries": ("flags", "observations", "files"),
-    "decimal": (".", ","),
-}
 #: Half a Writer's, since two shards may be in memory at once.
 _SHARD_BYTES = 32 << 20
 #: npz keeps an episode in one file where it can. The others join parts inside a shard.
@@ -169,7 +161,7 @@ def convert(
         codecs=choices,
         roles=chosen_roles(roles),
     )
-    _check_options(options)
+    check_options(options)
     workers = None if workers is None else _args.whole_number("workers", workers)
     into = storage_options if target_storage_options is None else target_storage_options
     place = SourcePath.of(target, into)
@@ -220,13 +212,15 @@ def convert(
         for item in given:
             if has_additions:
                 sources.append(
-                    Native.with_additions(item, options, layers, sidecar, storage_options)
+                    Native.with_additions(
+                        item, source_format, options, layers, sidecar, storage_options
+                    )
                 )
                 continue
             for opened in open_sources(item, source_format, options, storage_options):
                 stack.callback(opened.close)
                 sources.append(opened)
-        _refuse_unused(options, sources)
+        refuse_unused(options, sources)
         _refuse_too_many_files(folder, format, sources, selection)
         refuse_beside_table(sources)
         job = Conversion(sources, selection, progress, stack, to_shards=format in FORMATS)
@@ -380,30 +374,6 @@ def _bound(name: str, value: Any) -> Any:
     if value is not None and not (isinstance(value, numbers.Real) and value == value):
         raise UsageError(f"{name} must be a number, got {value!r}.")
     return value
-
-
-def _check_options(options: Options) -> None:
-    encoding_named(options.encoding)
-    for name, choices in CHOICES.items():
-        if (value := getattr(options, name)) not in (None, *choices):
-            raise UsageError(
-                f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}."
-            )
-    if not isinstance(options.mapping, Mapping | None):
-        raise UsageError(f"mapping must be a dict of column names, got {options.mapping!r}.")
-    for part, value in (options.mapping or {}).items():
-        _args.names(f"mapping[{part!r}]", value)
-
-
-def _refuse_unused(options: Options, sources: Sequence[Source]) -> None:
-    """An option that is passed over in silence would leave the user believing that it held."""
-    for name in (*CHOICES, "mapping", "split", "partial"):
-        if getattr(options, name) and not any(name in source.uses for source in sources):
-            flag = "map" if name == "mapping" else name
-            raise UsageError(
-                f"--{flag} ({name}=) does not apply to {sources[0].name}, whose format is "
-                f"{sources[0].format}. Leave it out, or read the source with --from table."
-            )
 
 
 def _refuse_too_many_files(

@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 from collector.dataset.index_view import StoredEpisode
 from collector.errors import ConversionError
 from collector.index.catalog import Catalog
-from collector.schema.content_ids import content_id, is_content_id
+from collector.schema.content_ids import is_content_id
 from collector.schema.meaning import is_action
 from collector.schema.records import UNDATED, Part
 from collector.sources.digests import as_hashed
@@ -19,17 +19,6 @@ from collector.sources.source import Episode, Source
 _COMPARED_ROWS = 64
 #: Of 255, on average. A lossy codec changes a frame by less.
 _OTHER_PICTURE = 12
-
-
-def set_identity(episode: Episode, equals: Counter[str], wanted: Callable[[str], bool]) -> None:
-    """Give an imported episode its id and group. `equals` counts the digests before it."""
-    if episode.identity is not None:
-        episode.id, group = episode.identity()
-    else:
-        digest, group = episode.digest(wanted)
-        episode.id = content_id(digest, equals[digest])
-        equals[digest] += 1
-    episode.group = episode.group or group
 
 
 def equals_before(source: Source, cuts: Sequence[int]) -> list[Counter[str]]:

@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 from collector._types import Array, JsonObject, PathOrUrl, StorageOptions
-from collector.dataset.dataset import DEFAULT_CACHE_BYTES, Dataset, view_of
+from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index_view import IndexView, StoredEpisode
 from collector.dataset.splitting import is_side
 from collector.errors import NotFoundError, UsageError
@@ -25,12 +25,12 @@ from collector.index.listing import FolderSource, find_sources, other_contents
 from collector.schema.columns import FLAGS, Column, is_action
 from collector.schema.records import sum_rewards, to_datetime
 from collector.schema.values import as_json
+from collector.sources import in_place
 from collector.sources.align import SHIFTS
 from collector.sources.importer import Importer, Probe
-from collector.sources.registry import importers
 from collector.sources.source import Episode, Episodes, Options, Source
 from collector.sources.table.mapping import ROLES
-from collector.storage.cache import BlockCache, stream_cache
+from collector.storage.cache import DEFAULT_CACHE_BYTES, BlockCache, stream_cache
 from collector.storage.folder import Folder
 from collector.storage.locate import locate
 
@@ -64,7 +64,7 @@ class _Opened(NamedTuple):
         return FolderSource, (self.folder, self.name)
 
     def scan(self, known: Mapping[str, Shard], names: Sequence[str] | None = None) -> Scan:
-        return FolderSource(self.folder, self.name).scan({**self.shards, **known})
+        return FolderSource(self.folder, self.name, options=None).scan({**self.shards, **known})
 
 
 class Native(Source):
@@ -81,7 +81,7 @@ class Native(Source):
         self._data, self.ids = data, index.ids.tolist()
         self.count = len(self.ids)
         self._files: OpenFiles | None = None
-        self.uses = ("videos", "partial") if view.catalog.homes.foreign else ()
+        self.uses: tuple[str, ...] = ("videos", "partial") if view.catalog.homes.foreign else ()
         self._without_videos = bool(self.uses) and not videos
         self._dropped = _videos_of(index) if self._without_videos else []
         self.notes += left_out(self._dropped, "videos, as asked")
@@ -174,6 +174,7 @@ class Native(Source):
     def with_additions(
         cls,
         path: PathOrUrl,
+        source_format: str | None,
         options: Options,
         layers: tuple[str, ...],
         sidecar: PathOrUrl | None,
@@ -181,16 +182,22 @@ class Native(Source):
     ) -> "Native":
         """Open a folder or shard with these layers and this sidecar, as a Dataset would."""
         (named,) = find_sources(path, storage_options)
-        named = named._replace(columns=options.columns, videos=options.videos, warns=False)
+        stated = {
+            name: getattr(options, name) for name in in_place.OPTIONS if getattr(options, name)
+        }
+        stated |= {"source_format": source_format} if source_format else {}
+        named = named._replace(
+            columns=options.columns, options=stated | {"videos": options.videos}, warns=False
+        )
         beside = None if sidecar is None else locate(sidecar, storage_options)
         chosen = CatalogOptions(cache_bytes=DEFAULT_CACHE_BYTES, layers=layers, sidecar=beside)
         view = IndexView(Catalog([named], chosen))
         view.refresh()
         source, homes = cls(Dataset(view), videos=options.videos), view.catalog.homes
         if homes.foreign:  # Its importer refuses a partial download, and names what is left out.
-            probe = Probe(SourcePath.to_read(path, storage_options))
-            importer = next(own for own in importers() if own.in_place and own.detect(probe))
-            with closing(importer.open(probe.path, options)) as plain:
+            place = SourcePath.to_read(path, storage_options)
+            for plain in in_place.open_sources(place, source_format, options):
+                source.uses += plain.uses
                 source.notes += [note for note in plain.notes if note.startswith("Not carried")]
         elif not view.catalog.index.stored.shards and (
             held := other_contents(named.folder, homes.of_source(0).names)
@@ -263,7 +270,10 @@ def _rows(episode: StoredEpisode, column: Column, cache: BlockCache) -> LazyColu
 
 def _open(name: str, path: SourcePath, options: Options) -> Source:
     folder, file = (path.parent, path.name) if path.is_file() else (path, None)
-    shards, format = FolderSource(folder.folder, file), name if name in FAMILY else None
+    shards, format = (
+        FolderSource(folder.folder, file, options=None),
+        name if name in FAMILY else None,
+    )
     return Native.open(shards, folder, options, format, force=name == "rewritten")
 
 
@@ -297,14 +307,13 @@ def _is_written_by(writer: str, probe: Probe) -> bool:
 
 
 IMPORTERS = (
-    Importer("collector", _is_ours, partial(_open, "collector"), ("npz", "hdf5", "parquet")),
+    Importer("collector", _is_ours, partial(_open, "collector")),
     Importer("rewritten", lambda probe: False, partial(_open, "rewritten")),
     *(
         Importer(
             name,
             partial(_is_written_by, name),
             partial(_open, name),
-            ("dreamer",) * (name == "dreamer_v2"),
             table_like=True,
         )
         for name in FAMILY

@@ -16,23 +16,29 @@ from collector.errors import (
     SchemaError,
     UsageError,
 )
+from collector.exchange import native
 from collector.exchange.native import FAMILY, Native
-from collector.exchange.restated import restated
-from collector.formats.containers.arrays import PICKLE_ADVICE
+from collector.formats.containers.arrays import PICKLE_ADVICE, left_out
 from collector.formats.containers.path import SourcePath
 from collector.formats.registry import format_of
 from collector.index import marker
+from collector.index.additions.files import LAYERS
+from collector.sources import registry
 from collector.sources.align import ALIGNMENTS
-from collector.sources.d4rl import NAMES as D4RL_NAMES
 from collector.sources.diffusion_policy import is_store
-from collector.sources.importer import ARRAY_SUFFIXES, Importer, Probe, why_unreadable
+from collector.sources.importer import Importer, Probe, why_unreadable
 from collector.sources.lerobot.meta import SIGNS as LEROBOT_SIGNS
-from collector.sources.registry import importer_named, importers
-from collector.sources.remapping import BOUNDARIES, ENDINGS
+from collector.sources.opening import dataset_files, is_table
+from collector.sources.restated import Restated, restated
 from collector.sources.rlds import RLDS
 from collector.sources.source import Options, Source
-from collector.sources.table.mapping import ROLES, fold, patterns
+from collector.sources.table.mapping import patterns
 from collector.sources.table.source import Table, passed_over
+
+
+def importers() -> tuple[Importer, ...]:
+    """Those of other libraries' formats and of our own, in the order in which they are asked."""
+    return registry.importers(native.IMPORTERS)
 
 
 def open_sources(
@@ -46,7 +52,7 @@ def open_sources(
     A folder of files that are each a dataset, such as D4RL's, gives one source for each.
     """
     options = options or Options()
-    stated = None if source_format is None else importer_named(source_format)
+    stated = None if source_format is None else registry.importer_named(source_format, importers())
     if isinstance(source, Dataset):
         return [Native(source, videos=options.videos)]
     if not isinstance(source, str | os.PathLike):
@@ -73,13 +79,12 @@ def _open(path: SourcePath, stated: Importer | None, options: Options) -> list[S
         and importer.table_like
         and _is_table(probe, importer, options)
     ):
-        importer = importer_named("table")
-    if importer.one_file and probe.is_folder and not (path / "state.json").is_file():
-        files = [file for file in path.files() if file.suffix in ARRAY_SUFFIXES]
-        if not files:
-            raise ConversionError(f"{path} holds no npz or HDF5 file.")
+        importer = registry.importer_named("table", importers())
+    if files := dataset_files(probe, importer):
         sources = [opened for file in files for opened in _open(file, stated, options)]
-        sources[0].notes += passed_over(path, [*files, *(f for own in sources for f in own.beside)])
+        sources[0].notes += passed_over(
+            path, [*files, *(f for read in sources for f in read.beside)]
+        )
         return sources
     if options.columns is not None and options.mapping:  # `columns` has the names after mapping.
         mapped = itertools.chain(*map(patterns, options.mapping.values()))
@@ -87,8 +92,14 @@ def _open(path: SourcePath, stated: Importer | None, options: Options) -> list[S
     try:
         source = importer.open(path, options)
         # Our own shards say what each row is, so there is no reading of them to override.
-        is_ours = isinstance(source, Native) and importer.name not in FAMILY
-        return [source if is_ours else restated(source, options)]
+        if isinstance(source, Native) and importer.name not in FAMILY:
+            return [source]
+        changed = restated(source, options)
+        if isinstance(source, Native) and isinstance(changed, Restated):
+            layers = any(LAYERS in home.names for home in source.view.catalog.homes.all())
+            why = "they belong to the rows as they are stored"
+            changed.notes += left_out(["the layers"] * layers, why)
+        return [changed]
     except CorruptShardError as error:
         if importer.name not in FAMILY or not isinstance(error.__cause__, SchemaError):
             raise
@@ -106,20 +117,11 @@ def _open(path: SourcePath, stated: Importer | None, options: Options) -> list[S
 
 def _is_table(probe: Probe, importer: Importer, options: Options) -> bool:
     """Whether arrays that have the names of a format are a table that has them by chance."""
-    parts = {part.partition("/")[0] for part in options.mapping or ()}
-    if options.boundaries == "files" or parts.intersection(BOUNDARIES):
+    if is_table(probe, importer, options):
         return True
-    if importer.name in FAMILY:  # Each of these programs puts the time in its files' names.
-        return probe.file is None or not re.search(r"\d{8}T\d{6}", probe.file.name)
-    return importer.name in ("d4rl", "ogbench") and (
-        bool(parts & {*ENDINGS, "next"}) or any(map(_plays_a_part, probe.names - D4RL_NAMES))
-    )
-
-
-def _plays_a_part(column: str) -> bool:
-    name = fold(column)
-    known = (names for part, names in ROLES.items() if part != "has_observation")
-    return name.startswith("next_") or any(name in names for names in known)
+    # Each program of this family puts the time in its files' names.
+    is_dated = probe.file is not None and re.search(r"\d{8}T\d{6}", probe.file.name)
+    return importer.name in FAMILY and not is_dated
 
 
 def detect(probe: Probe) -> Importer:

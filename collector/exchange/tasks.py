@@ -10,19 +10,18 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import orjson
 
 from collector.errors import CollectorError, ConversionError, SchemaError
-from collector.exchange.identity import FormerImports, set_identity
+from collector.exchange.identity import FormerImports
 from collector.exchange.report import Tally
 from collector.exchange.selection import Selection, recode
 from collector.index.recoding import Recoding
 from collector.schema.content_ids import is_content_id
-from collector.schema.environment import Environment, describe_environment, environment_from_json
-from collector.schema.records import SECOND, Part, to_datetime, to_microseconds
+from collector.schema.environment import Environment
+from collector.schema.records import Part, to_datetime
 from collector.schema.values import as_metadata
 from collector.sources import frames
-from collector.sources.source import Episode, Options, Source, describe
+from collector.sources.source import Episode, Options, Source, describe, environment_of
 from collector.storage.folder import Folder
 from collector.write.draft import Chunk
 from collector.write.parts import Stored
@@ -132,7 +131,7 @@ def selected(
     """
     selection, tally = share.selection, result.tally
     environment = lru_cache(maxsize=16)(selection.environment)
-    imported, equals = _environment(share.source), share.equals.copy()
+    imported, equals = environment_of(share.source), share.equals.copy()
     reordered = any(own.order is not None for own in share.recodings.values())
     for episode in episodes:
         result.positions = episode.position + 1
@@ -181,7 +180,7 @@ def _is_selected(
     if not selection.admits(episode):
         return False
     if equals is not None and episode.stored is None:
-        set_identity(episode, equals, Options(columns=selection.columns).wants)
+        episode.identify(equals, Options(columns=selection.columns).wants)
     if not selection.holds(episode):
         return False
     if selection.ids is not None:
@@ -221,9 +220,7 @@ def store(
 
 def _record(episode: Episode, first: int, environment: Environment | None, identify: bool) -> Part:
     """Its total reward is summed only as its rows are stored."""
-    created = (first + episode.position) * SECOND
-    if episode.created is not None:
-        created = max(0, to_microseconds(episode.created))
+    created = episode.creation_time(first)
     return Part(
         *(episode.id if identify else "", created, 0, episode.steps + 1, True, 0, math.nan),
         *(*episode.ending, episode.seed, episode.group, as_metadata(episode.metadata), environment),
@@ -245,23 +242,3 @@ def _adds_to(known: Part, head: Part, episode: Episode) -> bool:
             "another record. An id names one episode: leave one of the two out."
         )
     return (head.revision, head.last, head.stop) > (known.revision, known.last, known.stop)
-
-
-def _environment(source: Source) -> Environment | None:
-    """What an imported source says of its environment, in the form that a recorder gives it."""
-    try:
-        spaces = describe_environment(source.observation_space, source.action_space)
-    except SchemaError:  # such as a key with a reserved name, whose column was renamed
-        spaces = describe_environment(None, source.action_space)
-    described = orjson.loads(spaces.json) if spaces else {}
-    if spec := source.env_spec:
-        described["spec"] = {
-            **{key: spec.get(key) for key in ("id", "entry_point", "max_episode_steps", "kwargs")},
-            "omitted": [],
-            "wrappers": [
-                {key: wrapper.get(key) for key in ("name", "entry_point", "kwargs")}
-                | {"omitted": []}
-                for wrapper in spec.get("additional_wrappers") or ()
-            ],
-        }
-    return environment_from_json(described) if described else None

@@ -1,11 +1,13 @@
 """What one look at a folder finds: its shards, and the files that do not open."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from collector._types import Json, Progress
 from collector.errors import CollectorError
 from collector.formats.shard import Shard
+from collector.storage.memo import Memo
 
 #: Applies a function to tasks, in any process, and gives the results in the tasks' order.
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
@@ -34,3 +36,12 @@ class Scan(NamedTuple):
     warning: str | None = None
     #: How `verify` checks it.
     check: Callable[[Mapper, Progress | None], Findings] | None = None
+    #: What its shards keep in memory, which is to count within `cache_bytes`.
+    memos: Sequence[Memo] = ()
+
+    def by_dataset(self) -> list[list[Shard]]:
+        """The shards of each dataset. In another library's folder, each file may be one."""
+        if self.card is None:
+            return [list(self.shards.values())]
+        groups = itertools.groupby(self.shards.values(), lambda shard: shard.folder.path)
+        return [list(shards) for _, shards in groups]

@@ -135,6 +135,8 @@ class Catalog:
             scans = concurrently(singles, scan, range(len(self.sources)))
             for source, found in zip(self.sources, scans, strict=True):
                 self._report(source, found, first=not self._opened and names is None)
+                for memo in found.memos:
+                    memo.count_in(self.cache)
             self._forget_repaired(scans)
             self.homes.refresh(() if self.options.bare else scans, self._report_addition)
             for layer in self._layers.values():
@@ -143,7 +145,7 @@ class Catalog:
                 self.options.changes.check(self.where, stored)
             self._known = [found.shards | found.replaced for found in scans]
             pruned = frozenset(key for found in scans for key in found.pruned)
-            pruned |= copies_among([list(found.shards.values()) for found in scans])
+            pruned |= copies_among([shards for found in scans for shards in found.by_dataset()])
             if not self._opened:
                 self._check_sources()
             self._show([shard for found in scans for shard in found.shards.values()], pruned)

@@ -13,8 +13,6 @@ from collector.formats.registry import format_of
 from collector.formats.scan import Scan
 from collector.formats.shard import Shard
 from collector.index import marker
-from collector.sources.importer import InPlace
-from collector.sources.registry import importers
 from collector.storage.folder import Folder
 from collector.storage.locate import locate, locate_file
 from collector.storage.pool import concurrently
@@ -23,18 +21,13 @@ from collector.storage.pool import concurrently
 _NO_DATA = re.compile(
     r"[._].*|.*\.(md|log|out|err|ya?ml|toml|py|sh)|(licen[cs]e|readme|notes?|log)(\.txt)?", re.I
 )
+#: On a server, other names are not asked about, since most are folders.
+_FILE_SUFFIXES = (".hdf", ".zip")
 _DATA_FILE = re.compile(r".*\.(csv|tsv|(nd)?jsonl?|arrow|hdf|zip|gz|pkl|mp4)", re.I)
 
 
-def foreign_format(folder: Folder, names: Collection[str]) -> InPlace | None:
-    """For a folder without shards. Asks a server only if `names`, its listing, leave a doubt."""
-    if all(name[0] in "._" or name == marker.MARKER for name in names):
-        return None
-    for format in filter(None, (importer.in_place for importer in importers())):
-        for sign in format.signs:
-            if sign.split("/")[0] in names and (_as_path(folder) / sign).is_file():
-                return format
-    return None
+def _may_hold_data(names: Collection[str]) -> bool:
+    return not all(_NO_DATA.fullmatch(name) or name == marker.MARKER for name in names)
 
 
 def other_contents(folder: Folder, names: Collection[str]) -> str | None:
@@ -52,15 +45,15 @@ def other_contents(folder: Folder, names: Collection[str]) -> str | None:
     )
 
 
-def _as_path(folder: Folder) -> SourcePath:
-    return SourcePath(folder, None, "", folder.path)
-
-
 def refuse_foreign(folder: Folder, names: Collection[str]) -> None:
-    """Raise if this folder, which has no shards, is another library's dataset."""
-    if (format := foreign_format(folder, names)) is not None:
+    """Raise if this folder, in which no shard opens, is another library's dataset."""
+    if not _may_hold_data(names):
+        return
+    from collector.sources import in_place  # It imports all importers.
+
+    if (format := in_place.format_of_folder(folder)) is not None:
         raise UsageError(
-            f"{folder.path} is a {format.title} dataset, which is only read and never changed. Use "
+            f"{folder.path} is a {format} dataset, which is only read and never changed. Use "
             "another folder; `collector convert` makes a copy that can be changed."
         )
 
@@ -83,14 +76,15 @@ class ShardSource(Protocol):
 
 
 class FolderSource(NamedTuple):
-    """A folder of shards, or with `name` one shard in it."""
+    """A folder of shards, or with `name` one file in it; or another library's dataset."""
 
     folder: Folder
     name: str | None = None
     #: If given, no other column will be read.
     columns: tuple[str, ...] | None = None
-    #: Whether the videos of another library's dataset are among its columns.
-    videos: bool = True
+    #: For another library's dataset, `source_format` and the importer's options, by name. With
+    #: None, only shards are looked for.
+    options: Mapping[str, Any] | None = {}
     #: Whether its scans have a `warning`, which is for a user who named the folder to read it.
     warns: bool = False
 
@@ -105,14 +99,20 @@ class FolderSource(NamedTuple):
                 return Scan(shards, {}, {}, set(names), frozenset())
             known = {**known, **shards}
         found = _scan(self, known)
-        if self.name or found.shards:
-            return found
-        if format := foreign_format(self.folder, found.names):
-            self.folder.pin()  # Unlike shards, its files are replaced under their names.
-            found = format.scan(_as_path(self.folder), known, self.columns, self.videos)
-        elif not found.failures:
-            found = found._replace(warning=other_contents(self.folder, found.names))
-        return found if self.warns else found._replace(warning=None)
+        if found.shards or self.options is None or not _may_hold_data(found.names):
+            return found if found.shards or found.failures or self.name else self._empty(found)
+        from collector.sources import in_place  # It imports all importers.
+
+        foreign = in_place.scan(self.folder, self.name, found, known, self.columns, self.options)
+        if foreign is None:
+            return found if found.failures else self._empty(found)
+        foreign = foreign._replace(names=found.names & {marker.MARKER})
+        return foreign if self.warns else foreign._replace(warning=None)
+
+    def _empty(self, found: Scan) -> Scan:
+        return found._replace(
+            warning=other_contents(self.folder, found.names) if self.warns else None
+        )
 
 
 Sources: TypeAlias = PathOrUrl | Folder | Iterable[PathOrUrl | Folder]
@@ -128,7 +128,16 @@ def find_sources(paths: Sources, storage_options: StorageOptions = None) -> list
     def identify(index: int) -> FolderSource:
         path, whole = listed[index], folders[index]
         named = os.path.basename(whole.path.partition("::")[0]), os.path.basename(whole.path)
-        if isinstance(path, Folder) or not any(map(format_of, named)):
+        if isinstance(path, Folder):
+            return FolderSource(whole)
+        if not any(map(format_of, named)):
+            file = SourcePath.of(path, storage_options) if "." in named[0] else None
+            if (
+                file is not None
+                and (file.is_local or file.suffix in _FILE_SUFFIXES)
+                and file.is_file()
+            ):
+                return FolderSource(file.holder, file.name)
             return FolderSource(whole)
         folder, name = locate_file(path, storage_options)
         # In a bucket, a shard that is missing would otherwise pass for an empty folder.

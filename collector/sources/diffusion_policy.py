@@ -98,4 +98,4 @@ def _detect(probe: Probe) -> bool:
     )
 
 
-IMPORTERS = (Importer("diffusion_policy", _detect, ReplayBuffer, ("zarr", "umi")),)
+IMPORTERS = (Importer("diffusion_policy", _detect, ReplayBuffer, ("umi",)),)

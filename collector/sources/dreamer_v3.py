@@ -39,6 +39,8 @@ class _Span(NamedTuple):
 
 
 class DreamerV3(Source):
+    random_access = False
+
     uses = ("mapping action",)  # Its keys stay apart, as in the action space.
 
     def __init__(self, location: SourcePath, options: Options) -> None:

@@ -1,7 +1,9 @@
 """What the formats share that lay all episodes end to end in one file."""
 
 from abc import abstractmethod
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from collector.formats.containers.npz import open_npz
 from collector.formats.containers.path import SourcePath
 from collector.schema.records import CUT_SHORT, TERMINATED, TRUNCATED, UNKNOWN, Ending
 from collector.sources.align import SHIFTS, Steps, align
-from collector.sources.source import Episode, Episodes, Source
+from collector.sources.source import Episode, EpisodeAt, OneFileSource
 
 ENDINGS: tuple[Ending, ...] = (CUT_SHORT, TERMINATED, TRUNCATED, (True, True), UNKNOWN)
 ENDS_CUT_SHORT, ENDS_TERMINATED, ENDS_TRUNCATED, ENDS_BOTH, ENDS_UNKNOWN = range(5)
@@ -37,7 +39,7 @@ def cut(steps: Steps, start: int, stop: int) -> Steps:
     )
 
 
-class FlatSource(Source):
+class FlatSource(OneFileSource):
     """Episode i is rows `starts[i]` to `stops[i]`, and ends as `ENDINGS[endings[i]]`."""
 
     alignment = "from"
@@ -47,6 +49,7 @@ class FlatSource(Source):
         super().__init__(file, format, SHIFTS[self.alignment])
         self.file = file
         with self._open() as arrays:
+            self.random_access = arrays.random_access
             self._scan(arrays)
             self.notes += arrays.notes() + left_out([*arrays.scalars], "not per step")
         self.count = len(self.stops)
@@ -65,14 +68,16 @@ class FlatSource(Source):
     def _cut(self, steps: Steps, position: int) -> Steps:
         return cut(steps, int(self.starts[position]), int(self.stops[position]))
 
-    def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:
+    @contextmanager
+    def opened(self) -> Iterator[EpisodeAt]:
         with self._open() as arrays:
-            steps = self._steps(arrays) if self.count else Steps({}, {})
-            for position in self._positions(start, stop):
-                label = f"{self.file}, rows {self.starts[position]} to {self.stops[position] - 1}"
-                notes: list[str] = []
-                columns = align(self._cut(steps, position), self.alignment, label, notes)
-                yield Episode(columns, position, label, ENDINGS[self.endings[position]], notes)
+            yield partial(self._episode, self._steps(arrays) if self.count else Steps({}, {}))
+
+    def _episode(self, steps: Steps, position: int) -> Episode:
+        label = f"{self.file}, rows {self.starts[position]} to {self.stops[position] - 1}"
+        notes: list[str] = []
+        columns = align(self._cut(steps, position), self.alignment, label, notes)
+        return Episode(columns, position, label, ENDINGS[self.endings[position]], notes)
 
     def _split(self, last_rows: Array, endings: Array | int, rows: int) -> None:
         """End an episode at each of `last_rows`. What follows the last is cut short."""

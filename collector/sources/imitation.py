@@ -58,6 +58,8 @@ class NpzTrajectories(FlatSource):
 class ArrowTrajectories(Source):
     """Each row of its Arrow files is a trajectory."""
 
+    random_access = False
+
     def __init__(self, folder: SourcePath) -> None:
         super().__init__(folder, "imitation", SHIFTS["from-final"])
         with (state := folder / "state.json").reading():

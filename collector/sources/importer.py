@@ -102,17 +102,12 @@ def _is_ours(shard: object) -> bool:
     return isinstance(shard, Shard) and shard.version > 0
 
 
-class InPlace(NamedTuple):
-    """How `Dataset` opens another library's folder, which it knows by one of the files `signs`."""
-
-    title: str
-    signs: tuple[str, ...]
-    #: Takes the folder, the shards that are open already, and a source's `columns` and `videos`.
-    scan: Callable[[SourcePath, Mapping[str, Shard], tuple[str, ...] | None, bool], Scan]
+#: Takes the folder, the shards that are open already, and the options `columns` and `videos`.
+ScanFolder = Callable[[SourcePath, Mapping[str, Shard], tuple[str, ...] | None, bool], Scan]
 
 
 class Importer(NamedTuple):
-    """One format that `convert` reads. `name` and `aliases` are what `--from` takes."""
+    """One format that `convert` and `Dataset` read. `--from` takes `name` or an alias."""
 
     name: str
     #: Whether a source has this format. The first importer to say so opens it.
@@ -124,5 +119,5 @@ class Importer(NamedTuple):
     #: A flat table may have its arrays' names. One that has an alignment stated, and shows by its
     #: other columns or its mapping that it is a table, is read as one.
     table_like: bool = False
-    #: For a format that `Dataset` opens without a copy.
-    in_place: InPlace | None = None
+    #: For a format whose own index lets `Dataset` open it without looking at each episode.
+    in_place: ScanFolder | None = None

@@ -2,7 +2,9 @@
 
 import json
 import re
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,7 +33,7 @@ from collector.schema.changed_spaces import space_leaves
 from collector.schema.meaning import from_json
 from collector.sources.align import SHIFTS, Steps, align
 from collector.sources.importer import Importer, Probe
-from collector.sources.source import Episode, Episodes, Options, Source, metadata_of
+from collector.sources.source import Episode, EpisodeAt, Episodes, Options, Source, metadata_of
 
 _DERIVED = re.compile(r"id|seed|total_steps|rewards_(max|min|mean|std|sum)")
 #: The key under which our own export states the meanings of infos.
@@ -114,21 +116,29 @@ class Minari(Source):
         self.card = metadata_of({k: v for k, v in described.items() if k not in _USED}, self.notes)
 
     def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:
-        positions = self._positions(start, stop)
-        if not self._is_hdf5:
-            for position in positions:
+        with self.opened() as episode_at:
+            for position in self._positions(start, stop):
                 with ExitStack() as stack:
-                    yield self._arrow_episode(position, stack)
+                    yield (
+                        episode_at(position) if episode_at else self._arrow_episode(position, stack)
+                    )
+
+    @contextmanager
+    def opened(self) -> Iterator[EpisodeAt | None]:
+        if not self._is_hdf5:
+            yield None
             return
         with hdf5.open_file(self._file) as root:
-            for position in positions:
-                with self._file.reading(self._names[position]):
-                    group = root[self._names[position]]
-                    attributes = dict(group.attrs)
-                arrays = hdf5.arrays_of(self._file, group, encoded=True)
-                columns = arrays.columns.items()
-                arrays.columns = {re.sub(r"/_index_(\d+)", r"/\1", n): c for n, c in columns}
-                yield self._episode(position, self._file, arrays, attributes)
+            yield partial(self._hdf5_episode, root)
+
+    def _hdf5_episode(self, root: Any, position: int) -> Episode:
+        with self._file.reading(self._names[position]):
+            group = root[self._names[position]]
+            attributes = dict(group.attrs)
+        arrays = hdf5.arrays_of(self._file, group, encoded=True)
+        columns = arrays.columns.items()
+        arrays.columns = {re.sub(r"/_index_(\d+)", r"/\1", n): c for n, c in columns}
+        return self._episode(position, self._file, arrays, attributes)
 
     def _arrow_episode(self, position: int, stack: ExitStack) -> Episode:
         folder = self._folder / self._names[position]

@@ -2,26 +2,30 @@
 
 import functools
 import re
+from collections.abc import Sequence
 from importlib import import_module, metadata
 
 from collector.errors import UsageError
 from collector.sources.importer import Importer
 
 ENTRY_POINT = "collector.importers"
-#: Modules of `sources`, each with a tuple `IMPORTERS`. `table` takes what is left.
+#: Modules of `sources`, each with a tuple `IMPORTERS`. `table` reads what is left.
 _BUILT_IN = (
     *("lerobot", "minari", "diffusion_policy", "tfds"),
     *("dreamer_v3", "robomimic", "stable_worldmodel", "d3rlpy", "d4rl"),
-    *("imitation", "stable_baselines", "maniskill", "aloha", "native", "table.source"),
+    *("imitation", "stable_baselines", "maniskill", "aloha", "table.source"),
 )
 
 
 @functools.cache
-def importers() -> tuple[Importer, ...]:
-    """Those of other packages come first, so that they can claim files that ours would take."""
-    rooms = {"native": "exchange"}
-    modules = [import_module(f"collector.{rooms.get(n, 'sources')}.{n}") for n in _BUILT_IN]
-    ours = [importer for module in modules for importer in module.IMPORTERS]
+def importers(native: tuple[Importer, ...] = ()) -> tuple[Importer, ...]:
+    """Those of other packages come first, so that they can claim files that ours would read.
+
+    `native` are the importers of our own formats, which need a `Dataset` and so live above.
+    """
+    modules = [import_module(f"collector.sources.{name}") for name in _BUILT_IN]
+    *formats, table = (importer for module in modules for importer in module.IMPORTERS)
+    ours = (*formats, *native, table)
     points = sorted(metadata.entry_points(group=ENTRY_POINT), key=lambda point: point.name)
     found: dict[str, Importer] = {}
     for importer in (*map(_load, points), *ours):
@@ -33,12 +37,12 @@ def importers() -> tuple[Importer, ...]:
     return tuple(found.values())
 
 
-def importer_named(name: str) -> Importer:
+def importer_named(name: str, among: Sequence[Importer]) -> Importer:
     """The importer that `--from` means: case, `-` and `_` do not matter."""
-    for importer in importers():
+    for importer in among:
         if _folded(name) in map(_folded, (importer.name, *importer.aliases)):
             return importer
-    known = ", ".join(importer.name for importer in importers())
+    known = ", ".join(importer.name for importer in among)
     raise UsageError(f"Cannot read {name!r}. The formats are: {known}.")
 
 

@@ -2,7 +2,8 @@
 
 import json
 import statistics
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -15,9 +16,9 @@ from collector.sources.align import SHIFTS, Steps, align
 from collector.sources.importer import Importer, Probe
 from collector.sources.source import (
     Episode,
-    Episodes,
+    EpisodeAt,
+    OneFileSource,
     Options,
-    Source,
     metadata_of,
     plain,
     without_steps,
@@ -45,7 +46,7 @@ def variant(root: Any) -> str:
     return "isaac_lab" if "initial_state" in first else "robomimic"
 
 
-class Demonstrations(Source):
+class Demonstrations(OneFileSource):
     def __init__(self, file: SourcePath, options: Options) -> None:
         self.file, self._mapped = file, options.maps_action
         with hdf5.open_file(file) as root, file.reading():
@@ -79,26 +80,27 @@ class Demonstrations(Source):
             self.notes += left_out(attributes, "attributes of the whole file")
         self.count = len(self._demos)
 
-    def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:
+    @contextmanager
+    def opened(self) -> Iterator[EpisodeAt]:
         with hdf5.open_file(self.file) as root:
-            for position in self._positions(start, stop):
-                demo = self._demos[position]
-                label = f"{self.file}, {demo}"
-                with self.file.reading(demo):
-                    group = root["data"][demo]
-                    attributes = {k: v for k, v in group.attrs.items() if k != "num_samples"}
-                arrays = hdf5.arrays_of(self.file, group)
-                notes = arrays.notes()
-                metadata = {**self._shared, "demo": demo, **metadata_of(attributes, notes)}
-                if demo in self._subsets:
-                    metadata["subsets"] = self._subsets[demo]
-                seed = metadata.pop("seed") if type(metadata.get("seed")) is int else None
-                columns = self._columns(arrays, label, notes)
-                episode = Episode(
-                    columns, position, label, notes=notes, metadata=metadata, seed=seed
-                )
-                episode.read_anew = _LATE_THEN * (self.format == "libero")
-                yield episode
+            yield partial(self._episode, root)
+
+    def _episode(self, root: Any, position: int) -> Episode:
+        demo = self._demos[position]
+        label = f"{self.file}, {demo}"
+        with self.file.reading(demo):
+            group = root["data"][demo]
+            attributes = {k: v for k, v in group.attrs.items() if k != "num_samples"}
+        arrays = hdf5.arrays_of(self.file, group)
+        notes = arrays.notes()
+        metadata = {**self._shared, "demo": demo, **metadata_of(attributes, notes)}
+        if demo in self._subsets:
+            metadata["subsets"] = self._subsets[demo]
+        seed = metadata.pop("seed") if type(metadata.get("seed")) is int else None
+        columns = self._columns(arrays, label, notes)
+        episode = Episode(columns, position, label, notes=notes, metadata=metadata, seed=seed)
+        episode.read_anew = _LATE_THEN * (self.format == "libero")
+        return episode
 
     def _actions(self, arrays: NamedArrays, label: str, notes: list[str]) -> Columns:
         parts = [name for name in _JOINT_ACTIONS if name in arrays.columns]

@@ -3,15 +3,19 @@
 import fnmatch
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
+import orjson
 
 from collector._types import Array, JsonObject
+from collector.errors import SchemaError
 from collector.formats.containers.arrays import left_out
 from collector.formats.containers.lazy import (
     Columns,
@@ -31,8 +35,9 @@ from collector.schema.columns import (
     storable_dtype,
 )
 from collector.schema.content_ids import content_id
+from collector.schema.environment import Environment, describe_environment, environment_from_json
 from collector.schema.meaning import Meaning
-from collector.schema.records import UNKNOWN, Ending, Part
+from collector.schema.records import SECOND, UNKNOWN, Ending, Part, to_microseconds
 from collector.sources import digests
 
 CHUNK_BYTES = 16 << 20
@@ -129,20 +134,48 @@ class Episode:
             return self.stored.id
         return self.identity()[0] if self.identity else content_id(self.digest()[0], 0)
 
+    def identify(self, equals: Counter[str], wanted: Callable[[str], bool]) -> None:
+        """Set its id and group. `equals` counts the digests of the episodes before it."""
+        if self.identity is not None:
+            self.id, group = self.identity()
+        else:
+            digest, group = self.digest(wanted)
+            self.id = content_id(digest, equals[digest])
+            equals[digest] += 1
+        self.group = self.group or group
+
+    def creation_time(self, first: int) -> int:
+        """In microseconds. Without a date, it is `first` plus its position in seconds from 1970."""
+        if self.created is None:
+            return (first + self.position) * SECOND
+        return max(0, to_microseconds(self.created))
+
     def digest(self, wanted: Callable[[str], bool] = bool) -> tuple[str, str]:
         """A hash of all values, the ending and the seed; and the group. Reads every row once.
 
         The `wanted` columns are kept, so that reading them again does not go back in the source.
         """
-        columns = self.columns
-        pictures = {name for name, rows in columns.items() if digests.is_picture(rows)}
-        found = digests.column_digests(columns, wanted)
-        others = {"reward", HAS_OBSERVATION, *pictures, *self.optional}
-        states = [n for n in found if not (n in others or is_action(n) or n.startswith("info/"))]
-        group = digests.group_of(
-            (found[n] for n in found if is_action(n)), map(found.__getitem__, states)
-        )
+        actions, states = self._columns_of_group()
+        found = digests.column_digests(self.columns, wanted)
+        group = digests.group_of((found[n] for n in actions), (found[n] for n in states))
         return digests.episode_digest(found, (self.ending, self.seed)), group
+
+    def find_group(self) -> str:
+        """The group that `identify` would set. Reads no picture."""
+        if self.group or self.identity is not None:
+            return self.group or self.identity()[1]  # type: ignore[misc]
+        actions, states = self._columns_of_group()
+        columns = {name: self.columns[name] for name in (*actions, *states)}
+        found = digests.column_digests(columns, lambda name: False)
+        return digests.group_of((found[n] for n in actions), (found[n] for n in states))
+
+    def _columns_of_group(self) -> tuple[list[str], list[str]]:
+        """The actions, and the observations that are no pictures."""
+        names = sorted(self.columns)
+        pictures = {name for name in names if digests.is_picture(self.columns[name])}
+        others = {"reward", HAS_OBSERVATION, *pictures, *self.optional}
+        states = [n for n in names if not (n in others or is_action(n) or n.startswith("info/"))]
+        return list(filter(is_action, names)), states
 
     @cached_property
     def former_id(self) -> str:
@@ -161,6 +194,8 @@ class Episode:
 
 
 Episodes = Generator[Episode, None, None]
+#: Gives the episode at a position.
+EpisodeAt = Callable[[int], Episode]
 
 
 class Source(ABC):
@@ -174,6 +209,9 @@ class Source(ABC):
     uses: tuple[str, ...] = ()
     #: Whether any episode may have `has_observation`, though the first has none.
     may_lack_observations = False
+    #: Whether a late episode is reached without decoding those before it. `Dataset` opens a source
+    #: in place if this is true and it has a `count`.
+    random_access = True
 
     def __init__(self, name: object, format: str, shift: str) -> None:
         self.name, self.format, self.shift = str(name), format, shift
@@ -193,11 +231,30 @@ class Source(ABC):
     def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:
         """Yield the episodes from position `start` up to `stop`, in the source's order."""
 
+    def opened(self) -> AbstractContextManager[EpisodeAt | None]:
+        """Open the source once, and give a function that makes any of its episodes.
+
+        Any thread may call it and read what it returns, until the context ends. With None, a
+        `Dataset` calls `episodes` anew for each read.
+        """
+        return nullcontext()
+
     def close(self) -> None:  # noqa: B027
         """Release what a source without a `count` holds."""
 
     def _positions(self, start: int, stop: int | None) -> range:
         return range(self.count or 0)[start:stop]
+
+
+class OneFileSource(Source):
+    """A source whose episodes are all read through one open file or store."""
+
+    @abstractmethod
+    def opened(self) -> AbstractContextManager[EpisodeAt]: ...
+
+    def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:
+        with self.opened() as episode_at:
+            yield from map(episode_at, self._positions(start, stop))
 
 
 def plain(value: Any) -> Any:
@@ -257,3 +314,23 @@ def _columns(
         Column(name, storable_dtype(name, dtype), shape, optional or always_optional(name), meaning)
         for name, dtype, shape, optional, meaning in types
     )
+
+
+def environment_of(source: Source) -> Environment | None:
+    """What an imported source says of its environment, in the form that a recorder gives it."""
+    try:
+        spaces = describe_environment(source.observation_space, source.action_space)
+    except SchemaError:  # such as a key with a reserved name, whose column was renamed
+        spaces = describe_environment(None, source.action_space)
+    described = orjson.loads(spaces.json) if spaces else {}
+    if spec := source.env_spec:
+        described["spec"] = {
+            **{key: spec.get(key) for key in ("id", "entry_point", "max_episode_steps", "kwargs")},
+            "omitted": [],
+            "wrappers": [
+                {key: wrapper.get(key) for key in ("name", "entry_point", "kwargs")}
+                | {"omitted": []}
+                for wrapper in spec.get("additional_wrappers") or ()
+            ],
+        }
+    return environment_from_json(described) if described else None

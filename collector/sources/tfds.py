@@ -49,6 +49,8 @@ def version_folder(folder: SourcePath) -> SourcePath | None:
 
 
 class TfdsFolder(RldsSource):
+    random_access = False
+
     uses = ("alignment", "split")
 
     def __init__(self, location: SourcePath, options: Options) -> None:
@@ -232,4 +234,4 @@ def _detect(probe: Probe) -> bool:
     return probe.is_folder and version_folder(probe.path) is not None
 
 
-IMPORTERS = (Importer("rlds", _detect, TfdsFolder, ("tfds",)),)
+IMPORTERS = (Importer("rlds", _detect, TfdsFolder),)

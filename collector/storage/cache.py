@@ -4,7 +4,8 @@ import contextlib
 import random
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from typing import Any, Protocol
 
 from collector import _fork
 from collector._types import Array
@@ -12,6 +13,11 @@ from collector._types import Array
 #: The decoded blocks of one column that are in the cache, by number.
 KeptBlocks = dict[int, Array]
 
+DEFAULT_CACHE_BYTES = 2**30
+#: Shares are worked out as though a smaller cache had this size.
+SHARE_FLOOR = 2**26
+#: A share holds so many values of any size while the cache has room, since threads read several.
+_LEAST_KEPT = 4
 _LEAST_SHARE = 1 / 16
 _SHARE_WHEN_FULL = 1 / 32
 
@@ -33,6 +39,7 @@ class BlockCache:
         self._used = 0
         self._reserved = 0
         self._reservations: dict[object, int] = {}
+        self._shares: dict[str, CacheShare] = {}
         self._kept: deque[tuple[KeptBlocks, int]] = deque()
         self._random = random.Random(0).random
         self._lock = threading.Lock()
@@ -69,6 +76,12 @@ class BlockCache:
         """The limit, less what others have set aside."""
         return self.limit - self._reserved + self._reservations.get(owner, 0)
 
+    def share(self, kind: str, fraction: float) -> "CacheShare":
+        """The part of the limit in which values of one kind, other than blocks, are kept."""
+        if kind not in self._shares:
+            self._shares.setdefault(kind, CacheShare(self, fraction))
+        return self._shares[kind]
+
     def clear(self) -> None:
         self.reserve(self.limit + 1)
         self.reserve(0)
@@ -77,6 +90,45 @@ class BlockCache:
         while self._kept and self._used + self._reserved > self.limit:
             blocks, index = self._kept.popleft()
             self._used -= blocks.pop(index).nbytes
+
+
+class Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+class CacheShare:
+    """Keeps values in up to a fraction of a cache, whose blocks make way. The oldest goes first.
+
+    The newest value always stays, because it is being read.
+    """
+
+    def __init__(self, cache: BlockCache, fraction: float) -> None:
+        self._cache, self._floor = cache, int(fraction * SHARE_FLOOR)
+        self.limit = max(int(fraction * cache.limit), self._floor)
+        self._used = 0
+        self._kept: deque[tuple[dict[Hashable, Any], Hashable, int]] = deque()
+        self._after_fork()
+        _fork.watch(self)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()
+
+    def keep(self, values: dict[Hashable, Any], key: Hashable, value: Sized) -> None:
+        with self._lock:
+            values[key] = value
+            if not (size := value.nbytes):
+                return
+            self._kept.append((values, key, size))
+            self._used += size
+            room = max(self._cache.left_for(self), self._floor)
+            while len(self._kept) > 1 and (
+                self._used > room or (self._used > self.limit and len(self._kept) > _LEAST_KEPT)
+            ):
+                holder, oldest, size = self._kept.popleft()
+                holder.pop(oldest, None)
+                self._used -= size
+            self._cache.reserve(self._used, self)
 
 
 @contextlib.contextmanager

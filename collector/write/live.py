@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from collector import _fork
 from collector._types import Arrays
-from collector.dataset.dataset import DEFAULT_CACHE_BYTES, Dataset
+from collector.dataset.dataset import Dataset
 from collector.dataset.index_view import IndexView, Predicate
 from collector.formats.opening import try_open_all
 from collector.formats.shard import Shard
@@ -22,6 +22,7 @@ from collector.index.listing import FolderSource
 from collector.schema.columns import FLAG_COLUMNS, FLAGS, Column, empty_rows, filler
 from collector.schema.parts import Parts
 from collector.schema.records import Part, sum_rewards
+from collector.storage.cache import DEFAULT_CACHE_BYTES
 from collector.storage.column_reader import ArrayReader, ColumnReader
 from collector.write.draft import Chunk
 from collector.write.publisher import Publisher

@@ -22,7 +22,7 @@ def fill(folder, *names):
     "name",
     [
         *("steps.csv", "steps.txt", "steps.jsonl.gz"),
-        *("data/main_data.hdf5", "a-train.tfrecord-00000-of-00001"),
+        *("data/other.hdf5", "a-train.tfrecord-00000-of-00001"),
         *("data-00000-of-00001.arrow", "buffer.pkl", "clip.mp4", "arm/meta/info.json", "a.npz/b"),
     ],
 )

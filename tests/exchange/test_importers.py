@@ -87,7 +87,8 @@ def test_format_is_detected_and_aligned(
     assert data.steps == report.steps == 5
     assert any("no final observation" in note for note in report.notes) != final
     assert any("does not say why" in note for note in report.notes) == (ended == UNKNOWN)
-    dry = collector.convert(source, tmp_path / "dry", dry_run=True, source_format=name)
+    stated = "lerobot" if name.startswith("lerobot") else name
+    dry = collector.convert(source, tmp_path / "dry", dry_run=True, source_format=stated)
     assert dry.notes == report.notes and not (tmp_path / "dry").exists()
 
     # The same files behind a URL, in shares, are the same episodes.

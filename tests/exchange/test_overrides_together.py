@@ -9,6 +9,7 @@ from foreign_data import libero, minari, rlds_episode
 
 import collector
 from collector import ConversionError, UsageError
+from collector.importers import Episode
 from collector.exchange import destination, tasks
 
 
@@ -22,7 +23,7 @@ def earlier(tmp_path, monkeypatch):
 
     def convert(source, finished=True, **options):
         with monkeypatch.context() as patch:
-            patch.setattr(tasks, "set_identity", lambda own, *_: setattr(own, "id", own.former_id))
+            patch.setattr(Episode, "identify", lambda self, *_: setattr(self, "id", self.former_id))
             if not finished:
                 patch.setattr(destination.Destination, "finish", lambda self: None)
             collector.convert(source, tmp_path / "old", "parquet", **options)

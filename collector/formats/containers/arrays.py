@@ -35,6 +35,8 @@ class NamedArrays:
     scalars: dict[str, Any] = field(default_factory=dict)
     pickled: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
+    #: False where a column is decoded from its start to reach a row.
+    random_access: bool = True
 
     def names(self) -> set[str]:
         """The top-level names, whatever they hold."""

@@ -33,6 +33,7 @@ def open_file(file: SourcePath) -> Iterator[Any]:
     with ExitStack() as stack:
         with file.reading():
             handle = file.path if file.is_local else stack.enter_context(file.open())
+            file.holder.check(file.name)
             root = stack.enter_context(_open(handle))
             # Unbounded, the cache of a file with many groups grows to hundreds of megabytes.
             config = root.id.get_mdc_config()
@@ -137,6 +138,7 @@ def add(
 
 def _column(file: SourcePath, dataset: Any, dtype: np.dtype) -> LazyColumn:
     unchecked = math.prod(dataset.shape) * dataset.dtype.itemsize > _MOST_UNWRITTEN_BYTES
+    name = ""
 
     def fetch(start: int, stop: int, rows: Callable[..., Array] = _rows) -> Array:
         values = rows(dataset, start, stop)
@@ -146,8 +148,9 @@ def _column(file: SourcePath, dataset: Any, dtype: np.dtype) -> LazyColumn:
         return values if dtype.kind == "O" else values.astype(dtype, copy=False)
 
     def read(start: int, stop: int) -> Array:
-        nonlocal unchecked
-        with file.reading(dataset.name.lstrip("/")):
+        nonlocal unchecked, name
+        name = name or dataset.name.lstrip("/")  # Asking HDF5 takes as long as a small read.
+        with file.reading(name):
             if unchecked:
                 _refuse_unwritten(file, dataset)
                 unchecked = False

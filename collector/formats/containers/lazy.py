@@ -5,6 +5,8 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +17,7 @@ from collector.schema.columns import TEXT, Column, concatenate_rows
 from collector.schema.meaning import Meaning
 
 BLOCK_BYTES = 4 << 20
+_READ_AHEAD = ContextVar("read_ahead", default=True)
 
 
 class LazyColumn(Protocol):
@@ -184,8 +187,20 @@ def squeezed(column: LazyColumn) -> LazyColumn:
     return reshaped(column, ()) if column.shape[1:] == (1,) else column
 
 
+@contextmanager
+def without_read_ahead() -> Iterator[None]:
+    """Columns that are made within this context read just the rows asked for, and keep none."""
+    token = _READ_AHEAD.set(False)
+    try:
+        yield
+    finally:
+        _READ_AHEAD.reset(token)
+
+
 def buffered(column: LazyColumn, step: int) -> LazyColumn:
     """Read whole blocks of `step` rows and keep the last, for runs of small forward slices."""
+    if not _READ_AHEAD.get():
+        return column
     first, kept = 0, np.zeros(0)
 
     def read(start: int, stop: int) -> Array:

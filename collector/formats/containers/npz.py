@@ -26,7 +26,7 @@ _WIDE_TEXT_BYTES = 1024
 def open_npz(file: SourcePath) -> Iterator[NamedArrays]:
     """Open the members of `file`, reading their headers only."""
     with ExitStack() as stack:
-        arrays = NamedArrays()
+        arrays = NamedArrays(random_access=False)
         with file.reading():
             archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(file.open())))
             for info in archive.infolist():

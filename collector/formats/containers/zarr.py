@@ -1,9 +1,10 @@
 """Arrays of a zarr store in a folder or a zip file. zarr decodes them; the files are read here."""
 
+import functools
 import json
 import math
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -33,7 +34,15 @@ class Files:
         try:
             return file.content()
         except NotFoundError:
+            if file.holder.version(file.name) is not None:  # It was there, and has been replaced.
+                raise
             return None
+
+    def version_check(self, key: str) -> Callable[[], None]:
+        """A function that raises once a watched store's array has been written anew."""
+        described = [self.path / f"{key}/{description}" for description in DESCRIPTIONS]
+        file = next((file for file in described if file.holder.version(file.name)), None)
+        return (lambda: None) if file is None else functools.partial(file.holder.check, file.name)
 
     def names(self, key: str) -> list[str]:
         """What is directly below `key`."""
@@ -125,7 +134,7 @@ def open_zarr(
             with path.reading(repr(name)):
                 if _is_readable(path, name, described, arrays):
                     array = zarr.open_array(store=store, path=name, mode="r")
-                    _add(path, arrays, name, array)
+                    _add(files, arrays, name, array)
                     if notes is not None and name in arrays.columns:
                         notes += _missing_chunks(files, name, array, partial)
         yield arrays
@@ -160,23 +169,29 @@ def _is_readable(
     return True
 
 
-def _add(path: SourcePath, arrays: NamedArrays, name: str, array: Any) -> None:
+def _add(files: Files, arrays: NamedArrays, name: str, array: Any) -> None:
     if array.dtype.kind not in "biufUTO":
         arrays.unreadable.append(name)
     elif not array.shape:
         arrays.scalars[name] = None
     else:
-        arrays.columns[name] = _column(path, name, array)
+        arrays.columns[name] = _column(files, name, array)
 
 
-def _column(path: SourcePath, name: str, array: Any) -> LazyColumn:
+def _column(files: Files, name: str, array: Any) -> LazyColumn:
+    path, check_version = files.path, files.version_check(name)
     is_text = array.dtype.kind in "UTO"
     dtype = TEXT if is_text else array.dtype.newbyteorder("=")
 
     def read(start: int, stop: int) -> Array:
         with path.reading(repr(name)):
+            check_version()
             values = np.asarray(array[start:stop])
-            return text_array(values.astype(object)) if is_text else values.astype(dtype, "C")
+            return (
+                text_array(values.astype(object))
+                if is_text
+                else values.astype(dtype, "C", copy=False)
+            )
 
     return in_bands(Lazy(array.shape, dtype, read), array.chunks[0])
 

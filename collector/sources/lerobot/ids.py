@@ -22,8 +22,8 @@ from collector.schema.content_ids import content_id
 from collector.sources.digests import group_of
 from collector.sources.lerobot import steps
 from collector.sources.lerobot.files import DataFile, Files, index_file, open_parquet
-from collector.sources.lerobot.memo import Memo
 from collector.sources.lerobot.meta import Clip, Meta
+from collector.storage.memo import Memo
 from collector.storage.pool import concurrently
 
 #: Flat or drawn pictures give packets of few sizes, which tell them apart too little. If the first
@@ -51,7 +51,7 @@ class Ids:
     """Works out what it is asked for, once. Equal episodes are told apart by their order."""
 
     def __init__(self, meta: Meta, files: Files) -> None:
-        self._meta, self._files, self._memo = meta, files, Memo(1)
+        self._meta, self._files, self._memo = meta, files, Memo("ids", 0)
         self._tables: _Tables | None = None
         self._ids: dict[int, str] = {}
 

@@ -12,7 +12,8 @@ from collector.sources.lerobot import steps
 from collector.sources.lerobot.doctor import Doctor
 from collector.sources.lerobot.files import DataFile, Files
 from collector.sources.lerobot.meta import Meta, UnreadError, read_info
-from collector.sources.lerobot.shards import Common, InPlaceShard, SharedParts, corrupt
+from collector.sources.lerobot.shards import Common, InPlaceShard, SharedParts
+from collector.sources.shard import corrupt
 from collector.sources.source import Options
 
 #: A shard's light columns are read together. It ends with the first row group after so many rows.
@@ -61,7 +62,9 @@ def scan(
     found = {shard.name: known.get(shard.name, shard) for shard in shards}
     doctor = Doctor(meta, files, shards)
     card = steps.card_of(meta, stored.kept if stored else {})
-    result = Scan(found, {}, failures, set(), frozenset(), card, warning, doctor.check)
+    # A shard that was open before still reads through the memos of its own scan, which count too.
+    memos = shards[0].common.memos if shards else ()
+    result = Scan(found, {}, failures, set(), frozenset(), card, warning, doctor.check, memos)
     if found and not (missing or files.absent or failures):
         cast(SharedParts, next(iter(found.values())).parts).common.complete = result
     return result

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from collector._types import Array, Integers
-from collector.errors import CollectorError, CollectorWarning, ConversionError, CorruptShardError
+from collector.errors import CollectorWarning, ConversionError
 from collector.formats.containers.lazy import Columns, LazyColumn, concatenate, length, views
 from collector.formats.containers.path import SourcePath
 from collector.formats.containers.video import Video
@@ -34,22 +34,18 @@ from collector.sources.lerobot.cameras import Camera
 from collector.sources.lerobot.features import Features
 from collector.sources.lerobot.files import DataFile, Files, index_file
 from collector.sources.lerobot.ids import Ids
-from collector.sources.lerobot.memo import Memo
 from collector.sources.lerobot.meta import Meta
 from collector.sources.lerobot.readers import RowsReader, Runs, VideoReader, block_starts
 from collector.sources.lerobot.tables import Tables
+from collector.sources.shard import corrupt
 from collector.sources.source import Episode, Options, describe
 from collector.storage.column_reader import ColumnReader
+from collector.storage.memo import Memo
 from collector.storage.pool import concurrently
 
 Result = TypeVar("Result")
 _FORMAT = Format("lerobot", (), {}, True)
 _ENDINGS = {"next.done", "next.terminated", "next.truncated"}
-
-
-def corrupt(error: CollectorError, where: str) -> CorruptShardError:
-    """What is a bad source to `convert` is a bad shard to a Dataset, which may skip it."""
-    return CorruptShardError(*error.args, path=where)
 
 
 class Common:
@@ -61,7 +57,9 @@ class Common:
         self.stored = Features(meta, files, options, file)
         self.tables = Tables(self.stored)
         self.cameras = dict(_declared_cameras(meta, files))
-        self.loaded, self._videos, self._checked = Memo(2**26), Memo(2**28), set[str]()
+        self.loaded, self._videos = Memo("light columns", 1 / 16), Memo("videos", 1 / 4)
+        self.memos = (self.loaded, self._videos, self.tables.row_groups)
+        self._checked = set[str]()
         found = steps.shaped(meta, file, self.tables.empty())
         roles = steps.roles(meta, found)
         #: The feature behind each column, and the field of `Steps` that says how it moves.

@@ -15,9 +15,9 @@ from collector.formats.containers.path import SourcePath
 from collector.schema.columns import Column, size_of
 from collector.sources.lerobot.features import Features, field_of, nulls
 from collector.sources.lerobot.files import DataFile, index_file, open_parquet
-from collector.sources.lerobot.memo import Memo
 from collector.sources.lerobot.meta import Listed
 from collector.sources.lerobot.steps import COUNTERS
+from collector.storage.memo import Memo
 
 #: The rows of each feature, or why they cannot be read.
 _Arrays = dict[str, Array | ConversionError]
@@ -38,7 +38,7 @@ class Tables:
     def __init__(self, features: Features) -> None:
         self._features = features
         self._heavy = {name for name, column in features.like.items() if column.heavy}
-        self._groups = Memo(2**27)
+        self.row_groups = Memo("row groups", 1 / 8)
 
     def empty(self) -> Columns:
         return {n: np.zeros((1, *own.shape), own.dtype) for n, own in self._features.kept.items()}
@@ -88,7 +88,7 @@ class Tables:
 
         pieces = []
         for group in range(bisect_right(data.groups, start) - 1, bisect_left(data.groups, stop)):
-            table = self._groups.get((data.file, name, group), partial(read_group, group))
+            table = self.row_groups.get((data.file, name, group), partial(read_group, group))
             table = table[max(0, start - data.groups[group]) : stop - data.groups[group]]
             with data.file.reading(f"column {name!r}"):
                 values = _as_arrays(data.file, table)[name]

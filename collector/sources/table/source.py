@@ -255,4 +255,4 @@ def _detect(probe: Probe) -> bool:
     return bool(text_suffix(probe.file) or probe.container)
 
 
-IMPORTERS = (Importer("table", _detect, Table, ("csv", "jsonl")),)
+IMPORTERS = (Importer("table", _detect, Table),)

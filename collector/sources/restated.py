@@ -1,13 +1,12 @@
 """A source that is read with the user's `alignment=` and `mapping=` in place of its importer's."""
 
-from collections.abc import Collection, Sequence
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from collector.errors import ConversionError, UsageError
-from collector.exchange.native import Native
-from collector.formats.containers.arrays import left_out
 from collector.formats.containers.lazy import (
     Columns,
     Lazy,
@@ -18,7 +17,6 @@ from collector.formats.containers.lazy import (
     squeezed,
     view,
 )
-from collector.index.additions.files import LAYERS
 from collector.schema.meaning import is_action
 from collector.schema.records import CUT_SHORT, UNKNOWN, Ending
 from collector.schema.values import holds_value
@@ -26,7 +24,7 @@ from collector.sources import align
 from collector.sources.align import SHIFTS, Alignment, Steps
 from collector.sources.flat import cut
 from collector.sources.remapping import BOUNDARIES, ENDINGS, find, remapped
-from collector.sources.source import Episode, Episodes, Options, Source, describe
+from collector.sources.source import Episode, EpisodeAt, Episodes, Options, Source, describe
 from collector.sources.table.source import Table
 
 _READ_ANEW = (
@@ -80,6 +78,7 @@ class Restated(Source):
         vars(self).update({key: vars(source)[key] for key in vars(self).keys() - {"shift"}})
         self.uses = (*source.uses, "alignment", "mapping")
         self.may_lack_observations = source.may_lack_observations
+        self.random_access = source.random_access
         self._source, self._alignment = source, stated.alignment
         self._mapping = dict(stated.mapping or {})
         self.differs = bool(self._mapping) or self.shift != source.shift
@@ -94,15 +93,21 @@ class Restated(Source):
             self.action_space = None
         if any(not is_action(part) and part != "reward" for part in self._mapping):
             self.observation_space = None
-        if isinstance(source, Native) and any(
-            LAYERS in home.names for home in source.view.catalog.homes.all()
-        ):
-            self.notes += left_out(["the layers"], "they belong to the rows as they are stored")
 
     def close(self) -> None:
         self._source.close()
 
     def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:
+        with closing(self._source.episodes(start, stop)) as episodes, suppress(StopIteration):
+            while True:
+                yield self._made_by(episodes.__next__)
+
+    @contextmanager
+    def opened(self) -> Iterator[EpisodeAt | None]:
+        with self._source.opened() as episode_at:
+            yield episode_at and (lambda position: self._made_by(partial(episode_at, position)))
+
+    def _made_by(self, make: Callable[[], Episode]) -> Episode:
         latest: _Call | None = None
 
         def override(steps: Steps, alignment: Alignment, where: str, notes: list[str]) -> Columns:
@@ -110,19 +115,15 @@ class Restated(Source):
             columns, latest = self._align(steps, alignment, where, notes)
             return columns
 
-        with closing(self._source.episodes(start, stop)) as episodes:
-            while True:
-                token = align.OVERRIDE.set(override)
-                try:
-                    episode = next(episodes, None)
-                finally:
-                    align.OVERRIDE.reset(token)
-                if episode is None:
-                    return
-                self.shift = SHIFTS.get(self._alignment or "", self._source.shift)
-                episode = self._restated(episode, latest) if episode.steps else episode
-                episode.read_anew = episode.read_anew or _READ_ANEW
-                yield episode
+        token = align.OVERRIDE.set(override)
+        try:
+            episode = make()
+        finally:
+            align.OVERRIDE.reset(token)
+        self.shift = SHIFTS.get(self._alignment or "", self._source.shift)
+        episode = self._restated(episode, latest) if episode.steps else episode
+        episode.read_anew = episode.read_anew or _READ_ANEW
+        return episode
 
     def _align(
         self, steps: Steps, alignment: Alignment, where: str, notes: list[str]
