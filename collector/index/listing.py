@@ -51,7 +51,7 @@ def refuse_foreign(folder: Folder, names: Collection[str]) -> None:
         return
     from collector.sources import in_place  # It imports all importers.
 
-    if (format := in_place.format_of_folder(folder)) is not None:
+    if (format := in_place.format_of_folder(folder, names)) is not None:
         raise UsageError(
             f"{folder.path} is a {format} dataset, which is only read and never changed. Use "
             "another folder; `collector convert` makes a copy that can be changed."

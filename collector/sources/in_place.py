@@ -4,7 +4,7 @@ import hashlib
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any, cast
@@ -24,8 +24,8 @@ from collector.formats.shard import Shard
 from collector.schema.columns import FLAG_COLUMNS, Column, check_columns
 from collector.schema.values import as_metadata
 from collector.sources import opening
-from collector.sources.importer import Importer, Probe, why_unreadable
-from collector.sources.registry import importer_named, importers
+from collector.sources.importer import ARRAY_SUFFIXES, Importer, Probe, why_unreadable
+from collector.sources.registry import added_importers, importer_named, importers
 from collector.sources.restated import restated
 from collector.sources.shard import Listed, SourceParts, SourceReader, SourceShard, corrupt
 from collector.sources.source import Episode, Options, Source, describe
@@ -35,6 +35,8 @@ from collector.storage.local import LocalFolder
 
 #: Those of an importer's options that `Dataset` has too.
 OPTIONS = ("alignment", "mapping", "terminals", "boundaries")
+#: Every built-in format that is a folder has one of these in it, or an array file.
+_SIGNS = ("meta", "meta_data", "data", "metadata.json", "features.json", "state.json")
 #: A shard's light columns are read together, so it ends once they have this size.
 _SHARD_BYTES = 2**23
 #: The files of a folder stay open between reads, unless there are more than this.
@@ -45,8 +47,10 @@ _LOSS = re.compile(r"Not carried(?! \((attributes|counters|not per step))|.* hav
 _Group = tuple[tuple[Column, ...], list[Listed]]
 
 
-def format_of_folder(folder: Folder) -> str | None:
+def format_of_folder(folder: Folder, names: Collection[str]) -> str | None:
     """The name of the importer that recognises a folder."""
+    if not _is_worth_asking(folder, names):
+        return None
     importer = _detect_quietly(Probe(_as_path(folder, None)))
     return importer and importer.name
 
@@ -74,6 +78,8 @@ def scan(
     probe = Probe(_as_path(folder, name))
     if source_format is not None:
         importer: Importer | None = importer_named(source_format, importers())
+    elif probe.is_folder and not _is_worth_asking(folder, listing.names):
+        return None
     elif probe.is_folder or listing.failures:
         importer = _detect_quietly(probe)
     elif (importer := _detect(probe)) is None:
@@ -88,6 +94,12 @@ def scan(
     # The reader of plain npz episodes has said more exactly why such a file is none.
     of_npz = {file: error for file, error in listing.failures.items() if file.endswith(".npz")}
     return found._replace(failures=of_npz) if of_npz and not found.shards else found
+
+
+def _is_worth_asking(folder: Folder, names: Collection[str]) -> bool:
+    """On a server each importer's question is a request, so the listing must leave a doubt."""
+    is_doubtful = any(name in _SIGNS or name.endswith(ARRAY_SUFFIXES) for name in names)
+    return folder.concurrency == 1 or is_doubtful or bool(added_importers())
 
 
 def _as_path(folder: Folder, name: str | None) -> SourcePath:

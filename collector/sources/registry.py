@@ -26,15 +26,20 @@ def importers(native: tuple[Importer, ...] = ()) -> tuple[Importer, ...]:
     modules = [import_module(f"collector.sources.{name}") for name in _BUILT_IN]
     *formats, table = (importer for module in modules for importer in module.IMPORTERS)
     ours = (*formats, *native, table)
-    points = sorted(metadata.entry_points(group=ENTRY_POINT), key=lambda point: point.name)
     found: dict[str, Importer] = {}
-    for importer in (*map(_load, points), *ours):
+    for importer in (*added_importers(), *ours):
         if found.setdefault(_folded(importer.name), importer) is not importer:
             raise UsageError(
                 f"Two importers are named {importer.name!r}. Uninstall the package that adds one "
                 f"through the entry point {ENTRY_POINT!r}."
             )
     return tuple(found.values())
+
+
+def added_importers() -> list[Importer]:
+    """Those of other packages."""
+    points = sorted(metadata.entry_points(group=ENTRY_POINT), key=lambda point: point.name)
+    return list(map(_load, points))
 
 
 def importer_named(name: str, among: Sequence[Importer]) -> Importer:

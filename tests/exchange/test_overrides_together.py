@@ -9,8 +9,8 @@ from foreign_data import libero, minari, rlds_episode
 
 import collector
 from collector import ConversionError, UsageError
+from collector.exchange import destination
 from collector.importers import Episode
-from collector.exchange import destination, tasks
 
 
 def files(folder):

@@ -37,6 +37,9 @@ def test_the_manuals_importer_converts_through_its_entry_point(install, stated):
     report = collector.convert("two.drives", "out", source_format=stated)
     assert (report.sources[0].format, report.episodes) == ("drives", 2)
     assert collector.Dataset("out")[1]["action"].tolist() == [0, 3, 4]
+    in_place = collector.Dataset("two.drives", source_format=stated)
+    assert in_place.records == collector.Dataset("out").records
+    assert in_place[1]["action"].tolist() == [0, 3, 4]
 
 
 def test_the_user_overrides_the_manuals_importer(install):
