@@ -10,6 +10,7 @@ import numpy as np
 from collector import _args
 from collector._types import Array
 from collector.dataset.index_view import IndexView
+from collector.dataset.moments import Moments
 from collector.dataset.quantiles import Histogram, Sketch
 from collector.errors import CollectorWarning, UsageError
 from collector.schema.columns import HAS_OBSERVATION, Column
@@ -91,62 +92,51 @@ def _pooled_axes(column: Column) -> tuple[int, ...]:
 
 
 class Accumulator:
-    """Merges the moments of pieces by Chan's formula, which stays exact far from zero."""
+    """The statistics of one column, to which rows are added a piece at a time."""
 
     def __init__(self, column: Column, levels: Sequence[float] = ()) -> None:
         self._axes = _pooled_axes(column)
         kept = [1 if axis in self._axes else n for axis, n in enumerate(column.shape, 1)]
         while kept and len(column.shape) - len(kept) + 1 in self._axes:
             kept.pop(0)
-        self._rows = self._count = 0
-        self._mean, self._squares = np.zeros(kept), np.zeros(kept)
-        self._min, self._max = np.full(kept, np.inf), np.full(kept, -np.inf)
+        self._rows, self._shape, self._size = 0, tuple(kept), math.prod(kept)
+        self._moments: Moments | None = None
         self._column, self._levels = column, levels
         pixels = column.dtype == np.uint8 and len(self._axes) > 1
-        self._ranks = Histogram(self._mean.size) if pixels else Sketch()
+        self._ranks = Histogram(self._size) if pixels else Sketch()
 
     def peak_bytes(self, rows: int) -> int:
         """The most that the quantiles of this many rows take."""
-        if not self._levels or not self._mean.size or isinstance(self._ranks, Histogram):
+        if not self._levels or not self._size or isinstance(self._ranks, Histogram):
             return 0
-        values = rows * math.prod(self._column.shape) // self._mean.size
-        return Sketch.peak_bytes(values, self._mean.size, self._column.dtype.itemsize)
+        values = rows * math.prod(self._column.shape) // self._size
+        return Sketch.peak_bytes(values, self._size, self._column.dtype.itemsize)
 
     def add(self, rows: Array) -> bool:
         """Return whether all values are finite."""
         if not rows.size:
             return True
-        axes, shape = self._axes, self._mean.shape
-        # Reducing over time first keeps numpy's inner loops long.
-        low, high = rows.min(0, keepdims=True).min(axes), rows.max(0, keepdims=True).max(axes)
-        values, count = rows.astype(np.float64), rows.size // self._mean.size
-        with np.errstate(invalid="ignore", over="ignore"):
-            mean = values.sum(0, keepdims=True).sum(axes, keepdims=True) / count
-            values -= np.broadcast_to(mean, (1, *rows.shape[1:])).copy()
-            squares = np.square(values, out=values).sum(0, keepdims=True).sum(axes).reshape(shape)
-            delta, total = mean.reshape(shape) - self._mean, self._count + count
-            self._squares += squares + delta**2 * (self._count * count / total)
-            self._mean += delta * (count / total)
-        np.minimum(self._min, np.reshape(low, shape), out=self._min)
-        np.maximum(self._max, np.reshape(high, shape), out=self._max)
-        self._rows, self._count = self._rows + len(rows), total
+        axes, new = self._axes, Moments.of(rows, self._axes, self._shape)
+        self._moments = self._moments.merged(new) if self._moments else new
+        self._rows += len(rows)
         if self._levels:
             pooled_last = np.moveaxis(rows, axes, range(-len(axes), 0))
-            self._ranks.add(pooled_last.reshape(self._mean.size, -1))
-        return rows.dtype.kind != "f" or bool(np.isfinite(low).all() and np.isfinite(high).all())
+            self._ranks.add(pooled_last.reshape(self._size, -1))
+        return rows.dtype.kind != "f" or bool(
+            np.isfinite(new.min).all() and np.isfinite(new.max).all()
+        )
 
     def result(self) -> ColumnStatistics:
         """Without any row, the values are NaN."""
-        shape = self._mean.shape
-        if not self._count:
+        shape, total = self._shape, self._moments
+        if total is None:
             mean, std, low, high = (np.full(shape, np.nan) for _ in range(4))
             unknown = {level: np.full(shape, np.nan) for level in self._levels}
             return ColumnStatistics(0, mean, std, low, high, unknown)
-        std = np.asarray(np.sqrt(self._squares / self._count))
         found = self._ranks.quantiles(self._levels) if self._levels else ()
-        ends = {0.0: self._min, 1.0: self._max}
+        ends = {0.0: total.min, 1.0: total.max}
         quantiles = {
-            level: np.where(np.isnan(self._min), np.nan, ends.get(level, values.reshape(shape)))
+            level: np.where(np.isnan(total.min), np.nan, ends.get(level, values.reshape(shape)))
             for level, values in zip(self._levels, found, strict=True)
         }
-        return ColumnStatistics(self._rows, self._mean, std, self._min, self._max, quantiles)
+        return ColumnStatistics(self._rows, total.mean, total.std, total.min, total.max, quantiles)

@@ -4,7 +4,6 @@ import copy
 import itertools
 import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
@@ -33,6 +32,7 @@ from collector.schema.columns import (
 from collector.schema.records import Part
 from collector.sources import frames
 from collector.sources.source import Episode, Source, describe
+from collector.storage.pool import Pool
 from collector.workers.pool import WorkerPool
 
 #: A smaller source is not split unasked: that would only make more shards.
@@ -78,11 +78,13 @@ class Conversion:
         for index in range(len(sources)):
             names |= dict.fromkeys(self._check_first_episode(index, stack))
         if self._members:
-            selection.check(names, {c.name: c for _, own in self._members for c in own})
+            selection.check(names, {c.name: c for _, columns in self._members for c in columns})
         natives = [source for source in sources if isinstance(source, Native)]
         if selection.where:
-            tags = [own for s in natives for own in s.view.index.additions.tags.values()]
-            removed, where = {key for own in tags for key in own}, sources[0].name
+            tags = [
+                of_episode for s in natives for of_episode in s.view.index.additions.tags.values()
+            ]
+            removed, where = {key for of_episode in tags for key in of_episode}, sources[0].name
             check_conditions(selection.where, self._metadata, removed, where)
             self._metadata.clear()
         absent = list(selection.ids or ())
@@ -130,8 +132,10 @@ class Conversion:
 
     def match_former_imports(self, target: Catalog | None, resumed: bool) -> None:
         """Know the episodes that the target or a source has under their former ids."""
-        natives = [own.view.catalog for own in self._sources if isinstance(own, Native)]
-        if len(natives) < len(self._sources) or any(own.index.stored.lazy for own in natives):
+        natives = [source.view.catalog for source in self._sources if isinstance(source, Native)]
+        if len(natives) < len(self._sources) or any(
+            catalog.index.stored.lazy for catalog in natives
+        ):
             catalogs = [*natives, *filter(None, [target])]
             self._formers = FormerImports(catalogs, dated=self._dated, resumed=resumed) or None
 
@@ -198,8 +202,8 @@ class Conversion:
                         itertools.pairwise(cuts), equals_before(share.source, cuts), strict=True
                     )
                 ]
-                for own in self._run(shares, pool):
-                    result.add(own)
+                for of_share in self._run(shares, pool):
+                    result.add(of_share)
                 result.positions = cuts[-1]
 
     def _split(self, index: int, output: Output, pool: WorkerPool | None) -> int:
@@ -221,17 +225,21 @@ class Conversion:
                 )
                 yield result
             return
-        cancel = threading.Event()
-        with ThreadPoolExecutor(len(shares), "collector-convert") as threads:
-            futures = [
-                threads.submit(run_share, share, self._count_progress, cancel) for share in shares
-            ]
+        with closing(Pool(len(shares))) as threads:
+            failed = threading.Event()
+
+            def run(share: Share) -> Result:
+                try:
+                    return run_share(share, self._count_progress, failed)
+                except BaseException:
+                    failed.set()
+                    raise
+
             try:
-                for future in as_completed(futures):
-                    future.result()
+                results = [job.result() for job in [threads.submit(run, s) for s in shares]]
             finally:
-                cancel.set()
-        yield from (future.result() for future in futures)
+                failed.set()  # After Ctrl-C, the threads stop at their next episode.
+        yield from results
 
 
 def _metadata_of(source: Source, first: Sequence[Episode]) -> list[JsonObject]:

@@ -32,6 +32,9 @@ from collector.schema.records import CUT_SHORT
 from collector.sources.source import Episode, describe
 from collector.storage.folder import Folder
 
+#: An unfinished export resumes only if its saved progress has this version.
+_PROGRESS_VERSION = 1
+
 #: How much is written between two points that an interrupted export can resume from.
 PART_BYTES = 128 << 20
 _EPISODE_BYTES = 16 << 10  # what an episode counts for beside its rows
@@ -158,8 +161,8 @@ class Exporter(ABC):
     def _finish(self) -> None: ...
 
     def _start(self, first: Episode) -> None:
-        own = {column.name: column for column in describe(first)}
-        columns = {n: c for n, c in (self._layout.columns or own).items() if n not in FLAGS}
+        described = {column.name: column for column in describe(first)}
+        columns = {n: c for n, c in (self._layout.columns or described).items() if n not in FLAGS}
         self._observations = [name for name, column in columns.items() if is_observation(column)]
         self._actions = list(filter(is_action, columns))
         needed = {*self._observations, *self._actions, "reward", HAS_OBSERVATION}
@@ -203,7 +206,8 @@ class Exporter(ABC):
 
     def _job(self) -> list[Any]:
         columns = {name: str(column) for name, column in self._columns.items()}
-        return [self.format, {key: str(value) for key, value in self._options.items()}, columns]
+        options = {key: str(value) for key, value in self._options.items()}
+        return [_PROGRESS_VERSION, self.format, options, columns]
 
     def _save(self, episodes: int) -> None:
         done = {"episodes": episodes, "digest": self._digest.hexdigest()}

@@ -19,7 +19,7 @@ from collector.exchange.export import lerobot_tables as tables
 from collector.exchange.export import lerobot_videos as videos
 from collector.exchange.export.base import Exporter, has_final_observation, last_only
 from collector.exchange.export.lerobot_features import DONE, STATE, TRUNCATED, Features
-from collector.exchange.export.lerobot_statistics import Moments, Quantiles
+from collector.exchange.export.lerobot_statistics import Quantiles, Totals
 from collector.exchange.export.lerobot_videos import FILES_PER_CHUNK, VideoFiles
 from collector.formats.containers.arrow import open_arrow
 from collector.formats.containers.lazy import (
@@ -50,7 +50,7 @@ class _Entry:
 
     row: JsonObject
     quantiles: Quantiles
-    moments: dict[str, Moments] = field(default_factory=dict)
+    moments: dict[str, Totals] = field(default_factory=dict)
 
 
 class LeRobotExporter(Exporter):
@@ -157,9 +157,6 @@ class LeRobotExporter(Exporter):
         for key, value in {"files": 0, "tasks": {}, "moments": {}, "videos": {}}.items():
             self._state.setdefault(key, value)
         self._totals = dict(self._state["moments"])
-        if resumed and self._done and "version" not in self._state:
-            raise self._changed()  # The first release kept other statistics.
-        self._state["version"] = 2
         self._cleanup.callback(lambda: self._writer and self._writer.close())
         self._videos: dict[str, VideoFiles] = {}
         for key in self._video_infos:
@@ -200,8 +197,8 @@ class LeRobotExporter(Exporter):
             block["frame_index"] = frames
             block["episode_index"] = np.full_like(frames, self.episodes - 1)
             block["index"] = first + frames
-            own = [task] if texts is None else [t or task for t in texts[start:stop].tolist()]
-            block["task_index"] = np.resize(self._task_indices(own, row), len(frames))
+            tasks = [task] if texts is None else [t or task for t in texts[start:stop].tolist()]
+            block["task_index"] = np.resize(self._task_indices(tasks, row), len(frames))
             block |= {key: self._renumbered(block[key]) for key in self._indices}
             files = {
                 key: copied
@@ -241,7 +238,7 @@ class LeRobotExporter(Exporter):
 
     def _encode(
         self, block: Arrays, files: dict[str, list[bytes]]
-    ) -> tuple[pa.Table, dict[str, Moments]]:
+    ) -> tuple[pa.Table, dict[str, Totals]]:
         columns = {key: self._features.columns[key] for key in block}
         moments = {k: statistics.moments(c, block[k]) for k, c in columns.items() if not c.text}
         for key, column in columns.items():
@@ -249,7 +246,7 @@ class LeRobotExporter(Exporter):
                 files[key] = tables.image_files(block[key])
         return tables.to_table(self._features.columns, {**block, **files}), moments
 
-    def _accumulate(self, entry: _Entry, moments: dict[str, Moments]) -> None:
+    def _accumulate(self, entry: _Entry, moments: dict[str, Totals]) -> None:
         statistics.accumulate(entry.moments, moments)
         statistics.accumulate(self._totals, moments)
 
@@ -258,7 +255,7 @@ class LeRobotExporter(Exporter):
         entry: _Entry,
         block: Arrays,
         is_last: bool,
-        encoded: tuple[pa.Table, dict[str, Moments]],
+        encoded: tuple[pa.Table, dict[str, Totals]],
     ) -> None:
         table, moments = encoded
         self._accumulate(entry, moments)
@@ -266,7 +263,9 @@ class LeRobotExporter(Exporter):
             entry.quantiles.add(key, block[key])
         if is_last:
             found = statistics.statistics(entry.moments, entry.quantiles)
-            listed = {f"stats/{key}/{k}": v for key, own in found.items() for k, v in own.items()}
+            listed = {
+                f"stats/{key}/{k}": v for key, figures in found.items() for k, v in figures.items()
+            }
             self._index.append(entry.row | listed)
         if len(self._index) >= 256:
             self._end_index()
@@ -306,7 +305,9 @@ class LeRobotExporter(Exporter):
         index, self._index_tables = tables.parquet_bytes(pa.concat_tables(self._index_tables)), []
         self._workspace.publish_bytes(index, f"meta/episodes/{name}")
         self._state["files"] += 1
-        self._state["moments"] = {key: statistics.as_json(own) for key, own in self._totals.items()}
+        self._state["moments"] = {
+            key: statistics.as_json(total) for key, total in self._totals.items()
+        }
 
     def _statistics(self) -> dict[str, JsonObject]:
         """The quantiles come from the files, so a resumed export needs to remember none."""
@@ -318,7 +319,7 @@ class LeRobotExporter(Exporter):
                     for _, rows in blocks(arrays.columns[key]):
                         quantiles.add(key, rows)
         found = statistics.statistics(self._totals, quantiles)
-        if odd := [key for key, own in found.items() if not np.isfinite(own["std"]).all()]:
+        if odd := [key for key, figures in found.items() if not np.isfinite(figures["std"]).all()]:
             self._remarks.append(
                 f"The statistics of {', '.join(odd)} are NaN or infinite, since some values are. "
                 f"LeRobot's policies normalise with them: leave those episodes out."
@@ -358,9 +359,7 @@ def _file_name(number: int) -> str:
     return _FILE.format(chunk_index=chunk_index, file_index=file_index)
 
 
-def _video_moments(
-    key: str, sample: Callable[[], Iterator[Array]], rows: int
-) -> dict[str, Moments]:
+def _video_moments(key: str, sample: Callable[[], Iterator[Array]], rows: int) -> dict[str, Totals]:
     return {key: statistics.of_pictures(sample(), rows)}
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from collector._types import Array, JsonObject
+from collector.dataset.moments import Moments
 from collector.dataset.quantiles import Sketch
 from collector.exchange.export.lerobot_tables import is_picture, stored_shape
 from collector.schema.columns import Column
@@ -17,8 +18,8 @@ _LEVELS = np.array(list(QUANTILES.values()))
 _PER_VALUE = 1024  # A larger row gets one figure for all of its values.
 _SAMPLED_VALUES = 256  # Of such a row, for its quantiles.
 
-#: The count of rows, and either a `histogram` by channel or the range, mean and variance.
-Moments = JsonObject
+#: The count of rows, and either a `histogram` by channel or the fields of `Moments`.
+Totals = JsonObject
 
 
 def _shape(column: Column) -> tuple[int, ...]:
@@ -29,24 +30,26 @@ def _shape(column: Column) -> tuple[int, ...]:
     return shape if math.prod(shape) <= _PER_VALUE else (1,)
 
 
-def of_pictures(frames: Iterable[Array], rows: int) -> Moments:
+def of_pictures(frames: Iterable[Array], rows: int) -> Totals:
     """`frames` may be a sample of the `rows`."""
     counts = sum(np.reshape(Image.fromarray(frame).histogram(), (3, 256)) for frame in frames)
     return {"count": rows, "histogram": counts * (rows / np.sum(counts) * 3)}
 
 
-def moments(column: Column, values: Array) -> Moments:
+def moments(column: Column, values: Array) -> Totals:
     if is_picture(column):
         return of_pictures(
             [np.ascontiguousarray(values).reshape(-1, *column.shape[1:])], len(values)
         )
-    numbers = values.reshape(-1, *_shape(column)).astype(np.float64)
-    with np.errstate(all="ignore"):
-        spread = {"mean": numbers.mean(0), "variance": numbers.var(0)}
-    return {"count": len(values), "min": numbers.min(0), "max": numbers.max(0), **spread}
+    shape = _shape(column)
+    return {"count": len(values), **Moments.of(values.reshape(-1, *shape), (0,), shape)._asdict()}
 
 
-def accumulate(totals: dict[str, Moments], more: Mapping[str, Moments]) -> None:
+def _moments_in(totals: Totals) -> Moments:
+    return Moments(totals["size"], *(np.asarray(totals[name]) for name in Moments._fields[1:]))
+
+
+def accumulate(totals: dict[str, Totals], more: Mapping[str, Totals]) -> None:
     """Add each feature's moments to its total, which may have been through JSON."""
     for name, new in more.items():
         if (old := totals.get(name)) is None:
@@ -55,18 +58,8 @@ def accumulate(totals: dict[str, Moments], more: Mapping[str, Moments]) -> None:
         count = old["count"] + new["count"]
         if "histogram" in new:
             totals[name] = {"count": count, "histogram": new["histogram"] + old["histogram"]}
-            continue
-        share = new["count"] / count
-        with np.errstate(all="ignore"):
-            gap = new["mean"] - old["mean"]
-            within = np.multiply(old["variance"], 1 - share) + new["variance"] * share
-            totals[name] = {
-                "count": count,
-                "min": np.minimum(old["min"], new["min"]),
-                "max": np.maximum(old["max"], new["max"]),
-                "mean": old["mean"] + gap * share,
-                "variance": within + gap**2 * share * (1 - share),
-            }
+        else:
+            totals[name] = {"count": count, **_moments_in(old).merged(_moments_in(new))._asdict()}
 
 
 class Quantiles:
@@ -98,21 +91,21 @@ class Quantiles:
         return found.astype(np.float64).reshape(-1, *_shape(self.features[key]))
 
 
-def as_json(found: Moments) -> Moments:
+def as_json(found: Totals) -> Totals:
     return {key: np.asarray(value).tolist() for key, value in found.items()}
 
 
-def statistics(found: Mapping[str, Moments], quantiles: Quantiles) -> dict[str, JsonObject]:
+def statistics(found: Mapping[str, Totals], quantiles: Quantiles) -> dict[str, JsonObject]:
     """By feature, as LeRobot stores them. Pictures count from 0 to 1, by channel."""
     listed = {}
-    for key, own in found.items():
-        if "histogram" in own:
-            figures: Sequence[Any] = _of_histogram(np.asarray(own["histogram"]))
+    for key, total in found.items():
+        if "histogram" in total:
+            figures: Sequence[Any] = _of_histogram(np.asarray(total["histogram"]))
         else:
-            figures = own["min"], own["max"], own["mean"], np.sqrt(own["variance"])
-            figures = *figures, *quantiles.of(key)
+            merged = _moments_in(total)
+            figures = merged.min, merged.max, merged.mean, merged.std, *quantiles.of(key)
         named = dict(zip(("min", "max", "mean", "std", *QUANTILES), figures, strict=True))
-        listed[key] = as_json({**named, "count": [own["count"]]})
+        listed[key] = as_json({**named, "count": [total["count"]]})
     return listed
 
 

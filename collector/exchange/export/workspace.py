@@ -8,14 +8,13 @@ import shutil
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from collector._types import JsonObject
 from collector.errors import ConversionError, NotFoundError
 from collector.storage.folder import Folder
 from collector.storage.local import TEMPORARY_SUFFIX, LocalFolder, sync
-from collector.storage.pool import computing_threads
+from collector.storage.pool import Job, Pool, computing_threads
 
 ADVICE = "Delete what it wrote, with the hidden .export-* files, or choose another target."
 _QUEUED_BYTES = 32 << 20
@@ -26,8 +25,8 @@ class Pipeline:
     """Runs jobs on all cores, and hands their results back in order, in the caller's thread."""
 
     def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(computing_threads(), "collector-export")
-        self._queue: deque[tuple[Future[Any], int, Callable[[Any], object] | None]] = deque()
+        self._pool = Pool(computing_threads())
+        self._queue: deque[tuple[Job[Any], int, Callable[[Any], object] | None]] = deque()
         self._bytes = 0
 
     def submit(
@@ -44,13 +43,13 @@ class Pipeline:
             self._collect()
 
     def stop(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._pool.close()
         self._queue.clear()
 
     def _collect(self) -> None:
-        future, size, then = self._queue.popleft()
+        job, size, then = self._queue.popleft()
         self._bytes -= size
-        result = future.result()
+        result = job.result()
         if then:
             then(result)
 
