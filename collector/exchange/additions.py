@@ -57,7 +57,7 @@ class Additions:
             n: source for n, source in enumerate(sources) if isinstance(source, Native)
         }
         #: By the number of a source, the layers that it has and was not opened with.
-        self._layers = {n: list(self._layers_of(own)) for n, own in self._natives.items()}
+        self._layers = {n: list(self._layers_of(native)) for n, native in self._natives.items()}
 
     def _layers_of(self, source: Native) -> Iterator[_Layer]:
         catalog = source.view.catalog
@@ -73,16 +73,22 @@ class Additions:
 
     def check(self, target: Folder) -> None:
         """Raise if one layer of the target would get the results of two functions."""
-        layers = {own.folder.identity: own for listed in self._layers.values() for own in listed}
+        layers = {
+            layer.folder.identity: layer for listed in self._layers.values() for layer in listed
+        }
         for name in dict.fromkeys(layer.name for layer in layers.values()):
             held = _layer(name, layer_folder(target, name))
-            same = [own for own in (held, *layers.values()) if own.name == name and own.columns]
+            same = [
+                layer for layer in (held, *layers.values()) if layer.name == name and layer.columns
+            ]
             for one, other in itertools.combinations(same, 2):
                 if how := _difference(one, other):
                     raise mixed(name, one.folder, other.folder, how)
 
     def notes(self, *, exported: bool) -> list[str]:
-        names = list(dict.fromkeys(own.name for listed in self._layers.values() for own in listed))
+        names = list(
+            dict.fromkeys(layer.name for listed in self._layers.values() for layer in listed)
+        )
         if not exported:
             return [f"Layers are carried as layers: {', '.join(names)}."] * bool(names)
         frozen = ["the frozen list"] * any(map(_frozen_home, self._natives.values()))
@@ -95,9 +101,9 @@ class Additions:
         """Running it again adds nothing twice. `former` has the target's ids where they differ."""
         catalogs = [source.view.catalog for source in self._natives.values()]
         changes = merged_changes(
-            matched(own.homes, own.index).changes
-            for own in catalogs
-            if any(home.tag_files.changes for home in own.homes.all())
+            matched(catalog.homes, catalog.index).changes
+            for catalog in catalogs
+            if any(home.tag_files.changes for home in catalog.homes.all())
         )
         frozen = any(map(_frozen_home, self._natives.values()))
         if not (changes or frozen or any(self._layers.values())):
@@ -154,10 +160,10 @@ def _difference(one: _Layer, other: _Layer) -> str | None:
     if problem := unlike(one.columns, other.columns):
         return f"their columns differ. {problem[:-1]}"
     catalogs = layer_catalog(one.folder), layer_catalog(other.folder)
-    finished = [own.index.subset(own.index.table.finished) for own in catalogs]
+    finished = [catalog.index.subset(catalog.index.table.finished) for catalog in catalogs]
     shared = finished[0].ids[finished[1].find(finished[0].ids.tolist()) >= 0]
     if not len(shared):
-        made = differ(*(makers_of(own.index.stored.shards) for own in catalogs))
+        made = differ(*(makers_of(catalog.index.stored.shards) for catalog in catalogs))
         return "were made by different functions" if made else None
     ours, theirs = (StoredEpisode.find(catalog, shared[0]) for catalog in catalogs)
     if ours is None or theirs is None or ours.part.revision == theirs.part.revision:
@@ -206,7 +212,7 @@ def _copy_layer(
         codec_of(first), "none"
     )
     publisher = Publisher(folder, first.format.name, compression=compression, flush_seconds=30)
-    columns = publisher.admit([own.renamed(name) for name, own in source.columns.items()])
+    columns = publisher.admit([column.renamed(name) for name, column in source.columns.items()])
     with contextlib.closing(publisher), stream_cache() as cache:
         for at in wanted:
             position, copy = places.item(at), copies.stored_part(at)
@@ -214,8 +220,8 @@ def _copy_layer(
             head = head._replace(id=copy.id, created=copy.created, group=copy.group)
             for start, rows, shard, row in layer.shard_runs(position):
                 arrays = {
-                    name: shard.stored_rows(own, row, row + rows, cache)
-                    for name, own in source.columns.items()
+                    name: shard.stored_rows(column, row, row + rows, cache)
+                    for name, column in source.columns.items()
                 }
                 for name in recodings.keys() & arrays.keys():
                     ends = layer.ends(position, np.arange(start, start + rows))

@@ -32,16 +32,18 @@ def agreed(
 ) -> Agreement:
     """With the target's column names, and a recoding for each source. The target sets the order."""
     cards = [card.with_names(source.card, selection.new_name, {}) for source in sources]
-    members = [(s.name, own, names) for s, own, names in zip(sources, cards, columns, strict=True)]
+    members = [
+        (s.name, fields, names) for s, fields, names in zip(sources, cards, columns, strict=True)
+    ]
     members = [target, *members] if target else members
     if not mixed_fps:
         advice = "To mix them anyway, pass --mixed-fps (mixed_fps=True)."
-        check_rates([(where, [own.get("fps")]) for where, own, _ in members], advice)
+        check_rates([(where, [fields.get("fps")]) for where, fields, _ in members], advice)
     every = agree(members)
     meeting = {key: every.card.get(key) for key in ("names", TASKS)}
-    own = {key: value for key, value in card.common(cards).items() if key not in meeting}
+    common = {key: value for key, value in card.common(cards).items() if key not in meeting}
     return Agreement(
-        card.updated(own | {"sources": None}, meeting), every.recodings[bool(target) :]
+        card.updated(common | {"sources": None}, meeting), every.recodings[bool(target) :]
     )
 
 
@@ -54,7 +56,7 @@ def carry_card(
 ) -> None:
     """`settings` are the given arguments. `has_others` says that the target has other episodes."""
     entries = [_entry(source, settings, TASKS in fields) for source in sources]
-    selected = any(own["selection"].keys() & {*_SELECTING, "filter"} for own in entries)
+    selected = any(entry["selection"].keys() & {*_SELECTING, "filter"} for entry in entries)
     if not (selected or any(source.card for source in sources)):
         return
     before = card.read_card(target)
@@ -62,11 +64,11 @@ def carry_card(
     changes = {key: value for key, value in fields.items() if key not in before}
     if has_others and not {*map(_origin, entries)} <= {*map(_origin, earlier)}:
         changes = {key: value for key, value in changes.items() if key not in _OF_ALL}
-        stated = [own.get("card", {}) for own in entries]
+        stated = [entry.get("card", {}) for entry in entries]
         lost = {
             key: before[key]
             for key in ("license", "fps")
-            if key in before and any(own.get(key, before[key]) != before[key] for own in stated)
+            if key in before and any(entry.get(key, before[key]) != before[key] for entry in stated)
         }
         changes |= dict.fromkeys(lost)
         earlier = earlier or [{"path": ".", "card": lost}] * bool(lost)
@@ -75,7 +77,9 @@ def carry_card(
     if "names" in before:
         changes["names"] = dict.fromkeys(before["names"]) | fields.get("names", {})
     kept = [
-        own for own in earlier if _apart_from_counts(own) not in map(_apart_from_counts, entries)
+        entry
+        for entry in earlier
+        if _apart_from_counts(entry) not in map(_apart_from_counts, entries)
     ]
     card.update_card(target, changes | {"sources": kept + entries})
 
@@ -87,8 +91,8 @@ def _entry(source: Source, settings: Mapping[str, Json], has_table: bool) -> Jso
         names, selection = list(map(str, source.view.catalog.sources)), source.selection()
     entry: JsonObject = {"path": ", ".join(map(_shown, names)), "format": source.format}
     entry["selection"] = {**selection, **settings}
-    own = {key: value for key, value in source.card.items() if key != TASKS or not has_table}
-    return entry | ({"card": _card_without_paths(own)} if own else {})
+    fields = {key: value for key, value in source.card.items() if key != TASKS or not has_table}
+    return entry | ({"card": _card_without_paths(fields)} if fields else {})
 
 
 def _shown(path: str) -> str:
@@ -98,10 +102,10 @@ def _shown(path: str) -> str:
     return posixpath.basename(path.replace("\\", "/").rstrip("/")) or "."
 
 
-def _card_without_paths(own: JsonObject) -> JsonObject:
+def _card_without_paths(fields: JsonObject) -> JsonObject:
     """An earlier release wrote whole paths."""
-    entries = own.get("sources")
-    return own | ({"sources": list(map(_without_paths, entries))} if entries else {})
+    entries = fields.get("sources")
+    return fields | ({"sources": list(map(_without_paths, entries))} if entries else {})
 
 
 def _without_paths(entry: Json) -> Json:
@@ -117,8 +121,8 @@ def _without_paths(entry: Json) -> Json:
 
 def _origin(entry: Json) -> str:
     """Equal for one source, until it states another licence or rate."""
-    own = entry if isinstance(entry, dict) else {}
-    return repr([own.get("path"), *map((own.get("card") or {}).get, ("license", "fps"))])
+    fields = entry if isinstance(entry, dict) else {}
+    return repr([fields.get("path"), *map((fields.get("card") or {}).get, ("license", "fps"))])
 
 
 def _apart_from_counts(entry: Json) -> Json:

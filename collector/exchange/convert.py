@@ -175,10 +175,10 @@ def convert(
     if has_additions and not all(isinstance(item, str | os.PathLike) for item in given):
         raise UsageError("layers and sidecar apply to paths. Give them to a Dataset itself.")
     places = [
-        own
+        origin
         for item in given
         if isinstance(item, str | os.PathLike | Dataset)
-        for own in (
+        for origin in (
             view_of(item).catalog.sources
             if isinstance(item, Dataset)
             else find_sources(item, storage_options)
@@ -195,7 +195,7 @@ def convert(
         for key, value in settings.items()
         if value or key not in _NOTED_IF_GIVEN
     }
-    shown = [f"{identity(own.folder)}/{own.name or ''}" for own in places]
+    shown = [f"{identity(origin.folder)}/{origin.name or ''}" for origin in places]
     described = {"sources": shown, "from": source_format, "format": format, **settings}
     destination = None
     if format == "d4rl" and place.suffix in (".h5", ".hdf5"):  # one file, which appears whole
@@ -231,7 +231,7 @@ def convert(
             added.check(folder)
             if destination.catalog is not None:
                 held = folder.path, destination.card, destination.catalog.index.columns
-        every = [[*own, *added.column_names(n)] for n, own in enumerate(job.column_names)]
+        every = [[*stored, *added.column_names(n)] for n, stored in enumerate(job.column_names)]
         mixed_fps = _args.flag("mixed_fps", mixed_fps) or "fps" in extras
         card, job.recodings = cards.agreed(sources, every, selection, held, mixed_fps)
         if destination is not None and format in FORMATS:
@@ -243,7 +243,7 @@ def convert(
             }
             part_bytes = _args.whole_number("part_bytes", part_bytes)
             output = Output(folder, format, part_bytes, shards, choices)
-            folders = [folder, *(own.folder for own in places)]
+            folders = [folder, *(origin.folder for origin in places)]
             pool = None if dry_run else stack.enter_context(open_pool(workers, ray, folders))
             notes = _store(job, sources, destination, output, dry_run, append, pool)
             notes += added.notes(exported=False)
@@ -342,8 +342,8 @@ def _report(
     total, reports = Tally(), []
     for source, tally in zip(sources, tallies, strict=True):
         total.add(tally)
-        own = list(dict.fromkeys([*source.notes, *tally.remarks()]))
-        reports.append(SourceReport(source.name, source.format, source.shift, own))
+        remarks = list(dict.fromkeys([*source.notes, *tally.remarks()]))
+        reports.append(SourceReport(source.name, source.format, source.shift, remarks))
     counts = (total.endings.total(), total.steps, dict(total.endings), total.passed["present"])
     return ConversionReport(reports, target, format, *counts, notes, dry_run)
 

@@ -94,8 +94,8 @@ class Destination:
         if shard_names(self._names):
             self.catalog = stored_catalog(self.folder)
             index = self.catalog.index
-            own = card.read_card(self.folder) if CARD in self._names else {}
-            self.card = card.updated(noted_card(index), own)
+            stored = card.read_card(self.folder) if CARD in self._names else {}
+            self.card = card.updated(noted_card(index), stored)
             self.records = {part.id: part for part in index.parts()}
             self.columns = [c for c in index.columns.values() if c.name not in FLAGS]
         if self.first is None:

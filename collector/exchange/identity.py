@@ -49,7 +49,9 @@ def equals_before(source: Source, cuts: Sequence[int]) -> list[Counter[str]]:
 
 def _mark(episode: Episode) -> int:
     rows = min(episode.steps + 1, _COMPARED_ROWS)
-    actions = [own[0:rows] for name, own in sorted(episode.columns.items()) if is_action(name)]
+    actions = [
+        column[0:rows] for name, column in sorted(episode.columns.items()) if is_action(name)
+    ]
     return xxh3_64_intdigest(b"".join(map(as_hashed, actions)), episode.steps)
 
 
@@ -105,5 +107,5 @@ def _has_other_pictures(
     theirs = stored.read([column], row, row + 1)[column.name]
     # Kept ALOHA frames had red and blue swapped then.
     return bool(
-        min(np.abs(own - theirs).mean() for own in (ours, ours[..., ::-1])) > _OTHER_PICTURE
+        min(np.abs(frame - theirs).mean() for frame in (ours, ours[..., ::-1])) > _OTHER_PICTURE
     )

@@ -128,7 +128,7 @@ class Native(Source):
         if self.view.predicates:
             kind = "side" if all(map(is_side, self.view.predicates)) else "filter"
             found[kind] = f"{len(self.ids):,} of {len(catalog.index):,} episodes"
-        return dict(as_json("The selection", {key: own for key, own in found.items() if own}))
+        return dict(as_json("The selection", {key: value for key, value in found.items() if value}))
 
     @classmethod
     def open(
@@ -211,7 +211,9 @@ class Native(Source):
 
     def episodes(self, start: int = 0, stop: int | None = None) -> Episodes:
         view = view_of(self._data)
-        columns = [own for own in view.columns() if own.name not in (*FLAGS, *self._dropped)]
+        columns = [
+            column for column in view.columns() if column.name not in (*FLAGS, *self._dropped)
+        ]
         optional = frozenset(column.name for column in columns if column.optional)
         environment = lru_cache(16)(view.environment)
         positions, index = range(len(self.ids))[start:stop], view.catalog.index
@@ -228,7 +230,9 @@ class Native(Source):
                     total = sum(sum_rewards(block) for _, block in blocks(found["reward"]))
                     part = part._replace(total_reward=total)
                 encoded = {
-                    c.name: own[0].format.codec for c in columns if (own := stored.frames(c))
+                    c.name: readers[0].format.codec
+                    for c in columns
+                    if (readers := stored.frames(c))
                 }
                 part = part._replace(environment=environment(part.environment))
                 episode = Episode(
@@ -248,7 +252,9 @@ class Native(Source):
 
 def _videos_of(index: Index) -> list[str]:
     kinds = {id(shard.columns): shard for shard in index.shards() if shard.parts.lazy}.values()
-    return sorted({own.name for shard in kinds for own in shard.columns if shard.frames(own.name)})
+    return sorted(
+        {column.name for shard in kinds for column in shard.columns if shard.frames(column.name)}
+    )
 
 
 def _former_id(index: Index, place: int) -> str:

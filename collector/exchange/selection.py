@@ -59,11 +59,13 @@ class Selection:
     def filters(self) -> bool:
         """Whether it may leave episodes out."""
         bounds = self.min_return, self.max_return, self.min_steps, self.max_steps
-        return bool(self.where) or any(own is not None for own in (*bounds, self.ids))
+        return bool(self.where) or any(bound is not None for bound in (*bounds, self.ids))
 
     @property
     def changes_values(self) -> bool:
-        lossy = any(isinstance(own, Codec) and own.name in LOSSY for own in self.codecs.values())
+        lossy = any(
+            isinstance(codec, Codec) and codec.name in LOSSY for codec in self.codecs.values()
+        )
         return bool(self.columns is not None or self.rename or self.dtypes or self.resize or lossy)
 
     def admits(self, episode: Episode) -> bool:

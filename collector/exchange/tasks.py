@@ -132,7 +132,7 @@ def selected(
     selection, tally = share.selection, result.tally
     environment = lru_cache(maxsize=16)(selection.environment)
     imported, equals = environment_of(share.source), share.equals.copy()
-    reordered = any(own.order is not None for own in share.recodings.values())
+    reordered = any(recoding.order is not None for recoding in share.recodings.values())
     for episode in episodes:
         result.positions = episode.position + 1
         if tick is not None:

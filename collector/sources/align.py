@@ -217,15 +217,15 @@ def _real_rows(
 ) -> LazyColumn | None:
     """The column `has_observation`, if needed. One that an export left is taken from its group."""
 
-    def take(columns: Columns, name: str) -> LazyColumn | None:
+    def pop_flags(columns: Columns, name: str) -> LazyColumn | None:
         if name not in columns or columns[name].shape[1:] or columns[name].dtype.kind == "U":
             return None
         return mapped(columns.pop(name), lambda values: values != 0, bool)
 
     given = (
-        take(observations, HAS_OBSERVATION)
-        or take(infos, HAS_OBSERVATION)
-        or take(infos, f"info/{HAS_OBSERVATION}")
+        pop_flags(observations, HAS_OBSERVATION)
+        or pop_flags(infos, HAS_OBSERVATION)
+        or pop_flags(infos, f"info/{HAS_OBSERVATION}")
     )
     real = given or Lazy((rows,), bool, lambda a, b: np.ones(b - a, bool))
     if alignment == "into-no-reset":
@@ -236,7 +236,7 @@ def _real_rows(
     if not has_final:
         notes.append(NO_FINAL)
         return join(real, np.zeros(1, bool))
-    if following := take(infos, "info/has_next_observation"):
+    if following := pop_flags(infos, "info/has_next_observation"):
         return join(np.ones(1, bool), following)
     return given and join(given, np.ones(1, bool))
 

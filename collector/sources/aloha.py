@@ -58,9 +58,7 @@ def _in_rgb(frames: LazyColumn, notes: list[str]) -> LazyColumn:
 
 
 def _steps(file: SourcePath, arrays: NamedArrays, notes: list[str]) -> Steps:
-    steps = Steps(
-        arrays.take_observations("observations", file), arrays.take_actions("action", file)
-    )
+    steps = Steps(arrays.pop_observations("observations", file), arrays.pop_actions("action", file))
     steps.reward = arrays.columns.pop("reward", None)
     rows, uneven = length(next(iter(steps.actions.values()))), [*arrays.scalars]
     for name, column in arrays.columns.items():

@@ -23,9 +23,9 @@ class Version1(FlatSource):
     def _steps(self, arrays: NamedArrays) -> Steps:
         arrays.columns.pop("terminals", None)
         arrays.columns.pop("episode_terminals", None)
-        observations = arrays.take_observations("observations", self.file)
-        actions = arrays.take_actions("actions", self.file)
-        steps = Steps(observations, actions, arrays.take("rewards", self.file))
+        observations = arrays.pop_observations("observations", self.file)
+        actions = arrays.pop_actions("actions", self.file)
+        steps = Steps(observations, actions, arrays.pop("rewards", self.file))
         rows = length(next(iter(observations.values())))
         return self._with_infos(self._checked(steps, rows), arrays, rows)
 
@@ -61,9 +61,9 @@ class Version2(Source):
                             member += 1
                     ending = TERMINATED if arrays.scalars["terminated"] else TRUNCATED
                 steps = Steps(
-                    arrays.take_tree("observations", "observ", "observ/"),
-                    arrays.take_actions("actions", label),
-                    arrays.take("rewards", label),
+                    arrays.pop_tree("observations", "observ", "observ/"),
+                    arrays.pop_actions("actions", label),
+                    arrays.pop("rewards", label),
                     {f"info/{name}": column for name, column in arrays.columns.items()},
                 )
                 notes = arrays.notes()

@@ -63,10 +63,10 @@ class D4RL(FlatSource):
     def _steps(self, arrays: NamedArrays) -> Steps:
         terminals = arrays.columns.pop("terminals", None)
         arrays.columns.pop("timeouts", None)
-        observations = arrays.take_observations("observations", self.file)
-        actions = arrays.take_actions("actions", self.file)
-        reward = arrays.take("rewards", self.file) if "rewards" in arrays.names() else None
-        following = arrays.take_tree("next_observations", "observ")
+        observations = arrays.pop_observations("observations", self.file)
+        actions = arrays.pop_actions("actions", self.file)
+        reward = arrays.pop("rewards", self.file) if "rewards" in arrays.names() else None
+        following = arrays.pop_tree("next_observations", "observ")
         steps = Steps(observations, actions, reward)
         if following and self._trust_next:
             check_following(observations, following, self.file)

@@ -40,13 +40,13 @@ class ReplayBuffer(FlatSource):
         return open_zarr(self.file, ("meta", "data"), self._root, notes, self._partial)
 
     def _steps(self, arrays: NamedArrays) -> Steps:
-        data = NamedArrays(arrays.take_tree("data", "data"))
+        data = NamedArrays(arrays.pop_tree("data", "data"))
         data.pickled = [name.removeprefix("data/") for name in arrays.pickled]
         arrays.scalars |= dict.fromkeys(name for name in arrays.columns if name != _ENDS)
         if pose := self._pose(data.columns):
             actions = {"action": joined(data.columns, pose)}
         else:
-            actions = data.take_actions("action", self.file, needed=False)
+            actions = data.pop_actions("action", self.file, needed=False)
         steps = Steps({}, actions, data.columns.pop("reward", None))
         steps.observations = data.columns
         return self._checked(steps, self._rows(steps))
@@ -63,7 +63,7 @@ class ReplayBuffer(FlatSource):
         return [name for name in names if name in columns]
 
     def _scan(self, arrays: NamedArrays) -> None:
-        ends = whole(arrays.take(_ENDS, self.file))
+        ends = whole(arrays.pop(_ENDS, self.file))
         pose = self._pose({n.removeprefix("data/"): c for n, c in arrays.columns.items()})
         rows = self._rows(self._steps(arrays))
         edges = np.append(0, ends).astype(np.int64)

@@ -177,15 +177,15 @@ def _chunks(files: list[SourcePath]) -> list[_ReplayChunk]:
     found: dict[str, _ReplayChunk] = {}
     for file in sorted(files, key=lambda file: file.name):
         if match := _NAME.fullmatch(file.name):
-            stamp, microseconds, own, successor, rows = match.groups()
+            stamp, microseconds, chunk_id, successor, rows = match.groups()
             with file.reading():
                 time = datetime.strptime(stamp, "%Y%m%dT%H%M%S").replace(tzinfo=timezone.utc)
             chunk = _ReplayChunk(
-                file, time + int(microseconds or 0) * _MICROSECOND, own, successor, int(rows)
+                file, time + int(microseconds or 0) * _MICROSECOND, chunk_id, successor, int(rows)
             )
         elif len(files) == 1:
             with open_npz(file) as arrays:
-                count = length(arrays.take("is_first", file))
+                count = length(arrays.pop("is_first", file))
             chunk = _ReplayChunk(
                 file, datetime.fromtimestamp(0, timezone.utc), "own", "none", count
             )

@@ -89,7 +89,7 @@ class FlatSource(OneFileSource):
 
     def _flags(self, arrays: NamedArrays, name: str, rows: int) -> Array:
         """Take a column of flags, and return the rows in which it is set."""
-        column = self._per_row(arrays.take(name, self.file), name, rows)
+        column = self._per_row(arrays.pop(name, self.file), name, rows)
         if column.shape[1:] not in ((), (1,)) or column.dtype.kind == "U":
             raise ConversionError(
                 f"{self.file}: {name!r} has shape {column.shape}, but should be one flag a row."

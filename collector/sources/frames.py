@@ -47,7 +47,7 @@ class FrameReading:
         self._episode, self._pool = episode, pool
         unnamed = KEEP if episode.stored is not None else choices.get("*")
         kept = {n: c for n, c in episode.columns.items() if choices.get(n, unnamed) == KEEP}
-        self._packets = {name: own for name, c in kept.items() if (own := packets_of(c))}
+        self._packets = {name: read for name, c in kept.items() if (read := packets_of(c))}
         #: Our own encoded columns stay encoded when they are resized.
         self._again = {
             name: Codec("h264" if codec == "hevc" else codec)

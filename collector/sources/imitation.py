@@ -29,14 +29,14 @@ class NpzTrajectories(FlatSource):
     alignment = "from-final"
 
     def _steps(self, arrays: NamedArrays) -> Steps:
-        observations = arrays.take_observations("obs", self.file)
-        actions = arrays.take_actions("acts", self.file)
+        observations = arrays.pop_observations("obs", self.file)
+        actions = arrays.pop_actions("acts", self.file)
         return Steps(observations, actions, arrays.columns.pop("rews", None))
 
     def _scan(self, arrays: NamedArrays) -> None:
         steps = self._steps(arrays)
         rows = length(next(iter(steps.actions.values())))
-        self.stops = np.append(whole(arrays.take("indices", self.file)), rows).astype(np.int64)
+        self.stops = np.append(whole(arrays.pop("indices", self.file)), rows).astype(np.int64)
         self.starts = np.append(0, self.stops[:-1])
         if (self.stops < self.starts).any():
             raise ConversionError(f"{self.file}: 'indices' must rise, and end before row {rows}.")

@@ -67,11 +67,11 @@ class Trajectories(Source):
 
     def _episode(self, position: int, name: str, arrays: NamedArrays) -> Episode:
         label, notes = f"{self.file}, {name}", arrays.notes()
-        steps = Steps(arrays.take_tree("obs", "observ"), arrays.take_actions("actions", label))
+        steps = Steps(arrays.pop_tree("obs", "observ"), arrays.pop_actions("actions", label))
         steps.reward = arrays.columns.pop("rewards", None)
         count = length(next(iter(steps.actions.values())))
         if not steps.observations:
-            steps.observations = arrays.take_tree("env_states", "env_states", "env_states/")
+            steps.observations = arrays.pop_tree("env_states", "env_states", "env_states/")
             notes.append("There is no obs, so the simulator's env_states are the observations.")
         ending = _ending(arrays, count, notes)
         uneven = [*arrays.scalars]

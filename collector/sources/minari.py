@@ -166,8 +166,8 @@ class Minari(Source):
         is_tuple = isinstance(self.observation_space, spaces.Tuple) or (
             self.observation_space is None and "observations/0" in arrays.columns
         )
-        observations = arrays.take_tree("observations", "observ", "observ/" * is_tuple)
-        reward = arrays.take("rewards", label)
+        observations = arrays.pop_tree("observations", "observ", "observ/" * is_tuple)
+        reward = arrays.pop("rewards", label)
         if reward.dtype.kind in "biu":  # the dtype follows each episode's values
             reward = mapped(reward, lambda values: values.astype(np.float64), np.float64)
         count = length(next(iter(observations.values()), reward)) - 1
@@ -175,16 +175,16 @@ class Minari(Source):
         def unpadded(column: LazyColumn) -> LazyColumn:  # Arrow and Parquet add a row of filler.
             return view(column, 0, count) if length(column) == count + 1 else column
 
-        actions = {n: unpadded(c) for n, c in arrays.take_actions("actions", label).items()}
+        actions = {n: unpadded(c) for n, c in arrays.pop_actions("actions", label).items()}
         steps = Steps(observations, actions, unpadded(reward))
         terminated, truncated = (
-            bool(squeezed(arrays.take(name, label))[max(count - 1, 0) : count].any())
+            bool(squeezed(arrays.pop(name, label))[max(count - 1, 0) : count].any())
             for name in ("terminations", "truncations")
         )
         self._add_infos(steps, arrays.columns, count, notes)
         seed = attributes.get("seed")
-        own = {key: value for key, value in attributes.items() if not _DERIVED.fullmatch(key)}
-        metadata = metadata_of(own, notes)
+        stated = {key: value for key, value in attributes.items() if not _DERIVED.fullmatch(key)}
+        metadata = metadata_of(stated, notes)
         columns = align(steps, "from-final", label, notes)
         seed = int(seed) if isinstance(seed, int | np.integer) else None
         return Episode(columns, position, label, (terminated, truncated), notes, metadata, seed)

@@ -47,7 +47,7 @@ def find(names: Iterable[str], part: str, value: str | Sequence[str], where: str
     spelt, found = {name: _spellings(name) for name in sorted(names, key=natural_key)}, []
     for pattern in patterns(value):
         wanted = _folded(pattern)
-        exact = [name for name, own in spelt.items() if wanted in own]
+        exact = [name for name, spellings in spelt.items() if wanted in spellings]
         if len(exact) > 1:
             ways = (f"obs/{name}" if _is_observation(name) else name for name in exact)
             raise ConversionError(
@@ -56,8 +56,8 @@ def find(names: Iterable[str], part: str, value: str | Sequence[str], where: str
             )
         matches = exact or [
             name
-            for name, own in spelt.items()
-            if fnmatch.filter(own, wanted) or fnmatch.filter(own, f"{wanted}/*")
+            for name, spellings in spelt.items()
+            if fnmatch.filter(spellings, wanted) or fnmatch.filter(spellings, f"{wanted}/*")
         ]
         if not matches:
             raise ConversionError(
@@ -83,11 +83,11 @@ def remapped(
     notes += [f"Mapped: {part}={','.join(names)}." for part, names in sources.items()]
 
     for name, field in home.items():
-        takers = [part for part, names in sources.items() if name in names]
+        new_parts = [part for part, names in sources.items() if name in names]
         displaced = name in sources or (is_action(name) and any(map(is_action, sources)))
-        if displaced or any(_moves(name, part) for part in takers):
+        if displaced or any(_moves(name, part) for part in new_parts):
             del fields[field][name]
-        if displaced and not takers:
+        if displaced and not new_parts:
             if (info := f"info/{name}") in columns or info in sources:
                 raise ConversionError(
                     f"{where}: the mapping replaces {name!r}, which cannot be kept as {info!r}. "

@@ -36,7 +36,7 @@ _READ_ANEW = (
 class _Call(NamedTuple):
     """Of `align`: the importer's own alignment, the one that was used, and what it returned."""
 
-    own: str
+    usual: str
     used: str
     columns: frozenset[str]
 
@@ -131,11 +131,11 @@ class Restated(Source):
         if self._mapping:
             steps, sources = remapped(steps, self._mapping, where, notes)
             self._name_elements(sources, steps.names())
-        own = used = alignment if isinstance(alignment, str) else alignment(steps)
-        if self._alignment is not None and self._alignment != own:
-            steps, used = _fitted(steps, own, self._alignment, notes)
+        usual = used = alignment if isinstance(alignment, str) else alignment(steps)
+        if self._alignment is not None and self._alignment != usual:
+            steps, used = _fitted(steps, usual, self._alignment, notes)
         columns = align.aligned(steps, used, where, notes)
-        return columns, _Call(own, used, frozenset(columns))
+        return columns, _Call(usual, used, frozenset(columns))
 
     def _name_elements(self, sources: dict[str, list[str]], columns: Collection[str]) -> None:
         """The card's names of a vector's elements follow the columns that it is made of."""
@@ -152,10 +152,10 @@ class Restated(Source):
         """A new episode if anything differs, so that no id that the source knows names it."""
         if call is None:
             columns, _ = self._align(self._steps_of(episode), "into", episode.label, episode.notes)
-        elif call.own == call.used and not (self._mapping or self._endings):
+        elif call.usual == call.used and not (self._mapping or self._endings):
             return episode
         else:
-            shift = (call.used == "into-no-reset") - (call.own == "into-no-reset")
+            shift = (call.used == "into-no-reset") - (call.usual == "into-no-reset")
             columns = {
                 name: rows if name in call.columns else _moved(rows, shift, episode.steps + 1)
                 for name, rows in episode.columns.items()
@@ -204,13 +204,13 @@ def _ends_set(episode: Episode, name: str, part: str) -> bool:
     return holds_value(column[row : row + 1])
 
 
-def _fitted(steps: Steps, own: str, stated: str, notes: list[str]) -> tuple[Steps, str]:
+def _fitted(steps: Steps, usual: str, stated: str, notes: list[str]) -> tuple[Steps, str]:
     """The steps and the alignment with which to read them as stated. Notes what has no place."""
     stepwise = [*steps.actions.values(), *([] if steps.reward is None else [steps.reward])]
     rows = min(map(length, stepwise), default=0)
-    if own == "from-final" and any(length(c) == rows + 1 for c in steps.observations.values()):
+    if usual == "from-final" and any(length(c) == rows + 1 for c in steps.observations.values()):
         if stated == "from":
-            return steps, own
+            return steps, usual
         steps = cut(steps, 0, rows)
         notes.append(align.no_row_for_final(stated))
     notes += align.last_step_note(steps, stated)

@@ -52,8 +52,8 @@ class RldsSource(Source):
         alignment = self._alignment or _STATED[number]
         self.shift = SHIFTS[alignment]
         steps = Steps(
-            arrays.take_observations("observation", label),
-            arrays.take_actions("action", label, needed=False),
+            arrays.pop_observations("observation", label),
+            arrays.pop_actions("action", label, needed=False),
             arrays.columns.pop("reward", None),
         )
         for name, column in arrays.columns.items():

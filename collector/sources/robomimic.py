@@ -105,7 +105,7 @@ class Demonstrations(OneFileSource):
     def _actions(self, arrays: NamedArrays, label: str, notes: list[str]) -> Columns:
         parts = [name for name in _JOINT_ACTIONS if name in arrays.columns]
         if self._mapped or "actions" in arrays.names() or len(parts) < len(_JOINT_ACTIONS):
-            return arrays.take_actions("actions", label, needed=False)
+            return arrays.pop_actions("actions", label, needed=False)
         columns = {name: arrays.columns.pop(name) for name in parts}
         if len(set(map(length, columns.values()))) > 1:
             raise ConversionError(
@@ -116,19 +116,19 @@ class Demonstrations(OneFileSource):
         return {"action": joined(columns, parts)}
 
     def _columns(self, arrays: NamedArrays, label: str, notes: list[str]) -> Columns:
-        steps = Steps(arrays.take_tree("obs", "observ"), self._actions(arrays, label, notes))
+        steps = Steps(arrays.pop_tree("obs", "observ"), self._actions(arrays, label, notes))
         steps.reward = arrays.columns.pop("rewards", None)
         counted = steps.actions or arrays.columns or steps.observations
         rows = statistics.mode([*map(length, counted.values())] or [0])
         if not rows:
             return without_steps()
-        following = arrays.take_tree("next_obs", "observ")
+        following = arrays.pop_tree("next_obs", "observ")
         if following and following.keys() >= steps.observations.keys():
             steps.final = {n: view(c, length(c) - 1, length(c)) for n, c in following.items()}
         elif following:
             notes += left_out(["next_obs"], "it lacks some of the observations")
-        states = arrays.take_tree("states", "states", "states/")
-        initial = arrays.take_tree("initial_state", "states", "states/")
+        states = arrays.pop_tree("states", "states", "states/")
+        initial = arrays.pop_tree("initial_state", "states", "states/")
         if initial:  # Isaac Lab takes its states after each action
             states = self._from_initial(initial, states, rows, label, notes)
         if not steps.observations:

@@ -20,7 +20,7 @@ class StableBaselines(FlatSource):
     def _steps(self, arrays: NamedArrays) -> Steps:
         for derived in ("episode_starts", "episode_returns"):
             arrays.columns.pop(derived, None)
-        observation, action = arrays.take("obs", self.file), arrays.take("actions", self.file)
+        observation, action = arrays.pop("obs", self.file), arrays.pop("actions", self.file)
         rows = length(observation)
         if observation.dtype.kind == "U" and rows:
             observation = self._images(squeezed(observation))

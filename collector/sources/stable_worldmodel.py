@@ -25,7 +25,7 @@ class StableWorldModel(FlatSource):
     def _steps(self, arrays: NamedArrays) -> Steps:
         for name in ("ep_len", "ep_offset", "terminated", "truncated", *_COUNTERS):
             arrays.columns.pop(name, None)
-        actions = arrays.take_actions("action", self.file)
+        actions = arrays.pop_actions("action", self.file)
         steps = Steps({}, actions, arrays.columns.pop("reward", None))
         rows = length(next(iter(actions.values())))
         for name, column in arrays.columns.items():
@@ -38,8 +38,8 @@ class StableWorldModel(FlatSource):
     def _scan(self, arrays: NamedArrays) -> None:
         index = NamedArrays(dict(arrays.columns))
         rows = length(next(iter(self._steps(arrays).actions.values())))
-        self.starts = whole(index.take("ep_offset", self.file)).astype(np.int64)
-        lengths = self._per_row(index.take("ep_len", self.file), "ep_len", len(self.starts))
+        self.starts = whole(index.pop("ep_offset", self.file)).astype(np.int64)
+        lengths = self._per_row(index.pop("ep_len", self.file), "ep_len", len(self.starts))
         self.stops = self.starts + whole(lengths).astype(np.int64)
         if ((self.starts < 0) | (self.stops < self.starts) | (self.stops > rows)).any():
             raise ConversionError(

@@ -109,15 +109,15 @@ class TfdsFolder(RldsSource):
         wanted, end = self._positions(start, stop), 0
         for file, count in self._shards:
             first, end = end, end + count
-            if not (own := range(max(first, wanted.start), min(end, wanted.stop))):
+            if not (in_file := range(max(first, wanted.start), min(end, wanted.stop))):
                 continue
-            with closing(examples(file, own.start - first)) as records:
-                for position in own:
+            with closing(examples(file, in_file.start - first)) as records:
+                for position in in_file:
                     label = f"{file}, record {position - first + 1}"
                     if (record := next(records, None)) is None:
                         raise _miscounted(file, count)
                     yield self._read(file, record, position, label)
-                if own.stop == end and next(records, None) is not None:
+                if in_file.stop == end and next(records, None) is not None:
                     raise _miscounted(file, count)
 
     def _read(

@@ -33,7 +33,9 @@ def frames(
         stored = decode_image(files[0])
         if stored.dtype != dtype or (*stored.shape, 1)[2] != rows.shape[3]:
             packets = None
-    return with_packets(rows, reformatted(packets, lambda own: own._replace(orientation=UPRIGHT)))
+    return with_packets(
+        rows, reformatted(packets, lambda format: format._replace(orientation=UPRIGHT))
+    )
 
 
 def _decode(dtype: np.dtype, channels: int, data: bytes) -> Array:

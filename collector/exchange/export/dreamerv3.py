@@ -90,11 +90,13 @@ class ChunkExporter(NpzExporter):
         pending, rows, index = self._pending, self._rows, self._state["chunks"]
         self._pending, self._rows = [], 0
         chunk: Columns = {name: concatenate([p[name] for p in pending]) for name in pending[0]}
-        own, successor = self._id(index), self._id(index + 1)
+        chunk_id, successor = self._id(index), self._id(index + 1)
         counter = np.arange(rows, dtype=">u4").view(np.uint8).reshape(rows, 4)
-        chunk["stepid"] = np.hstack([np.tile(np.frombuffer(own, np.uint8), (rows, 1)), counter])
+        chunk["stepid"] = np.hstack(
+            [np.tile(np.frombuffer(chunk_id, np.uint8), (rows, 1)), counter]
+        )
         moment = self._first[1] + timedelta(microseconds=index)
-        name = f"{moment:%Y%m%dT%H%M%SF%f}-{_spell(own)}-{_spell(successor)}-{rows}.npz"
+        name = f"{moment:%Y%m%dT%H%M%SF%f}-{_spell(chunk_id)}-{_spell(successor)}-{rows}.npz"
         self._publish(name, chunk)
         self._state["chunks"] += 1
         self._state["files"] += 1

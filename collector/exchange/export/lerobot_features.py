@@ -65,8 +65,8 @@ class Features:
         #: Without `next.truncated`, `next.done` only says that the episode ended.
         self.only_done = DONE in flags and TRUNCATED not in flags
         self.made = [k for k in (DONE, TRUNCATED)[: 2 - self.only_done] if k not in self.columns]
-        own = dict.fromkeys(self.made, "bool") | _COUNTERS
-        self.columns |= {key: Column(key, DTYPES[dtype], ()) for key, dtype in own.items()}
+        added = dict.fromkeys(self.made, "bool") | _COUNTERS
+        self.columns |= {key: Column(key, DTYPES[dtype], ()) for key, dtype in added.items()}
         if STATE not in self.columns and any(
             states.is_state(column) for column in columns if is_observation(column)
         ):

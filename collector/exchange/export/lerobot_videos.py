@@ -59,9 +59,9 @@ def feature_info(rows: LazyColumn, fps: float) -> JsonObject | None:
     if packets is None or not _fits(rows, format := packets.format):
         return None
     frame = _key_frame(rows, packets)
-    own = {"height": frame.height, "width": frame.width, "codec": format.codec, "fps": fps}
-    own |= {"pix_fmt": frame.format.name, "channels": 3}
-    return {f"video.{k}": v for k, v in own.items()} | {"is_depth_map": False, "has_audio": False}
+    info = {"height": frame.height, "width": frame.width, "codec": format.codec, "fps": fps}
+    info |= {"pix_fmt": frame.format.name, "channels": 3}
+    return {f"video.{k}": v for k, v in info.items()} | {"is_depth_map": False, "has_audio": False}
 
 
 class VideoFiles:
@@ -89,7 +89,7 @@ class VideoFiles:
         start, stop = (float(n / self._rate) for n in (self._frames - length(rows), self._frames))
         place = {"chunk_index": chunk, "file_index": file, "from_timestamp": start}
         place = {f"videos/{self._key}/{k}": v for k, v in {**place, "to_timestamp": stop}.items()}
-        return place, lambda: (_first_row(*own) for own in sample), copied
+        return place, lambda: (_first_row(*group) for group in sample), copied
 
     def _write(
         self, rows: LazyColumn, pieces: Iterator[Packets | None]
@@ -127,7 +127,7 @@ class VideoFiles:
             for number, pixels in enumerate(block, start):
                 frame = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
                 frame.pts = number
-                yield Packets(format, [Group([bytes(own)]) for own in context.encode(frame)])
+                yield Packets(format, [Group([bytes(packet)]) for packet in context.encode(frame)])
 
     def _begin(self, format: FrameFormat, first: Buffer, frame: Any) -> None:
         self.seal()

@@ -48,7 +48,7 @@ class NamedArrays:
             self.unreadable, "neither numbers nor text of one shape"
         )
 
-    def take(self, name: str, where: object) -> LazyColumn:
+    def pop(self, name: str, where: object) -> LazyColumn:
         """Remove and return a column that the format needs."""
         if name in self.pickled:
             raise ConversionError(f"{where}: {name!r} is pickled. {PICKLE_ADVICE}")
@@ -59,7 +59,7 @@ class NamedArrays:
             )
         return self.columns.pop(name)
 
-    def take_tree(self, name: str, leaf: str, prefix: str = "") -> Columns:
+    def pop_tree(self, name: str, leaf: str, prefix: str = "") -> Columns:
         """Remove the array `name`, as `leaf`, or the arrays under it, as `prefix` + their path."""
         found = {}
         for key in list(self.columns):
@@ -69,14 +69,14 @@ class NamedArrays:
                 found[prefix + key[len(name) + 1 :]] = self.columns.pop(key)
         return found
 
-    def take_observations(self, name: str, where: object) -> Columns:
-        return self.take_tree(name, "observ") or {"observ": self.take(name, where)}
+    def pop_observations(self, name: str, where: object) -> Columns:
+        return self.pop_tree(name, "observ") or {"observ": self.pop(name, where)}
 
-    def take_actions(self, name: str, where: object, *, needed: bool = True) -> Columns:
+    def pop_actions(self, name: str, where: object, *, needed: bool = True) -> Columns:
         """Unless they are `needed`, there may be no such name: a mapping can give the actions."""
         if not needed and name not in self.names():
             return {}
-        return self.take_tree(name, "action", "action/") or {"action": self.take(name, where)}
+        return self.pop_tree(name, "action", "action/") or {"action": self.pop(name, where)}
 
 
 Opener = Callable[[SourcePath], AbstractContextManager[NamedArrays]]

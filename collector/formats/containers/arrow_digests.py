@@ -38,22 +38,28 @@ def range_digests(
             array = table.column(name)
             array = array.combine_chunks() if hasattr(array, "chunks") else array
             for number, (data, starts) in enumerate(_leaves(array, changes.get(name))):
-                own, edges = leaves.setdefault(number, [None] * len(ranges)), starts(rows).tolist()
+                of_leaf, edges = (
+                    leaves.setdefault(number, [None] * len(ranges)),
+                    starts(rows).tolist(),
+                )
                 for at, (a, b), is_whole in zip(touched.tolist(), edges, whole, strict=True):
                     if is_whole:
-                        own[at] = xxh3_128_digest(data[a:b])
+                        of_leaf[at] = xxh3_128_digest(data[a:b])
                     else:
-                        own[at] = own[at] or xxh3_128()
-                        own[at].update(data[a:b])
+                        of_leaf[at] = of_leaf[at] or xxh3_128()
+                        of_leaf[at].update(data[a:b])
         first = end
     finished = [
         [
-            [item if type(item) is bytes else item.digest() for item in own]
-            for own in leaves.values()
+            [item if type(item) is bytes else item.digest() for item in of_leaf]
+            for of_leaf in leaves.values()
         ]
         for leaves in found
     ]
-    return [list(map(b"".join, zip(*own, strict=True))) or [b""] * len(ranges) for own in finished]
+    return [
+        list(map(b"".join, zip(*of_column, strict=True))) or [b""] * len(ranges)
+        for of_column in finished
+    ]
 
 
 def batches(reader: Any, names: Sequence[str]) -> Iterator[Any]:

@@ -125,7 +125,7 @@ def join(*pieces: LazyColumn) -> LazyColumn:
     starts = [0, *itertools.accumulate(map(length, pieces))]
     dtype = np.result_type(*{piece.dtype for piece in pieces})
 
-    sources = [own for own in map(packets_of, pieces) if own is not None]
+    sources = [read for read in map(packets_of, pieces) if read is not None]
 
     def ranges(start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         for i in range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)):

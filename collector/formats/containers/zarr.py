@@ -63,8 +63,8 @@ class ZipFiles(Files):
         for name in archive.namelist():
             path = name.removeprefix(root).rstrip("/") if name.startswith(root) else ""
             while path:
-                path, _, own = path.rpartition("/")
-                self._below.setdefault(path, {})[own] = None
+                path, _, child = path.rpartition("/")
+                self._below.setdefault(path, {})[child] = None
 
     def get(self, key: str) -> bytes | None:
         try:
@@ -141,8 +141,8 @@ def open_zarr(
 
 
 def _walk(files: Files, group: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    for own in files.folders(group):
-        name = f"{group}/{own}"
+    for child in files.folders(group):
+        name = f"{group}/{child}"
         with files.path.reading(repr(name)):
             found = [files.get(f"{name}/{description}") for description in DESCRIPTIONS]
             described = [json.loads(data) for data in found if data]

@@ -180,16 +180,16 @@ def frames_of_rows(
     video: Video, episode: Listed, key: str, fps: float, timestamps: Callable[[], Array]
 ) -> range | Integers:
     """Row n has frame n, if the clip has a frame for each row. Otherwise the timestamps choose."""
-    own = frames_of_clip(video, episode, key, fps)
-    if len(own) == episode.rows:
-        return own
+    frames = frames_of_clip(video, episode, key, fps)
+    if len(frames) == episode.rows:
+        return frames
     times = timestamps()
-    wanted, shown = episode.clips[key].start + times, video.times(own.start, own.stop)
+    wanted, shown = episode.clips[key].start + times, video.times(frames.start, frames.stop)
     nearest = ((shown[1:] + shown[:-1]) / 2).searchsorted(wanted)
-    near = np.abs(shown[nearest] - wanted) <= 0.5 / fps if own else np.zeros(len(times), bool)
+    near = np.abs(shown[nearest] - wanted) <= 0.5 / fps if frames else np.zeros(len(times), bool)
     if near.all() and (np.diff(nearest) >= 0).all():
-        return np.asarray(nearest + own.start)
-    counts = f"{len(own)} frames for the {episode.rows} rows of episode {episode.number}"
+        return np.asarray(nearest + frames.start)
+    counts = f"{len(frames)} frames for the {episode.rows} rows of episode {episode.number}"
     if drifts(times, fps):
         raise ConversionError(
             f"{video.file} has {counts}, and their timestamp does not follow the video's clock, so "

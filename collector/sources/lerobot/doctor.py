@@ -40,8 +40,8 @@ class Doctor(NamedTuple):
         step = len(self.shards) // _MOST_TASKS + 1
         tasks = [self.shards[at : at + step] for at in range(0, len(self.shards), step)]
         found: list[_Finding] = []
-        for done, own in enumerate(apply(_check_shards, tasks), 1):
-            found += own
+        for done, findings in enumerate(apply(_check_shards, tasks), 1):
+            found += findings
             if progress is not None:
                 progress(min(done * step, len(self.shards)), len(self.shards))
         problems = list(self._of_metadata())
@@ -126,7 +126,7 @@ def _check_rows(shard: InPlaceShard, episode: int) -> Iterator[_Finding]:
         if column.name not in common.cameras:
             finite = True
             for rows in row_ranges(first, end, [column], _READ_BYTES):
-                values = shard.take(column, np.arange(*rows))
+                values = shard.read_rows(column, np.arange(*rows))
                 finite &= values.dtype.kind != "f" or bool(np.isfinite(values).all())
             if not finite and not column.optional:
                 message = f"{column.name!r} holds NaN or infinity. Leave the episode out."

@@ -37,7 +37,9 @@ class Features:
         displaced = _displaced(meta, [name for name in self.like if name not in uneven])
         #: Features of which no array can be made, and others that become no column.
         self.unreadable, self.left_out = arrays.unreadable, {*uneven, *displaced}
-        self.kept = {name: own for name, own in self.like.items() if name not in self.left_out}
+        self.kept = {
+            name: column for name, column in self.like.items() if name not in self.left_out
+        }
         reasons = {
             "neither numbers nor text of one shape": self.unreadable,
             "their shape varies": uneven,
@@ -45,7 +47,9 @@ class Features:
         }
         #: By the reason, those of both kinds that were wanted.
         self.missed = {
-            why: own for why, names in reasons.items() if (own := [n for n in names if n in wanted])
+            why: missed
+            for why, names in reasons.items()
+            if (missed := [n for n in names if n in wanted])
         }
 
     @contextlib.contextmanager
@@ -76,7 +80,8 @@ class Features:
         return [
             name
             for name, (_, column) in steps.roles(self._meta, names).items()
-            if options.wants(column) or any(is_under(own, column) for own in options.columns or ())
+            if options.wants(column)
+            or any(is_under(name_given, column) for name_given in options.columns or ())
         ]
 
     def _uneven(self, names: Sequence[str], files: Files) -> list[str]:
@@ -89,11 +94,11 @@ class Features:
         declared = {name: meta.features.get(name, {}) for name in names}
         shapes: dict[str, _Shapes] = {
             name: {self.like[name].shape}
-            for name, own in declared.items()
+            for name, feature in declared.items()
             if roles[name][1] not in ("action", "reward")
             and (
-                steps.may_vary(own)
-                or (self.like[name].shape and str(own.get("dtype")) not in DTYPES)
+                steps.may_vary(feature)
+                or (self.like[name].shape and str(feature.get("dtype")) not in DTYPES)
             )
         }
         if not shapes:
@@ -107,9 +112,9 @@ class Features:
         while batch and asked:
             tasks = [(file, asked) for file in batch]
             for found in concurrently([meta.folder.folder], _shapes_in, tasks):
-                for name, own in found.items():
-                    shapes[name] |= own
-            uneven = {name for name, own in shapes.items() if len(own) > 1}
+                for name, seen in found.items():
+                    shapes[name] |= seen
+            uneven = {name for name, seen in shapes.items() if len(seen) > 1}
             # These are serialised objects then, also those whose lengths happen to agree.
             uneven |= binary if binary & uneven else set()
             asked = dict.fromkeys(open_ones - uneven, True)
@@ -146,13 +151,13 @@ def _shapes_in(task: tuple[SourcePath, dict[str, bool]]) -> dict[str, _Shapes]:
     fields = [*asked, *(name.split("/")[0] for name in asked)]
     with contextlib.suppress(ConversionError), open_arrow(file, fields) as arrays:
         for name in asked.keys() & arrays.columns.keys():
-            rows, own = arrays.columns[name], found.setdefault(name, set())
+            rows, seen = arrays.columns[name], found.setdefault(name, set())
             try:
                 if not _is_null(rows):
                     read = islice(blocks(rows), None if asked[name] else 1)
-                    own |= {block.shape[1:] for _, block in read}
+                    seen |= {block.shape[1:] for _, block in read}
             except ConversionError as error:
-                own |= {None} if isinstance(error.__cause__, UnevenError) else set()
+                seen |= {None} if isinstance(error.__cause__, UnevenError) else set()
     return found
 
 

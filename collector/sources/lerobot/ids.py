@@ -62,12 +62,12 @@ class Ids:
     def ids(self, positions: Sequence[int]) -> list[str]:
         digests = {self._rows(at)[0] for at in positions if at not in self._ids}
         alike = [(digest, self._all_tables().equals[digest]) for digest in digests]
-        places = list({place for _, own in alike for at in own for place in self._places[at]})
+        places = list({place for _, equal in alike for at in equal for place in self._places[at]})
         found = concurrently([self._meta.folder.folder], self._clips, places)
         clips = dict(zip(places, found, strict=True))
-        for digest, own in alike:
+        for digest, equal in alike:
             earlier: dict[str, int] = {}
-            for at in own:
+            for at in equal:
                 videos = [clips[place].digests.get(at, b"") for place in self._places[at]]
                 whole = xxh3_128_hexdigest(digest + b"".join(videos))
                 earlier[whole] = earlier.get(whole, -1) + 1
@@ -82,7 +82,7 @@ class Ids:
         if before._tables is None:
             return True
         rows = self._all_tables().rows
-        return all(rows.get(at) == own for at, own in before._tables.rows.items())
+        return all(rows.get(at) == known for at, known in before._tables.rows.items())
 
     def _rows(self, position: int) -> tuple[bytes, str]:
         found = self._all_tables().rows[position]
@@ -104,8 +104,8 @@ class Ids:
         found, items, folder = _Tables({}, {}), list(by_file.items()), self._meta.folder.folder
         step = max(1, min(_FILES_A_JOB, len(items) // folder.concurrency))
         jobs = [items[at : at + step] for at in range(0, len(items), step)]
-        for own in concurrently([folder], self._read_files, jobs):
-            found.rows.update(own)
+        for of_files in concurrently([folder], self._read_files, jobs):
+            found.rows.update(of_files)
         for position, rows in sorted(found.rows.items()):
             if not isinstance(rows, ConversionError):
                 found.equals.setdefault(rows[0], []).append(position)
@@ -131,10 +131,12 @@ class Ids:
             except ConversionError as error:
                 found |= dict.fromkeys(positions, error)
         for schema, alike in itertools.groupby(small, lambda position: small[position].schema):
-            own = list(alike)
-            ends = itertools.accumulate((small[position].num_rows for position in own), initial=0)
-            ranges = dict(zip(own, itertools.pairwise(ends), strict=True))
-            table = pa.concat_tables([small[position] for position in own])
+            together = list(alike)
+            ends = itertools.accumulate(
+                (small[position].num_rows for position in together), initial=0
+            )
+            ranges = dict(zip(together, itertools.pairwise(ends), strict=True))
+            table = pa.concat_tables([small[position] for position in together])
             found |= self._hashed([table], schema.names, ranges)
         return found
 
@@ -157,11 +159,16 @@ class Ids:
         digests = range_digests(tables, names, list(ranges.values()), texts)
         roles = steps.roles(self._with_videos, names)
         by_role: dict[str, list[list[bytes]]] = {"actions": [], "observations": []}
-        for name, own in zip(names, digests, strict=True):
+        for name, of_column in zip(names, digests, strict=True):
             if meta.features.get(name, {}).get("dtype") != "image":
-                by_role.get(roles[name][0], []).append(own)
-        actions, states = (zip(*own, [b""] * len(ranges), strict=True) for own in by_role.values())
-        wholes = (xxh3_128_digest(head + b"".join(own)) for own in zip(*digests, strict=True))
+                by_role.get(roles[name][0], []).append(of_column)
+        actions, states = (
+            zip(*of_role, [b""] * len(ranges), strict=True) for of_role in by_role.values()
+        )
+        wholes = (
+            xxh3_128_digest(head + b"".join(of_episode))
+            for of_episode in zip(*digests, strict=True)
+        )
         pairs = zip(wholes, map(group_of, actions, states), strict=True)
         return dict(zip(ranges, pairs, strict=True))
 
@@ -190,7 +197,10 @@ class Ids:
     def _places(self) -> list[list[tuple[str, str]]]:
         """For each episode, each camera and its file."""
         cameras = sorted(self._with_videos.cameras)
-        return [[(key, own.clips[key].path) for key in cameras] for own in self._with_videos.listed]
+        return [
+            [(key, listed.clips[key].path) for key in cameras]
+            for listed in self._with_videos.listed
+        ]
 
     @cached_property
     def _in_file(self) -> dict[tuple[str, str], dict[int, Clip]]:

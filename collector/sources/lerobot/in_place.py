@@ -55,7 +55,7 @@ def scan(
             if isinstance(parts, SharedParts):
                 common.continue_from(parts.common)
                 known = known if common.columns == parts.common.columns else {}
-            shards = common.shards = [InPlaceShard(common, *own) for own in groups[number:]]
+            shards = common.shards = [InPlaceShard(common, *group) for group in groups[number:]]
             break
     stored, missing = shards[0].common.stored if shards else None, files.missing()
     warning = " ".join(_left_out(meta, files, missing, stored.missed if stored else {})) or None

@@ -67,7 +67,9 @@ class Meta:
                     f"{self._described} has fps {self.fps}. Make it a positive number."
                 )
             self.features: dict[str, JsonObject] = self.info["features"]
-            declared = [key for key, own in self.features.items() if own["dtype"] == "video"]
+            declared = [
+                key for key, feature in self.features.items() if feature["dtype"] == "video"
+            ]
             self._chunk_size = self.info.get("chunks_size", 1000)
             if self.version == 2 and not self._chunk_size > 0:
                 raise ValueError(f"its chunks_size is {self._chunk_size}")
@@ -264,7 +266,7 @@ def _flattened(names: Json) -> Sequence[Any]:
         if all(type(place) is int for place in names.values()):
             return sorted(names, key=names.__getitem__)
         names = list(names.values())
-    return [n for own in names for n in _flattened(own)] if isinstance(names, list) else [names]
+    return [n for item in names for n in _flattened(item)] if isinstance(names, list) else [names]
 
 
 def _names(feature: JsonObject) -> list[str] | None:

@@ -68,9 +68,9 @@ class Common:
         self.marks_observations = any(name.endswith(HAS_OBSERVATION) for name in found)
         self.roles |= {"reward": "reward", HAS_OBSERVATION: "infos"}
         columns = [
-            self.cameras[own.name].column if own.name in self.cameras else own
-            for own in describe(Episode(canonical(meta, file, found), first, str(file)))
-            if own.name in self.cameras or own.name not in meta.cameras
+            self.cameras[column.name].column if column.name in self.cameras else column
+            for column in describe(Episode(canonical(meta, file, found), first, str(file)))
+            if column.name in self.cameras or column.name not in meta.cameras
         ]
         self.columns = (*columns, *FLAG_COLUMNS)
         check_columns(self.columns)
@@ -83,9 +83,11 @@ class Common:
 
     def continue_from(self, before: "Common") -> None:
         """If episodes were only added since, the earlier ones stay the same to open Datasets."""
-        old, new = ([own[:3] for own in common.meta.listed] for common in (before, self))
+        old, new = ([listed[:3] for listed in common.meta.listed] for common in (before, self))
         handles = {
-            at: own for s in before.shards for at, own in zip(s.positions, s.handles, strict=True)
+            at: handle
+            for s in before.shards
+            for at, handle in zip(s.positions, s.handles, strict=True)
         }
         if len(old) < len(new) and old == new[: len(old)] and self.ids.continues(before.ids):
             self.inherited = handles
@@ -124,8 +126,10 @@ class Common:
         for shares, sizes in zip(files.values(), measured, strict=True):
             total = sum(rows for _, rows in shares)
             for shard_name, rows in shares:
-                own = found[shard_name]
-                own |= {name: own.get(name, 0) + n * rows // total for name, n in sizes.items()}
+                of_shard = found[shard_name]
+                of_shard |= {
+                    name: of_shard.get(name, 0) + n * rows // total for name, n in sizes.items()
+                }
         return found
 
 
@@ -181,12 +185,12 @@ class InPlaceShard(Shard):
         created = [position * SECOND for position in positions]
         # Once the data file is replaced, a position may be another episode's.
         version = common.files.version(path)
-        own = [f"{meta.handle}:{at}:{version}" for at in positions]
+        fresh = [f"{meta.handle}:{at}:{version}" for at in positions]
         self.handles = [
-            common.inherited.get(at, new) for at, new in zip(positions, own, strict=True)
+            common.inherited.get(at, new) for at, new in zip(positions, fresh, strict=True)
         ]
         parts = SharedParts(self.handles, created, [e.rows + 1 for e in listed], self._field)
-        parts.common, parts.is_inherited = common, self.handles != own
+        parts.common, parts.is_inherited = common, self.handles != fresh
         super().__init__(meta.folder.folder, name, _FORMAT, 0, common.columns, parts)
         self.version = meta.version
         self._frames: dict[tuple[int, str], range | Integers] = {}
@@ -224,9 +228,9 @@ class InPlaceShard(Shard):
     def _record_field(self, name: str) -> Sequence[Any]:
         common, episodes = self.common, range(len(self.listed))
         if name == "metadata":
-            return [as_metadata(steps.metadata_of(common.meta, own)) for own in self.listed]
+            return [as_metadata(steps.metadata_of(common.meta, listed)) for listed in self.listed]
         if name == "total_reward" and "reward" in common.features:
-            rewards = self.take(next(c for c in self.columns if c.name == "reward"), None)
+            rewards = self.read_rows(next(c for c in self.columns if c.name == "reward"), None)
             return [sum_rewards(rewards[start:stop]) for start, stop in pairwise(self.starts)]
         if name == "total_reward":
             return [0.0] * len(episodes)
@@ -264,7 +268,7 @@ class InPlaceShard(Shard):
     def timestamps(self, episode: int) -> Array:
         return steps.timestamps(self.common.meta, self.found(episode), self.listed[episode].rows)
 
-    def take(self, column: Column, rows: Integers | None) -> Array:
+    def read_rows(self, column: Column, rows: Integers | None) -> Array:
         """Ascending rows of the shard, or all."""
         rows = np.arange(self.rows) if rows is None else rows
         starts = np.array(self.starts)
@@ -297,11 +301,11 @@ class InPlaceShard(Shard):
         if (camera := self.common.cameras.get(column.name)) is not None:
             return VideoReader(self, camera, cameras.declared_codec(self.common.meta, column.name))
 
-        def take(rows: Integers) -> Array:
-            return self.guarded(partial(self.take, column, rows))
+        def read(rows: Integers) -> Array:
+            return self.guarded(partial(self.read_rows, column, rows))
 
         starts = block_starts(self.starts, column) if column.heavy else [0, self.rows]
-        return RowsReader(column, starts, Runs(take, self.rows).take if column.text else take)
+        return RowsReader(column, starts, Runs(read, self.rows).take if column.text else read)
 
 
 def _rows_at(column: LazyColumn, rows: Integers, heavy: bool) -> Array:

@@ -43,8 +43,8 @@ class LeRobot(Source):
         if missing := files.missing():
             what, only_videos = missing
             if not (options.partial and there):
-                take = f"take the {_args.counted(len(there), 'whole episode')} with --partial"
-                ways = ["Download it", *[f"{take} (partial=True)"] * bool(there)]
+                in_part = f"take the {_args.counted(len(there), 'whole episode')} with --partial"
+                ways = ["Download it", *[f"{in_part} (partial=True)"] * bool(there)]
                 raise ConversionError(
                     f"{what} {', or '.join(ways + [WITHOUT_VIDEOS] * only_videos)}."
                 )

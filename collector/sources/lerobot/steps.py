@@ -73,7 +73,7 @@ def roles(meta: Meta, names: Iterable[str]) -> dict[str, tuple[str, str]]:
     action = next((name for name in names if name in ("action", "actions")), None)
     has_actions = action or any(name.startswith(("action.", "action/")) for name in names)
     # One that is left out for its shape counts too, or the others' names would depend on columns=.
-    unfixed = (key for key, own in meta.features.items() if may_vary(own))
+    unfixed = (key for key, feature in meta.features.items() if may_vary(feature))
     has_observations = any(n.startswith("observation") for n in chain(names, meta.cameras, unfixed))
     for name in names:
         if name == reward:
@@ -123,9 +123,9 @@ def task_column(meta: Meta, found: Columns) -> LazyColumn | None:
     numbers = cache(partial(whole, indices))
 
     def read(start: int, stop: int) -> Array:
-        own, rows = np.unique(numbers().take(np.arange(start, stop), mode="clip"), False, True)
+        distinct, rows = np.unique(numbers().take(np.arange(start, stop), mode="clip"), False, True)
         return text_array(
-            np.array([tasks.get(number, "") for number in own.tolist()], object)[rows]
+            np.array([tasks.get(number, "") for number in distinct.tolist()], object)[rows]
         )
 
     return meant(Lazy((length(indices) + 1,), TEXT, read), DERIVED)

@@ -41,7 +41,9 @@ class Tables:
         self.row_groups = Memo("row groups", 1 / 8)
 
     def empty(self) -> Columns:
-        return {n: np.zeros((1, *own.shape), own.dtype) for n, own in self._features.kept.items()}
+        return {
+            n: np.zeros((1, *like.shape), like.dtype) for n, like in self._features.kept.items()
+        }
 
     def read(
         self, file: SourcePath, data: DataFile | None, episodes: list[Listed], every: bool = False
@@ -74,7 +76,10 @@ class Tables:
             elif like is not None and name in self._heavy and field in fields:
                 read = partial(self._heavy_rows, data, like, field, first)
                 columns[name] = Lazy((rows, *like.shape), like.dtype, read)
-        size = sum(size_of(own) for own in arrays.values() if isinstance(own, np.ndarray)) + 2**14
+        size = (
+            sum(size_of(values) for values in arrays.values() if isinstance(values, np.ndarray))
+            + 2**14
+        )
         return Table(columns, [start - first for start, _ in ranges], size)
 
     def _heavy_rows(
@@ -100,10 +105,10 @@ class Tables:
         return concatenate(pieces)
 
     def mismatch(self, file: SourcePath, column: Column, found: Array | None) -> ConversionError:
-        own = "missing" if found is None else Column(column.name, found.dtype, found.shape[1:])
+        held = "missing" if found is None else Column(column.name, found.dtype, found.shape[1:])
         first = self._features.first
         return ConversionError(
-            f"{file}: {column.name!r} is {own}, but {'its first row' if file == first else first} "
+            f"{file}: {column.name!r} is {held}, but {'its first row' if file == first else first} "
             f"has {column}. Correct the one that is wrong, or take only other columns (columns=)."
         )
 

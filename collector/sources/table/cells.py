@@ -163,10 +163,10 @@ def _array(values: list[Any], indices: list[int]) -> Array:
     shape = None
     for index, value in zip(indices, values, strict=True):
         try:
-            own = np.array(value, np.float64).shape
+            of_cell = np.array(value, np.float64).shape
         except (ValueError, TypeError, OverflowError):
             raise CellError(index, "is not numbers of one shape") from None
-        shape = own if shape is None else shape
-        if own != shape:
-            raise CellError(index, f"has shape {own}, but the rows above have {shape}")
+        shape = of_cell if shape is None else shape
+        if of_cell != shape:
+            raise CellError(index, f"has shape {of_cell}, but the rows above have {shape}")
     raise CellError(indices[0], "begins a run of integers that do not fit in 64 bits")

@@ -28,11 +28,11 @@ class CsvRows:
         self._lines = _Lines(itertools.chain(head, lines))
         self._reader = self._parse(self._lines)
         for row in itertools.islice(self._reader, above):
-            line = self._lines.take()[0]
+            line = self._lines.pop_lines()[0]
             if not _is_blank(row):
                 counts.add(line_counts.TITLE, file, line)
         self._header = header = next(self._reader)
-        self._lines.take()
+        self._lines.pop_lines()
         if header[0] == "#" and self._separator == " ":  # as np.savetxt writes it
             header = header[1:]
         elif header[0].startswith("#"):
@@ -48,7 +48,7 @@ class CsvRows:
         width, file = len(self.names), self._file
         while (row := next(self._reader, None)) is not None:
             unclosed = self._lines.ended
-            line, texts = self._lines.take()
+            line, texts = self._lines.pop_lines()
             is_marked = bool(row) and row[0].startswith(COMMENTS)
             if unclosed or (len(texts) > 1 and self._swallows_steps(row, texts)):
                 if not is_marked or self._is_step(self._without_last_quote(texts[0])):
@@ -141,7 +141,7 @@ class _Lines:
             yield line
         self.ended = True
 
-    def take(self) -> tuple[int, list[str]]:
+    def pop_lines(self) -> tuple[int, list[str]]:
         """The number of the record's first line, and its lines."""
         first, record, self._record = self.number + 1, self._record, []
         self.number += len(record)

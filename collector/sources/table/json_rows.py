@@ -27,7 +27,7 @@ def json_rows(
             record, end = decoder.raw_decode(buffer, start)
         except json.JSONDecodeError as error:
             if not ended and (error.pos > len(buffer) - 4096 or "Unterminated" in error.msg):
-                more = _take(text, len(buffer) - at)
+                more = _read_at_least(text, len(buffer) - at)
                 buffer, at, ended = buffer[at:] + (more or "\n"), 0, not more
                 continue
             if start == len(buffer):
@@ -46,7 +46,7 @@ def json_rows(
         line, at = line + buffer.count("\n", start, end), end
 
 
-def _take(text: Iterator[str], least: int) -> str:
+def _read_at_least(text: Iterator[str], least: int) -> str:
     """Over `least` characters if there are so many, so that a long record is parsed few times."""
     pieces: list[str] = []
     while least >= 0 and (piece := next(text, "")):

@@ -65,7 +65,7 @@ class ColumnRoles:
                 f"columns are: {self._listing()}."
             )
         if not self.observations():
-            self._take_the_rest()
+            self._assign_the_rest()
         self._pair_next()
         unused = [name for name in table if name not in self._used()]
         self.notes = left_out(unused, "not in the mapping")
@@ -140,7 +140,7 @@ class ColumnRoles:
             )
         return candidates[0] if candidates else {}
 
-    def _take_the_rest(self) -> None:
+    def _assign_the_rest(self) -> None:
         """Other columns are observations, or infos beside a column that is named as one."""
         self._assign("observ", self._default("observ", _OBSERVATION))
         prefix = "info/" if self.observations() else ""
