@@ -14,7 +14,7 @@ from collector._types import Progress
 from collector.dataset.dataset import Dataset
 from collector.errors import UsageError
 from collector.formats.frames.codec import KEEP, LOSSLESS, Codec
-from collector.index.additions.where import typed_value
+from collector.index.additions.comparing import typed_value
 from collector.index.listing import Sources
 
 
@@ -84,8 +84,9 @@ def add_where(parser: argparse._ActionsContainer, verb: str) -> None:
     parser.add_argument(
         "--where",
         action="append",
-        metavar="KEY=VALUE",
-        help=f"{verb} episodes with this tag or metadata, as in bad=true or bad!=true; repeatable",
+        metavar="CONDITION",
+        help=f"{verb} the episodes that pass it, as in 'bad!=true' or 'return>0 or steps<10'. "
+        "The language is that of the viewer's filter; repeatable",
     )
 
 

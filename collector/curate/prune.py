@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from collector import _args
 from collector._types import PathOrUrl, StorageOptions
@@ -16,9 +17,10 @@ from collector.curate.rewriting import (
 )
 from collector.errors import NotFoundError, UsageError
 from collector.formats.scan import Scan
+from collector.index.additions.conditions import field_of
 from collector.index.additions.files import LAYERS, TAGS, layer_folder, layer_names
 from collector.index.additions.tag_files import TagFiles, tags_of
-from collector.index.additions.where import Condition, Where, check_conditions, conditions
+from collector.index.additions.where import Where, read_query, where_texts
 from collector.index.joining import StoredPart, parts_by_id
 from collector.schema.records import EpisodeRecord, Part, tagged
 from collector.storage.folder import Folder
@@ -55,8 +57,9 @@ def prune(
 ) -> PruneReport:
     """Delete the episodes in `ids`, those that match `where`, or all but the newest `keep_steps`.
 
-    `where` has values of metadata or tags, as `{"bad": True}` or as texts like "task!=stack". An
-    episode's layers and tags go with it.
+    `where` has values of metadata or tags, as `{"bad": True}` or texts in the language of the
+    viewer's filter, like "task!=stack" or "return<0 or steps<10". An episode's layers and tags go
+    with it.
 
     Whole episodes are kept until they have at least `keep_steps` steps. An unfinished episode may
     still be growing, so it is deleted only by id. An episode disappears whole, also after a crash.
@@ -64,7 +67,7 @@ def prune(
     `shard` names one file, and deletes only what that holds of `ids`. It mends a folder that has
     two contents under one id.
     """
-    wanted = conditions(where)
+    wanted = where_texts(where)
     if (keep_steps is not None) + (ids is not None) + bool(wanted) != 1:
         raise UsageError(
             "Say what to prune: either keep_steps (--keep-steps), ids (--id) or where (--where)."
@@ -132,9 +135,10 @@ def _prune_copies(
     return PruneReport(deleted, len(kept), sum(kept), dry_run)
 
 
-def _matching(folder: Folder, heads: list[Part], wanted: Sequence[Condition]) -> frozenset[str]:
-    check_conditions(wanted, [head.metadata for head in heads], (), folder.path)
-    return frozenset(h.id for h in heads if h.last and all(c.holds(h.metadata) for c in wanted))
+def _matching(folder: Folder, heads: list[Part], texts: Sequence[str]) -> frozenset[str]:
+    query = read_query(texts, [head.metadata for head in heads], (), folder.path)
+    finished = (head for head in heads if head.last)
+    return frozenset(h.id for h in finished if query.holds(h.metadata, partial(field_of, h)))
 
 
 def _head(pieces: list[StoredPart]) -> Part:

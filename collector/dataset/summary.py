@@ -16,7 +16,7 @@ from collector.formats.frames.codec import LOSSLESS
 from collector.formats.frames.packets import mean_psnr
 from collector.formats.shard import Shard
 from collector.index.index import Index
-from collector.schema.records import Part
+from collector.schema.records import Part, ending_name
 from collector.schema.values import spell
 
 if TYPE_CHECKING:
@@ -25,17 +25,7 @@ if TYPE_CHECKING:
 
 def ending(part: Part) -> str:
     """How an episode ended, in a word or two. A termination outranks a time limit."""
-    return _ending(part.last, part.terminated, part.truncated)
-
-
-def _ending(last: bool, terminated: bool | None, truncated: bool | None) -> str:
-    if not last:
-        return "unfinished"
-    if terminated:
-        return "terminated"
-    if truncated:
-        return "truncated"
-    return "unknown" if None in (terminated, truncated) else "cut short"
+    return ending_name(part.last, part.terminated, part.truncated)
 
 
 def summarize(index: Index) -> JsonObject:
@@ -81,7 +71,7 @@ def summarize(index: Index) -> JsonObject:
         "environments": list(dict.fromkeys(str(label) for label in labels if label)),
         "return": _spread(returns),
         "length": _spread(index.rows - 1),
-        "endings": dict(Counter(map(_ending, *ends)).most_common()),
+        "endings": dict(Counter(map(ending_name, *ends)).most_common()),
         "columns": columns,
         **({"tags": tags} if (tags := _tag_counts(index)) else {}),
     }

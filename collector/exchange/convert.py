@@ -26,7 +26,7 @@ from collector.formats.containers.path import SourcePath
 from collector.formats.frames.codec import KEEP
 from collector.formats.frames.resize import Sizes, chosen_sizes
 from collector.formats.registry import FORMATS
-from collector.index.additions.where import Where, conditions
+from collector.index.additions.where import Where, where_texts
 from collector.index.column_changes import chosen_names
 from collector.index.listing import find_sources
 from collector.schema.meaning import Roles, chosen_roles
@@ -153,7 +153,7 @@ def convert(
         min_steps=_bound("min_steps", min_steps),
         max_steps=_bound("max_steps", max_steps),
         ids=None if ids is None else frozenset(_args.names("ids", ids)),
-        where=conditions(where),
+        where=where_texts(where),
         columns=names,
         rename=chosen_names(rename),
         dtypes=chosen_dtypes(dtypes),
@@ -188,7 +188,7 @@ def convert(
 
     settings = asdict(options) | asdict(selection)
     settings |= {"ids": selection.ids and sorted(selection.ids), "export_options": extras}
-    settings |= {"where": list(map(str, selection.where)), "layers": layers}
+    settings |= {"where": list(selection.where), "layers": layers}
     stated_settings = _given(settings)
     settings = {
         key: None if value is None else str(value)

@@ -19,7 +19,7 @@ from collector.exchange.selection import Selection
 from collector.exchange.tasks import Output, Result, Share, run_share, selected, store
 from collector.formats.containers.lazy import row_bytes
 from collector.formats.frames.codec import check_codecs
-from collector.index.additions.where import check_conditions
+from collector.index.additions.where import Query, read_query
 from collector.index.catalog import Catalog
 from collector.index.recoding import Recoding
 from collector.schema.columns import (
@@ -80,12 +80,13 @@ class Conversion:
         if self._members:
             selection.check(names, {c.name: c for _, columns in self._members for c in columns})
         natives = [source for source in sources if isinstance(source, Native)]
+        self._query = Query()
         if selection.where:
             tags = [
                 of_episode for s in natives for of_episode in s.view.index.additions.tags.values()
             ]
             removed, where = {key for of_episode in tags for key in of_episode}, sources[0].name
-            check_conditions(selection.where, self._metadata, removed, where)
+            self._query = read_query(selection.where, self._metadata, removed, where)
             self._metadata.clear()
         absent = list(selection.ids or ())
         for source in natives:
@@ -149,7 +150,7 @@ class Conversion:
         """Each source as one share, and the result to fill in before the next is taken."""
         for index, source in enumerate(self._sources):
             remember, result = index + 1 < len(self._sources), Result(self.tallies[index])
-            share = Share(source, self._selection, first, present, self.met, remember)
+            share = Share(source, self._selection, self._query, first, present, self.met, remember)
             yield (
                 index,
                 replace(share, recodings=self.recodings[index], formers=self._formers),
@@ -174,6 +175,7 @@ class Conversion:
     ) -> Iterator[Episode]:
         """The selected episodes that the target lacks, in order, in this thread."""
         identify = identify or bool(present) or len(self._sources) > 1 or bool(self._selection.ids)
+        identify = identify or self._query.needs_identity
         for index, share, result in self._shares(first, present):
             for episode, _, known in self._selected_episodes(index, share, result, identify):
                 if known is None:

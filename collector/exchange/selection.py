@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from collector._types import Array
+from collector._types import Array, Json
 from collector.errors import SchemaError, UsageError
 from collector.formats.containers.arrays import left_out
 from collector.formats.containers.lazy import (
@@ -21,7 +21,7 @@ from collector.formats.containers.lazy import (
 )
 from collector.formats.frames.codec import LOSSY, Codec
 from collector.formats.frames.resize import resize_rows, resized_column
-from collector.index.additions.where import Condition
+from collector.index.additions.conditions import field_of, recorded_at
 from collector.index.column_changes import renamed
 from collector.index.recoding import Recoding
 from collector.schema.changed_spaces import SpaceChanges
@@ -34,6 +34,7 @@ from collector.schema.columns import (
 from collector.schema.content_ids import is_content_id
 from collector.schema.environment import Environment
 from collector.schema.meaning import with_words
+from collector.schema.records import ending_name, to_microseconds
 from collector.schema.values import fit
 from collector.sources.source import Episode, Options, describe, matches
 
@@ -47,7 +48,7 @@ class Selection:
     min_steps: int | None = None
     max_steps: int | None = None
     ids: frozenset[str] | None = None
-    where: tuple[Condition, ...] = ()
+    where: tuple[str, ...] = ()
     columns: tuple[str, ...] | None = None
     rename: Mapping[str, str] = field(default_factory=dict)
     dtypes: Mapping[str, np.dtype] = field(default_factory=dict)
@@ -86,9 +87,6 @@ class Selection:
     @cached_property
     def _has_former_ids(self) -> bool:
         return not all(map(is_content_id, self.ids or ()))
-
-    def holds(self, episode: Episode) -> bool:
-        return all(condition.holds(episode.metadata) for condition in self.where)
 
     def new_name(self, name: str) -> str | None:
         """What a column is called in the target; None if it is left out."""
@@ -154,6 +152,17 @@ class Selection:
 
     def _new_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (*self.resize[name], *shape[2:]) if name in self.resize else shape
+
+
+def episode_field(episode: Episode, name: str) -> Json:
+    """What `where` sees of an episode's record. An import computes only what is asked for."""
+    if episode.stored is not None:
+        return field_of(episode.stored, name)
+    if name == "ending":
+        return ending_name(True, *episode.ending)
+    if name == "recorded":
+        return episode.created and recorded_at(to_microseconds(episode.created))
+    return episode.total_reward if name == "return" else getattr(episode, name)
 
 
 def _resized(name: str, rows: LazyColumn, size: tuple[int, int], nearest: bool) -> LazyColumn:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,8 @@ import numpy as np
 from collector.errors import CollectorError, ConversionError, SchemaError
 from collector.exchange.identity import FormerImports
 from collector.exchange.report import Tally
-from collector.exchange.selection import Selection, recode
+from collector.exchange.selection import Selection, episode_field, recode
+from collector.index.additions.where import Query
 from collector.index.recoding import Recoding
 from collector.schema.content_ids import is_content_id
 from collector.schema.environment import Environment
@@ -72,6 +73,8 @@ class Share:
 
     source: Source
     selection: Selection
+    #: What the selection's `where` means for these sources.
+    query: Query
     first: int
     present: Mapping[str, Part]
     earlier: Mapping[str, Part]
@@ -181,7 +184,7 @@ def _is_selected(
         return False
     if equals is not None and episode.stored is None:
         episode.identify(equals, Options(columns=selection.columns).wants)
-    if not selection.holds(episode):
+    if not share.query.holds(episode.metadata, partial(episode_field, episode)):
         return False
     if selection.ids is not None:
         if (name := selection.name_of(episode)) is None:

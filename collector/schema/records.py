@@ -30,6 +30,7 @@ TERMINATED: Ending = (True, False)
 TRUNCATED: Ending = (False, True)
 UNKNOWN: Ending = (None, None)
 CUT_SHORT: Ending = (False, False)
+ENDING_NAMES = ("terminated", "truncated", "cut short", "unfinished", "unknown")
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +91,17 @@ class Part(NamedTuple):
             self.group,
             read_only(self.metadata) if self.metadata else EMPTY,
         )
+
+
+def ending_name(last: bool, terminated: bool | None, truncated: bool | None) -> str:
+    """One of `ENDING_NAMES`. A termination outranks a time limit."""
+    if not last:
+        return "unfinished"
+    if terminated:
+        return "terminated"
+    if truncated:
+        return "truncated"
+    return "unknown" if None in (terminated, truncated) else "cut short"
 
 
 def tagged(metadata: JsonObject, tags: JsonObject) -> JsonObject:

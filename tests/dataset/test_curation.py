@@ -77,9 +77,9 @@ def test_tags_from_many_writers_survive_joining_and_the_latest_holds(tmp_path, m
 def test_convert_and_prune_select_by_tags(tmp_path):
     a, b = write(tmp_path / "a"), str(tmp_path / "b")
     collector.tag(a, ["e1", "e2"], bad=True)
-    collector.tag(a, ["e0", "e2"], bad=1)
+    collector.tag(a, ["e0", "e2"], bad=0)
     assert main(["convert", a, b, "--where", "bad!=TRUE", "--where", "task=a"]) == 0
-    assert metadata(b) == {key: {"task": "a", "bad": 1} for key in ("e0", "e2")}
+    assert metadata(b) == {key: {"task": "a", "bad": 0} for key in ("e0", "e2")}
     collector.tag(a, "e0", bad=None)
     collector.convert(a, b, append=True)
     assert metadata(b) == metadata(a)

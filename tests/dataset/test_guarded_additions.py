@@ -91,7 +91,7 @@ def test_a_card_that_was_edited_by_hand_opens_once_its_checksum_is_removed(tmp_p
         ({"bad": True}, "Bad=true", "would select none"),
         ({}, "bad!=true", "--sidecar"),
         ({"bad": "yes"}, "bad!=true", 'add the condition bad!="yes"'),
-        ({"bad": 1}, "bad!=true", "add the condition bad!=1"),
+        ({"bad": 2}, "bad!=true", "add the condition bad!=2"),
         ({"task": "Stack"}, "task!=stack", 'have task="Stack"'),
         ({"task": "stack cubes"}, "task!=stak cubes", 'have task="stack cubes"'),
     ],

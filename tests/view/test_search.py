@@ -45,7 +45,7 @@ PARTS = [
         ("bad=False", [1]),
         ("bad!=true", [1, 2, 3]),
         ("bad=none", [2, 3]),
-        ("bb terminated", [1]),
+        ("bb2 terminated", [1]),
         ("recorded=2030-01-31", [0]),
         ("recorded>2030-01-31", [1]),
         ("recorded<2030-01-31T12:01", [0]),
@@ -70,8 +70,9 @@ def test_a_filter_as_people_type_it(words, expected):
         (">5", [0, 1, 2, 3], "a name and a value"),
         ("recorded>today", [0, 1, 2, 3], "2030-01-31"),
         ("terminated sphere", [], "No episode passes sphere."),
-        ("aa bb", [], "at once"),
-        ("terminated " * 32 + "bad", [0, 1, 2, 3], "first 32 words"),
+        ("aa1 bb2", [], "at once"),
+        ("cub", [], "in quotes"),
+        ("terminated " * 32 + "bad", [0, 1, 2, 3], "more than 32 words"),
     ],
 )
 def test_a_filter_that_cannot_work_says_why(words, expected, hint):
