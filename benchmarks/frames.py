@@ -30,7 +30,7 @@ import collector
 from collector.dataset.dataset import view_of
 from collector.schema.columns import FLAGS
 from collector.schema.records import new_id
-from collector.write.draft import Chunk
+from collector.write.chunk import Chunk
 from collector.write.publisher import Publisher
 
 BATCH = 16

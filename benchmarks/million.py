@@ -26,7 +26,7 @@ import collector
 from collector.schema.columns import Column
 from collector.schema.records import Part, new_id
 from collector.storage.locate import locate
-from collector.write.draft import Chunk
+from collector.write.chunk import Chunk
 from collector.write.publisher import Publisher
 
 ROWS, WINDOW = 21, 16

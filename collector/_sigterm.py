@@ -30,8 +30,8 @@ DEADLINE_SECONDS = 9.0
 #: How long a step that is under way may take to end.
 STEP_SECONDS = 2.0
 _WATCH_SECONDS, _POLL_SECONDS = 0.1, 0.005
-#: A thread with a frame of these modules may be adding a row.
-_RECORDING = ("collector.record.", "collector.run.loop")
+#: A thread with a frame of these modules may be adding a row, or moving rows.
+_RECORDING = ("collector.record.", "collector.write.lifecycle", "collector.run.loop")
 
 #: Whether the signal has come.
 received = False
@@ -126,7 +126,7 @@ def _on_main_thread(frame: FrameType | None) -> None:
 
 def _is_inside(frame: FrameType | None, modules: tuple[str, ...]) -> bool:
     frames = traceback.walk_stack(frame) if frame else ()
-    return any(str(own.f_globals.get("__name__")).startswith(modules) for own, _ in frames)
+    return any(str(outer.f_globals.get("__name__")).startswith(modules) for outer, _ in frames)
 
 
 def _watch(trap: Trap) -> None:
@@ -180,7 +180,8 @@ def _save_all(trap: Trap) -> None:
 
 def _nobody_records() -> bool:
     frames = sys._current_frames()
-    return not any(_is_inside(frames[own], _RECORDING) for own in frames.keys() - _state.held)
+    moving = frames.keys() - _state.held
+    return not any(_is_inside(frames[thread], _RECORDING) for thread in moving)
 
 
 def _save(call: Callable[[], object]) -> None:
@@ -192,6 +193,7 @@ def _save(call: Callable[[], object]) -> None:
 
 def _before_exit() -> None:
     hold()
+    _state.saving.add(threading.get_ident())
     _state.exiting = True
 
 

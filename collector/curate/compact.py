@@ -17,7 +17,7 @@ from collector.index.additions.tag_files import TagFiles
 from collector.index.joining import conflict_message, contradiction, parts_by_id, stored_parts
 from collector.storage.folder import Folder
 from collector.storage.locate import locate
-from collector.write.draft import PART_OVERHEAD
+from collector.write.chunk import PART_OVERHEAD
 from collector.write.publisher import DEFAULT_SHARD_BYTES
 
 _MANIFEST_BYTES = 2**25

@@ -32,7 +32,7 @@ from collector.schema.values import as_array, fit, flatten
 from collector.storage.cache import stream_cache
 from collector.storage.folder import Folder
 from collector.storage.pool import Job, Pool
-from collector.write.draft import Chunk
+from collector.write.chunk import Chunk
 from collector.write.parts import Stored
 from collector.write.publisher import Publisher
 

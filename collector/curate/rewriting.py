@@ -18,7 +18,8 @@ from collector.storage.blocks import BlockReader
 from collector.storage.cache import BlockCache, stream_cache
 from collector.storage.folder import Folder
 from collector.storage.pool import Pool, shard_threads
-from collector.write.draft import Chunk, Draft
+from collector.write.chunk import Chunk
+from collector.write.draft import Draft
 
 _RUN_BYTES = 2**23
 

@@ -37,7 +37,7 @@ from collector.schema.records import sum_rewards
 from collector.sources.source import Source
 from collector.storage.cache import stream_cache
 from collector.storage.folder import Folder
-from collector.write.draft import Chunk
+from collector.write.chunk import Chunk
 from collector.write.publisher import Publisher
 
 

@@ -24,7 +24,7 @@ from collector.schema.values import as_metadata
 from collector.sources import frames
 from collector.sources.source import Episode, Options, Source, describe, environment_of
 from collector.storage.folder import Folder
-from collector.write.draft import Chunk
+from collector.write.chunk import Chunk
 from collector.write.parts import Stored
 from collector.write.publisher import Publisher
 

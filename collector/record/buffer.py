@@ -10,14 +10,15 @@ from numpy import float64, int64, ndarray  # Looking these up in `np` on every s
 
 from collector import _args
 from collector.errors import SchemaError, UsageError
-from collector.record.backlog import SHORT_BYTES, Backlog
 from collector.record.episode import CurrentEpisode
-from collector.record.episode_end import OnEpisode
 from collector.record.layout import FIRST_ROW, RowLayout
+from collector.record.short_episodes import SHORT_BYTES
 from collector.record.trackset import TrackSet
 from collector.schema.columns import DTYPES, HAS_OBSERVATION, Column
 from collector.schema.environment import Environment
 from collector.schema.values import as_metadata, flatten
+from collector.write.callbacks import OnEpisode
+from collector.write.lifecycle import Keep
 from collector.write.publisher import DEFAULT_PART_BYTES, Publisher
 
 #: For the running episodes of all environments or agents together.
@@ -29,7 +30,7 @@ _pack_int64, _pack_float32 = struct.Struct("<q").pack, struct.Struct("<f").pack
 
 
 class EpisodeBuffer(CurrentEpisode):
-    """Collects rows, and hands them over at the episode's end or when they grow large."""
+    """Checks the values of each step, and adds them to the tracks as a row."""
 
     def __init__(
         self,
@@ -40,10 +41,9 @@ class EpisodeBuffer(CurrentEpisode):
         on_episode: OnEpisode | None = None,
         keep_partial: bool = True,
         part_bytes: int = DEFAULT_PART_BYTES,
-        alone: bool = False,
+        late_annotations: bool = True,
     ) -> None:
-        """`alone` says that no other buffer has this publisher."""
-        self._layout, self._alone = layout, alone
+        self._layout = layout
         self._part_bytes = _args.whole_number("part_bytes", part_bytes)
         tracks = TrackSet(layout.plan, publisher)
         self._observation, self._action, self._reward = (
@@ -54,17 +54,17 @@ class EpisodeBuffer(CurrentEpisode):
         self._part_rows = 2
         #: Whether a row is just one array, one action and a float32 reward.
         self._plain = False
-        #: Below this row count, the fast path applies.
+        #: Below this row count, `step_env` may use `_fast_path`: what it needs for a plain row.
         self._plain_rows = 0
         self._fast_path: tuple[Any, ...] = ()
-        super().__init__(tracks, publisher, environment, on_episode, keep_partial)
+        super().__init__(tracks, publisher, environment, on_episode, keep_partial, late_annotations)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_plain_rows": 0}
 
     def limit(self, part_bytes: int) -> None:
         """Change `part_bytes`, from the next step on."""
-        self._part_bytes, self._sized, self._plain_rows = part_bytes, False, 0
+        self._part_bytes, self._admitted, self._plain_rows = part_bytes, False, 0
 
     def begin(
         self,
@@ -81,10 +81,10 @@ class EpisodeBuffer(CurrentEpisode):
         self._group, self._metadata = group, dict(metadata) if metadata else {}
         layout = self._layout
         if self._plain_rows and self._live is None and type(observation) is ndarray:
-            dtype, shape, _, frames, actions, rewards = self._fast_path
-            narrow = type(frames.data) is bytearray
-            if narrow and observation.dtype is dtype and observation.shape == shape:
-                frames.data = bytearray(observation.tobytes())
+            dtype, shape, _, observations, actions, rewards = self._fast_path
+            is_small = type(observations.data) is bytearray
+            if is_small and observation.dtype is dtype and observation.shape == shape:
+                observations.data = bytearray(observation.tobytes())
                 actions.data, rewards.data = bytearray(actions.stride), bytearray(4)
                 self._rows, self.running, self.current = 1, True, True
                 return
@@ -97,8 +97,8 @@ class EpisodeBuffer(CurrentEpisode):
             for track in self._action:
                 track.resize(1)
             self._reward.resize(1)
-            if self._live is not None:
-                self._origin = self._new_origin()
+            if self._live is not None:  # A loader orders episodes by their time, which begins now.
+                self._before()
         except BaseException:
             self._forget()
             raise
@@ -111,14 +111,14 @@ class EpisodeBuffer(CurrentEpisode):
             return [self._action[0].encode(action)]
         return [t.encode(leaf) for t, leaf in zip(self._action, tree.leaves(action), strict=True)]
 
-    def take(self, env: Any, action: Any) -> Any:
+    def step_env(self, env: Any, action: Any) -> Any:
         """Return `env.step(action)` and add its row, as `step` does but faster for plain rows."""
         if self._rows >= self._plain_rows:
             copy, result = self.encode_action(action), env.step(action)
-            self.step(copy, *_five(result))
+            self.step(copy, *_checked_result(result))
             return result
-        dtype, shape, integer, frames, actions, rewards = self._fast_path
-        encoded = _pack_int64(action) if type(action) is integer else actions.encode(action)
+        dtype, shape, int_type, observations, actions, rewards = self._fast_path
+        encoded = _pack_int64(action) if type(action) is int_type else actions.encode(action)
         observation, reward, terminated, truncated, info = result = env.step(action)
         if not (
             type(observation) is ndarray
@@ -131,7 +131,7 @@ class EpisodeBuffer(CurrentEpisode):
         ):
             self.step([encoded], observation, reward, terminated, truncated, info)
             return result
-        frames.data += observation.tobytes()
+        observations.data += observation.tobytes()
         actions.data += encoded
         rewards.data += _pack_float32(reward)
         if terminated or truncated:
@@ -154,7 +154,7 @@ class EpisodeBuffer(CurrentEpisode):
             return
         full = self._rows >= self._part_rows
         if full:
-            self._send()
+            self._hand_over(Keep.NOTHING, partial=True)
         layout = self._layout
         try:
             if observation is UNOBSERVED:
@@ -184,7 +184,7 @@ class EpisodeBuffer(CurrentEpisode):
                 for track, encoded in self._next_row.items():
                     track.put(self._rows, encoded)
                 self._next_row = {}
-            if self.tracks.columns is not self._sized:
+            if self.tracks.columns is not self._admitted:
                 self._admit()
         except SchemaError:
             with contextlib.suppress(SchemaError):
@@ -193,14 +193,14 @@ class EpisodeBuffer(CurrentEpisode):
         self._plain_rows = self._part_rows if self._plain else 0
         if terminated or truncated:
             return self._end(terminated, truncated)
-        self._sent, self._rows = None, self._rows + 1
+        self._last_chunk, self._rows = None, self._rows + 1
         if full:
-            self._wait_for_room()
+            self.after_change()
 
     def annotate(self, values: Mapping[str, Any]) -> None:
         """Add values to the newest row."""
         self._require_episode("annotate")
-        with self._lock:
+        with self.lock:
             self._annotated, self._short_rows = True, 0
             encoded = self.tracks.encode_annotations(flatten(values), of_action=False)
         if self.tracks.columns is None:
@@ -215,7 +215,7 @@ class EpisodeBuffer(CurrentEpisode):
     def annotate_action(self, values: Mapping[str, Any]) -> None:
         """Add values to the row that the next step makes."""
         self._require_episode("annotate_action")
-        with self._lock:
+        with self.lock:
             self._plain_rows = self._short_rows = 0
             self._next_row |= self.tracks.encode_annotations(flatten(values), of_action=True)
 
@@ -253,16 +253,17 @@ class EpisodeBuffer(CurrentEpisode):
                         found[0].put(self._rows, found[1])
 
     def _repeat_observation(self) -> None:
+        """Add the observation of the row before, and mark it as not observed."""
         for track in self._observation:
-            if self._rows or self._sent is None:
+            if self._rows or self._last_chunk is None:
                 track.data += track.data[len(track.data) - track.stride :]
             else:
-                track.data += track.encode(self._sent.arrays[track.name][-1])
+                track.data += track.encode(self._last_chunk.arrays[track.name][-1])
         track, encoded = self.tracks.encode_optional(HAS_OBSERVATION, False, True)
         track.put(self._rows, encoded)
 
     def _admit(self) -> tuple[Column, ...]:
-        columns = self._sized = self.tracks.admit()
+        columns = self._admitted = self.tracks.admit()
         self._part_rows = max(2, self._part_bytes // self.tracks.row_bytes)
         layout, reward = self._layout, self._reward
         self._plain = (
@@ -274,25 +275,25 @@ class EpisodeBuffer(CurrentEpisode):
             and reward.shape == ()
         )
         if self._plain:
-            frames, actions = self._observation[0], self._action[0]
-            integer = int64 if actions.dtype is _INT64 and not actions.shape else None
-            self._fast_path = (frames.dtype, frames.shape, integer, frames, actions, reward)
+            observations, actions = self._observation[0], self._action[0]
+            int_type = int64 if actions.dtype is _INT64 and not actions.shape else None
+            self._fast_path = (
+                observations.dtype,
+                observations.shape,
+                int_type,
+                observations,
+                actions,
+                reward,
+            )
         publisher, self._short_rows = self._publisher, 0
-        only_stored = self._alone and not (self._on_episode or self._live)
-        if (
-            self._plain
-            and only_stored
-            and len(columns) == 3
-            and publisher
-            and Backlog.suits(publisher)
-        ):
-            if self._backlog is None:
-                self._backlog = Backlog(publisher, self._environment, columns, self._send_ended)
-            self._short_rows = SHORT_BYTES // self.tracks.row_bytes
+        is_only_stored = self._callbacks is None and self._live is None
+        shares_shards = publisher and publisher.format.many_episodes and publisher.delay
+        if self._plain and len(columns) == 3 and is_only_stored and shares_shards:
+            self._short_columns, self._short_rows = columns, SHORT_BYTES // self.tracks.row_bytes
         return columns
 
 
-def _five(result: Any) -> Any:
+def _checked_result(result: Any) -> Any:
     if len(result) != 5:
         raise UsageError(
             f"step returned {len(result)} values, not Gymnasium's 5. Wrap an old Gym environment "

@@ -1,30 +1,31 @@
-"""One episode on its way to the publisher, to `on_episode` and to a loader that watches."""
+"""How the rows of one environment leave its tracks: the buffer's side of `EpisodeLifecycle`."""
 
-import threading
-from collections.abc import Callable
+import abc
+import contextlib
+from collections.abc import Callable, Container
 from typing import Any
 
-from collector import _fork, _sigterm
 from collector._threads import uninterrupted
-from collector.record.backlog import Backlog
-from collector.record.episode_end import OnEpisode, call_back, finish_at_exit, wants_record
+from collector.errors import SchemaError
+from collector.record.short_episodes import MOST_SHORT_EPISODES, ShortEpisode, join_short_episodes
 from collector.record.tracks import Track
 from collector.record.trackset import TrackSet
 from collector.schema import records
 from collector.schema.columns import Column
 from collector.schema.environment import Environment
 from collector.schema.records import CUT_SHORT, Ending
-from collector.write.draft import Chunk
-from collector.write.live import Live
+from collector.write.callbacks import OnEpisode
+from collector.write.chunk import Chunk
+from collector.write.lifecycle import Drop, EpisodeLifecycle, Keep, Publish, Show
 from collector.write.parts import Stored
 from collector.write.publisher import Publisher
 
 
-class CurrentEpisode:
-    """Hands the rows in its tracks to a publisher. `EpisodeBuffer` puts them there.
+class CurrentEpisode(EpisodeLifecycle):
+    """Makes chunks of the rows in its tracks. `EpisodeBuffer` puts them there.
 
-    An episode is current from `begin` to the next `begin`, so its last row can still be annotated
-    after it was handed over. It is then taken back, or else a revision of that row is stored.
+    An episode is current from `begin` until the next `begin` or `finish`, so also after it has
+    ended. Adding a row takes no lock, since other threads only copy the rows of a running episode.
     """
 
     def __init__(
@@ -34,275 +35,243 @@ class CurrentEpisode:
         environment: Environment | None,
         on_episode: OnEpisode | None,
         keep_partial: bool,
+        late_annotations: bool,
     ) -> None:
         self.tracks, self._tracks = tracks, tracks.all
-        self._publisher, self._environment = publisher, environment
-        self._on_episode, self._keep_partial = on_episode, keep_partial
-        self._wants_record = wants_record(on_episode)
-        #: The columns as they were last admitted.
-        self._sized: object = False
+        self._environment, self._keep_partial = environment, keep_partial
+        #: The columns as they were last admitted. It is False where they must be admitted again.
+        self._admitted: object = False
         self._spare_ids: list[str] = []
         self._seed: int | None = None
         self._group: str | None = None
         self._metadata: dict[str, Any] = {}
+        #: Earlier episodes that will leave in one chunk, and their columns.
+        self._short_episodes: list[ShortEpisode] = []
+        self._short_columns: tuple[Column, ...] = ()
+        #: An episode of fewer rows may join them.
+        self._short_rows = 0
         #: Whether `step` may be called, and whether the episode may be annotated and tagged.
         self.running = self.current = False
-        self._register()
         self._forget()
+        super().__init__(publisher, on_episode, late_annotations)
 
+    @abc.abstractmethod
     def _admit(self) -> tuple[Column, ...]:
-        raise NotImplementedError
-
-    def _register(self) -> None:
-        #: Keeps other threads out while rows move. Adding a row needs no lock.
-        self._lock = threading.RLock()
-        self._live: Live | None = None
-        self._backlog: Backlog | None = None
-        #: An episode of fewer rows may wait for others.
-        self._short_rows = 0
-        _fork.watch(self)
-        finish_at_exit(self, self._publisher)
+        """Fix the columns, or raise if the folder holds others."""
 
     def _forget(self) -> None:
-        # The tracks hold the `_rows` rows after those of `_stored`, which is None before any part.
-        # These go before the ending, or Ctrl-C could leave a finished episode looking cut short.
-        self._rows = self._shown = 0
+        """Clear the current episode."""
+        # The rows go before the ending, or Ctrl-C could leave a finished episode looking cut short.
+        #: How many rows the tracks hold, and how many of those a loader has seen.
+        self._rows = self._rows_shown = 0
+        #: What was handed over before the rows in the tracks. None before the first part.
         self._stored: Stored | None = None
-        #: The id and the time of an episode that a loader saw before any part was stored.
+        #: The id and the time, if a loader or `on_episode` needed them before the first part.
         self._origin: Stored | None = None
+        #: When it ended, which is its `created` unless it has an origin by then.
         self._ended_at = 0
-        self.running = self._annotated = self._called_back = False
+        self.running = self._annotated = False
         self._ending: Ending | None = None
-        self._sent: Chunk | None = None
-        self._before_sent: Stored | None = None
-        self._for_callback: list[Chunk] = []
+        #: The latest part, kept for its last row until another row follows.
+        self._last_chunk: Chunk | None = None
+        #: The annotations of the action that the next step takes.
         self._next_row: dict[Track, Any] = {}
+        #: In a forked or pickled copy, the rows that the episode had then.
         self._inherited_rows = -1
         for track in self._tracks:
             if track.data:
                 track.clear()
         self.current = False
 
-    def _after_fork(self) -> None:
-        """The original stores what it has. A copy stores the episode only if it goes on with it."""
-        self._lock, self._live, self._origin = threading.RLock(), None, None
-        self._backlog, self._short_rows = None, 0
+    def _inherit(self) -> None:
+        self._origin, self._short_episodes, self._short_rows = None, [], 0
         if self._stored or not self.running:
             self._forget()
         self._inherited_rows, self._spare_ids = self._rows, []
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_sent": None, "_lock": None, "_backlog": None, "_for_callback": []}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._after_fork()
-        self._register()
+        return super().__getstate__() | {"_last_chunk": None, "_short_episodes": []}
 
     def describe(self, environment: Environment | None) -> None:
         """Change what the running episode and later ones say of their environment."""
         if environment is self._environment:
             return
-        with self._lock:
-            if self._backlog is not None:
-                self._backlog.hand_over()
-                self._backlog.environment = environment
+        with self.lock:
+            self._join_short_episodes()
             self._environment = environment
             self._origin = self._origin and self._origin._replace(environment=environment)
             self._stored = self._stored and self._stored._replace(environment=environment)
 
+    # The end of an episode.
+
     def _end(self, terminated: bool, truncated: bool) -> None:
-        backlog = self._backlog
-        if self._rows < self._short_rows and backlog is not None and self._stored is None:
-            with self._lock:
-                if backlog.since is None:
-                    backlog.schedule()
-                self._ended_at, ending = records.now(), (terminated, truncated)
-                self._rows, self._ending, self.running = self._rows + 1, ending, False
-            return
-        self._rows, self._ending, self.running = self._rows + 1, (terminated, truncated), False
-        self._send(True)
-        if self._publisher is not None:
-            self._publisher.wait_for_room()
-        if self._for_callback and not self._annotated:
-            self._call_back()
+        """Count the row that was just added, as the episode's last."""
+        with self.lock:
+            self._note_ending()
+            self._ended_at, ending = records.now(), (terminated, truncated)
+            self._rows, self._ending, self.running = self._rows + 1, ending, False
+        self.after_change()
 
-    def flush(self, partial: bool) -> None:
-        """Queue what there is: with `partial`, the rows of the running episode too."""
-        self._send_ended()
-        if self.running and partial and self._publisher and self._has_own_step():
-            uninterrupted(self._send)
-        if self._for_callback and not self.running:
-            self._call_back()
-
-    def make_way(self) -> None:
-        """As `finish`, before a reset. A short episode may go on waiting for others."""
-        with self._lock:
-            backlog, rows = self._backlog, self._rows
-            short = self._short_rows and type(self._tracks[0].data) is bytearray
-            if backlog is not None and self._ending and self._ended_at and short:
-                frames, actions, rewards = self._tracks
-                ending = self._ended_at, self._ending, self._seed, self._metadata
-                episode = frames.data, actions.data, rewards.data, rows, *ending
+    def before_reset(self) -> None:
+        """As `finish`, but a short episode only joins `_short_episodes`, until there are enough."""
+        with self.lock:
+            rows, ending = self._rows, self._ending
+            if ending and 0 < rows < self._short_rows and self._stored is None:
+                observations, actions, rewards = self._tracks
+                record = self._ended_at, ending, self._seed, self._metadata
+                episode = observations.data, actions.data, rewards.data, rows, *record
                 empty = bytearray(), bytearray(), bytearray()
                 # Python handles a signal only at a call or a jump, so these lines are one step.
-                backlog.episodes += (episode,)
+                self._short_episodes += (episode,)
                 self._rows, self._ended_at, self._ending, self.current = 0, 0, None, False
-                frames.data, actions.data, rewards.data = empty
-                if not backlog.full:
+                observations.data, actions.data, rewards.data = empty
+                self._inherited_rows = -1
+                if len(self._short_episodes) < MOST_SHORT_EPISODES:
                     return
-                backlog.hand_over()
-        waits = self.running or not self.current
-        self._finish()
-        if waits:
-            self._wait_for_room()
-
-    def _send_ended(self) -> None:
-        """Queue every episode that has ended. The publisher's thread calls this too."""
-        with self._lock:
-            if self._ending is not None:
-                uninterrupted(self._send, True)
-            if self._backlog is not None:
-                self._backlog.hand_over()
-                self._backlog.since = None
+        self.finish()
+        self.after_change()
 
     def finish(self) -> None:
-        """End the current episode: one that is still running is cut short."""
-        _sigterm.hold()
-        if self._backlog is not None and self._publisher is not None:
-            with self._lock:
-                uninterrupted(self._send_ended)
-                self._publisher.cancel_call()
-        self._finish()
-
-    def _finish(self) -> None:
+        """Queue everything, and leave the current episode. One that is running is cut short."""
         try:
-            uninterrupted(self._hand_over)
-            if self._for_callback and self._ending is not None:
-                self._call_back()
+            super().finish()
         finally:
-            with self._lock:
-                uninterrupted(self._forget)
+            uninterrupted(self._leave_episode)
 
-    def _hand_over(self) -> None:
-        # Parts that are already stored cannot be dropped, so their episode is closed.
-        keep = self._keep_partial or (self._stored and self._publisher)
-        if self._ending is None and keep and self._has_own_step():
-            with self._lock:
-                self._reopen()
-                self._ending, self.running = CUT_SHORT, False
-        if self._ending is not None and self._rows:
-            self._send()
-        elif self._sent is not None and self._publisher:
-            self._publisher.release(self._sent)
-        elif self._live is not None and self._origin is not None:
-            with self._lock:
-                self._rows = 0
-                self._live.drop(self._origin.id)
+    def _leave_episode(self) -> None:
+        with self.lock:
+            # Anything is left only if Ctrl-C or a refused column has stopped `finish`.
+            if self._rows or self.running or self._outbox:
+                with contextlib.suppress(SchemaError):
+                    self._cut_short()
+                    self._hand_over_some(Keep.NOTHING)
+            self._forget()
 
-    def show_to(self, live: Live, publisher: Publisher) -> None:
-        """Let a loader see the publisher's episodes and the running one."""
-        with self._lock:
-            self._send_ended()
-            encoded = live.add(publisher)
-            self._live, self._shown, self._short_rows = live, 0, 0
-        if encoded:  # Without the lock, which the publisher's thread may want.
-            publisher.flush()
-        live.pulls.append(self._show)
-
-    def _show(self) -> None:
-        if self._shown >= self._rows:
-            return
-        with self._lock:
-            rows, ending, low = self._rows, self._ending, self._shown
-            columns, live, publisher = self._sized, self._live, self._publisher
-            before = self._stored or self._origin
-            if low >= rows or (rows < 2 and not self._stored) or not (live and publisher):
+    def _cut_short(self) -> None:
+        with self.lock:
+            if self._ending is not None:
                 return
-            if before is None:
-                before = self._origin = self._new_origin()
-            columns = columns if isinstance(columns, tuple) else self._admit()
-            pairs = zip(self._tracks, columns, strict=False)
-            arrays = {track.name: track.copy_rows(column, low, rows) for track, column in pairs}
-            part, _ = before.add(arrays["reward"], self._metadata, ending)
-            live.put(publisher, Chunk(columns, arrays, [part._replace(start=part.start + low)]))
-            self._shown = rows
+            # Parts that are already stored cannot be dropped, so their episode is closed.
+            is_wanted = self._keep_partial or (self._stored and self._publisher)
+            if is_wanted and self._has_new_step():
+                self._restore_last_row()
+                self._ending, self.running = CUT_SHORT, False
+                return
+            if known := self._stored or self._origin:
+                self._outbox.append(Drop(known.id))
+            self._rows, self._stored, self.running = 0, None, False
 
-    def _has_own_step(self) -> bool:
+    def _has_new_step(self) -> bool:
+        """Whether the episode has a step, and in a copy, one that the original lacks."""
         rows = self._rows + (self._stored.rows if self._stored else 0)
         return rows > 1 and rows != self._inherited_rows
 
-    def _wait_for_room(self) -> None:
-        if self._publisher:
-            self._publisher.wait_for_room()
+    # Making chunks.
 
-    def _new_origin(self) -> Stored:
-        self._spare_ids = self._spare_ids or records.new_ids(64)
-        created = self._ended_at or records.now()
-        origin = self._spare_ids.pop(), created, self._seed, self._group, self._environment
-        return tuple.__new__(Stored, (*origin, 0, 0, 0.0, 0))
+    def _cut(self, keep: Keep, partial: bool) -> tuple[Keep, bool]:
+        self._join_short_episodes()
+        if self._rows and self._ending is not None:
+            if keep is not Keep.NOTHING:
+                return Keep.JUST_ENDED, False
+            uninterrupted(self._cut_part)
+        elif partial and self.running and self._has_new_step():
+            uninterrupted(self._cut_part)
+        return Keep.NOTHING, False
 
-    def _send(self, hold: bool = False) -> None:
-        """Hand over the buffered rows. Until they are queued, nothing is changed or lost."""
-        with self._lock:
-            if not self._rows:
-                return
-            if self._backlog is not None:
-                self._backlog.hand_over()
-            columns, rows = self.tracks.columns or self._admit(), self._rows
-            if self._live is not None:
-                self._sized, self._shown = columns, min(self._shown, rows - 1)
-                self._show()
-            arrays = {}
-            for track in self._tracks:
-                arrays[track.name] = track.rows(rows)
-            before = self._stored or self._origin or self._new_origin()
-            part, after = before.add(arrays["reward"], self._metadata, self._ending)
-            uninterrupted(self._commit, Chunk(columns, arrays, [part]), before, after, hold)
+    def _join_short_episodes(self) -> None:
+        if episodes := self._short_episodes:
+            chunk = join_short_episodes(episodes, self._short_columns, self._environment)
+            self._outbox, self._short_episodes = [*self._outbox, Publish(chunk)], []
 
-    def _commit(self, chunk: Chunk, before: Stored, after: Stored, hold: bool) -> None:
-        if self._publisher is not None:
-            since = self._backlog.since if self._backlog else None
-            self._publisher.enqueue(chunk, hold=hold, since=since)
-        self._sent, self._before_sent, self._stored = chunk, before, after
-        self._rows = self._shown = self._ended_at = 0
+    def _cut_part(self) -> None:
+        """Move the rows of the tracks to the outbox, as the next part."""
+        if not self._rows:
+            return
+        columns = self.tracks.columns or self._admit()
+        if self._live is not None:  # The last row is shown again, with the record as it is now.
+            self._admitted, self._rows_shown = columns, min(self._rows_shown, self._rows - 1)
+            self._show_new_rows()
+        uninterrupted(self._move_to_outbox, *self._next_part(columns))
+
+    def _next_part(self, columns: tuple[Column, ...]) -> tuple[Chunk, Stored]:
+        """The rows of the tracks as a chunk that shares their memory, and the state after it."""
+        arrays = {track.name: track.rows(self._rows) for track in self._tracks}
+        part, after = self._before().add(arrays["reward"], self._metadata, self._ending)
+        return Chunk(columns, arrays, [part]), after
+
+    def _move_to_outbox(self, chunk: Chunk, after: Stored) -> None:
+        self._outbox.append(Publish(chunk))
+        self._last_chunk, self._stored, self._rows, self._rows_shown = chunk, after, 0, 0
         for track in self._tracks:
             track.clear()
-        if self._on_episode and not self._called_back and chunk not in self._for_callback[-1:]:
-            self._for_callback.append(chunk)
+
+    def _before(self) -> Stored:
+        """What comes before the rows in the tracks. The first call gives the episode its id."""
+        if (before := self._stored or self._origin) is None:
+            self._spare_ids = self._spare_ids or records.new_ids(64)
+            created = self._ended_at or records.now()
+            origin = self._spare_ids.pop(), created, self._seed, self._group, self._environment
+            before = self._origin = tuple.__new__(Stored, (*origin, 0, 0, 0.0, False))
+        return before
+
+    # Late annotations and tags.
 
     def _amend(self, change: Callable[[], None]) -> None:
-        """Change the newest row or the record; send the row again if its episode has ended."""
+        """Make a change to the newest row or to the record, also after they were handed over."""
 
         def amend() -> None:
-            with self._lock:
-                self._reopen()
+            with self.lock:
+                if self._ending is not None:
+                    self._note_revision()
+                self._restore_last_row()
                 change()
                 if self._live is not None and (self._stored or self._rows > 1):
                     self._admit()
-                self._shown = min(self._shown, self._rows - 1)
-                if self._ending is not None:
-                    self._send(hold=True)
+                self._rows_shown = min(self._rows_shown, self._rows - 1)
 
         uninterrupted(amend)
         if self._ending is not None:
-            self._wait_for_room()
+            self.after_change()
 
-    def _reopen(self) -> None:
-        """Put the newest row back into the tracks, if it was handed over."""
-        chunk, publisher = self._sent, self._publisher
+    def _restore_last_row(self) -> None:
+        """If every row was handed over, put the last one back, for a newer revision."""
+        chunk = self._last_chunk
         if self._rows or chunk is None or self._stored is None:
             return
-        if publisher is None or not chunk.number or publisher.retract(chunk):
-            rows, before = chunk.parts[0].rows, self._before_sent
-        else:
-            rows, before = 1, self._stored.without_last_row()
         for track in self._tracks:
-            stored = chunk.arrays.get(track.name)
-            track.restore(None if stored is None else stored[-rows:])
-        self._sent, self._stored, self._rows, self._shown = None, before, rows, rows - 1
+            rows = chunk.arrays.get(track.name)
+            track.restore(None if rows is None else rows[-1:])
+        before = self._stored.without_last_row()
+        self._last_chunk, self._stored, self._rows, self._rows_shown = None, before, 1, 0
 
-    def _call_back(self) -> None:
-        chunks, self._for_callback, self._called_back = self._for_callback, [], True
-        if self._on_episode is not None:
-            call_back(self._on_episode, self._wants_record, chunks)
+    def _amendable_ids(self) -> Container[str]:
+        known = self._stored or self._origin
+        return [known.id] if known else []
+
+    def _prepare_callbacks(self) -> None:
+        """The episode also stays in the tracks, so that a tag after its end needs no revision."""
+        with self.lock:
+            if self._callbacks and self._rows and self._ending and not self._annotated:
+                self._deliver()
+                self._callbacks.keep(self._next_part(self.tracks.columns or self._admit())[0])
+
+    # A loader that watches.
+
+    def _start_showing(self) -> None:
+        self._join_short_episodes()
+        self._rows_shown = self._short_rows = 0
+
+    def _has_new_rows(self) -> bool:
+        return self._rows_shown < self._rows
+
+    def _show_new_rows(self) -> None:
+        start, stop, ending = self._rows_shown, self._rows, self._ending
+        if start >= stop or (stop < 2 and not self._stored):
+            return
+        before = self._before()
+        columns = self._admitted if isinstance(self._admitted, tuple) else self._admit()
+        pairs = zip(self._tracks, columns, strict=False)  # A step may be adding a track.
+        arrays = {track.name: track.copy_rows(column, start, stop) for track, column in pairs}
+        part, _ = before.add(arrays["reward"], self._metadata, ending)
+        self._outbox.append(Show(Chunk(columns, arrays, [part._replace(start=part.start + start)])))
+        self._rows_shown = stop

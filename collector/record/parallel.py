@@ -21,7 +21,6 @@ from collector.record.buffer import (
     UNOBSERVED,
     EpisodeBuffer,
 )
-from collector.record.episode_end import OnEpisode, wants_record
 from collector.record.layout import RowLayout
 from collector.record.meter import with_fps
 from collector.record.parallel_api import (
@@ -40,6 +39,7 @@ from collector.schema import records
 from collector.schema.environment import Environment
 from collector.schema.values import as_array, as_metadata
 from collector.storage.folder import Folder
+from collector.write.callbacks import OnEpisode, wants_record
 from collector.write.live import Live
 from collector.write.publisher import (
     DEFAULT_PART_BYTES,
@@ -325,7 +325,7 @@ class CollectParallelDataset(Recorder):
         if self._stepping:
             self._end_game()
         for own in self._in_game.values():
-            if own.publisher is not None and own.publisher.alert:
+            if own.publisher is not None and own.publisher.needs_check:
                 own.publisher.check()
         return True
 

@@ -14,10 +14,10 @@ from collector.errors import CollectorWarning, UsageError
 from collector.formats.frames.codec import Codecs
 from collector.record.base import Recorder, recording_threads, storing
 from collector.record.buffer import EpisodeBuffer
-from collector.record.episode_end import OnEpisode
 from collector.record.layout import RowLayout
 from collector.record.meter import meter_for
 from collector.storage.folder import Folder
+from collector.write.callbacks import OnEpisode
 from collector.write.live import Live
 from collector.write.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
 
@@ -104,7 +104,6 @@ class CollectDataset(Recorder, gymnasium.Wrapper):
             on_episode=on_episode,
             keep_partial=keep_partial,
             part_bytes=part_bytes,
-            alone=True,
         )
         self._meter = meter_for(env, environment, self._buffer.describe)
         self._promise: Callable[[], Any] | None = None
@@ -129,9 +128,9 @@ class CollectDataset(Recorder, gymnasium.Wrapper):
             return env.reset(
                 seed=seed, options=options, **({} if blocking else {"blocking": False})
             )
-        if self._promise is not None or (publisher is not None and publisher.alert):
+        if self._promise is not None or (publisher is not None and publisher.needs_check):
             self._prepare()
-        buffer.make_way()
+        buffer.before_reset()
         if not blocking:
             promise = env.reset(seed=seed, options=options, blocking=False)
             return self._defer(promise, functools.partial(buffer.begin, seed=seed))
@@ -142,13 +141,13 @@ class CollectDataset(Recorder, gymnasium.Wrapper):
     def step(self, action: Any, blocking: bool = True) -> Any:
         """Take and record a step. An action that cannot be stored is refused before it is taken."""
         buffer, publisher = self._buffer, self._publisher
-        if self._promise is not None or (publisher is not None and publisher.alert):
+        if self._promise is not None or (publisher is not None and publisher.needs_check):
             self._prepare()
         if not (self._records and buffer.running):
             return self._step_unrecorded(action, {} if blocking else {"blocking": False})
         try:
             if blocking:
-                return buffer.take(self._meter or self.env, action)
+                return buffer.step_env(self._meter or self.env, action)
             record = functools.partial(buffer.step, buffer.encode_action(action))
             env: Any = self.env
             return self._defer(env.step(action, blocking=False), record)

@@ -122,11 +122,13 @@ class StepWriter(WatchableWriter):
 
         They may be overwritten as soon as this returns.
         """
-        self._take(rows, stream, timed=True)
+        self._add_rows(rows, stream, has_time_axis=True)
 
     def add(self, row: Mapping[str, Any], stream: int | None = None) -> None:
         """Take one row of `stream`. Of several streams, without it: `[streams, ...]` arrays."""
-        self._take(row, 0 if stream is None and self.streams == 1 else stream, timed=False)
+        self._add_rows(
+            row, 0 if stream is None and self.streams == 1 else stream, has_time_axis=False
+        )
 
     def tag(self, which: Any = None, /, **metadata: Any) -> None:
         """Add JSON metadata to the episodes of the newest rows: of all streams, or of `which`."""
@@ -156,31 +158,33 @@ class StepWriter(WatchableWriter):
         return f"StepWriter({path!r}, alignment={self.alignment!r}, streams={self.streams})"
 
     def _attach(self, live: Live) -> None:
-        self._log.show_to(live)
+        self._log.show_to(live, self._publisher)
 
     def _prepare(self) -> None:
         if self._closed:
             path = self._publisher.folder.path
             raise UsageError(f"The writer of {path} is closed. Open a new one.")
-        if self._publisher.alert:
+        if self._publisher.needs_check:
             self._publisher.check()
 
-    def _take(self, rows: Mapping[str, Any], stream: int | None, timed: bool) -> None:
+    def _add_rows(self, rows: Mapping[str, Any], stream: int | None, has_time_axis: bool) -> None:
         try:
             self._prepare()
-            self._check_and_add(rows, stream, timed)
+            self._check_and_add(rows, stream, has_time_axis)
         except KeyboardInterrupt:  # The rows may be missing, so none may follow this gap.
             self._log.abandon(~self._log.nobody)
             raise
 
-    def _check_and_add(self, rows: Mapping[str, Any], stream: int | None, timed: bool) -> None:
+    def _check_and_add(
+        self, rows: Mapping[str, Any], stream: int | None, has_time_axis: bool
+    ) -> None:
         log, envs = self._log, self._log.everyone
         if stream is not None:
             stream = _args.whole_number("stream", stream, 0, self.streams - 1)
             envs = envs[stream : stream + 1]
-        given, later = _split(rows)
+        given, next_values = _split(rows)
         axes: tuple[int, ...] = () if stream is not None else (self.streams,)
-        if timed:
+        if has_time_axis:
             given["reward"] = reward = as_array("reward", given["reward"])
             axes = (len(reward) if reward.ndim else 1, *axes)
         arrays = {name: _as_rows(name, value, axes) for name, value in given.items()}
@@ -189,16 +193,17 @@ class StepWriter(WatchableWriter):
         shape = times, len(envs)
         flags = {n: _as_flags(n, arrays.pop(n), shape) for n in FLAG_NAMES if n in arrays}
         marks = read_marks(flags, self.alignment)
-        finals = self._finals(later, arrays, marks.last, axes)
+        finals = self._finals(next_values, arrays, marks.last, axes)
         size = sum([array.nbytes for array in arrays.values()])
         with log.lock:
             if not self._required:
-                log.start(
-                    self._tracks(arrays), endings_known=flags.keys() - {"is_first"} != {"is_last"}
+                log.set_tracks(
+                    self._make_tracks(arrays),
+                    endings_known=flags.keys() - {"is_first"} != {"is_last"},
                 )
             values, finals = self._encode(arrays, finals, copy=size < _COPIED_BYTES)
             if size < _COPIED_BYTES:
-                log.add(envs, values, finals, marks, own=True)
+                log.add(envs, values, finals, marks, borrowed=False)
         if size < _COPIED_BYTES:
             log.after_change()
         else:
@@ -207,22 +212,24 @@ class StepWriter(WatchableWriter):
     def _add_in_slices(
         self, envs: Array, values: Arrays, finals: Arrays, marks: Marks, times: int
     ) -> None:
-        """A failure to publish is raised only after the last, so that the call is taken whole."""
+        """A failure to publish is raised only after the last slice, so that no row is lost."""
         ends, log = np.append(0, marks.last.sum(1).cumsum()), self._log
         for low in range(0, len(marks.last), times):
             high = min(low + times, len(marks.last))
             some = {name: rows[low * len(envs) : high * len(envs)] for name, rows in values.items()}
             last = {name: rows[ends[low] : ends[high]] for name, rows in finals.items()}
             with log.lock:
-                log.add(envs, some, last, marks.times(slice(low, high)), own=False)
+                log.add(envs, some, last, marks.times(slice(low, high)), borrowed=True)
             log.make_room()
         log.after_change()
 
-    def _finals(self, later: Mapping[str, Any], arrays: Arrays, last: Flags, axes: Any) -> Arrays:
+    def _finals(
+        self, next_values: Mapping[str, Any], arrays: Arrays, last: Flags, axes: Any
+    ) -> Arrays:
         """The rows of each `next/<name>` at which an episode ends."""
-        if not later:
+        if not next_values:
             return {}
-        for name in later:
+        for name in next_values:
             stepwise = is_step(name) or name in self._with_action
             if (
                 self.alignment != "from"
@@ -236,7 +243,8 @@ class StepWriter(WatchableWriter):
         if 1 not in last.tobytes():
             return {}
         required = [n for n in arrays if not (self._is_optional(n) or is_step(n))]
-        if not self._warned and (lacking := [name for name in required if name not in later]):
+        lacking = [name for name in required if name not in next_values]
+        if lacking and not self._warned:
             self._warned = True
             warnings.warn(
                 f"There is no 'next/{lacking[0]}', so last rows have has_observation false. Give "
@@ -245,12 +253,14 @@ class StepWriter(WatchableWriter):
                 stacklevel=5,
             )
         rows = last.ravel().nonzero()[0]
-        return {n: _as_rows(f"next/{n}", value, axes).take(rows, 0) for n, value in later.items()}
+        return {
+            n: _as_rows(f"next/{n}", value, axes).take(rows, 0) for n, value in next_values.items()
+        }
 
     def _is_optional(self, name: str) -> bool:
         return always_optional(name) or name in self._optional
 
-    def _tracks(self, arrays: Arrays) -> TrackSet:
+    def _make_tracks(self, arrays: Arrays) -> TrackSet:
         names = [name for name in arrays if name != "reward" and not self._is_optional(name)]
         columns = [column_of(name, arrays[name]) for name in names]
         actions = [column for column in columns if is_action(column.name)]
@@ -292,16 +302,16 @@ def _split(rows: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     if not isinstance(rows, Mapping):
         raise SchemaError(f"The rows must be a dict of arrays, got {type(rows).__name__}.")
     given: dict[str, Any] = {}
-    later: dict[str, Any] = {}
+    next_values: dict[str, Any] = {}
     for name, value in flatten(rows):
-        target, key = (later, name[5:]) if name.startswith("next/") else (given, name)
+        target, key = (next_values, name[5:]) if name.startswith("next/") else (given, name)
         if key in target:
             raise SchemaError(f"Two columns are named {name!r}. Rename one of them.")
         if value is not None:
             target[key] = value
     if "reward" not in given:
         raise SchemaError(f"The rows need a column 'reward', got {', '.join(given) or 'none'}.")
-    return given, later
+    return given, next_values
 
 
 def _as_rows(name: str, value: Any, axes: tuple[int, ...]) -> Array:

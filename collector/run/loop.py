@@ -19,7 +19,7 @@ from collector.record.meter import Meter, meter_for
 from collector.run.policy import Actor, Policy, PolicyEpisode
 from collector.schema.records import Part
 from collector.storage.folder import Folder
-from collector.write.draft import Chunk
+from collector.write.chunk import Chunk
 from collector.write.publisher import Publisher
 
 #: `advance` returns this often, so that the caller can report, change the policy or stop.
@@ -77,7 +77,7 @@ class _ReportingPublisher(Publisher):
         super().__init__(job.folder, threads=1, **job.publishing)
         self._isolate, self._seal = isolate, False
         self._saved: deque[Part] = deque()
-        self.on_published.append(lambda _, parts: self._saved.extend(p for p in parts if p.last))
+        self.report_published(lambda _, parts: self._saved.extend(p for p in parts if p.last))
 
     def enqueue(self, chunk: Chunk, **options: Any) -> None:
         if self._isolate and not chunk.parts[0].last and not chunk.number:
@@ -135,6 +135,7 @@ class Loop:
                     environment,
                     keep_partial=job.episodes is None or job.steps is not None,
                     part_bytes=job.part_bytes,
+                    late_annotations=False,
                 )
                 cleanup.callback(buffer.finish)
                 self._idle.append(_Slot(env, buffer, meter_for(env, environment, buffer.describe)))

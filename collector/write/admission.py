@@ -37,22 +37,24 @@ class Admission:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
+        #: Each set of columns that the folder has, and where, for messages. None until it is read.
         self._members: dict[tuple[Column, ...], str] | None = None
         self._admitted: dict[tuple[Column, ...], tuple[Column, ...]] = {}
-        self.files = 0
+        self._files = 0
+        self._warned = False
 
     def admit(self, columns: Sequence[Column]) -> tuple[Column, ...]:
-        """Return the columns to store, optional and meant as the folder has them; or raise."""
+        """Return the columns with the folder's `optional` and `meaning`, or raise if they clash."""
         key = tuple(columns)
         if key not in self._admitted:
             if self._members is None:
                 self._members = self._read_folder()
             whole = (*key, *FLAG_COLUMNS)
             check_columns(whole)
-            members = [(where, own) for own, where in self._members.items()]
+            members = [(where, known) for known, where in self._members.items()]
             merged = merge_columns([*members, ("The new episode", whole)], advice=_ADVICE)
             check_columns(merged.values())
-            if whole not in self._members:  # It may change what the earlier columns are meant as.
+            if whole not in self._members:  # New columns may change the meaning of earlier ones.
                 self._admitted.clear()
             self._members.setdefault(whole, f"an earlier episode in {self._folder.path}")
             self._admitted[key] = tuple(replace(merged[c.name], dtype=c.dtype) for c in key)
@@ -61,7 +63,7 @@ class Admission:
     def _read_folder(self) -> dict[tuple[Column, ...], str]:
         """Damaged shards are left to readers to report: they must not stop a recording."""
         names = shard_names(listed := self._folder.names())
-        self.files = len(names)
+        self._files = len(names)
         most = _SAMPLED_SHARDS if self._folder.concurrency == 1 else _SAMPLED_REMOTELY
         sample = names[:: -(len(names) // most + 1)]
         members = {}
@@ -74,11 +76,14 @@ class Admission:
             refuse_foreign(self._folder, listed)
         return members
 
-
-def hint_at_other_formats(folder: Folder) -> None:
-    warnings.warn(
-        f"{folder.path} holds over {MANY_FILES:,} files, because npz takes one for each episode. "
-        f'format="parquet" or "hdf5" packs many episodes into a shard, and opens much faster.',
-        CollectorWarning,
-        stacklevel=4,
-    )
+    def warn_of_many_files(self, added: int) -> None:
+        """Warn once, if the folder has very many files with those that were `added` to it."""
+        if not self._warned and self._files + added > MANY_FILES:
+            self._warned = True
+            warnings.warn(
+                f"{self._folder.path} holds over {MANY_FILES:,} files, because npz takes one for "
+                f'each episode. format="parquet" or "hdf5" packs many episodes into a shard, and '
+                f"opens much faster.",
+                CollectorWarning,
+                stacklevel=4,
+            )

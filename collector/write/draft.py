@@ -1,9 +1,7 @@
-"""Chunks of rows on their way to disk, and the shard that is being assembled from them."""
+"""The shard that is being assembled from chunks, in memory."""
 
-import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import orjson
@@ -12,65 +10,18 @@ from collector._types import Array
 from collector.formats.base import BuildOptions, ShardRows
 from collector.formats.frames import encode
 from collector.formats.frames.codec import Codec
-from collector.formats.frames.packets import FrameFormat, Packets, join_rows, rows_size
+from collector.formats.frames.packets import FrameFormat, Packets, join_rows
 from collector.formats.registry import Format
 from collector.schema.columns import FLAG_COLUMNS, Column, filler
 from collector.schema.manifest import Manifest, encode_manifest
 from collector.schema.records import Part, flag_arrays, new_id
 from collector.storage.folder import Buffer
+from collector.write.chunk import PART_OVERHEAD, Chunk
 
 #: A shard closes well before its manifest nears the readers' limit.
 _FULL_MANIFEST_BYTES = 2**24
-#: About what one part costs in a manifest, and in memory beside its arrays.
-PART_OVERHEAD = 160
+#: About what one block costs in a manifest.
 _BLOCK_OVERHEAD = 40
-
-
-class Chunk:
-    """The rows of one or more parts, end to end and without flags. Its arrays never change.
-
-    A column may be given as `Packets`, if its frames are encoded already.
-    """
-
-    __slots__ = (
-        "arrays",
-        "columns",
-        "due",
-        "formats",
-        "held",
-        "name_taken",
-        "nbytes",
-        "number",
-        "parts",
-    )
-
-    def __init__(
-        self, columns: tuple[Column, ...], arrays: dict[str, Any], parts: list[Part]
-    ) -> None:
-        self.columns, self.arrays, self.parts = columns, arrays, parts
-        self.formats: dict[str, FrameFormat] = {}
-        self.nbytes = PART_OVERHEAD * len(parts)
-        for name, values in arrays.items():
-            if type(values) is Packets:
-                self.formats[name] = values.format
-            self.nbytes += rows_size(values)
-        self.number, self.due, self.held = 0, math.inf, False
-        #: For an id that the caller chose: another writer may have given its file that name.
-        self.name_taken: Callable[[str], bool] | None = None
-
-    def joins(self, other: "Chunk") -> bool:
-        """Whether both can be added to a draft in one group."""
-        return other.columns is self.columns and other.formats == self.formats
-
-    def take(self, count: int) -> tuple["Chunk", "Chunk"]:
-        """Split after `count` parts."""
-        rows = sum(part.rows for part in self.parts[:count])
-        head = {name: array[:rows] for name, array in self.arrays.items()}
-        tail = {name: array[rows:] for name, array in self.arrays.items()}
-        return (
-            Chunk(self.columns, head, self.parts[:count]),
-            Chunk(self.columns, tail, self.parts[count:]),
-        )
 
 
 class Draft:
@@ -103,11 +54,11 @@ class Draft:
 
     def add(self, *groups: Sequence[Chunk]) -> None:
         """Add groups of chunks: one, unless the format's builder works `side_by_side`."""
-        runs = [self._join(chunks) for chunks in groups]
-        self._builder.add(*runs)
+        joined = [self._join(chunks) for chunks in groups]
+        self._builder.add(*joined)
         self._formats = groups[0][0].formats
         self._name_taken = None if self._format.many_episodes else groups[0][0].name_taken
-        for arrays, parts in runs:
+        for arrays, parts in joined:
             self.parts += parts
             blocks = self._blocks_per_row * len(arrays["is_last"])
             blocks += sum(len(v.groups) for v in arrays.values() if isinstance(v, Packets))
@@ -115,6 +66,7 @@ class Draft:
             self._manifest_bytes += len(orjson.dumps([part.metadata for part in parts]))
 
     def _join(self, chunks: Sequence[Chunk]) -> ShardRows:
+        """One array for each column, with the flags added and the frames encoded."""
         parts = [part for chunk in chunks for part in chunk.parts]
         arrays: dict[str, Array | Packets] = {**flag_arrays(parts)}
         jobs: list[tuple[str, Codec, Array]] = []
@@ -131,13 +83,13 @@ class Draft:
                 arrays[name] = join_rows(pieces)
                 continue
             for chunk, rows in zip(chunks, pieces, strict=True):
-                for own in np.split(rows, np.cumsum([part.rows for part in chunk.parts])[:-1]):
-                    jobs += [(name, codec, piece) for piece in encode.pieces(codec, own)]
+                for frames in np.split(rows, np.cumsum([part.rows for part in chunk.parts])[:-1]):
+                    jobs += [(name, codec, piece) for piece in encode.pieces(codec, frames)]
         encoded: dict[str, list[Packets]] = {}
         done = self._options.pool.map(lambda job: encode.encode(job[1], job[2]), jobs)
         for (name, _, _), packets in zip(jobs, done, strict=True):
             encoded.setdefault(name, []).append(packets)
-        return arrays | {name: join_rows(own) for name, own in encoded.items()}, parts
+        return arrays | {name: join_rows(packets) for name, packets in encoded.items()}, parts
 
     def finish(self, replaces: Sequence[str] = ()) -> tuple[str, list[Buffer]]:
         """Return the shard's file name and its bytes, in pieces."""

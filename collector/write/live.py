@@ -24,7 +24,7 @@ from collector.schema.parts import Parts
 from collector.schema.records import Part, sum_rewards
 from collector.storage.cache import DEFAULT_CACHE_BYTES
 from collector.storage.column_reader import ArrayReader, ColumnReader
-from collector.write.draft import Chunk
+from collector.write.chunk import Chunk
 from collector.write.publisher import Publisher
 
 #: Added to the revision of a part in memory, so that it holds where a published one overlaps it.
@@ -117,7 +117,7 @@ class Live:
         self.lock = threading.Lock()
         self.sources: list[FolderSource] = []
         #: Each makes its buffer `put` the rows that it has taken since.
-        self.pulls: list[Callable[[], None]] = []
+        self.updaters: list[Callable[[], None]] = []
         self.episodes: dict[str, _Episode] = {}
         #: The ids of the episodes that have only grown, and whether anything else has changed.
         self.grown: set[str] = set()
@@ -130,7 +130,7 @@ class Live:
         _fork.watch(self)
 
     def _after_fork(self) -> None:
-        self.attached, self.lock, self.pulls = False, threading.Lock(), []
+        self.attached, self.lock, self.updaters = False, threading.Lock(), []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -150,7 +150,7 @@ class Live:
         number = len(self.sources)
         self.sources.append(FolderSource(publisher.folder))
         self.rearranged = True
-        return publisher.report_to(
+        return publisher.report_unpublished(
             lambda chunk: self.put(publisher, chunk),
             lambda name, parts: self._on_published(number, name, parts),
             whole_queue,
@@ -338,8 +338,8 @@ class _LiveView(IndexView):
 
     def _catch_up(self) -> None:
         live, catalog = self._live, self._catalog
-        for pull in live.pulls:
-            pull()
+        for update in live.updaters:
+            update()
         if (
             live.grown
             or live.rearranged

@@ -1,4 +1,4 @@
-"""The queue and the background thread that turn chunks into published shards."""
+"""The background thread that moves chunks from the queue to the store, and its callers' side."""
 
 import math
 import multiprocessing.util
@@ -7,29 +7,29 @@ import sys
 import threading
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 from collector import _args, _exit, _fork, _sigterm
 from collector._threads import Waiters, start_thread
 from collector._types import PathOrUrl, StorageOptions
-from collector.errors import StorageError, UsageError
+from collector.errors import UsageError
 from collector.formats.base import BuildOptions
 from collector.formats.frames.codec import Codecs, check_codecs, chosen_codecs
 from collector.formats.registry import format_named
 from collector.schema.columns import Column
-from collector.schema.records import Part
-from collector.storage.folder import Buffer, Folder
+from collector.storage.folder import Folder
 from collector.storage.locate import locate
 from collector.storage.pool import Pool, shard_threads
-from collector.write import admission, grouping
-from collector.write.draft import Chunk, Draft
+from collector.write import admission, queue
+from collector.write.chunk import Chunk
+from collector.write.store import OnPublished, ShardStore
 
 DEFAULT_SHARD_BYTES = 2**26
 DEFAULT_PART_BYTES = 2**26
 DEFAULT_FLUSH_SECONDS = 2.0
 QUEUE_BYTES = 2**26
+#: With more than this in the queue, the thread counts as having fallen behind.
 _BEHIND_BYTES = 2**23
 _YIELD_SECONDS = 0.0004
 _RETRY_SECONDS = 1.0
@@ -40,21 +40,12 @@ def default_flush_seconds(folder: Folder) -> float:
     return max(DEFAULT_FLUSH_SECONDS, folder.commit_seconds)
 
 
-class _Sealed(NamedTuple):
-    name: str
-    data: list[Buffer]
-    parts: list[Part]
-    #: The number of its last chunk.
-    number: int
-
-
 class Publisher:
-    """Takes chunks, and publishes each once and in order.
+    """Publishes each chunk that it is given, once and in order.
 
-    Whatever fails, a chunk stays in the queue, in the draft or in the sealed shard until it is on
-    disk; one that cannot be encoded is set aside until the next `flush`. The thread does all the
-    work, so that Ctrl-C in the caller never interrupts a step of it. A pickled or forked
-    copy starts empty.
+    Whatever fails, a chunk stays in the queue or in the store until it is in the folder. One that
+    cannot be encoded is set aside until the next `flush`. The thread does all the work, so that
+    Ctrl-C in the caller never interrupts a step of it. A pickled or forked copy starts empty.
     """
 
     def __init__(
@@ -90,12 +81,11 @@ class Publisher:
             admission.existing_format(self.folder) if format is None else format_named(format)
         )
         self.options = BuildOptions(self.format.codec(compression), block_rows, pool, chosen)
-        self._begin()
+        self._start_in_this_process()
 
-    def _begin(self) -> None:
+    def _start_in_this_process(self) -> None:
         self.format.container.builder  # noqa: B018  (imports the format's library now, not in mid-episode)
         self._admission = admission.Admission(self.folder)
-        self._hinted = self.format.many_episodes
         #: The buffers whose running episodes SIGTERM ends, by calling their `finish`.
         self.buffers = weakref.WeakSet[Any]()
         self._after_fork()
@@ -108,40 +98,33 @@ class Publisher:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._begin()
+        self._start_in_this_process()
 
     def _after_fork(self) -> None:
         _busy.discard(self)
-        #: A failure of the thread that the caller has not seen yet. `check` raises it.
-        self.error: Exception | None = None
-        #: Whether `check` has anything to do. A forked copy is guarded from its first use on.
-        self.alert, self._guarded, self._yield_at = True, False, 0.0
-        #: Called on the thread with the name and the parts of each shard that it has published.
-        self.on_published: list[Callable[[str, list[Part]], object]] = []
-        self._on_queued: list[Callable[[Chunk], object]] = []
         self._lock = threading.Lock()
-        self._callers, self._sleeper = Waiters(), Waiters()
-        self._running = False
-        self._alarm: tuple[float, Callable[[], object]] | None = None
-        self._set_aside: list[tuple[Chunk, Exception]] = []
+        self._queue = queue.ChunkQueue(self.format)
+        self._store = ShardStore(self.folder, self.format, self.options, self._lock)
         self._delay: float | None = None
-        self._queue: deque[Chunk] = deque()
-        self._queued_bytes = 0
-        self._group_bytes = (
-            min(grouping.GROUP_BYTES, self.shard_bytes) if self.format.many_episodes else 0
-        )
-        self._wake_bytes = self._group_bytes
-        self._draft: Draft | None = None
-        self._sealed: _Sealed | None = None
-        #: Shards that the folder holds for its next commit, without their data.
-        self._staged: list[_Sealed] = []
-        self._storing = False
-        # Chunks are numbered from 1. These are the last numbers to have reached each stage.
-        self._numbered = self._taken = self._drafted = self._published = self._wanted = 0
-        self._due = math.inf
+        #: The number of the last chunk that is to be published without further waiting.
+        self._last_wanted = 0
+        #: The calls that the thread is to make, each with its `time.monotonic()`.
+        self._timers: dict[Callable[[], object], float] = {}
+        #: Whether the thread runs, and whether a second one is writing the sealed shard.
+        self._running = self._writing = False
+        self._waiting_callers, self._waiting_thread = Waiters(), Waiters()
+        #: Why the thread makes no progress, and when it tries again. Those who wait raise it.
         self._failure: Exception | None = None
         self._retry_at = 0.0
-        self._reported = False
+        #: An error of the thread that the caller has not seen yet. `check` raises it.
+        self._unseen_error: Exception | None = None
+        #: Whether `check` has anything to do. A step reads this, which is quicker than the call.
+        self.needs_check = True
+        #: Whether SIGTERM saves this publisher. A forked copy is guarded from its first `check` on.
+        self._guarded = False
+        self._yield_at = 0.0
+
+    # What writers call.
 
     @property
     def delay(self) -> float:
@@ -149,6 +132,15 @@ class Publisher:
         if self._delay is None:
             self._delay = self._choose_delay()
         return self._delay
+
+    def _choose_delay(self) -> float:
+        """Workers end without running `atexit`, or are killed, so they cannot leave work behind."""
+        worker = _fork.in_worker()
+        if self._flush_seconds is None:
+            return 0.0 if worker else default_flush_seconds(self.folder)
+        if worker:
+            multiprocessing.util.Finalize(None, flush_at_exit, exitpriority=0)
+        return float(self._flush_seconds)
 
     def admit(self, columns: Sequence[Column]) -> tuple[Column, ...]:
         """Return the `columns` for a chunk, or raise if the folder holds others."""
@@ -160,73 +152,35 @@ class Publisher:
         self.enqueue(chunk)
         self.wait_for_room()
 
-    def enqueue(self, chunk: Chunk, *, hold: bool = False, since: float | None = None) -> None:
+    def enqueue(self, chunk: Chunk, *, since: float = math.inf) -> None:
         """Queue a chunk, unless it has been queued before; this never blocks or fails.
 
-        With `hold` it stays in the queue, for `retract`, until `release` or until it is due.
-        `since` is the `time.monotonic()` at which its first episode ended, if not just now.
+        It is due `delay` after now, or after the earlier `time.monotonic()` given as `since`.
         """
-        due = (time.monotonic() if since is None else since) + self.delay
-        pieces = grouping.cut(chunk, self.format, self.shard_bytes)
+        due = min(since, time.monotonic()) + self.delay
+        pieces = queue.split_to_fit(chunk, self.format, self.shard_bytes)
         with self._lock:
-            if not chunk.number:
-                for listener in self._on_queued:
-                    listener(chunk)
-                self._append(chunk, pieces, due, hold)
-
-    def _append(self, chunk: Chunk, pieces: list[Chunk], due: float, hold: bool) -> None:
-        number, size = self._numbered, self._queued_bytes
-        for piece in pieces:
-            number, size = number + 1, size + piece.nbytes
-            piece.due, piece.held = due, hold
-            if piece is not chunk:
-                piece.number = number
-        if not self._queue or size >= self._wake_bytes:
-            self._wake()
-        if size > _BEHIND_BYTES:
-            self.alert = True
-        # Python handles a signal only at a call or a jump, so these two lines are one step.
-        chunk.number, self._numbered, self._queued_bytes = number, number, size
-        self._queue += pieces
-
-    def call_at(self, moment: float, call: Callable[[], object]) -> None:
-        """Have the thread make one call at that `time.monotonic()`, in place of any earlier one."""
-        with self._lock:
-            self._wake()
-            self._alarm = moment, call
-
-    def cancel_call(self) -> None:
-        with self._lock:
-            self._sleeper.wake()
-            self._alarm = None
-
-    def report_to(
-        self,
-        on_queued: Callable[[Chunk], object],
-        on_published: Callable[[str, list[Part]], object],
-        later_chunks: bool,
-    ) -> bool:
-        """Name the chunks that are queued now or also later, and every shard that is published.
-
-        Returns whether there are others, which only a `flush` brings to the folder.
-        """
-        with self._lock:
-            for chunk in self._queue:
-                on_queued(chunk)
-            if later_chunks:
-                self._on_queued.append(on_queued)
-            self.on_published.append(on_published)
-            return self._drafted > self._published
+            if chunk.number:
+                return
+            for listener in self._queue.listeners:
+                listener(chunk)
+            # The thread is woken first, so that Ctrl-C cannot leave it asleep beside a chunk.
+            nbytes = self._queue.nbytes + chunk.nbytes
+            if not self._queue.chunks or nbytes >= self._bytes_worth_encoding():
+                self._wake_thread()
+            if nbytes > _BEHIND_BYTES:
+                self.needs_check = True
+            self._queue.append(chunk, pieces, due)
 
     def wait_for_room(self) -> None:
         """Wait for room in the queue, or with `flush_seconds=0` for the disk; raise any failure."""
+        queued = self._queue
         if self._delay == 0:
             self.flush()
-        elif self._queued_bytes > self.queue_bytes:
-            self._wait(lambda: self._queued_bytes <= self.queue_bytes or len(self._queue) <= 1)
-        if not self._hinted and self._admission.files + self._numbered > admission.MANY_FILES:
-            self._hinted = True
-            admission.hint_at_other_formats(self.folder)
+        elif queued.nbytes > self.queue_bytes:
+            self._wait_until(lambda: queued.nbytes <= self.queue_bytes or len(queued.chunks) <= 1)
+        if not self.format.many_episodes:
+            self._admission.warn_of_many_files(added=queued.last_number)
 
     def check(self) -> None:
         """Raise a failure of the thread, and let it have the GIL if it has fallen behind.
@@ -236,81 +190,98 @@ class Publisher:
         """
         if not self._guarded:
             self._guard()
-        behind = self._queued_bytes > _BEHIND_BYTES
-        self.alert = behind or _sigterm.received
+        behind = self._queue.nbytes > _BEHIND_BYTES
+        self.needs_check = behind or _sigterm.received
         _sigterm.hold()
-        if (error := self.error) is not None:
+        if (error := self._unseen_error) is not None:
             self._raise(error)
         if behind and time.monotonic() >= self._yield_at:
             time.sleep(0)
             self._yield_at = time.monotonic() + _YIELD_SECONDS
 
-    def release(self, chunk: Chunk) -> None:
-        chunk.held = False
-        if self._queued_bytes >= self._wake_bytes:
-            with self._lock:
-                self._sleeper.wake()
-
-    def retract(self, chunk: Chunk) -> bool:
-        """Take back the newest chunk, unless it is already on its way. It can be queued again."""
-        with self._lock:
-            if not self._queue or self._queue[-1] is not chunk:
-                return False
-            if chunk.number <= max(self._taken, self._wanted):
-                return False
-            chunk.number, self._queued_bytes = 0, self._queued_bytes - chunk.nbytes
-            del self._queue[-1]
-            return True
-
     def flush(self) -> None:
         """Publish everything that is queued, trying again if an earlier attempt failed."""
         with self._lock:
-            while self._set_aside:
-                if not (chunk := self._set_aside[0][0]).number:
-                    self._append(chunk, [chunk], 0.0, False)
-                del self._set_aside[0]
-            wanted = self._wanted = self._queue[-1].number if self._queue else self._drafted
+            self._queue.retry_set_aside()
+            wanted = self._last_wanted = self._queue.last_number
             self._failure, self._retry_at = None, 0.0
-        self._wait(lambda: self._published >= wanted)
-        self.error = None
-        for _, error in self._set_aside[:1]:
+        self._wait_until(lambda: self._store.last_published >= wanted)
+        self._unseen_error = None
+        for _, error in self._queue.set_aside[:1]:
             raise error
 
     def close(self) -> None:
         """Flush, and let the threads end. The publisher can still be used."""
+        with self._lock:
+            self._waiting_thread.wake()
+            self._timers = dict.fromkeys(self._timers, 0.0)
         self.flush()
         self.options.pool.close()
-        self.alert, self._guarded = True, False
+        self.needs_check, self._guarded = True, False
         _sigterm.release(self)
 
+    def call_at(self, moment: float, call: Callable[[], object]) -> None:
+        """Have the thread make a call once: at that `time.monotonic()`, or at `close`."""
+        with self._lock:
+            self._wake_thread()
+            self._timers[call] = moment
+
+    def report_published(self, listener: OnPublished) -> None:
+        """Have the thread call `listener` with the name and the parts of each later shard."""
+        self._store.listeners.append(listener)
+
+    def report_unpublished(
+        self, on_chunk: Callable[[Chunk], object], on_published: OnPublished, later_chunks: bool
+    ) -> bool:
+        """Pass the queue's chunks to `on_chunk`, and later ones if asked; and `report_published`.
+
+        Returns whether some unpublished rows were left out, because they are encoded already.
+        """
+        with self._lock:
+            for chunk in self._queue.chunks:
+                on_chunk(chunk)
+            if later_chunks:
+                self._queue.listeners.append(on_chunk)
+            self.report_published(on_published)
+            return self._store.last_encoded > self._store.last_published
+
+    def _wait_until(self, done: Callable[[], bool]) -> None:
+        while True:
+            with self._lock:
+                if done():
+                    return
+                if self._failure is not None:
+                    self._raise(self._failure)
+                progress = self._waiting_callers.add() if self._wake_thread() else None
+            if progress is None:  # There is no thread, so the caller does its work.
+                self._attempt(self._advance)
+            else:
+                progress.acquire(timeout=1.0)
+
+    def _raise(self, error: Exception) -> None:
+        self._unseen_error, self._store.may_recreate_folder = None, True
+        raise error
+
     def _guard(self) -> None:
-        _sigterm.guard(self, Publisher._end_episodes, lambda own: setattr(own, "alert", True))
+        _sigterm.guard(self, save=Publisher._finish_buffers, halt=Publisher._ask_for_check)
         self._guarded = True
 
-    def _end_episodes(self) -> None:
+    def _ask_for_check(self) -> None:
+        self.needs_check = True
+
+    def _finish_buffers(self) -> None:
         """After SIGTERM everything is due, so the thread publishes even if a callback hangs."""
         with self._lock:
-            self._sleeper.wake()
+            self._waiting_thread.wake()
         for buffer in list(self.buffers):
             _sigterm.attempt(buffer.finish)
 
-    def _choose_delay(self) -> float:
-        """Workers end without running `atexit`, or are killed, so they cannot leave work behind."""
-        worker = _fork.in_worker()
-        if self._flush_seconds is None:
-            return 0.0 if worker else default_flush_seconds(self.folder)
-        if worker:
-            multiprocessing.util.Finalize(None, flush_at_exit, exitpriority=0)
-        return float(self._flush_seconds)
+    # The thread.
 
-    def _raise(self, error: Exception) -> None:
-        self.error, self._reported = None, True
-        raise error
-
-    def _wake(self) -> bool:
+    def _wake_thread(self) -> bool:
         """Called under the lock. False if the interpreter is exiting, and starts no thread."""
         _busy.add(self)
-        self._sleeper.wake()
+        self._waiting_thread.wake()
         try:
             if not self._running:
                 start_thread(self._run, "collector-writer")
@@ -318,201 +289,147 @@ class Publisher:
             return False
         return True
 
-    def _wait(self, done: Callable[[], bool]) -> None:
-        while True:
-            with self._lock:
-                if done():
-                    return
-                if self._failure is not None:
-                    self._raise(self._failure)
-                changed = self._callers.add() if self._wake() else None
-            if changed is None:
-                self._attempt(self._advance)
-            else:
-                changed.acquire(timeout=1.0)
-
     def _run(self) -> None:
+        """Work whenever something is due, and end after a while with nothing to publish."""
         with self._lock:
             if self._running:
                 return
             self._running = True
-        rested = False
+        store, slept_through = self._store, False
         while True:
             with self._lock:
-                call: Callable[[], object] = self._advance
-                alarm, pause = self._alarm, self._pause()
-                if alarm is not None and (left := alarm[0] - time.monotonic()) <= 0:
-                    self._alarm, pause, call = None, 0, alarm[1]
-                elif alarm is not None:
-                    pause = min(pause, left)
-                idle = not (alarm or self._queue or self._published < self._drafted)
-                if idle and not self._set_aside:
+                idle = not self._timers and store.last_published == self._queue.last_number
+                if idle and not self._queue.set_aside:
                     _busy.discard(self)
-                if idle and rested:
+                if idle and slept_through:
                     self._running = False
                     return
-                woken = self._sleeper.add() if idle or pause > 0 else None
+                job, seconds = (self._advance, _IDLE_SECONDS) if idle else self._next_job()
+                woken = self._waiting_thread.add() if seconds > 0 else None
             if woken is None:
-                self._attempt(call)
-                rested = False
+                self._attempt(job)
+                slept_through = False
             else:
-                rested = not woken.acquire(timeout=_IDLE_SECONDS if idle else min(pause, 3600.0))
+                slept_through = not woken.acquire(timeout=min(seconds, 3600.0))
 
-    def _pause(self) -> float:
-        """Seconds until there is something to do."""
-        now, queue = time.monotonic(), self._queue
+    def _next_job(self) -> tuple[Callable[[], object], float]:
+        """What to do next, and in how many seconds. A timer that is due comes first."""
+        now = time.monotonic()
+        for call, moment in self._timers.items():
+            if moment <= now:
+                del self._timers[call]
+                return call, 0.0
+        next_timer = min(self._timers.values(), default=math.inf)
+        return self._advance, min(self._seconds_until_advance(now), next_timer - now)
+
+    def _seconds_until_advance(self, now: float) -> float:
+        queued, store, draft = self._queue, self._store, self._store.draft
         if now < self._retry_at:
             return self._retry_at - now
-        draft = self._draft
-        if self._storing:
-            has_room = draft is None or 2 * draft.size < self.shard_bytes
-            behind = self._queued_bytes > _BEHIND_BYTES and not self._waits(queue[0])
-            fits = behind and has_room and (draft is None or draft.accepts(queue[0]))
-            return 0 if fits and self._wanted <= self._published else math.inf
-        due = min(self._due, queue[0].due if queue else math.inf)
-        if (now >= due or _sigterm.received) and self._wanted <= self._published:
-            self._wanted = queue[-1].number if queue else self._drafted
-        if self._sealed is not None or self._wanted > self._published:
+        if self._writing:  # Meanwhile, a long queue may fill up to half of the next shard.
+            if self._is_flushing or queued.nbytes <= _BEHIND_BYTES:
+                return math.inf
+            if draft is None:
+                return 0
+            has_room = 2 * draft.size < self.shard_bytes and draft.accepts(queued.chunks[0])
+            return 0 if has_room else math.inf
+        due = min(store.due, queued.due)
+        if (now >= due or _sigterm.received) and not self._is_flushing:
+            self._last_wanted = queued.last_number
+        if self._is_flushing or store.sealed is not None:
             return 0
         if draft is not None and draft.full(self.shard_bytes):
             return 0
-        enough = min(self._wake_bytes, self.queue_bytes)
-        if queue and self._queued_bytes >= enough and not self._waits(queue[0]):
+        if queued.chunks and queued.nbytes >= min(self._bytes_worth_encoding(), self.queue_bytes):
             return 0
         return due - now
 
-    def _waits(self, chunk: Chunk) -> bool:
-        return chunk.held and chunk is self._queue[-1] and chunk.number > self._wanted
+    @property
+    def _is_flushing(self) -> bool:
+        return self._last_wanted > self._store.last_published
 
-    def _attempt(self, call: Callable[[], object]) -> None:
+    def _bytes_worth_encoding(self) -> int:
+        """Chunks wait in the queue until they make a group, or fill the draft."""
+        if not self.format.many_episodes:
+            return 0
+        return min(queue.GROUP_BYTES, self.shard_bytes - self._store.draft_bytes)
+
+    def _attempt(self, job: Callable[[], object]) -> None:
         try:
-            call()
+            job()
         except Exception as error:
             with self._lock:
-                self.error = self._failure = error
-                self.alert = True
+                self._unseen_error = self._failure = error
+                self.needs_check = True
                 self._retry_at = time.monotonic() + _RETRY_SECONDS
-                self._callers.wake()
+                self._waiting_callers.wake()
 
     def _advance(self) -> None:
-        """Publish the sealed shard, or add a group to the draft. Seal a draft that is complete."""
-        if self._sealed is not None and not self._storing:
-            return self._publish()
-        if self._staged and not self._storing and self._is_all_staged():
-            return self._commit()
-        if self._add_group() or (draft := self._draft) is None:
-            return
-        if self._storing or self._sealed is not None:
-            return
-        self._sealed = _Sealed(*draft.finish(), draft.parts, self._drafted)
-        self._draft, self._wake_bytes = None, self._group_bytes
-        if not self.folder.commit_seconds:
-            self._due = math.inf
-        if self._wanted <= self._published and self._running and self.format.many_episodes:
-            self._storing = True
-            try:
-                start_thread(self._publish_aside, "collector-store")
-            except RuntimeError:  # The interpreter is exiting.
-                self._storing = False
+        """Do one step of the store's work, at the latest stage that has any."""
+        store = self._store
+        if not self._writing:
+            if store.sealed is not None:
+                return self._write()
+            if self._is_flushing and self._last_wanted <= store.last_staged:
+                return self._commit()
+        is_complete = self._fill_draft()
+        if is_complete and not self._writing and store.sealed is None:
+            store.seal()
+            if not self._is_flushing and self._running and self.format.many_episodes:
+                self._start_writing()
 
-    def _publish_aside(self) -> None:
-        """A shard that filled up is stored on a second thread, while the next one is encoded."""
-        self._attempt(self._publish)
+    def _fill_draft(self) -> bool:
+        """Encode the next chunks, unless the draft is complete. Return whether it then is."""
+        queued, store = self._queue, self._store
         with self._lock:
-            self._storing = False
-            self._sleeper.wake()
-
-    def _add_group(self) -> bool:
-        """Returns False if the draft is to be sealed."""
-        with self._lock:
-            draft = self._draft
-            wanted = self._published < self._wanted <= self._drafted or _sigterm.is_late()
-            if draft is not None and (wanted or draft.full(self.shard_bytes)):
-                return False
-            if not self._queue or self._waits(self._queue[0]):
+            if (draft := store.draft) is not None and (
+                draft.full(self.shard_bytes)
+                or (self._is_flushing and self._last_wanted <= store.last_encoded)
+                or (queued.chunks and not draft.accepts(queued.chunks[0]))
+                or _sigterm.is_late()
+            ):
                 return True
-            first = self._queue[0]
-            if draft is not None and not draft.accepts(first):
+            if not queued.chunks:
                 return False
-            groups = grouping.next_groups(
-                self._queue,
-                self.shard_bytes - (draft.size if draft else 0),
-                self.format,
-                self.options.pool.threads,
-                self._waits,
-            )
-            self._taken = groups[-1][-1].number
-        self._encode(groups)
+            room = self.shard_bytes - store.draft_bytes
+            groups = queued.next_groups(room, self.options.pool.threads)
+        refused = store.encode(groups)
         with self._lock:
-            size = sum(self._queue.popleft().nbytes for group in groups for _ in group)
-            self._queued_bytes = self._queued_bytes - size if self._queue else 0
-            self._drafted = self._taken
-            if self._sealed is None:
+            queued.remove(groups)
+            store.note_encoded(groups)
+            if refused:
+                queued.set_aside += refused
+                self._unseen_error, self.needs_check = refused[-1][1], True
+            if store.sealed is None:
                 self._failure = None
-            self._callers.wake()
-            if (draft := self._draft) is None:
-                if self._sealed is None and not self._staged:
-                    self._published = self._drafted
-                return True
-            self._due = min(self._due, first.due)
-            self._wake_bytes = min(self._wake_bytes, self.shard_bytes - draft.size)
-        return not draft.full(self.shard_bytes)
+            self._waiting_callers.wake()
+        return store.draft is not None and store.draft.full(self.shard_bytes)
 
-    def _encode(self, groups: list[list[Chunk]]) -> None:
-        """Add chunks to the draft. If that fails, find the parts at fault and set them aside."""
+    def _start_writing(self) -> None:
+        """Write a shard that filled up on a second thread, while the next one is encoded."""
+
+        def write() -> None:
+            self._attempt(self._write)
+            with self._lock:
+                self._writing = False
+                self._waiting_thread.wake()
+
+        self._writing = True
         try:
-            draft = self._draft or Draft(self.format, groups[0][0].columns, self.options)
-            draft.add(*groups)
-            self._draft = draft
-            return
-        except Exception as error:
-            chunks = [chunk for group in groups for chunk in group]
-            if len(chunks) == 1 and len(chunks[0].parts) == 1:
-                return self._put_aside(chunks[0], error)
-        if len(chunks) == 1:
-            chunks = list(chunks[0].take(len(chunks[0].parts) // 2))
-        self._encode([chunks[: len(chunks) // 2]])
-        self._encode([chunks[len(chunks) // 2 :]])
+            start_thread(write, "collector-store")
+        except RuntimeError:  # The interpreter is exiting.
+            self._writing = False
 
-    def _put_aside(self, chunk: Chunk, cause: Exception) -> None:
-        error = StorageError(
-            f"Episode {chunk.parts[0].id} could not be encoded for {self.folder.path} "
-            f"({type(cause).__name__}: {cause}). The others are stored without it. It stays in "
-            f"memory, and flush() tries it again."
-        )
-        error.__cause__ = cause
-        with self._lock:
-            self._set_aside.append((Chunk(chunk.columns, chunk.arrays, chunk.parts), error))
-            self.error, self.alert = error, True
-
-    def _publish(self) -> None:
-        sealed = cast(_Sealed, self._sealed)
-        if self._reported:  # The caller knows of the failure, so a vanished folder may come back.
-            self.folder.create()
-        self.folder.stage(sealed.name, sealed.data)
-        with self._lock:
-            self._staged.append(sealed._replace(data=[]))
-            self._sealed = None
+    def _write(self) -> None:
+        self._store.stage()
         if not self.folder.commit_seconds:
             self._commit()
 
-    def _is_all_staged(self) -> bool:
-        """Whether chunks are wanted in the folder, and only a commit is missing for that."""
-        reached = self._drafted if self._draft is None else self._staged[-1].number
-        return self._published < self._wanted <= reached
-
     def _commit(self) -> None:
-        self.folder.commit()
+        self._store.commit()
         with self._lock:
-            for shard in self._staged:
-                for listener in self.on_published:
-                    listener(shard.name, shard.parts)
-            self._published = self._drafted if self._draft is None else self._staged[-1].number
-            self._staged = []
-            if self._draft is None:
-                self._due = math.inf
-            self._failure, self._reported = None, False
-            self._callers.wake()
+            self._failure = None
+            self._waiting_callers.wake()
 
 
 #: Publishers with unpublished chunks. This keeps them alive until those are on disk.

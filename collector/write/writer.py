@@ -32,7 +32,7 @@ from collector.schema.records import Ending, EpisodeRecord, Part
 from collector.schema.schema import Schema, given_environment
 from collector.schema.values import as_array, as_metadata, chosen_dtypes, fit, flatten
 from collector.storage.folder import Folder
-from collector.write.draft import Chunk
+from collector.write.chunk import Chunk
 from collector.write.first_row import follows_action, with_zero_row, without_none
 from collector.write.known_ids import KnownIds, Rewrite
 from collector.write.live import Live, WatchableWriter

@@ -59,7 +59,7 @@ def test_a_failure_between_row_groups_stores_no_row_twice(tmp_path, monkeypatch)
         return write(builder, table)
 
     monkeypatch.setattr(parquet.ParquetBuilder, "_write", failing)
-    monkeypatch.setattr("collector.write.grouping.GROUP_BYTES", 1)
+    monkeypatch.setattr("collector.write.queue.GROUP_BYTES", 1)
     episodes = [make_episode(24, mark) for mark in range(2)]
     with collector.Writer(tmp_path, "parquet", threads=1, flush_seconds=60) as writer:
         for episode in episodes:

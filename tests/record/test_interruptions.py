@@ -17,7 +17,10 @@ from recorders import KINDS, Player
 import collector
 from collector import Dataset
 
-RECORD = str(Path(collector.__file__).parent / "record")
+RECORD = tuple(
+    str(Path(collector.__file__).parent / name)
+    for name in ("record", "write/lifecycle.py", "write/callbacks.py")
+)
 
 
 @pytest.fixture(params=KINDS)
@@ -234,7 +237,7 @@ def test_ctrl_c_in_a_step_writer_loses_no_episode_and_shifts_no_row(tmp_path):
             add(range(2, 5))
         # An interrupt before the writer's first statement is one before the call.
         before = place and source(place[0][0])[place[0][1] - 1].strip().startswith(
-            ("try:", "self._take(")
+            ("try:", "self._add_rows(")
         )
         add(range(tried[-1] + (not before), 9))
         writer.close()

@@ -220,7 +220,7 @@ def test_what_is_encoded_in_time_is_kept_if_the_rest_is_not(tmp_path, start):
 
         add = Draft.add
         Draft.add = lambda *arguments: (time.sleep(0.1), add(*arguments))
-        collector.write.grouping.GROUP_BYTES = 1
+        collector.write.queue.GROUP_BYTES = 1
         collector._sigterm.DEADLINE_SECONDS = 2
         writer = collector.Writer("run", "parquet", flush_seconds=3600, threads=1)
         for _ in range(100):

@@ -1,6 +1,8 @@
 """Cutting episodes out of a log in which the rows of many streams alternate.
 
-A cut changes no row that the log has, so Ctrl-C in the middle of one loses nothing.
+A cut works on copies of the log's arrays, and writes only to free addresses of the row store, or
+values that it would write again. It takes effect when its caller swaps in the new log. So Ctrl-C
+in the middle of one loses nothing.
 """
 
 import itertools
@@ -10,23 +12,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from collector._types import Array, Flags, Integers
-from collector.record.vector.rows import Log, LogRows, RowStore
+from collector.record.vector.rows import Log, LogRows, RowStore, time_key
 from collector.schema import records
 from collector.schema.columns import HAS_OBSERVATION, Column, blank
 from collector.schema.environment import Environment
 from collector.schema.records import Part
-from collector.write.draft import Chunk
+from collector.write.chunk import Chunk
+from collector.write.lifecycle import Delivery, Drop, Keep, Publish, Show
 
 #: One cut hands over about this much at most, so that memory does not double when all streams end.
 CUT_BYTES = 2**24
 
 
 class CutRules(NamedTuple):
-    """How a recorder cuts. `stored` are the admitted ones of the log's `columns`."""
+    """How a recorder cuts. The log has `columns`, which the folder admitted as `stored`."""
 
     environment: Environment | None
     keep_partial: bool
-    calls_back: bool
     columns: Sequence[Column] = ()
     stored: tuple[Column, ...] = ()
     #: The columns that are zero in an episode's first row.
@@ -41,305 +43,335 @@ class CutRules(NamedTuple):
 
 
 class Cut:
-    """Moves the log's rows into the store, and then episodes out of it.
+    """Moves the log's rows into the row store, and then episodes from there into `deliveries`.
 
     `running` says for each stream whether its newest episode may go on. `more` rows follow the
-    log's; they may be the caller's memory.
+    log's; they may be the caller's memory. Throughout, `chosen` has positions in `Episodes`.
     """
 
     def __init__(
         self, log: Log, store: RowStore, rules: CutRules, running: Flags, more: Sequence[LogRows]
     ) -> None:
         self._log, self._store, self._rules = log, store, rules
-        self._outbox, self._calls = list(log.outbox), list(log.calls)
-        self._news = list(log.news)
-        self._newest, self._earlier = log.newest.copy(), log.earlier
+        self._newest, self._earlier_rows = log.newest.copy(), log.earlier_rows
+        self.deliveries: list[Delivery] = []
         if pieces := [*log.rows, *more]:
-            self._absorb(pieces)
+            addresses = self._allocate(pieces[-1].stop)
+            self._store_rows(pieces, addresses)
         else:
-            store.prepare(rules.columns, len(log.owner), 0, 0)
-            self._episodes, self._owner = log.episodes.extended(0), log.owner.copy()
-            self._amend_older_rows()
-            self._apply_notes(log.owner[:0])
-        e = self._episodes
-        self._is_newest = self._newest.take(e.stream) == np.arange(len(e))
-        self._ended = e.terminated | e.truncated
-        self._over = self._ended | ~(self._is_newest & running.take(e.stream))
-        self._real = (e.rows > 1) & (e.rows != e.inherited)
-        #: Whether any episode is over and still in the buffer, and whether `take` left some due.
-        self.waiting = self.unfinished = False
+            addresses = log.episode_at[:0]
+            store.prepare(rules.columns, len(log.episode_at), 0, 0)
+            self._episodes, self._episode_at = log.episodes.extended(0), log.episode_at.copy()
+            self._reopen_noted_rows()
+        self._apply_notes(addresses)
+        episodes = self._episodes
+        self._is_newest = self._newest.take(episodes.stream) == np.arange(len(episodes))
+        #: An episode has `_ended` by its flags. It is also `_over` if it was cut short.
+        self._ended = episodes.terminated | episodes.truncated
+        self._over = self._ended | ~(self._is_newest & running.take(episodes.stream))
+        self._has_new_step = (episodes.rows > 1) & (episodes.rows != episodes.inherited_rows)
 
-    def _absorb(self, pieces: Sequence[LogRows]) -> None:
-        log, store, rules, count = self._log, self._store, self._rules, pieces[-1].stop
+    def _allocate(self, count: int) -> Integers:
+        """The lowest free addresses, so that the store's memory is that of its fullest moment."""
+        episode_at, rules = self._log.episode_at, self._rules
+        addresses, used = (episode_at < 0).nonzero()[0][:count], len(episode_at)
+        if (lacking := count - len(addresses)) > 0:
+            addresses = np.concatenate([addresses, np.arange(used, used + lacking)])
+        self._episode_at = np.empty(used + lacking, np.int64)
+        self._episode_at[:used] = episode_at
+        likely = 2 * (min(rules.buffer_rows, 2**28 // rules.row_bytes) + count)
+        self._store.prepare(rules.columns, used, used + lacking, likely)
+        return addresses
+
+    def _store_rows(self, pieces: Sequence[LogRows], addresses: Integers) -> None:
+        """Find the episode and the step of each new row, and copy it to its address."""
+        log, store, rules, count = self._log, self._store, self._rules, len(addresses)
         marks: Sequence[Array] = pieces[0][1:5]
         if len(pieces) > 1:
             marks = tuple(map(np.concatenate, list(zip(*pieces, strict=True))[1:5]))
         envs, first, terminated, truncated = marks
-        when, order = _stream_order(pieces, envs)
-        addresses = self._allocate(count)
+        time_keys, order = _sort_by_stream(pieces, envs)
 
-        # A stretch is what the log has of one episode.
+        # In that order, the new rows of each episode are neighbours, from `starts` to `stops`.
         sorted_envs, begins = envs.take(order), first.take(order)
         begins[0] = True
         begins[1:] |= sorted_envs[1:] != sorted_envs[:-1]
         starts = begins.nonzero()[0]
         stops = np.empty_like(starts)
         stops[:-1], stops[-1] = starts[1:], count
-        heads, tails, streams = order.take(starts), order.take(stops - 1), sorted_envs.take(starts)
-        episode = log.newest.take(streams)
-        new = (first.take(heads) | (episode < 0)).nonzero()[0]
-        e = self._episodes = log.episodes.extended(len(new))
-        self._amend_older_rows()
+        first_rows, last_rows = order.take(starts), order.take(stops - 1)
+        streams = sorted_envs.take(starts)
+
+        # They either continue their stream's newest episode, or begin a new one.
+        chosen = log.newest.take(streams)
+        new = (first.take(first_rows) | (chosen < 0)).nonzero()[0]
+        episodes = self._episodes = log.episodes.extended(len(new))
+        self._reopen_noted_rows()
         if len(new):
-            new = new[when[heads[new]].argsort()]
-            episode[new] = np.arange(len(log.episodes), len(e))
-            e.stream[len(log.episodes) :] = streams[new]
-            np.maximum.at(self._newest, streams[new], episode[new])
+            new = new[time_keys[first_rows[new]].argsort()]
+            chosen[new] = np.arange(len(log.episodes), len(episodes))
+            episodes.stream[len(log.episodes) :] = streams[new]
+            np.maximum.at(self._newest, streams[new], chosen[new])
             if rules.watched:
-                self._name(episode[new])
+                self._give_ids(chosen[new])
 
-        before, lengths, placed = e.rows.take(episode), stops - starts, addresses.take(order)
-        older_tails = e.tail.take(episode)
-        if e.sent.any():
-            self._owner[older_tails[(e.sent.take(episode) == before) & (before > 0)]] = -1
-        self._owner[placed] = episode.repeat(lengths)
-        store.step[placed] = np.arange(count) + (before - starts).repeat(lengths)
-        e.rows[episode], e.tail[episode] = before + lengths, addresses.take(tails)
-        e.terminated[episode], e.truncated[episode] = terminated.take(tails), truncated.take(tails)
-        e.moment[episode] = when.take(tails) + 2 * log.earlier
-        self._earlier += count
+        rows_before, lengths = episodes.rows.take(chosen), stops - starts
+        sorted_addresses, last_before = addresses.take(order), episodes.last_address.take(chosen)
+        if episodes.rows_sent.any():  # Free the sent rows that were kept only to be annotated.
+            all_sent = (episodes.rows_sent.take(chosen) == rows_before) & (rows_before > 0)
+            self._episode_at[last_before[all_sent]] = -1
+        self._episode_at[sorted_addresses] = chosen.repeat(lengths)
+        store.step[sorted_addresses] = np.arange(count) + (rows_before - starts).repeat(lengths)
+        episodes.rows[chosen] = rows_before + lengths
+        episodes.last_address[chosen] = addresses.take(last_rows)
+        episodes.last_time_key[chosen] = time_keys.take(last_rows) + time_key(log.earlier_rows)
+        episodes.terminated[chosen] = terminated.take(last_rows)
+        episodes.truncated[chosen] = truncated.take(last_rows)
+        self._earlier_rows += count
 
-        firsts = addresses[first] if len(new) else None
+        opening = addresses[first] if len(new) else None
         for column in rules.columns:
             store.write(column, pieces, addresses)
-            if firsts is not None and column.name in rules.of_action:
-                store.arrays[column.name][firsts] = blank(column)
-        previous = None
-        for piece in [piece for piece in pieces if piece.seeds or piece.repeat]:
-            own = slice(piece.stop - len(piece.envs), piece.stop)
-            if piece.seeds:
-                for at, seed in zip(self._owner[addresses[own]].tolist(), piece.seeds, strict=True):
-                    e.seed[at] = e.seed[at] if seed is None else seed
-            if piece.repeat:
-                if previous is None:
-                    previous = np.empty(count, np.intp)
-                    previous[order[1:]], previous[heads] = placed[:-1], older_tails
-                lacking = ~piece.values[HAS_OBSERVATION]
-                for array in map(store.arrays.__getitem__, piece.repeat):
-                    array[addresses[own][lacking]] = array[previous[own][lacking]]
-        self._apply_notes(addresses)
+            if opening is not None and column.name in rules.of_action:
+                store.arrays[column.name][opening] = blank(column)
+        self._note_seeds(pieces, addresses)
+        if repeating := [piece for piece in pieces if piece.repeat]:
+            previous = np.empty(count, np.intp)
+            previous[order[1:]], previous[first_rows] = sorted_addresses[:-1], last_before
+            self._repeat_observations(repeating, addresses, previous)
 
-    def _allocate(self, count: int) -> Integers:
-        """The lowest free addresses, so that the store's memory is that of its fullest moment."""
-        owner, rules = self._log.owner, self._rules
-        addresses, used = (owner < 0).nonzero()[0][:count], len(owner)
-        if (lacking := count - len(addresses)) > 0:
-            addresses = np.concatenate([addresses, np.arange(used, used + lacking)])
-        self._owner = np.empty(used + lacking, np.int64)
-        self._owner[:used] = owner
-        likely = 2 * (min(rules.buffer_rows, 2**28 // rules.row_bytes) + count)
-        self._store.prepare(rules.columns, used, used + lacking, likely)
-        return addresses
+    def _note_seeds(self, pieces: Sequence[LogRows], addresses: Integers) -> None:
+        for piece in [piece for piece in pieces if piece.seeds]:
+            chosen = self._episode_at[addresses[piece.stop - len(piece.envs) : piece.stop]]
+            for position, seed in zip(chosen.tolist(), piece.seeds or (), strict=True):
+                if seed is not None:
+                    self._episodes.seed[position] = seed
 
-    def _amend_older_rows(self) -> None:
+    def _repeat_observations(
+        self, pieces: Sequence[LogRows], addresses: Integers, previous: Integers
+    ) -> None:
+        """Fill the rows that lack an observation from `previous`, the address of the row before."""
+        for piece in pieces:
+            rows = slice(piece.stop - len(piece.envs), piece.stop)
+            lacking = ~piece.values[HAS_OBSERVATION]
+            for array in map(self._store.arrays.__getitem__, piece.repeat):
+                array[addresses[rows][lacking]] = array[previous[rows][lacking]]
+
+    def _reopen_noted_rows(self) -> None:
+        """A row from before this log that a note changes must be sent and shown again."""
         if not self._log.notes:
             return
-        rows, e = np.concatenate([note.rows for note in self._log.notes]), self._episodes
-        amended = np.unique(self._log.newest[~rows[rows < 0]])
-        self._revise(amended[e.sent[amended] == e.rows[amended]])
-        e.shown_closed[amended] = False
-        e.shown[amended] = np.minimum(e.shown[amended], e.rows[amended] - 1)
+        rows, episodes = np.concatenate([note.rows for note in self._log.notes]), self._episodes
+        chosen = np.unique(self._log.newest[~rows[rows < 0]])
+        self._revise_if_sent(chosen)
+        episodes.end_shown[chosen] = False
+        shown = np.minimum(episodes.rows_shown[chosen], episodes.rows[chosen] - 1)
+        episodes.rows_shown[chosen] = shown
 
     def _apply_notes(self, addresses: Integers) -> None:
-        log, e = self._log, self._episodes
+        log, episodes = self._log, self._episodes
         if not log.notes:
             return
-        # A negative row counts from the end of this array.
-        targets = np.concatenate([addresses, np.append(log.episodes.tail, 0)[log.newest[::-1]]])
+        # With the streams appended in reverse, `~stream` indexes its newest row from the end.
+        newest_addresses = np.append(log.episodes.last_address, 0)[log.newest[::-1]]
+        address_of = np.concatenate([addresses, newest_addresses])
         for note in log.notes:
-            own = targets[note.rows]
+            noted = address_of[note.rows]
             for name, values in note.values.items():
-                self._store.arrays[name][own] = values
+                self._store.arrays[name][noted] = values
             if note.metadata:
                 older = log.newest[~note.rows.clip(max=-1)]
-                for at in np.where(note.rows < 0, older, self._owner[own]).tolist():
-                    e.tags[at] = (e.tags[at] or {}) | note.metadata
+                for position in np.where(note.rows < 0, older, self._episode_at[noted]).tolist():
+                    episodes.tags[position] = (episodes.tags[position] or {}) | note.metadata
 
-    def _revise(self, chosen: Integers) -> None:
-        """Take back the last row that was handed over."""
-        e = self._episodes
-        e.sent[chosen] -= 1
-        e.revision[chosen] += 1
-        e.counted[chosen], e.closed[chosen] = True, False
+    def _revise_if_sent(self, chosen: Integers) -> None:
+        """Where every row was handed over, the next part repeats the last, as a newer revision."""
+        episodes = self._episodes
+        chosen = chosen[episodes.rows_sent[chosen] == episodes.rows[chosen]]
+        episodes.rows_sent[chosen] -= 1
+        episodes.revision[chosen] += 1
+        episodes.repeats_row[chosen], episodes.end_sent[chosen] = True, False
 
-    def _name(self, chosen: Integers) -> None:
+    def _give_ids(self, chosen: Integers) -> None:
         """Give an id and a time, in this order, to those that have none."""
-        e = self._episodes
-        if count := len(unnamed := chosen[e.created[chosen] == 0]):
-            e.id[unnamed] = records.new_ids(count)
-            e.created[unnamed] = records.now(count) + np.arange(count)
+        episodes = self._episodes
+        if count := len(unnamed := chosen[episodes.created[chosen] == 0]):
+            episodes.id[unnamed] = records.new_ids(count)
+            episodes.created[unnamed] = records.now(count) + np.arange(count)
 
     def _wanted(self) -> Flags:
-        """Parts that are already stored cannot be dropped, so their episode is closed."""
-        e = self._episodes
-        wanted: Flags = self._real
+        """Which episodes are to be stored if they are over. Stored parts cannot be dropped."""
+        episodes = self._episodes
+        wanted: Flags = self._has_new_step
         if not self._rules.keep_partial:
-            wanted = wanted & (self._ended | (e.sent > 0) | (e.revision > 0))
+            wanted = wanted & (self._ended | (episodes.rows_sent > 0) | (episodes.revision > 0))
         return wanted
 
     def show(self) -> None:
-        """Add what a loader has yet to see to the log's `news`."""
-        e, over = self._episodes, self._over
-        due = (e.shown < e.rows) | (over & ~e.shown_closed)
-        chosen = (due & self._real & ~e.closed).nonzero()[0]
+        """Add what a loader has yet to see to `deliveries`."""
+        episodes, over = self._episodes, self._over
+        due = (episodes.rows_shown < episodes.rows) | (over & ~episodes.end_shown)
+        chosen = (due & self._has_new_step & ~episodes.end_sent).nonzero()[0]
         if not self._rules.keep_partial:
             unwanted = (over & ~self._wanted())[chosen]
-            self._news += filter(None, e.id[chosen[unwanted]])
+            self.deliveries += [Drop(key) for key in episodes.id[chosen[unwanted]] if key]
             chosen = chosen[~unwanted]
         if not len(chosen):
             return
-        if not e.created.all():
-            self._name(np.lexsort((np.where(over, e.moment, 0), ~over)))
-        high, last = e.rows.take(chosen), over.take(chosen)
-        low = np.minimum(np.maximum(e.shown, e.sent).take(chosen), high - 1)
-        e.shown[chosen], e.shown_closed[chosen] = high, last
-        self._news.append(self._chunk(chosen, low, high, last)[0])
+        if not episodes.created.all():  # First those that are over, in the order of their ends.
+            self._give_ids(np.lexsort((np.where(over, episodes.last_time_key, 0), ~over)))
+        stop, last = episodes.rows.take(chosen), over.take(chosen)
+        known = np.maximum(episodes.rows_shown, episodes.rows_sent).take(chosen)
+        episodes.rows_shown[chosen], episodes.end_shown[chosen] = stop, last
+        self.deliveries.append(
+            Show(self._chunk(chosen, np.minimum(known, stop - 1), stop, last)[0])
+        )
 
-    def take(self, *, newest: bool, partial: bool = False, call_newest: bool = False) -> Log:
-        """Return the log that is left when the episodes that are over have moved to its outbox.
+    def send(self, keep: Keep, partial: bool, just_ended_from: int) -> tuple[Log, Keep, bool]:
+        """Add the episodes that are over to `deliveries`, and the parts that are due.
 
-        A stream's newest episode can still be amended: it goes only with `newest`, and to
-        `on_episode` only with `call_newest`. `partial` takes the rows of running episodes too.
+        An episode has just ended if its last row was logged from row `just_ended_from` on. Returns
+        the log that is left, and what `EpisodeLifecycle._cut` returns.
         """
-        e, is_newest = self._episodes, self._is_newest
-        leaving, wanted = (self._over if newest else ~is_newest) & ~e.closed, self._wanted()
-        ending = (leaving & wanted).nonzero()[0]
-        ending = ending[e.moment[ending].argsort()]
-        chosen = np.concatenate([ending, self._too_long(partial)])
-        sizes = (e.rows - e.sent)[chosen].cumsum()
+        episodes, is_newest, wanted = self._episodes, self._is_newest, self._wanted()
+        waiting = self._over & ~episodes.end_sent
+        just_ended = is_newest & (episodes.last_time_key >= time_key(just_ended_from, -1))
+        leaving = waiting
+        if keep is not Keep.NOTHING:
+            leaving = waiting & ~(is_newest if keep is Keep.NEWEST else just_ended)
+        chosen = (leaving & wanted).nonzero()[0]
+        chosen = chosen[episodes.last_time_key[chosen].argsort()]
+        chosen = np.concatenate([chosen, self._too_long(partial)])
+        sizes = (episodes.rows - episodes.rows_sent)[chosen].cumsum()
         room = int(sizes.searchsorted(CUT_BYTES // self._rules.row_bytes)) + 1
-        self.unfinished = room < len(chosen)
         if len(chosen):
-            self._send(chosen[:room], partial)
-        if self._rules.calls_back:
-            called = (e.closed & (call_newest | ~is_newest)).nonzero()[0]
-            called = called[e.moment[called].argsort()]
-            self._calls += [list(chunks) for chunks in e.chunks[called] if chunks]
-            for at in called.tolist():
-                e.chunks[at] = ()
-        kept = ~((leaving & ~wanted) | (e.closed & ~is_newest))
-        self.waiting = bool((self._over & kept).any())
-        return self.rest(kept)
+            self._send_parts(chosen[:room], partial)
+        kept = Keep.NOTHING
+        if keep is not Keep.NOTHING and (staying := waiting & ~leaving).any():
+            kept = Keep.NEWEST if (staying & ~just_ended).any() else Keep.JUST_ENDED
+        done_with = (leaving & ~wanted) | (episodes.end_sent & ~is_newest)
+        return self.new_log(~done_with), kept, room < len(chosen)
 
     def inherit(self) -> Log:
-        """Return the log for a copy of the recorder.
+        """The log for a copy: the running episodes of which nothing was handed over."""
+        episodes = self._episodes
+        episodes.inherited_rows[:], episodes.created[:], episodes.rows_shown[:] = (
+            episodes.rows,
+            0,
+            0,
+        )
+        return self.new_log(~self._over & (episodes.rows_sent == 0) & (episodes.revision == 0))
 
-        It has the running episodes of which the original has stored nothing.
-        """
-        e = self._episodes
-        e.inherited[:], e.created[:], e.shown[:] = e.rows, 0, 0
-        self._outbox, self._calls, self._news = [], [], []
-        return self.rest(~self._over & (e.sent == 0) & (e.revision == 0))
-
-    def rest(self, kept: Flags | None = None) -> Log:
-        """The log after this cut, with these episodes."""
-        e, newest, owner = self._episodes, self._newest, self._owner
+    def new_log(self, kept: Flags | None = None) -> Log:
+        """The log after this cut, with the `kept` episodes or all."""
+        episodes, newest, episode_at = self._episodes, self._newest, self._episode_at
         if kept is not None and not kept.all():
             renumbered = np.append(np.where(kept, kept.cumsum() - 1, -1), -1)
-            e, newest, owner = e.take(kept.nonzero()[0]), renumbered[newest], renumbered.take(owner)
-        return Log([], [], e, newest, owner, self._earlier, self._outbox, self._calls, self._news)
+            episodes = episodes.select(kept.nonzero()[0])
+            newest, episode_at = renumbered[newest], renumbered.take(episode_at)
+        return Log([], [], episodes, newest, episode_at, self._earlier_rows)
 
     def _too_long(self, partial: bool) -> Integers:
         """The running episodes of which a part is due: the longest, until the others fit."""
-        e, rules = self._episodes, self._rules
-        held = np.where(self._over | ~self._real, 0, e.rows - e.sent - (not partial))
+        episodes, rules = self._episodes, self._rules
+        unsent = episodes.rows - episodes.rows_sent - (not partial)
+        unsent = np.where(self._over | ~self._has_new_step, 0, unsent)
         if partial:
-            return held.nonzero()[0]
-        excess = int(held.sum()) - rules.buffer_rows
-        if excess <= 0 and held.max(initial=0) < rules.part_rows:
-            return held[:0]
-        order = (-held).argsort(kind="stable")
-        sizes = held[order]
+            return unsent.nonzero()[0]
+        excess = int(unsent.sum()) - rules.buffer_rows
+        if excess <= 0 and unsent.max(initial=0) < rules.part_rows:
+            return unsent[:0]
+        order = (-unsent).argsort(kind="stable")
+        sizes = unsent[order]
         due = (sizes >= rules.part_rows) | (sizes.cumsum() - sizes < excess)
         chosen: Integers = order[due & (sizes > 1)]
         return chosen
 
-    def _send(self, chosen: Integers, partial: bool) -> None:
-        """Hand over one part of each episode. The store keeps its newest row, to be amended."""
-        e, last = self._episodes, self._over[chosen]
-        self._revise(chosen[e.sent[chosen] == e.rows[chosen]])
-        self._name(chosen)
-        low, high = e.sent[chosen], e.rows[chosen] - ~(last | partial)
-        chunk, addresses, totals = self._chunk(chosen, low, high, last)
-        self._owner[addresses] = -1
-        self._owner[e.tail[chosen]] = chosen
-        e.sent[chosen], e.total[chosen] = high, totals
-        e.closed[chosen], e.counted[chosen] = last, False
-        self._outbox.append(chunk)
-        row = 0
-        for at, part in zip(chosen, chunk.parts, strict=True) if self._rules.calls_back else ():
-            own = {name: array[row : row + part.rows] for name, array in chunk.arrays.items()}
-            row += part.rows
-            if e.chunks[at] != ():  # Else it has been called back, and this is an amendment.
-                e.chunks[at] = (*(e.chunks[at] or ()), Chunk(chunk.columns, own, [part]))
+    def _send_parts(self, chosen: Integers, partial: bool) -> None:
+        """Hand over one part of each episode. The store keeps its newest row, to be annotated."""
+        episodes, last = self._episodes, self._over[chosen]
+        self._revise_if_sent(chosen)
+        self._give_ids(chosen)
+        # A running episode's newest row goes only with `partial`, so that it needs no revision.
+        start, stop = episodes.rows_sent[chosen], episodes.rows[chosen] - ~(last | partial)
+        chunk, addresses, totals = self._chunk(chosen, start, stop, last)
+        self._episode_at[addresses] = -1
+        self._episode_at[episodes.last_address[chosen]] = chosen
+        episodes.rows_sent[chosen], episodes.total_reward[chosen] = stop, totals
+        episodes.end_sent[chosen], episodes.repeats_row[chosen] = last, False
+        self.deliveries.append(Publish(chunk))
 
     def _chunk(
-        self, chosen: Integers, low: Integers, high: Integers, last: Flags
+        self, chosen: Integers, start: Integers, stop: Integers, last: Flags
     ) -> tuple[Chunk, Integers, Array]:
-        """Rows `low` to `high` of these episodes, with their addresses and the rewards so far."""
-        e, rules, lengths = self._episodes, self._rules, high - low
+        """Rows `start` to `stop` of these episodes, with their addresses and the rewards so far."""
+        episodes, rules, lengths = self._episodes, self._rules, stop - start
         offsets = lengths.cumsum() - lengths
-        addresses = self._addresses(chosen, low, high, offsets)
+        addresses = self._addresses(chosen, start, stop, offsets)
         arrays = self._store.read(rules.stored, addresses)
-        rewards = arrays["reward"]
-        if (counted := e.counted.take(chosen)).any():
-            rewards = rewards.copy()
-            rewards[offsets[counted]] = 0
-        with np.errstate(all="ignore"):
-            totals = np.add.reduceat(rewards, offsets, dtype=np.float64)
-            totals = totals.reshape(len(chosen), -1).sum(1) if totals.ndim > 1 else totals
-            totals += e.total.take(chosen)
-        endings: list[Any] = [flags.take(chosen).tolist() for flags in (e.terminated, e.truncated)]
+        totals = self._total_rewards(chosen, arrays["reward"], offsets)
+
+        def listed(*fields: Array) -> list[list[Any]]:
+            return [field.take(chosen).tolist() for field in fields]
+
+        ids, created, revisions = listed(episodes.id, episodes.created, episodes.revision)
+        seeds, streams, tags = listed(episodes.seed, episodes.stream, episodes.tags)
+        terminated, truncated = listed(episodes.terminated, episodes.truncated)
         if not rules.endings_known:
-            endings = [[None if ended else False for ended in endings[1]]] * 2
-        streams = zip(e.stream.take(chosen).tolist(), e.tags.take(chosen).tolist(), strict=True)
+            terminated = truncated = [None if ended else False for ended in truncated]
+        metadata = [
+            {"env_index": stream, **added} if added else {"env_index": stream}
+            for stream, added in zip(streams, tags, strict=True)
+        ]
+        group, environment = itertools.repeat(None), itertools.repeat(rules.environment)
         fields = zip(
-            *(e.id.take(chosen).tolist(), e.created.take(chosen).tolist()),
-            *(low.tolist(), lengths.tolist(), last.tolist(), e.revision.take(chosen).tolist()),
-            *(totals.tolist(), *endings, e.seed.take(chosen).tolist(), itertools.repeat(None)),
-            [{"env_index": env, **tags} if tags else {"env_index": env} for env, tags in streams],
-            itertools.repeat(rules.environment),
+            *(ids, created, start.tolist(), lengths.tolist(), last.tolist(), revisions),
+            *(totals.tolist(), terminated, truncated, seeds, group, metadata, environment),
             strict=False,
         )
+        # A NamedTuple's own constructor takes twice as long.
         parts = list(map(tuple.__new__, itertools.repeat(Part), fields))
         return Chunk(rules.stored, arrays, parts), addresses, totals
 
+    def _total_rewards(self, chosen: Integers, rewards: Array, offsets: Integers) -> Array:
+        """What was handed over before, plus the `rewards` from each episode's offset on."""
+        if (repeats_row := self._episodes.repeats_row.take(chosen)).any():
+            rewards = rewards.copy()
+            rewards[offsets[repeats_row]] = 0
+        with np.errstate(all="ignore"):
+            totals: Array = np.add.reduceat(rewards, offsets, dtype=np.float64)
+            totals = totals.reshape(len(chosen), -1).sum(1) if totals.ndim > 1 else totals
+            totals += self._episodes.total_reward.take(chosen)
+        return totals
+
     def _addresses(
-        self, chosen: Integers, low: Integers, high: Integers, offsets: Integers
+        self, chosen: Integers, start: Integers, stop: Integers, offsets: Integers
     ) -> Integers:
-        e = self._episodes
-        count = int(offsets[-1] + high[-1] - low[-1])
-        if count == len(chosen) and (high == e.rows.take(chosen)).all():
-            tails: Integers = e.tail.take(chosen)
-            return tails
-        place = np.full(len(e) + 1, -1)
-        place[chosen] = np.arange(len(chosen))
-        held = (place >= 0).take(self._owner).nonzero()[0]
-        at, step = place.take(self._owner.take(held)), self._store.step.take(held)
-        if len(held) != count:
-            inside = (step >= low.take(at)) & (step < high.take(at))
-            held, at, step = held[inside], at[inside], step[inside]
+        """The address of each row of a chunk in which these episodes begin at `offsets`."""
+        episodes = self._episodes
+        count = int(offsets[-1] + stop[-1] - start[-1])
+        if count == len(chosen) and (stop == episodes.rows.take(chosen)).all():
+            only_newest: Integers = episodes.last_address.take(chosen)
+            return only_newest
+        # For each episode its place in `chosen`, or -1. The extra entry is for free addresses.
+        place_of = np.full(len(episodes) + 1, -1)
+        place_of[chosen] = np.arange(len(chosen))
+        found = (place_of >= 0).take(self._episode_at).nonzero()[0]
+        place, step = place_of.take(self._episode_at.take(found)), self._store.step.take(found)
+        if len(found) != count:
+            inside = (step >= start.take(place)) & (step < stop.take(place))
+            found, place, step = found[inside], place[inside], step[inside]
         addresses = np.empty(count, np.int64)
-        addresses[(offsets - low).take(at) + step] = held
+        addresses[(offsets - start).take(place) + step] = found
         return addresses
 
 
-def _stream_order(pieces: Sequence[LogRows], envs: Array) -> tuple[Integers, Integers]:
-    """Twice the place of each row in time, and the rows by stream and then by time."""
-    when = np.arange(0, 2 * len(envs), 2)
-    if not (moved := [(p.stop, p.when) for p in pieces if p.when is not None]):
-        return when, envs.argsort(kind="stable")
-    for stop, own in moved:
-        when[stop - len(own) : stop] = own
-    by_time = when.argsort(kind="stable")
-    return when, by_time.take(envs.take(by_time).argsort(kind="stable"))
+def _sort_by_stream(pieces: Sequence[LogRows], envs: Array) -> tuple[Integers, Integers]:
+    """Each row's `time_key`, and the order of the rows by stream and then by time."""
+    time_keys = np.arange(0, time_key(len(envs)), time_key(1))
+    if not (inserted := [(p.stop, p.time_keys) for p in pieces if p.time_keys is not None]):
+        return time_keys, envs.argsort(kind="stable")
+    for stop, keys in inserted:
+        time_keys[stop - len(keys) : stop] = keys
+    by_time = time_keys.argsort(kind="stable")
+    return time_keys, by_time.take(envs.take(by_time).argsort(kind="stable"))

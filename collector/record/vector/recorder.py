@@ -11,9 +11,8 @@ from collector._autoreset import find_mode, reset_mask
 from collector._types import Array, Arrays, PathOrUrl, StorageOptions
 from collector.errors import CollectorWarning, UsageError
 from collector.formats.frames.codec import Codecs
-from collector.record.base import Recorder
+from collector.record.base import Recorder, storing
 from collector.record.buffer import DEFAULT_BUFFER_BYTES
-from collector.record.episode_end import OnEpisode
 from collector.record.layout import ECHOES, FIRST_ROW, RowLayout
 from collector.record.meter import meter_for
 from collector.record.tracks import as_batch
@@ -23,6 +22,7 @@ from collector.record.vector.log import VectorLog
 from collector.record.vector.rows import blank_like, scatter
 from collector.schema.columns import HAS_OBSERVATION, blank
 from collector.storage.folder import Folder
+from collector.write.callbacks import OnEpisode
 from collector.write.live import Live
 from collector.write.publisher import DEFAULT_PART_BYTES, DEFAULT_SHARD_BYTES, Publisher
 
@@ -152,7 +152,9 @@ class CollectVectorDataset(Recorder, VectorWrapper):
         seeds = api.reset_seeds(self.env, seed, mask)
         if (self._never_reset & mask).any():
             defaults = api.first_seeds(self.env)
-            seeds = [own if own is not None else defaults[env] for env, own in enumerate(seeds)]
+            seeds = [
+                given if given is not None else defaults[env] for env, given in enumerate(seeds)
+            ]
         self._never_reset = self._never_reset & ~mask
         if api.forgets_resets(self.env) and log.starting.any():
             earlier = self._resetting
@@ -161,7 +163,7 @@ class CollectVectorDataset(Recorder, VectorWrapper):
         observation, info = result = self.env.reset(seed=seed, options=options, **more)
         with log.lock:
             self._stepping = True
-            batch = self._batch = self._whose(info)
+            batch = self._batch = self._envs_in_batch(info)
             self._seeds |= {env: seeds[env] for env in np.flatnonzero(mask).tolist()}
             if len(rows := np.flatnonzero(mask[batch])):
                 self._begin(mask[batch], rows, self._leaves(observation), info)
@@ -181,7 +183,7 @@ class CollectVectorDataset(Recorder, VectorWrapper):
         log, publisher, count = self._log, self._publisher, self._count
         if not self._records:
             return self.env.step(actions)
-        if self._stepping or (publisher is not None and publisher.alert):
+        if self._stepping or (publisher is not None and publisher.needs_check):
             self._prepare()
         values = {}
         for track, leaf in zip(
@@ -255,7 +257,7 @@ class CollectVectorDataset(Recorder, VectorWrapper):
         self.close()
 
     def _attach(self, live: Live) -> None:
-        self._log.show_to(live)
+        self._log.show_to(live, storing(self._publisher))
 
     def _prepare(self) -> bool:
         """Returns whether this is the recorder itself, and not a deep copy."""
@@ -266,7 +268,7 @@ class CollectVectorDataset(Recorder, VectorWrapper):
             self._publisher.check()
         return self._records
 
-    def _whose(self, info: Mapping[str, Any]) -> Array:
+    def _envs_in_batch(self, info: Mapping[str, Any]) -> Array:
         return self._log.everyone[info["env_id"]] if self._in_turns else self._log.everyone
 
     def _leaves(self, observation: Any) -> list[Array]:
@@ -290,7 +292,7 @@ class CollectVectorDataset(Recorder, VectorWrapper):
         log, layout, count = self._log, self._layout, self._count
         tracks, batch, first = log.tracks, self._batch, log.starting
         if self._in_turns:
-            values, batch = self._take_turns(values, info), self._batch
+            values, batch = self._actions_of_batch(values, info), self._batch
             first = first[batch]
         terminated = api.as_flags("terminated", terminated, count)
         truncated = api.as_flags("truncated", truncated, count)
@@ -311,13 +313,13 @@ class CollectVectorDataset(Recorder, VectorWrapper):
             self._check_echoes(observation, values["reward"], first, terminated, ended)
         if tracks.columns is None:
             log.admit()
-        seeds = self._take_seeds(batch, first) if self._seeds else None
+        seeds = self._pop_seeds(batch, first) if self._seeds else None
         log.append(batch, first, terminated, truncated, values, seeds, repeat)
-        self._advance(batch, first, ended)
+        self._update_states(batch, first, ended)
         if restarted is not None:
             self._begin(ended, restarted, leaves, info)
 
-    def _advance(self, batch: Array, first: Array, ended: Array) -> None:
+    def _update_states(self, batch: Array, first: Array, ended: Array) -> None:
         """Note what the next step's row will mean for each environment in the batch."""
         log = self._log
         if log.idle is None and not self._in_turns and not self._disabled:
@@ -338,16 +340,16 @@ class CollectVectorDataset(Recorder, VectorWrapper):
         for track, leaf in zip(log.tracks.observation, leaves, strict=True):
             values[track.name] = track.encode(leaf.take(rows, 0), stepping=False, copy=False)
         first, never = mask[rows], log.nobody[: len(rows)]
-        seeds = self._take_seeds(envs, first) if self._seeds else None
+        seeds = self._pop_seeds(envs, first) if self._seeds else None
         log.append(envs, first, never, never, values, seeds)
 
-    def _take_seeds(self, envs: Array, first: Array) -> list[int | None]:
+    def _pop_seeds(self, envs: Array, first: Array) -> list[int | None]:
         return [
             self._seeds.pop(env, None) if begins else None
             for env, begins in zip(envs.tolist(), first.tolist(), strict=True)
         ]
 
-    def _take_turns(self, sent: Arrays, info: Mapping[str, Any]) -> Arrays:
+    def _actions_of_batch(self, sent: Arrays, info: Mapping[str, Any]) -> Arrays:
         """Remember the actions of the last batch's environments, and return this batch's."""
         for name in self._actions.keys() - sent.keys():
             self._actions[name][self._batch] = blank(self._actions[name])
@@ -355,7 +357,7 @@ class CollectVectorDataset(Recorder, VectorWrapper):
             if name not in self._actions:
                 self._actions[name] = blank_like(array, self.num_envs)
             self._actions[name] = scatter(self._actions[name], self._batch, array)
-        self._batch = self._whose(info)
+        self._batch = self._envs_in_batch(info)
         return {name: array[self._batch] for name, array in self._actions.items()}
 
     def _put_finals(

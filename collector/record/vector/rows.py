@@ -7,7 +7,6 @@ import numpy as np
 
 from collector._types import Array, Arrays, Integers
 from collector.schema.columns import Column, empty_rows, filler, finished_rows, is_text
-from collector.write.draft import Chunk
 
 #: Pieces smaller than this are joined before they are copied into the store.
 _SMALL_PIECE_BYTES = 2**15
@@ -29,14 +28,24 @@ class LogRows(NamedTuple):
     seeds: Sequence[int | None] | None = None
     #: The columns in which a row without `has_observation` repeats the row before it.
     repeat: Sequence[str] = ()
-    #: For rows that are out of order: 2n+1 is just after the log's row n, and 2n-1 just before.
-    when: Integers | None = None
+    #: Set for rows that belong between others: for each, its `time_key`.
+    time_keys: Integers | None = None
+
+
+def time_key(row: Any, side: int = 0) -> Any:
+    """A number by which rows sort in time: that of the log's row, or of one on either side of it.
+
+    The log's rows get the even numbers. That leaves an odd one for a row that is inserted just
+    before one of them (`side` -1) or just after it (1), such as an episode's closing row.
+    """
+    return 2 * row + side
 
 
 class Note(NamedTuple):
     """What was added afterwards to rows of the log, and to their episodes.
 
-    `~stream` in `rows` stands for the newest row of that stream before the log's.
+    `rows` has their numbers in the log. A negative number, `~stream`, stands for the newest row of
+    that stream in the row store, and is used where the stream has no row in the log.
     """
 
     rows: Array
@@ -45,32 +54,36 @@ class Note(NamedTuple):
 
 
 class Episodes:
-    """Arrays with an entry for each episode in the buffer, in the order in which they began."""
+    """Arrays with an entry for each episode in the buffer, in the order in which they began.
 
-    def __init__(self, numbers: Array, flags: Array, total: Array, objects: Array) -> None:
-        self._tables = numbers, flags, total, objects
-        #: All rows so far, how many were handed over, and how many a loader has seen.
-        self.rows, self.sent, self.shown = numbers[0], numbers[1], numbers[2]
-        #: The address of the newest row, and its place in the order of all rows.
-        self.tail, self.moment = numbers[3], numbers[4]
+    They are views of four tables, one for each dtype, so that all are copied in four calls.
+    """
+
+    def __init__(self, numbers: Array, flags: Array, total_reward: Array, objects: Array) -> None:
+        self._tables = numbers, flags, total_reward, objects
+        #: How many rows it has so far, how many were handed over, and how many a loader has seen.
+        self.rows, self.rows_sent, self.rows_shown = numbers[0], numbers[1], numbers[2]
+        #: The address of its newest row, and that row's `time_key` among all rows ever logged.
+        self.last_address, self.last_time_key = numbers[3], numbers[4]
+        #: `created` is 0 until the episode gets its id.
         self.stream, self.created, self.revision = numbers[5], numbers[6], numbers[7]
-        #: The rows that the episode had when the recorder was copied.
-        self.inherited = numbers[8]
+        #: In a forked or pickled copy, the rows that the episode had then.
+        self.inherited_rows = numbers[8]
         self.terminated, self.truncated = flags[0], flags[1]
-        #: Whether the last part was handed over, and whether a loader has seen the end.
-        self.closed, self.shown_closed = flags[2], flags[3]
-        #: The rewards that were handed over, and whether they include that of row `sent`.
-        self.total, self.counted = total, flags[4]
-        #: Each is None where there is none. `chunks` are what `on_episode` is yet to get.
-        self.id, self.seed, self.tags, self.chunks = objects[0], objects[1], objects[2], objects[3]
+        #: Whether its last batch was handed over, and whether a loader has seen its end.
+        self.end_sent, self.end_shown = flags[2], flags[3]
+        #: As in `Stored`: the rewards that were handed over, and whether the next row is a repeat.
+        self.total_reward, self.repeats_row = total_reward, flags[4]
+        #: Each is None where there is none.
+        self.id, self.seed, self.tags = objects[0], objects[1], objects[2]
 
     @classmethod
     def blank(cls, count: int) -> "Episodes":
         numbers, flags = np.zeros((9, count), np.int64), np.zeros((5, count), bool)
-        return cls(numbers, flags, np.zeros(count), np.empty((4, count), object))
+        return cls(numbers, flags, np.zeros(count), np.empty((3, count), object))
 
     def __len__(self) -> int:
-        return len(self.total)
+        return len(self.total_reward)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Episodes, self._tables
@@ -82,32 +95,29 @@ class Episodes:
         pairs = zip(self._tables, self.blank(count)._tables, strict=True)
         return Episodes(*[np.concatenate(pair, -1) for pair in pairs])
 
-    def take(self, chosen: Integers) -> "Episodes":
+    def select(self, chosen: Integers) -> "Episodes":
         return Episodes(*[table.take(chosen, -1) for table in self._tables])
 
 
 class Log(NamedTuple):
-    """Appending to one of these lists, or replacing the whole log, is a single step.
+    """The state of the buffer: the rows and notes since the last cut, and what that cut left.
 
-    Its arrays never change. The last three lists are what earlier cuts have left for the
-    publisher, for `on_episode`, and for a loader: new rows, and the ids of dropped episodes.
+    Its arrays never change. It changes by appending to a list or by being replaced as a whole, and
+    Ctrl-C can stop neither halfway.
     """
 
     rows: list[LogRows]
     notes: list[Note]
     episodes: Episodes
-    #: For each stream its newest episode, and for each address of the store its episode; or -1.
+    #: Positions in `episodes`, or -1: of each stream's newest, and of the one at each address.
     newest: Integers
-    owner: Integers
-    #: How many rows came before those in `rows`.
-    earlier: int
-    outbox: list[Chunk]
-    calls: list[list[Chunk]]
-    news: list[Chunk | str]
+    episode_at: Integers
+    #: How many rows were logged before those in `rows`.
+    earlier_rows: int
 
     @classmethod
     def empty(cls, streams: int) -> "Log":
-        return cls([], [], Episodes.blank(0), np.full(streams, -1), np.full(0, -1), 0, [], [], [])
+        return cls([], [], Episodes.blank(0), np.full(streams, -1), np.full(0, -1), 0)
 
     @property
     def size(self) -> int:
@@ -131,7 +141,10 @@ class RowStore:
         return {"arrays": arrays, "step": self.step[: self._used], "_used": self._used}
 
     def prepare(self, columns: Sequence[Column], used: int, needed: int, likely: int) -> None:
-        """Keep `used` addresses, and make room for `needed`. Spare room takes no memory yet."""
+        """Keep `used` addresses, and make room for `needed`, or for the `likely` number in the end.
+
+        Spare room takes no memory until it is written.
+        """
         if needed > (room := len(self.step)):
             room = max(2 * needed, min(32 * needed, likely))
             step = np.empty(room, np.int64)
@@ -147,19 +160,22 @@ class RowStore:
 
     def write(self, column: Column, pieces: Sequence[LogRows], addresses: Integers) -> None:
         name, array = column.name, self.arrays[column.name]
-        parts: list[Any] = [piece.values.get(name) for piece in pieces]
-        if len(parts) > 1 and len(addresses) * column.row_bytes < len(parts) * _SMALL_PIECE_BYTES:
-            if missing := [number for number, part in enumerate(parts) if part is None]:
+        batches: list[Any] = [piece.values.get(name) for piece in pieces]
+        if (
+            len(batches) > 1
+            and len(addresses) * column.row_bytes < len(batches) * _SMALL_PIECE_BYTES
+        ):
+            if missing := [number for number, batch in enumerate(batches) if batch is None]:
                 counts = [len(pieces[number].envs) for number in missing]
                 blanks = {count: filler(column, count) for count in set(counts)}
                 for number, count in zip(missing, counts, strict=True):
-                    parts[number] = blanks[count]
+                    batches[number] = blanks[count]
             # A reset's values may have another dtype; the track has checked that they fit.
-            joined = np.concatenate(parts, dtype=array.dtype, casting="unsafe")
+            joined = np.concatenate(batches, dtype=array.dtype, casting="unsafe")
             return _scatter_rows(array, addresses, joined)
-        for piece, part in zip(pieces, parts, strict=True):
-            own = addresses[piece.stop - len(piece.envs) : piece.stop]
-            _scatter_rows(array, own, filler(column, 1) if part is None else part)
+        for piece, batch in zip(pieces, batches, strict=True):
+            targets = addresses[piece.stop - len(piece.envs) : piece.stop]
+            _scatter_rows(array, targets, filler(column, 1) if batch is None else batch)
 
     def read(self, columns: Sequence[Column], addresses: Integers) -> Arrays:
         arrays = {}
@@ -172,7 +188,7 @@ class RowStore:
 
 
 def _scatter_rows(array: Array, addresses: Integers, values: Array) -> None:
-    """Taken as single items, many short rows are copied in half the time."""
+    """Many short rows are copied in half the time when numpy sees each as a single item."""
     plain = values.dtype == array.dtype != object and values.flags.c_contiguous
     if len(values) > 256 and values.ndim > 1 and values.size and plain:
         item = np.dtype((np.void, values[0].nbytes))

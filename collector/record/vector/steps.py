@@ -9,7 +9,7 @@ import numpy as np
 from collector._types import Array, Arrays, Flags, Integers
 from collector.errors import CollectorWarning, SchemaError, UsageError
 from collector.record.vector.log import VectorLog
-from collector.record.vector.rows import LogRows, blank_like, scatter
+from collector.record.vector.rows import LogRows, blank_like, scatter, time_key
 from collector.schema.columns import HAS_OBSERVATION, is_action, is_text
 from collector.schema.values import holds_value
 
@@ -53,7 +53,10 @@ def read_marks(given: Mapping[str, Flags], alignment: str) -> Marks:
 
 
 class StepLog(VectorLog):
-    """An action that is given before the observation that it causes waits here for that row."""
+    """`StepWriter`'s buffer, which first brings the rows into the stored alignment.
+
+    An action that is given before the observation that it causes waits here for that row.
+    """
 
     _NEEDS_ROWS_TO_TAG = True
 
@@ -64,74 +67,78 @@ class StepLog(VectorLog):
         self._alignment, self._with_action = alignment, with_action
         #: By column, the values that each stream's next row takes.
         self._waiting: Arrays = {}
+        #: For "from-final": `terminated` and `truncated` in each stream's newest row.
         self._early_flags = np.zeros((2, count), bool)
         #: Still true if the last call failed halfway, so that the waiting values may be wrong.
         self._adding = self._warned = False
 
-    def add(self, envs: Array, values: Arrays, finals: Arrays, marks: Marks, own: bool) -> None:
-        """Add `[time * streams, ...]` values. Unless they are our `own`, they are copied now.
+    def add(
+        self, envs: Array, values: Arrays, finals: Arrays, marks: Marks, borrowed: bool
+    ) -> None:
+        """Add `[time * streams, ...]` values. If they are `borrowed`, they are copied now.
 
         `finals` have a row for each of `marks.last`. The caller holds `lock`.
         """
         if self._adding:
             self.abandon(~self.nobody)
         self._adding = True
-        alignment, (times, width), at = self._alignment, marks.last.shape, self._log.size
+        alignment, (times, width), logged = self._alignment, marks.last.shape, self._log.size
         count, running = times * width, self.running.take(envs)
         goes_on = running[None] if times == 1 else np.concatenate([running[None], ~marks.last[:-1]])
         first = (~goes_on if marks.first is None else marks.first | ~goes_on).ravel()
-        last, rows_of = marks.last.ravel(), envs if times == 1 else np.tile(envs, times)
+        last, env_of = marks.last.ravel(), envs if times == 1 else np.tile(envs, times)
         terminated, truncated = self._endings(marks, envs, first)
         given, values = values, values | self._shift(values, envs)
         begins, ends = 1 in first.tobytes(), 1 in last.tobytes()
         never, pieces = np.zeros(count, bool), list[LogRows]()
 
         def insert(
-            rows: Integers, side: int, flags: Sequence[Flags], own: Arrays, **more: Any
+            rows: Integers, side: int, flags: Sequence[Flags], inserted: Arrays, **more: Any
         ) -> None:
-            start, terminal, cut = (flag[rows] for flag in flags)
-            piece = LogRows(
-                pieces[-1].stop + len(rows), rows_of[rows], start, terminal, cut, own, **more
-            )
-            pieces.append(piece._replace(when=2 * (at + rows) + side))
+            """Add a row just before (-1) or after (1) each of these, with its three flags."""
+            starts, terminates, truncates = (flag[rows] for flag in flags)
+            stop, keys = pieces[-1].stop + len(rows), time_key(logged + rows, side)
+            piece = LogRows(stop, env_of[rows], starts, terminates, truncates, inserted, **more)
+            pieces.append(piece._replace(time_keys=keys))
 
         if alignment == "from":
-            pieces.append(LogRows(at + count, rows_of, first, never, never, values))
-            if ends:
+            pieces.append(LogRows(logged + count, env_of, first, never, never, values))
+            if ends:  # The step that ends an episode leads to one more row.
                 rows = last.nonzero()[0]
                 closing, repeat = self._closing(given, rows, finals)
                 insert(rows, 1, (never, terminated, truncated), closing, repeat=repeat)
             if begins and len(rows := (first & goes_on.ravel()).nonzero()[0]):
+                # So does the last step of an episode that `is_first` cuts short.
                 closing, repeat = self._closing(values, rows, {})
                 insert(rows, -1, (never, never, never), closing, repeat=repeat)
         elif alignment == "into-no-reset":
-            pieces.append(LogRows(at + count, rows_of, never, terminated, truncated, values))
-            if begins:
+            pieces.append(LogRows(logged + count, env_of, never, terminated, truncated, values))
+            if begins:  # Row 0 is missing, so it is made up from the first observation there is.
                 rows = first.nonzero()[0]
                 opening = {
                     track.name: values[track.name][rows] for track in self.tracks.observation
                 }
                 insert(rows, -1, (first, never, never), opening | self._unobserved(len(rows)))
         else:
-            pieces.append(LogRows(at + count, rows_of, first, terminated, truncated, values))
+            pieces.append(LogRows(logged + count, env_of, first, terminated, truncated, values))
             if begins and alignment != "from-final":
                 self._check_first_rows(given, first)
-        self.extend(pieces, envs, marks.last[-1], ended=ends or begins, own=own)
+        self.extend(pieces, envs, marks.last[-1], ended=ends or begins, borrowed=borrowed)
         self._adding = False
 
-    def finish(self) -> None:
+    def _cut_short(self) -> None:
         """A step that is still waiting for its next observation is stored without one."""
         with self.lock:
             if self._alignment == "from" and not self._adding and self.running.any():
                 self._adding = True
-                log = self._log = self._sorted().rest()
-                continued = (log.episodes.rows != log.episodes.inherited)[log.newest]
+                log = self._log = self._begin_cut().new_log()
+                continued = (log.episodes.rows != log.episodes.inherited_rows)[log.newest]
                 if len(envs := self.everyone[self.running & continued]):
                     closing, repeat = self._closing(self._waiting, envs, {})
                     never = self.nobody[: len(envs)]
                     rows = LogRows(len(envs), envs, never, never, never, closing, None, repeat)
-                    self.extend([rows], envs, ~never, ended=True, own=True)
-        super().finish()
+                    self.extend([rows], envs, ~never, ended=True, borrowed=False)
+        super()._cut_short()
 
     def _no_episode(self, method: str) -> UsageError:
         return UsageError(
@@ -144,7 +151,7 @@ class StepLog(VectorLog):
         if self._alignment.startswith("into"):
             return {}
         width, count, shifted = len(envs), len(values["reward"]), {}
-        for name in self._moved(values.keys() | self._waiting.keys()):
+        for name in self._early_columns(values.keys() | self._waiting.keys()):
             rows, waiting = values.get(name), self._waiting.get(name)
             if waiting is None:
                 waiting = blank_like(values[name], len(self.everyone))
@@ -155,7 +162,8 @@ class StepLog(VectorLog):
             self._waiting[name] = scatter(waiting, envs, rows[-width:])
         return shifted
 
-    def _moved(self, names: Collection[str]) -> list[str]:
+    def _early_columns(self, names: Collection[str]) -> list[str]:
+        """Those of the columns that are given a row early."""
         reward = "reward" if self._alignment != "mixed" else None
         return [n for n in names if n == reward or is_action(n) or n in self._with_action]
 
@@ -170,7 +178,7 @@ class StepLog(VectorLog):
 
     def _closing(self, steps: Arrays, rows: Array, finals: Arrays) -> tuple[Arrays, list[str]]:
         """The row after each of these steps, and the observations that it has to repeat."""
-        closing = {name: steps[name][rows] for name in self._moved(steps)} | finals
+        closing = {name: steps[name][rows] for name in self._early_columns(steps)} | finals
         repeat = [track.name for track in self.tracks.observation if track.name not in finals]
         if repeat or not self.tracks.observation:
             closing |= self._unobserved(len(rows))
