@@ -14,19 +14,19 @@ from common import BATCH, LENGTH, corpus, folder_bytes, rates, report, scratch, 
 from million import write_short_episodes
 
 import collector
-from collector.storage.blocks import BlockReader
+from collector.storage.blocks import ValueCoding
 
 SLOW_SECONDS = 0.1
 
 
 def relabel(pixels: Path) -> None:
-    before, decoded, fill = folder_bytes(pixels), set(), BlockReader.fill
+    before, decoded, decode = folder_bytes(pixels), set(), ValueCoding.decode
 
-    def noting(reader: BlockReader, *arguments: object) -> None:
-        decoded.add(reader.column.name)
-        fill(reader, *arguments)
+    def noting(coding: ValueCoding, *arguments: object) -> None:
+        decoded.add(coding.column.name)
+        decode(coding, *arguments)
 
-    with mock.patch.object(BlockReader, "fill", noting):
+    with mock.patch.object(ValueCoding, "decode", noting):
         collector.add_layer(
             pixels, "tall", lambda rows: {"reward": rows["height"]}, reads=["height"]
         )

@@ -20,6 +20,7 @@ from collector.formats.opening import try_open
 from collector.formats.shard import BlockShard, Shard
 from collector.formats.unbroken import is_flat
 from collector.index.joining import stored_parts
+from collector.read.shard_reads import read_shard
 from collector.schema.columns import FLAGS, NEVER_STORED, Column, row_ranges
 from collector.schema.records import flag_arrays, sum_rewards
 from collector.storage.blocks import BlockReader, damaged
@@ -62,10 +63,10 @@ def check_bytes(shard: BlockShard) -> None:
 def _check_records(shard: Shard) -> None:
     columns, flags = {column.name: column for column in shard.columns}, flag_arrays(shard.parts)
     for name in FLAGS:
-        if not np.array_equal(shard.read(columns[name], 0, shard.rows), flags[name]):
+        if not np.array_equal(read_shard(shard, columns[name], 0, shard.rows), flags[name]):
             raise damaged(shard.where, f"column {name!r} contradicts the episode records")
     if "reward" in columns:
-        rewards = shard.read(columns["reward"], 0, shard.rows)
+        rewards = read_shard(shard, columns["reward"], 0, shard.rows)
         for part, _, _, row in stored_parts(shard):
             part_rewards = rewards[row : row + part.rows]
             if not part.start and math.isfinite(total := sum_rewards(part_rewards)):
@@ -114,14 +115,14 @@ def _compare_bytes(shard: Shard, reader: BlockReader, stock: bytes) -> None:
         raise ValueError(f"it reads other bytes in column {column.name!r}")
     with stream_cache() as cache:
         for low, high in row_ranges(0, shard.rows, [column], _READ_BYTES):
-            shard.read(column, low, high, cache)
+            read_shard(shard, column, low, high, cache)
 
 
 def _compare_column(shard: Shard, column: Column, stock: LazyColumn) -> None:
     row = 0
     with stream_cache() as cache:
         for _, theirs in blocks(stock):
-            ours = shard.read(column, row, min(row + len(theirs), shard.rows), cache)
+            ours = read_shard(shard, column, row, min(row + len(theirs), shard.rows), cache)
             if not column.text:
                 theirs = theirs.astype(ours.dtype, casting="equiv", copy=False)
             if not same_values(ours, theirs) or np.ma.is_masked(theirs):

@@ -8,6 +8,7 @@ from collector.errors import CorruptShardError
 from collector.formats.opening import try_open
 from collector.formats.shard import Shard
 from collector.index.joining import StoredPart, stored_parts
+from collector.read.shard_reads import read_shard
 from collector.schema.columns import FLAGS, row_ranges
 from collector.schema.records import new_id
 from collector.storage.cache import BlockCache, stream_cache
@@ -68,7 +69,7 @@ def _is_intact(stored: StoredPart, cache: BlockCache) -> bool:
         for column in shard.columns:
             if column.name not in FLAGS:
                 for low, high in row_ranges(stored.row, stop, [column], _READ_BYTES):
-                    shard.read(column, low, high, cache)
+                    read_shard(shard, column, low, high, cache)
     except CorruptShardError:
         return False
     return True

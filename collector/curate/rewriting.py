@@ -12,6 +12,7 @@ from collector.formats.shard import BlockShard, Shard
 from collector.index import marker
 from collector.index.joining import StoredPart, stored_parts
 from collector.index.listing import FolderSource, refuse_foreign
+from collector.read.shard_reads import stored_rows
 from collector.schema.columns import FLAGS, Column
 from collector.schema.manifest import BLOCK_FIELDS
 from collector.storage.blocks import BlockReader
@@ -109,7 +110,7 @@ def _runs(parts: Iterable[StoredPart]) -> Iterator[list[StoredPart]]:
 def _read(run: Sequence[StoredPart], cache: BlockCache) -> Chunk:
     shard, rows = run[0].shard, sum(stored.part.rows for stored in run)
     columns = tuple(column for column in shard.columns if column.name not in FLAGS)
-    arrays = {c.name: shard.stored_rows(c, run[0].row, run[0].row + rows, cache) for c in columns}
+    arrays = {c.name: stored_rows(shard, c, run[0].row, run[0].row + rows, cache) for c in columns}
     return Chunk(columns, arrays, [stored.part for stored in run])
 
 

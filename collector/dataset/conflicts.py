@@ -6,6 +6,7 @@ import numpy as np
 
 from collector._types import Array
 from collector.index.joining import StoredPart
+from collector.read.shard_reads import read_shard
 from collector.schema.columns import FLAGS, is_text, merge_columns, row_ranges
 from collector.storage.cache import stream_cache
 from collector.storage.codecs import as_bytes
@@ -41,7 +42,9 @@ def _agree(one: StoredPart, other: StoredPart) -> bool:
         for column in [column for name, column in merged.items() if name not in FLAGS]:
             for low, high in row_ranges(start, stop, [column], _READ_BYTES):
                 values = [
-                    shard.read(column, row + low - part.start, row + high - part.start, cache)
+                    read_shard(
+                        shard, column, row + low - part.start, row + high - part.start, cache
+                    )
                     for part, shard, _, row in (one, other)
                 ]
                 if not same_values(*values):

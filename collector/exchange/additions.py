@@ -32,6 +32,7 @@ from collector.index.column_changes import renamed
 from collector.index.index import Index
 from collector.index.recoding import Recoding
 from collector.read.read import Run, read
+from collector.read.shard_reads import stored_rows
 from collector.schema.columns import FLAGS, Column
 from collector.schema.records import sum_rewards
 from collector.sources.source import Source
@@ -220,7 +221,7 @@ def _copy_layer(
             head = head._replace(id=copy.id, created=copy.created, group=copy.group)
             for start, rows, shard, row in layer.shard_runs(position):
                 arrays = {
-                    name: shard.stored_rows(column, row, row + rows, cache)
+                    name: stored_rows(shard, column, row, row + rows, cache)
                     for name, column in source.columns.items()
                 }
                 for name in recodings.keys() & arrays.keys():

@@ -25,6 +25,7 @@ from collector.formats.frames.reader import PacketReader
 from collector.formats.registry import FORMATS, Format, format_of
 from collector.formats.shard import BlockShard, Shard
 from collector.formats.unbroken import is_flat
+from collector.read.shard_reads import read_shard
 from collector.schema.columns import (
     FLAG_COLUMNS,
     FLAGS,
@@ -76,7 +77,7 @@ def is_edited(shard: Shard, *, force: bool) -> bool:
         for column in shard.columns:
             step = max(1, (4 << 20) // max(column.row_bytes, 1))
             for start in range(0, shard.rows, step):
-                shard.read(column, start, min(start + step, shard.rows))
+                read_shard(shard, column, start, min(start + step, shard.rows))
     except CorruptShardError:
         # gzip chunks have a checksum of their own, which an edit keeps right and damage does not.
         if all(layout.codec == "zlib" for layout in shard.layouts):
@@ -249,7 +250,7 @@ class _FlatReader(ColumnReader):
         self, block: int, data: memoryview, wanted: Sequence[Wanted], cache: BlockCache | None
     ) -> None:
         stored = self._data[self._offsets[block] : self._offsets[block + 1]]
-        self._blocks.fill(block, stored, wanted, None)
+        self._blocks.decode(block, stored, wanted)
 
 
 def _flat_readers(

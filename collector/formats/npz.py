@@ -22,7 +22,7 @@ from collector.formats.zipwriter import ZipWriter
 from collector.schema.columns import Column
 from collector.schema.manifest import MAX_MANIFEST_BYTES, BlockTable
 from collector.storage.codecs import DEFLATE_ENDING, as_bytes, crc32
-from collector.storage.deflate_stretch import compress_stretch
+from collector.storage.deflate_segment import compress_segment
 from collector.storage.folder import Buffer
 
 
@@ -46,7 +46,7 @@ class NpzBuilder(Builder):
         step = self.options.rows_per_block(values[:1].nbytes)
         slices = row_slices(len(values), step) if values.size else []
         plain = [as_bytes(values[rows]) for rows in slices]
-        opening, packed = compress_stretch(header), self.options.pool.map(compress_stretch, plain)
+        opening, packed = compress_segment(header), self.options.pool.map(compress_segment, plain)
         crc = crc32(header)
         for block in plain:
             crc = crc32(block, crc)

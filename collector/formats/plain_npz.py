@@ -1,12 +1,13 @@
 """Reading version 0 shards: npz files that have no manifest and no blocks."""
 
+import contextlib
 import functools
 import io
 import struct
 import threading
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import deflate
@@ -22,13 +23,21 @@ from collector.schema import version0
 from collector.schema.columns import FLAGS, Column, always_optional, storable_dtype
 from collector.schema.records import flag_arrays
 from collector.storage.blocks import damaged
+from collector.storage.cache import BlockCache
 from collector.storage.codecs import MAX_RATIO, crc32
-from collector.storage.column_reader import ArrayReader, ColumnReader
+from collector.storage.column_reader import (
+    ArrayReader,
+    Block,
+    ColumnReader,
+    StoredColumn,
+    Wanted,
+    copy_wanted,
+)
 from collector.storage.folder import Buffer, Folder
 
-#: A larger member is decoded in stretches of `STRETCH_BYTES`, not whole.
+#: A larger member is decoded in segments of `SEGMENT_BYTES`, not whole.
 WHOLE_BYTES = 2**26
-STRETCH_BYTES = 2**22
+SEGMENT_BYTES = 2**22
 _READ_BYTES = 2**18
 _ZIP_ERRORS = (
     *(zipfile.BadZipFile, zlib.error, struct.error),
@@ -46,6 +55,33 @@ class _ZipMember(NamedTuple):
     size: int
     crc: int
     deflated: bool
+
+    def decode(self, where: str, block: Block, data: memoryview, wanted: Sequence[Wanted]) -> None:
+        """A member that is not large is one block, and this is its `Coding`."""
+        copy_wanted(self.all_rows(where, data), wanted)
+
+    def all_rows(self, where: str, data: Buffer) -> Array:
+        with self.decoding(where):
+            if self.deflated:
+                data = deflate.deflate_decompress(data, self.size)
+            if len(data) != self.size or crc32(data) != self.crc:
+                raise ValueError("its checksum is wrong")
+            return self.as_rows(memoryview(data)[self.header.size :], self.header.shape[0])
+
+    def as_rows(self, plain: Buffer, count: int) -> Array:
+        header = self.header
+        if header.dtype.kind == "U":
+            bytes(plain).decode("utf-32-be" if header.dtype.byteorder == ">" else "utf-32-le")
+        order: Any = "F" if header.fortran else "C"
+        return np.ndarray((count, *header.shape[1:]), header.dtype, plain, order=order)
+
+    @contextlib.contextmanager
+    def decoding(self, where: str) -> Iterator[None]:
+        try:
+            yield
+        except (deflate.DeflateError, zlib.error, ValueError, TypeError) as error:
+            problem = f"column {self.column.name!r} cannot be decoded ({error})"
+            raise damaged(where, problem) from error
 
 
 class PlainShard(Shard):
@@ -84,7 +120,7 @@ class PlainShard(Shard):
             except (SchemaError, StorageError):
                 raise
             except _ZIP_ERRORS as error:
-                raise damaged(self.where, f"it is cut off or no sound npz ({error})") from error
+                raise damaged(self.where, f"it is cut off or no valid npz ({error})") from error
         return {member.column.name: member for member in members}
 
     def stored_bytes(self, name: str) -> int:
@@ -109,9 +145,9 @@ def _member(file: Any, info: zipfile.ZipInfo, file_size: int) -> _ZipMember:
         raise ValueError(f"{name!r} has the zip method {info.compress_type}")
     file.seek(info.header_offset)
     magic, name_size, extra_size = struct.unpack("<4s22xHH", file.read(30))
-    own_name = file.read(name_size).decode("utf-8" if info.flag_bits & 0x800 else "cp437")
+    local_name = file.read(name_size).decode("utf-8" if info.flag_bits & 0x800 else "cp437")
     offset = info.header_offset + 30 + name_size + extra_size
-    if magic != b"PK\x03\x04" or own_name != info.orig_filename:
+    if magic != b"PK\x03\x04" or local_name != info.orig_filename:
         raise ValueError(f"{name!r} is not where the directory says")
     most = info.compress_size * (MAX_RATIO["deflate"] if deflated else 1)
     if offset + info.compress_size > file_size or info.file_size > most:
@@ -145,7 +181,7 @@ class _Inflating:
 
 
 class _Checkpoint(NamedTuple):
-    """The state in which a stretch of a large member starts, and the stretch's checksum."""
+    """The state in which a segment of a large member starts, and the segment's checksum."""
 
     inflater: Any
     position: int
@@ -156,81 +192,73 @@ class _MemberReader(ColumnReader):
     """A member is one block, unless it is large.
 
     A large one is decoded once from end to end, which checks it and leaves a checkpoint for each
-    stretch, so that memory stays bounded and any stretch can then be decoded alone.
+    segment, so that memory stays bounded and any segment can then be decoded alone.
     """
 
     def __init__(self, folder: Folder, name: str, member: _ZipMember) -> None:
         self._folder, self._name, self._member = folder, name, member
         rows, header = member.header.shape[0], member.header
         self._large = member.size > WHOLE_BYTES and not header.fortran
-        step = max(1, STRETCH_BYTES // header.row_bytes) if self._large else max(1, rows)
+        step = max(1, SEGMENT_BYTES // header.row_bytes) if self._large else max(1, rows)
         super().__init__(member.column, [*range(0, rows, step), rows])
         self._checkpoints: list[_Checkpoint] = []
         if self._large:
             self._after_fork()
             _fork.watch(self)
         else:
-            self.file = folder, name
+            self.planned, self.stored = True, StoredColumn(folder, name, member)
+            self.table = np.array(
+                [[member.offset, member.stored, member.crc, rows, member.size, 0]]
+            )
 
     def _after_fork(self) -> None:
         self._lock = threading.Lock()
 
     def whole(self) -> Array:
-        stored = memoryview(
-            b"" if self._large else self._folder.read(self._name, *self.byte_range(0))
-        )
-        blocks = [self.decode(index, stored) for index in range(len(self.starts) - 1)]
-        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+        if self._large:
+            return np.concatenate([self._rows(block) for block in range(len(self.starts) - 1)])
+        data = self._folder.read(self._name, self._member.offset, self._member.stored)
+        return self._member.all_rows(self._folder.where(self._name), data)
 
-    def byte_range(self, block: int) -> tuple[int, int]:
-        return self._member.offset, self._member.stored
+    def fill(
+        self, block: int, data: memoryview, wanted: Sequence[Wanted], cache: BlockCache | None
+    ) -> None:
+        rows = self._rows(block)
+        copy_wanted(rows, wanted)
+        if cache is not None and cache.wants(rows.nbytes, len(wanted[0][2]) == len(rows)):
+            cache.keep(self.kept, block, rows)
 
-    def decode(self, block: int, data: memoryview) -> Array:
-        header = self._member.header
-        shape = (self.starts[block + 1] - self.starts[block], *header.shape[1:])
-        try:
-            plain = self._stretch(block) if self._large else self._decode_whole(data)
-            if header.dtype.kind == "U":
-                bytes(plain).decode("utf-32-be" if header.dtype.byteorder == ">" else "utf-32-le")
-            return np.ndarray(shape, header.dtype, plain, order="F" if header.fortran else "C")
-        except (deflate.DeflateError, zlib.error, ValueError, TypeError) as error:
-            problem = f"column {self.column.name!r} cannot be decoded ({error})"
-            raise damaged(self._folder.where(self._name), problem) from error
+    def _rows(self, block: int) -> Array:
+        with self._member.decoding(self._folder.where(self._name)):
+            count = self.starts[block + 1] - self.starts[block]
+            return self._member.as_rows(self._segment(block), count)
 
-    def _decode_whole(self, data: Buffer) -> memoryview:
-        member = self._member
-        if member.deflated:
-            data = deflate.deflate_decompress(data, member.size)
-        if len(data) != member.size or crc32(data) != member.crc:
-            raise ValueError("its checksum is wrong")
-        return memoryview(data)[member.header.size :]
-
-    def _stretch(self, index: int) -> bytes:
+    def _segment(self, index: int) -> bytes:
         with self._lock:
             if not self._checkpoints:
                 self._checkpoints = list(self._scan())
         inflater, position, crc = self._checkpoints[index]
-        data, _ = self._take(inflater.copy(), position, self._stretch_bytes(index))
+        data, _ = self._inflate(inflater.copy(), position, self._segment_bytes(index))
         if crc32(data) != crc:
             raise ValueError("its checksum is wrong")
         return data
 
-    def _stretch_bytes(self, index: int) -> int:
+    def _segment_bytes(self, index: int) -> int:
         return (self.starts[index + 1] - self.starts[index]) * self._member.header.row_bytes
 
     def _scan(self) -> Iterator[_Checkpoint]:
         inflater = zlib.decompressobj(-15)
-        data, position = self._take(inflater, 0, self._member.header.size)
+        data, position = self._inflate(inflater, 0, self._member.header.size)
         total = crc32(data)
         for index in range(len(self.starts) - 1):
             before = (inflater.copy(), position)
-            data, position = self._take(inflater, position, self._stretch_bytes(index))
+            data, position = self._inflate(inflater, position, self._segment_bytes(index))
             total = crc32(data, total)
             yield _Checkpoint(*before, crc32(data))
         if total != self._member.crc:
             raise ValueError("its checksum is wrong")
 
-    def _take(self, inflater: Any, position: int, size: int) -> tuple[bytes, int]:
+    def _inflate(self, inflater: Any, position: int, size: int) -> tuple[bytes, int]:
         """Decode `size` bytes from a position in the stored member; return the new position too."""
         member, pieces = self._member, []
         while size:

@@ -6,18 +6,16 @@ from collections.abc import Sequence
 
 from collector._types import Array
 from collector.errors import SchemaError
-from collector.formats.frames.packets import Packets
 from collector.formats.frames.reader import FrameReader, PacketReader
 from collector.formats.locator import Locator
 from collector.formats.registry import Format
-from collector.schema.columns import Column, empty_rows, filler, finished_rows
+from collector.schema.columns import Column
 from collector.schema.manifest import Manifest
 from collector.schema.parts import Parts
 from collector.schema.records import Part
 from collector.schema.values import lossless
 from collector.storage.blocks import BlockReader
-from collector.storage.cache import BlockCache
-from collector.storage.column_reader import BlockReads, ColumnReader
+from collector.storage.column_reader import ColumnReader
 from collector.storage.converting_reader import ConvertingReader
 from collector.storage.folder import Folder
 
@@ -66,44 +64,10 @@ class Shard(ABC):
             self._readers.setdefault(key, ConvertingReader(reader, column, widen))
         return self._readers[key]
 
-    def request(self, reads: BlockReads, column: Column, row: int, step: int, out: Array) -> None:
-        """Have `reads` fill `out`, made by `empty_rows`, with every `step`-th row from `row` on."""
-        reader = self.reader_as(column)
-        if reader is None:
-            out[...] = filler(column, 1)
-        else:
-            reads.add(reader, row, step, out)
-
-    def requested(
-        self, reads: BlockReads, column: Column, row: int, count: int, step: int = 1
-    ) -> Array:
-        """As `request`, into a new array."""
-        reader = self.reader_as(column)  # Checks the block table before memory is taken.
-        out = empty_rows(column, count)
-        if reader is None:
-            out[...] = filler(column, 1)
-        else:
-            reads.add(reader, row, step, out)
-        return out
-
-    def read(self, column: Column, start: int, stop: int, cache: BlockCache | None = None) -> Array:
-        reads = BlockReads(cache)
-        out = self.requested(reads, column, start, stop - start)
-        reads.run()
-        return finished_rows(column, out)
-
     def frames(self, name: str) -> FrameReader | None:
         """The reader of a column that is stored as encoded frames."""
         reader = self.reader(name)
         return reader if isinstance(reader, FrameReader) else None
-
-    def stored_rows(
-        self, column: Column, start: int, stop: int, cache: BlockCache | None = None
-    ) -> Array | Packets:
-        """As `read`, but encoded frames stay encoded."""
-        frames = self.frames(column.name)
-        packets = frames.packets(start, stop) if frames else None
-        return packets or self.read(column, start, stop, cache)
 
     @abstractmethod
     def stored_bytes(self, name: str) -> int:

@@ -61,7 +61,7 @@ class _ShardColumn(NamedTuple):
 
 
 def _shard_column(reader: BlockReader, address: int) -> _ShardColumn | None:
-    offset, size, _, rows, _, skip = np.frombuffer(reader.layout.blocks, np.int64).reshape(-1, 6).T
+    offset, size, _, rows, _, skip = reader.table.T
     if skip.any() or (size != rows * reader.column.row_bytes).any():
         return None
     # Only the last block of a piece may be shorter.
@@ -79,16 +79,21 @@ class _Gatherer:
 
     def __init__(self, column: Column, shards: Sequence[_ShardColumn], firsts: Integers) -> None:
         self.column, self._shards = column, shards
-        counts = [own.pieces.shape[1] for own in shards]
-        row, address, block, self._block_rows = np.concatenate([own.pieces for own in shards], 1)
+        counts = [mapped.pieces.shape[1] for mapped in shards]
+        row, address, block, self._block_rows = np.concatenate(
+            [mapped.pieces for mapped in shards], 1
+        )
         self.begins: Integers = row + firsts.repeat(counts)
-        self._first_blocks = np.cumsum([0, *(len(own.checked) for own in shards)])
+        self._first_blocks = np.cumsum([0, *(len(mapped.checked) for mapped in shards)])
         self._blocks = block + self._first_blocks[:-1].repeat(counts)
-        self._checked = np.concatenate([own.checked for own in shards])
+        self._checked = np.concatenate([mapped.checked for mapped in shards])
         self._all_checked = bool(self._checked.all())
         lowest = int(address.min())
         self._bases = address - lowest - self.begins * column.row_bytes
-        span = max(own.address + sum(own.reader.byte_range(len(own.checked) - 1)) for own in shards)
+        span = max(
+            mapped.address + sum(mapped.reader.byte_range(len(mapped.checked) - 1))
+            for mapped in shards
+        )
         if (span - lowest) * column.row_bytes > sys.maxsize:
             raise MemoryError
         # A row starts at each byte of this array. Only those that lie in a map are ever touched.
@@ -96,7 +101,7 @@ class _Gatherer:
         described |= {"typestr": f"|V{column.row_bytes}", "version": 3}  # type: ignore[dict-item]
         self._memory = np.asarray(types.SimpleNamespace(__array_interface__=described))
 
-    def take(self, piece: Integers, position: Integers) -> Array:
+    def gather(self, piece: Integers, position: Integers) -> Array:
         if not self._all_checked:
             within = (position - self.begins.take(piece)) // self._block_rows.take(piece)
             self._check(self._blocks.take(piece) + within)
@@ -112,7 +117,7 @@ class _Gatherer:
             numbers.tolist(), (new - self._first_blocks[numbers]).tolist(), strict=True
         ):
             reader, address, _, checked = self._shards[number]
-            offset, size, crc, *_ = reader.block(block)
+            (offset, size), crc = reader.byte_range(block), reader.block(block).crc
             if crc32((ctypes.c_char * size).from_address(address + offset)) != crc:
                 raise reader.bad_block(block, "its checksum is wrong")
             checked[block] = True
@@ -161,8 +166,12 @@ class MappedShards:
         """The gatherers of the columns that can be mapped, and the other columns."""
         if (last := self._last)[0] is not columns:
             found = {column: self._gatherer(column) for column in columns}
-            others = [column for column, own in found.items() if own is None]
-            last = self._last = columns, [own for own in found.values() if own], others
+            others = [column for column, gatherer in found.items() if gatherer is None]
+            last = self._last = (
+                columns,
+                [gatherer for gatherer in found.values() if gatherer],
+                others,
+            )
         return last[1:]
 
     def gather(
@@ -170,17 +179,17 @@ class MappedShards:
     ) -> Arrays:
         shaped = self._firsts.take(shard) + row
         position, arrays, pieces = shaped.ravel(), {}, dict[int, Integers]()
-        for own in gatherers:
-            if (piece := pieces.get(id(own.begins))) is None:
-                if own.begins is self._firsts:
+        for gatherer in gatherers:
+            if (piece := pieces.get(id(gatherer.begins))) is None:
+                if gatherer.begins is self._firsts:
                     piece = np.broadcast_to(shard, shaped.shape).astype(np.int64).ravel()
                 else:
-                    piece = own.begins.searchsorted(position, "right") - 1
-                pieces[id(own.begins)] = piece
-            rows = own.take(piece, position).reshape(shaped.shape + own.column.shape)
+                    piece = gatherer.begins.searchsorted(position, "right") - 1
+                pieces[id(gatherer.begins)] = piece
+            rows = gatherer.gather(piece, position).reshape(shaped.shape + gatherer.column.shape)
             if real is not None:
                 rows[~real] = 0
-            arrays[own.column.name] = rows
+            arrays[gatherer.column.name] = rows
         return arrays
 
     def _gatherer(self, column: Column) -> _Gatherer | None:
@@ -194,9 +203,9 @@ class MappedShards:
     def _new_gatherer(self, column: Column) -> _Gatherer | None:
         shards = []
         for shard in self._shards:
-            if (own := self._maps.column(shard, column)) is None:
+            if (mapped := self._maps.column(shard, column)) is None:
                 return None
-            shards.append(own)
+            shards.append(mapped)
         gatherer = _Gatherer(column, shards, self._firsts)
         gatherer.begins = self._begins.setdefault(gatherer.begins.tobytes(), gatherer.begins)
         return gatherer

@@ -2,19 +2,19 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from collector._types import Array, Arrays, Flags, Integers
-from collector.formats.shard import Shard
 from collector.index.index import Index
 from collector.index.recoding import Recoded
 from collector.read.batch_memory import BatchMemory
 from collector.read.resident import ResidentColumns
-from collector.schema.columns import Column, blank, empty_rows, finished_rows
+from collector.read.shard_reads import ShardReads, readers_of
+from collector.read.spans import Spans, spans_of_rows, spans_of_windows
+from collector.schema.columns import Column, empty_rows, finished_rows
 from collector.storage.cache import BlockCache
-from collector.storage.column_reader import BlockReads
 from collector.storage.pool import SERIAL, Pool
 
 
@@ -50,8 +50,6 @@ class ReadResources(NamedTuple):
     resident: ResidentColumns | None = None
 
 
-#: A shard, or None for zeros; the first row in it; the step; and the rows of the result to fill.
-_Span: TypeAlias = tuple[Shard | None, int, int, int, int]
 _PLAIN = ReadResources()
 
 
@@ -66,8 +64,8 @@ def read(
     for recoded in index.additions.recoded:
         for column in columns:
             if column.name in recoded.columns:
-                own = runs if isinstance(runs, Run | Runs) else runs[column.name]
-                _recode(index, recoded, column, Runs(*own), arrays[column.name])
+                column_runs = runs if isinstance(runs, Run | Runs) else runs[column.name]
+                _recode(index, recoded, column, Runs(*column_runs), arrays[column.name])
     return arrays
 
 
@@ -89,7 +87,7 @@ def _read_stored(
     resources: ReadResources,
 ) -> Arrays:
     if holders := index.additions.holders:
-        names = {own.name if (own := holders.get(c.name)) else None for c in columns}
+        names = {layer.name if (layer := holders.get(c.name)) else None for c in columns}
         if names - {None}:
             return _read_with_layers(index, runs, columns, resources, mixed=len(names) > 1)
     reading = _Reading(index, resources)
@@ -119,7 +117,7 @@ def _read_with_layers(
         for column in columns:
             groups.setdefault(id(holders.get(column.name)), []).append(column)
         found = [_read_stored(index, runs, group, resources) for group in groups.values()]
-        arrays = {name: array for own in found for name, array in own.items()}
+        arrays = {name: array for some in found for name, array in some.items()}
         return {column.name: arrays[column.name] for column in columns}
     layer = holders[columns[0].name]
     there: Run | Runs | dict[str, Runs]
@@ -140,17 +138,14 @@ class _Reading:
     def __init__(self, index: Index, resources: ReadResources) -> None:
         self._index, self._resources = index, resources
         self._arrays: Arrays = {}
-        self._reads: BlockReads | None = None
+        self._reads: ShardReads | None = None
         #: Rows that a partly resident column lacks: its array, which rows, and their values.
         self._patches: list[tuple[Array, Flags, Array]] = []
 
     def add_run(self, run: Run, columns: Sequence[Column]) -> None:
         spans = _spans_of_run(self._index, run)
-        if len(spans) != 1 or (shard := spans[0][0]) is None:
-            return self.add_spans(spans, (run.count,), columns)
-        reads = self._reads = BlockReads(self._resources.cache, self._resources.pool)
         for column in columns:
-            self._arrays[column.name] = shard.requested(reads, column, spans[0][1], *run[2:])
+            self._arrays[column.name] = self._request(spans, column)
 
     def add_runs(self, runs: Runs, columns: Sequence[Column]) -> None:
         index = self._index
@@ -166,19 +161,17 @@ class _Reading:
                 if count is not None:
                     each = shard[..., None], row[..., None] + _steps(count, step)
                 self._arrays |= mapped.gather(gatherers, *each, real)
-            gather = self._gather if index.stored.in_memory is None else self._gather_from_files
+            gather = self._gather if index.stored.in_memory is None else self._gather_or_read_memory
             columns = gather(resident, shard, row, count, step, real, columns)
             if not columns:
                 return
         if count is None:
-            self.add_spans(_spans_of_rows(index, shard, row, real), row.shape, columns)
+            self.add_spans(spans_of_rows(index.stored.shards, shard, row, real), row.shape, columns)
             return
-        spans = _spans_of_windows(index, shard, row, count, step)
+        spans = spans_of_windows(index.stored.shards, shard, row, count, step)
         self.add_spans(spans, (*row.shape, count), columns)
 
-    def add_spans(
-        self, spans: Sequence[_Span], shape: tuple[int, ...], columns: Sequence[Column]
-    ) -> None:
+    def add_spans(self, spans: Spans, shape: tuple[int, ...], columns: Sequence[Column]) -> None:
         for column in columns:
             self._arrays[column.name] = self._request(spans, column).reshape(shape + column.shape)
 
@@ -190,7 +183,7 @@ class _Reading:
             array[absent] = values
         return {c.name: finished_rows(c, self._arrays[c.name]) for c in columns}
 
-    def _gather_from_files(
+    def _gather_or_read_memory(
         self,
         resident: ResidentColumns,
         shard: Array,
@@ -210,19 +203,19 @@ class _Reading:
         if shard.shape != row.shape:
             shard, held = np.broadcast_to(shard, row.shape), np.broadcast_to(held, row.shape)
         other = held.argmin()
-        filed = np.where(held, shard.flat[other], shard), np.where(held, row.flat[other], row)
-        left = self._gather(resident, *filed, count, step, real, columns)
+        in_files = np.where(held, shard.flat[other], shard), np.where(held, row.flat[other], row)
+        left = self._gather(resident, *in_files, count, step, real, columns)
         if count is None:
-            own = None if real is None else np.broadcast_to(real, row.shape)[held]
-            spans = _spans_of_rows(self._index, shard[held], row[held], own)
+            held_real = None if real is None else np.broadcast_to(real, row.shape)[held]
+            spans = spans_of_rows(self._index.stored.shards, shard[held], row[held], held_real)
         else:
-            spans = _spans_of_windows(self._index, shard[held], row[held], count, step)
+            spans = spans_of_windows(self._index.stored.shards, shard[held], row[held], count, step)
         shape = (np.count_nonzero(held), *(() if count is None else (count,)))
         for column in columns:
             if not left or column not in left:
-                taken = self._arrays[column.name]
+                gathered = self._arrays[column.name]
                 values = self._request(spans, column).reshape(shape + column.shape)
-                self._patches.append((taken, held, values))
+                self._patches.append((gathered, held, values))
         return left
 
     def _gather(
@@ -235,7 +228,7 @@ class _Reading:
         real: Flags | None,
         columns: Sequence[Column],
     ) -> Sequence[Column]:
-        """Take the columns that are resident, and return the others."""
+        """Gather the columns that are resident, and return the others."""
         index = self._index
         found = resident.addresses(
             index.stored, shard, row, columns, self._resources.pool or SERIAL
@@ -255,32 +248,23 @@ class _Reading:
             elif len(array) >= limit:
                 self._arrays[column.name] = array.take(addresses, 0)
             else:
-                taken = self._arrays[column.name] = array.take(addresses, 0, mode="clip")
+                gathered = self._arrays[column.name] = array.take(addresses, 0, mode="clip")
                 if count is not None:
                     shard, row = shard[..., None], row[..., None] + _steps(count, step)
                     count = None
                 absent = addresses >= len(array)
                 if absent.any():
                     shards = np.broadcast_to(shard, absent.shape)[absent]
-                    spans = _spans_of_rows(index, shards, row[absent], None)
-                    self._patches.append((taken, absent, self._request(spans, column)))
+                    spans = spans_of_rows(index.stored.shards, shards, row[absent], None)
+                    self._patches.append((gathered, absent, self._request(spans, column)))
         return others
 
-    def _request(self, spans: Sequence[_Span], column: Column) -> Array:
+    def _request(self, spans: Spans, column: Column) -> Array:
         """Return the array that `finish` fills with these rows."""
-        reads = self._reads = self._reads or BlockReads(self._resources.cache, self._resources.pool)
-        memory = self._resources.memory
-        # This checks each block table before memory is taken.
-        readers = [None if span[0] is None else span[0].reader_as(column) for span in spans]
-        rows = spans[-1][4] if spans else 0
-        out = empty_rows(column, rows) if memory is None else memory.rows(column, rows)
-        for reader, (shard, row, step, low, high) in zip(readers, spans, strict=True):
-            if reader is not None:
-                reads.add(reader, row, step, out[low:high])
-            elif shard is not None:
-                shard.request(reads, column, row, step, out[low:high])
-            else:
-                out[low:high] = blank(column)
+        reads = self._reads = self._reads or ShardReads(self._resources.cache, self._resources.pool)
+        readers, memory = readers_of(spans, column), self._resources.memory
+        out = empty_rows(column, spans.rows) if memory is None else memory.rows(column, spans.rows)
+        reads.add(spans, readers, column, out)
         return out
 
 
@@ -289,44 +273,13 @@ def _steps(count: int, step: int) -> Integers:
     return np.arange(0, count * step, step)
 
 
-def _spans_of_run(index: Index, run: Run) -> list[_Span]:
+def _spans_of_run(index: Index, run: Run) -> Spans:
     episode, start, count, step = run
-    spans: list[_Span] = []
+    shards, table = [], []
     for first, rows, shard, row in index.shard_runs(episode):
         low = max(0, -((start - first) // step))
         high = min(count, -((start - first - rows) // step))
         if low < high:
-            spans.append((shard, row + start + low * step - first, step, low, high))
-    return spans
-
-
-def _spans_of_windows(
-    index: Index, shard: Array, row: Integers, count: int, step: int
-) -> list[_Span]:
-    shards, numbers = index.stored.shards, np.broadcast_to(shard, row.shape).ravel().tolist()
-    return [
-        (shards[number], first, step, at * count, (at + 1) * count)
-        for at, (number, first) in enumerate(zip(numbers, row.ravel().tolist(), strict=True))
-    ]
-
-
-def _spans_of_rows(index: Index, shard: Array, row: Integers, real: Flags | None) -> list[_Span]:
-    """Join rows that are named one by one into spans of one shard and one step."""
-    if not row.size:
-        return []
-    width, shard = row.shape[-1], np.broadcast_to(shard, row.shape).ravel()
-    row = row.ravel()
-    if real is not None:
-        shard, row = (
-            np.where(real.ravel(), shard, -1),
-            np.where(real.ravel(), row, np.arange(row.size)),
-        )
-    gaps = row[1:] - row[:-1]
-    linked = (shard[1:] == shard[:-1]) & (gaps > 0)
-    linked[width - 1 :: width] = False
-    linked[1:] &= ~linked[:-1] | (gaps[1:] == gaps[:-1])
-    lows = np.concatenate([[0], np.flatnonzero(~linked) + 1])
-    steps = np.append(np.where(linked, gaps, 1), 1)[lows]
-    shards = [None if n < 0 else index.stored.shards[n] for n in shard[lows].tolist()]
-    bounds = [*lows.tolist(), row.size]
-    return list(zip(shards, row[lows].tolist(), steps.tolist(), bounds, bounds[1:], strict=False))
+            shards.append(shard)
+            table.append((row + start + low * step - first, step, high - low, low))
+    return Spans(shards, range(len(shards) + 1), np.array(table, np.int64), count)

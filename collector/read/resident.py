@@ -19,9 +19,10 @@ from collector.errors import CollectorWarning
 from collector.formats.shard import Shard
 from collector.index.index import Layer, ShardSet
 from collector.read.memory_maps import MemoryMaps
+from collector.read.shard_reads import ShardReads, readers_of
+from collector.read.spans import spans_of_range
 from collector.schema.columns import Column
 from collector.storage.cache import BlockCache
-from collector.storage.column_reader import BlockReads
 from collector.storage.pool import Pool
 
 #: Light columns may take this much even where `cache_bytes` is less.
@@ -31,7 +32,7 @@ _LEAST_SHARE = 1 / 8
 _NOT_LOADED = -(2**62)
 
 
-class _Plan:
+class _Allotment:
     """The arrays for the columns `asked` for. It is replaced once `room` addresses are used."""
 
     def __init__(self, asked: Mapping[str, Column], sizes: Mapping[str, int], room: int) -> None:
@@ -62,7 +63,7 @@ class ResidentColumns:
 
     def __init__(self, cache: BlockCache, where: str) -> None:
         self._cache, self._where = cache, where
-        self._plan = _Plan({}, {}, 0)
+        self._allotment = _Allotment({}, {}, 0)
         self._warned = False
         self._of_layers: dict[str, ResidentColumns] = {}
         #: Uncompressed columns are gathered from these, and take no room here.
@@ -72,7 +73,7 @@ class ResidentColumns:
 
     def _after_fork(self) -> None:
         self._lock = threading.Lock()
-        self._plan.locks = {}
+        self._allotment.locks = {}
 
     def of_layer(self, layer: Layer) -> "ResidentColumns":
         """Those of one of the dataset's layers, which has other shards and the same cache."""
@@ -84,66 +85,78 @@ class ResidentColumns:
         self, stored: ShardSet, shard: Array, row: Integers, columns: Sequence[Column], pool: Pool
     ) -> Addresses | None:
         """The addresses of these rows of shards, loaded. None if no column is resident."""
-        plan = self._plan
-        if columns is not plan.checked:
-            if not all(plan.asked.get(column.name) == column for column in columns):
+        allotment = self._allotment
+        if columns is not allotment.checked:
+            if not all(allotment.asked.get(column.name) == column for column in columns):
                 with self._lock:
-                    asked = {**self._plan.asked, **{column.name: column for column in columns}}
-                    plan = self._plan = self._replan(stored, asked)
-            if not any(column.name in plan.arrays for column in columns):
+                    asked = {**self._allotment.asked, **{column.name: column for column in columns}}
+                    allotment = self._allotment = self._allot_again(stored, asked)
+            if not any(column.name in allotment.arrays for column in columns):
                 return None
-            plan.checked = columns
-        offsets = _offsets(plan, stored)
+            allotment.checked = columns
+        offsets = _offsets(allotment, stored)
         first = offsets.take(shard) + row
         if first.size and first.ravel()[first.argmin()] < 0:  # A third of the time of `min`.
-            plan = self._load(stored, sorted(set(shard.ravel().tolist())), pool)
-            first = _offsets(plan, stored).take(shard) + row
-        return Addresses(plan.arrays, first, plan.used)
+            allotment = self._load(stored, sorted(set(shard.ravel().tolist())), pool)
+            first = _offsets(allotment, stored).take(shard) + row
+        return Addresses(allotment.arrays, first, allotment.used)
 
-    def _load(self, stored: ShardSet, numbers: list[int], pool: Pool) -> _Plan:
+    def _load(self, stored: ShardSet, numbers: list[int], pool: Pool) -> _Allotment:
         """Load these shards. Other threads load other shards meanwhile."""
         shards = [stored.shards[number] for number in numbers]
         with self._lock:
-            plan = self._plan
-            needed = plan.used + sum(shard.rows for shard in shards if shard not in plan.offsets)
-            if needed > plan.room or (needed > plan.shortest and _wasteful(plan, stored)):
-                plan = self._plan = self._replan(stored, plan.asked)
+            allotment = self._allotment
+            needed = allotment.used + sum(
+                shard.rows for shard in shards if shard not in allotment.offsets
+            )
+            if needed > allotment.room or (
+                needed > allotment.shortest and _wasteful(allotment, stored)
+            ):
+                allotment = self._allotment = self._allot_again(stored, allotment.asked)
             for shard in shards:
-                if shard not in plan.offsets:
-                    offset, plan.used = plan.used, plan.used + shard.rows
-                    plan.offsets[shard] = offset
-                plan.locks.setdefault(shard, threading.Lock())
-        self._warn_if_too_large(stored, plan.asked)
+                if shard not in allotment.offsets:
+                    offset, allotment.used = allotment.used, allotment.used + shard.rows
+                    allotment.offsets[shard] = offset
+                allotment.locks.setdefault(shard, threading.Lock())
+        self._warn_if_too_large(stored, allotment.asked)
 
         def load(shard: Shard) -> None:
-            with plan.locks.get(shard) or contextlib.nullcontext():
-                if shard not in plan.loaded:
-                    reads, offset = BlockReads(None, pool), plan.offsets[shard]
-                    for name, array in plan.arrays.items():
+            with allotment.locks.get(shard) or contextlib.nullcontext():
+                if shard not in allotment.loaded:
+                    reads, offset = ShardReads(None, pool), allotment.offsets[shard]
+                    for name, array in allotment.arrays.items():
                         if len(out := array[offset : offset + shard.rows]):
-                            shard.request(reads, plan.asked[name], 0, 1, out)
+                            spans, column = (
+                                spans_of_range(shard, 0, len(out)),
+                                allotment.asked[name],
+                            )
+                            reads.add(spans, readers_of(spans, column), column, out)
                     reads.run()
-                    plan.loaded[shard] = offset
+                    allotment.loaded[shard] = offset
 
-        pool.map(load, [shard for shard in shards if shard not in plan.loaded])
-        _offsets(plan, stored)[numbers] = [plan.offsets[shard] for shard in shards]
-        return plan
+        pool.map(load, [shard for shard in shards if shard not in allotment.loaded])
+        _offsets(allotment, stored)[numbers] = [allotment.offsets[shard] for shard in shards]
+        return allotment
 
-    def _replan(self, stored: ShardSet, asked: Mapping[str, Column]) -> _Plan:
-        old = self._plan
+    def _allot_again(self, stored: ShardSet, asked: Mapping[str, Column]) -> _Allotment:
+        old = self._allotment
         keeps = asked is old.asked and old.used <= old.shortest and not _wasteful(old, stored)
         rows = 1 + stored.rows + (_dead_rows(old, stored) if keeps else 0)
         # A dataset that has grown once will grow again.
         room = rows + rows // 2 if asked is old.asked else rows
         sizes = self._sizes(_light(asked), rows, room)
-        plan = _Plan(asked, sizes, room)
+        allotment = _Allotment(asked, sizes, room)
         if keeps and sizes.keys() <= old.arrays.keys():
             loaded = dict(old.loaded)
-            for name, array in plan.arrays.items():
+            for name, array in allotment.arrays.items():
                 array[: old.used] = old.arrays[name][: min(old.used, len(array))]
-            plan.used, plan.offsets, plan.loaded = old.used, dict(old.offsets), loaded
-        self._cache.reserve(sum(array.nbytes for array in plan.arrays.values()), self._where)
-        return plan
+            allotment.used, allotment.offsets, allotment.loaded = (
+                old.used,
+                dict(old.offsets),
+                loaded,
+            )
+        self._cache.reserve(sum(array.nbytes for array in allotment.arrays.values()), self._where)
+        return allotment
 
     def _sizes(self, light: Sequence[Column], rows: int, room: int) -> dict[str, int]:
         left = max(self._cache.left_for(self._where), LIGHT_FLOOR)
@@ -180,20 +193,24 @@ def _light(columns: Mapping[str, Column]) -> list[Column]:
     return [column for column in columns.values() if not column.heavy and not column.text]
 
 
-def _offsets(plan: _Plan, stored: ShardSet) -> Integers:
+def _offsets(allotment: _Allotment, stored: ShardSet) -> Integers:
     """The first address of each shard, by its number."""
     placement = stored.placement
-    if placement is None or placement[0]() is not plan:
-        offsets = np.array([plan.loaded.get(shard, _NOT_LOADED) for shard in stored.shards])
-        placement = stored.placement = weakref.ref(plan), offsets
+    if placement is None or placement[0]() is not allotment:
+        offsets = np.array([allotment.loaded.get(shard, _NOT_LOADED) for shard in stored.shards])
+        placement = stored.placement = weakref.ref(allotment), offsets
     found: Integers = placement[1]
     return found
 
 
-def _dead_rows(plan: _Plan, stored: ShardSet) -> int:
+def _dead_rows(allotment: _Allotment, stored: ShardSet) -> int:
     """How many addresses belong to shards that have gone."""
-    return plan.used - 1 - sum(shard.rows for shard in stored.shards if shard in plan.offsets)
+    return (
+        allotment.used
+        - 1
+        - sum(shard.rows for shard in stored.shards if shard in allotment.offsets)
+    )
 
 
-def _wasteful(plan: _Plan, stored: ShardSet) -> bool:
-    return _dead_rows(plan, stored) > plan.used // 4
+def _wasteful(allotment: _Allotment, stored: ShardSet) -> bool:
+    return _dead_rows(allotment, stored) > allotment.used // 4

@@ -1,7 +1,9 @@
 """The block reader: one column of a shard, the same for every format."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,13 +12,25 @@ from collector.errors import CorruptShardError
 from collector.schema.columns import Column
 from collector.schema.manifest import BLOCK_FIELDS, BlockTable
 from collector.storage import codecs, encodings
-from collector.storage.cache import BlockCache
-from collector.storage.column_reader import ColumnReader, Wanted, copy_wanted, wanted_range
+from collector.storage.column_reader import (
+    Block,
+    Coding,
+    ColumnReader,
+    StoredColumn,
+    Wanted,
+    copy_wanted,
+    wanted_range,
+)
 from collector.storage.folder import Folder
+from collector.storage.joining import join_ranges
 
 MAX_BLOCK_BYTES = 2**30
 _FIELDS = len(BLOCK_FIELDS)
 _OFFSET, _SIZE, _CRC, _ROWS, _DECODED, _SKIP = range(_FIELDS)
+#: Shards with equal codings share one object, so that a pickled plan holds it once.
+_shared: Callable[[Any], Coding] = functools.lru_cache(maxsize=256, typed=True)(
+    lambda coding: coding
+)
 
 
 def damaged(where: str, problem: str) -> CorruptShardError:
@@ -28,18 +42,63 @@ def damaged(where: str, problem: str) -> CorruptShardError:
     )
 
 
+def bad_block(where: str, column: str, row: int, problem: object) -> CorruptShardError:
+    return damaged(where, f"column {column!r} has a bad block at row {row} ({problem})")
+
+
+class ValueCoding(NamedTuple):
+    """Blocks that hold a column's values, with the fields of its `BlockTable`."""
+
+    column: Column
+    codec: str
+    encoding: str
+    width: int
+
+    def decode(self, where: str, block: Block, data: memoryview, wanted: Sequence[Wanted]) -> None:
+        try:
+            if codecs.crc32(data) != block.crc:
+                raise ValueError("its checksum is wrong")
+            if self.encoding == "raw":
+                return self._decode_wanted(block, data, wanted)
+            plain = codecs.decode(self.codec, data, block.decoded)[block.skip :]
+            rows = encodings.to_rows(self.encoding, self.column, self.width, block.rows, plain)
+        except codecs.DECODE_ERRORS as error:
+            raise bad_block(where, self.column.name, block.row, error) from error
+        copy_wanted(rows, wanted)
+
+    def _decode_wanted(self, block: Block, data: memoryview, wanted: Sequence[Wanted]) -> None:
+        """Decode no further than the last wanted row, and if possible straight into the result."""
+        column, codec, decoded, skip = self.column, self.codec, block.decoded, block.skip
+        first, step, out = wanted[0]
+        if len(out) == block.rows or (len(wanted) == 1 and (step == 1 or len(out) == 1)):
+            flat = out.reshape(-1).view(np.uint8)
+            codecs.decode_into(codec, data, decoded, skip + first * column.row_bytes, flat)
+            return copy_wanted(out, wanted[1:])
+        first, stop = wanted_range(wanted)
+        low, high = skip + first * column.row_bytes, skip + stop * column.row_bytes
+        rows: Array = codecs.decode_range(codec, data, decoded, low, high).view(column.dtype)
+        copy_wanted(rows.reshape(-1, *column.shape), wanted, first)
+
+
 class BlockReader(ColumnReader):
     """Building it checks the column's block table, and reads nothing."""
+
+    planned = True
+    stored: StoredColumn
 
     def __init__(
         self, folder: Folder, name: str, size: int, rows: int, column: Column, layout: BlockTable
     ) -> None:
-        self.file, self.layout, self._where = (folder, name), layout, folder.where(name)
-        self._folder, self._name = folder, name
+        self.layout, self._where = layout, folder.where(name)
         super().__init__(column, [0, *accumulate(layout.blocks[_ROWS::_FIELDS])])
         problem = self._layout_problem() or self._table_problem(size, rows)
         if problem:
-            raise self._damaged(problem)
+            raise damaged(self._where, f"column {column.name!r} {problem}")
+        self.table = np.frombuffer(layout.blocks, np.int64).reshape(-1, _FIELDS)
+        self.stored = StoredColumn(folder, name, _shared(self._coding()))
+
+    def _coding(self) -> Coding:
+        return ValueCoding(self.column, self.layout.codec, self.layout.encoding, self.layout.width)
 
     def _layout_problem(self) -> str | None:
         codec, encoding, _, width, _ = self.layout
@@ -71,62 +130,35 @@ class BlockReader(ColumnReader):
             end = offset + size
         return None
 
-    def block(self, block: int) -> Sequence[int]:
-        """Its `BLOCK_FIELDS`."""
-        return self.layout.blocks[block * _FIELDS : (block + 1) * _FIELDS]
-
-    def stored_blocks(self, first: int, stop: int) -> Iterator[tuple[int, memoryview]]:
-        """Yield the number and the unchecked bytes of blocks, with one read for adjacent ones."""
-        ranges = [self.byte_range(block) for block in range(first, stop)]
-        breaks = [at for at in range(1, len(ranges)) if ranges[at][0] != sum(ranges[at - 1])]
-        for low, high in pairwise([0, *breaks, len(ranges)]):
-            begin, end = ranges[low][0], sum(ranges[high - 1])
-            data = memoryview(self._folder.read(self._name, begin, end - begin))
-            for block, (offset, size) in enumerate(ranges[low:high], first + low):
-                yield block, data[offset - begin : offset - begin + size]
+    def block(self, block: int) -> Block:
+        crc, rows, decoded, skip = self.table[block, _CRC:].tolist()
+        return Block(crc, rows, decoded, skip, self.starts[block])
 
     def byte_range(self, block: int) -> tuple[int, int]:
+        """The offset and the size of a block in the file."""
         blocks = self.layout.blocks
         return blocks[block * _FIELDS + _OFFSET], blocks[block * _FIELDS + _SIZE]
 
-    def fill(
-        self, block: int, data: memoryview, wanted: Sequence[Wanted], cache: BlockCache | None
-    ) -> None:
-        codec, encoding, blocks, width, _ = self.layout
-        _, _, crc, count, decoded, skip = blocks[block * _FIELDS : (block + 1) * _FIELDS]
-        keep = cache is not None and self.worth_keeping(block, decoded, wanted, cache)
-        try:
-            if codecs.crc32(data) != crc:
-                raise ValueError("its checksum is wrong")
-            if encoding == "raw" and not keep:
-                return self._decode_wanted(data, decoded, skip, wanted)
-            plain = codecs.decode(codec, data, decoded)[skip:]
-            rows = encodings.to_rows(encoding, self.column, width, count, plain)
-        except codecs.DECODE_ERRORS as error:
-            raise self.bad_block(block, error) from error
-        copy_wanted(rows, wanted)
-        if keep:
-            self.keep(block, rows, cache)
+    def stored_blocks(self, first: int, stop: int) -> Iterator[tuple[int, memoryview]]:
+        """Yield the number and the unchecked bytes of blocks, with one read for adjacent ones."""
+        if first >= stop:
+            return
+        offsets, sizes = self.table[first:stop, :_CRC].T
+        firsts, ends = join_ranges(offsets, offsets + sizes, 0, MAX_BLOCK_BYTES)
+        requests = pairwise([*(firsts + first).tolist(), stop])
+        for (low, high), end in zip(requests, ends.tolist(), strict=True):
+            begin = self.byte_range(low)[0]
+            data = memoryview(self.stored.folder.read(self.stored.name, begin, end - begin))
+            for block in range(low, high):
+                offset, size = self.byte_range(block)
+                yield block, data[offset - begin : offset - begin + size]
 
-    def _decode_wanted(
-        self, data: memoryview, decoded: int, skip: int, wanted: Sequence[Wanted]
-    ) -> None:
-        """Decode no further than the last wanted row, and if possible straight into the result."""
-        column, codec = self.column, self.layout.codec
-        first, step, out = wanted[0]
-        if len(wanted) == 1 and (step == 1 or len(out) == 1):
-            flat = out.reshape(-1).view(np.uint8)
-            return codecs.decode_into(codec, data, decoded, skip + first * column.row_bytes, flat)
-        first, stop = wanted_range(wanted)
-        low, high = skip + first * column.row_bytes, skip + stop * column.row_bytes
-        rows: Array = codecs.decode_range(codec, data, decoded, low, high).view(column.dtype)
-        copy_wanted(rows.reshape(-1, *column.shape), wanted, first)
+    def decode(self, block: int, data: memoryview, wanted: Sequence[Wanted]) -> None:
+        """Fill the wanted arrays from the bytes of a block, wherever those came from."""
+        self.stored.coding.decode(self._where, self.block(block), data, wanted)
 
     def stored_bytes(self) -> int:
         return sum(self.layout.blocks[_SIZE::_FIELDS])
 
     def bad_block(self, block: int, problem: object) -> CorruptShardError:
-        return self._damaged(f"has a bad block at row {self.starts[block]} ({problem})")
-
-    def _damaged(self, problem: str) -> CorruptShardError:
-        return damaged(self._where, f"column {self.column.name!r} {problem}")
+        return bad_block(self._where, self.column.name, self.starts[block], problem)

@@ -23,7 +23,7 @@ from collector.dataset.dataset import view_of
 from collector.formats import zipwriter
 from collector.formats.parquet import builder as parquet
 from collector.schema.columns import DTYPES
-from collector.storage import deflate_stretch
+from collector.storage import deflate_segment
 
 KINDS = [("npz", None), ("hdf5", None), ("hdf5", "zstd"), ("parquet", None), ("parquet", "lz4")]
 SCHEMA = Path(__file__).parents[2] / "schema" / "v1.schema.json"
@@ -135,7 +135,7 @@ def test_npz_fallbacks_read_the_same(tmp_path, monkeypatch, fallback):
     if fallback == "zip64":
         monkeypatch.setattr(zipwriter, "ZIP64_FROM", 100)
     else:
-        monkeypatch.setattr(deflate_stretch, "_zlib_library", lambda: None)
+        monkeypatch.setattr(deflate_segment, "_zlib_library", lambda: None)
     episode = mixed_episode(300, 0)
     write(tmp_path, [episode], format="npz")
     assert_same(dict(np.load(next(tmp_path.iterdir()))), episode)

@@ -48,7 +48,7 @@ def test_real_episodes_sample_and_go_through_every_format_bit_for_bit(shared, tm
 def test_any_way_of_saving_reads_back(tmp_path, monkeypatch, save, large):
     if large:
         monkeypatch.setattr(plain_npz, "WHOLE_BYTES", 1000)
-        monkeypatch.setattr(plain_npz, "STRETCH_BYTES", 20_000)
+        monkeypatch.setattr(plain_npz, "SEGMENT_BYTES", 20_000)
     episode = make_episode(200) | {
         "flat": np.zeros((200, 999)),
         "say": np.array(["é", "abc"] * 100),

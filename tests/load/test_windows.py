@@ -338,16 +338,16 @@ def test_unlike_robots_mix_once_the_advice_is_followed(tmp_path):
 
 
 def test_only_the_rows_asked_for_are_read(tmp_path, monkeypatch):
-    from collector.storage.column_reader import BlockReads
+    from collector.read.shard_reads import ShardReads
 
     data = Dataset(fill(tmp_path, [60], pixels=True), cache_bytes=0)
-    rows, real = [], BlockReads.add
+    rows, real = [], ShardReads.add
 
-    def add(self, reader, row, step, out):
+    def add(self, spans, readers, column, out):
         rows.append(len(out) * (out.ndim == 4))
-        real(self, reader, row, step, out)
+        real(self, spans, readers, column, out)
 
-    monkeypatch.setattr(BlockReads, "add", add)
+    monkeypatch.setattr(ShardReads, "add", add)
     offsets = {"image": [-1, 0], "action": range(1, 17)}
     with warnings.catch_warnings():
         warnings.simplefilter("error")

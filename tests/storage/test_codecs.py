@@ -6,19 +6,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from collector.storage import codecs
-from collector.storage.deflate_stretch import compress_stretch
+from collector.storage.deflate_segment import compress_segment
 from collector.storage.pool import Pool
 
 
 @given(st.lists(st.tuples(st.integers(1, 256), st.integers(1, 150_000)), min_size=1, max_size=4))
-def test_stretches_decode_alone_and_as_one_stream(sections):
+def test_segments_decode_alone_and_as_one_stream(sections):
     rng = np.random.default_rng(sections[0])
     blocks = [rng.integers(0, symbols, size, np.uint8) for symbols, size in sections]
     blocks.append(np.concatenate(blocks * 2))
-    stretches = [bytes(compress_stretch(block)) for block in blocks]
-    for block, stretch in zip(blocks, stretches, strict=True):
-        assert codecs.decode("deflate", stretch, len(block)).tobytes() == block.tobytes()
-    whole = zlib.decompress(b"".join(stretches) + codecs.DEFLATE_ENDING, -15)
+    segments = [bytes(compress_segment(block)) for block in blocks]
+    for block, segment in zip(blocks, segments, strict=True):
+        assert codecs.decode("deflate", segment, len(block)).tobytes() == block.tobytes()
+    whole = zlib.decompress(b"".join(segments) + codecs.DEFLATE_ENDING, -15)
     assert whole == np.concatenate(blocks).tobytes()
 
 

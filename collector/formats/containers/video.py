@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any
@@ -18,8 +18,15 @@ from collector.formats.containers.path import SourcePath
 from collector.formats.frames.codec import MAX_SIDE, VIDEO
 from collector.formats.frames.decode import NoFrameError, Shape, Targets, VideoDecoder, decode_video
 from collector.formats.frames.packets import FrameFormat, Group, Packets
+from collector.storage.joining import (
+    MAX_COLUMN_GAP,
+    MAX_REQUEST,
+    NEVER_JOINED,
+    group_bounds,
+    join_ranges,
+    numbered,
+)
 
-_MOST_REQUEST = 2**22
 #: How many recovery points before a frame its picture may have begun to be built up.
 _MOST_RECOVERY = 8
 #: H.264's numbers for a slice of a picture other than IDR, and for one that needs no other picture.
@@ -51,6 +58,28 @@ def _slice_type(unit: memoryview) -> int:
     bits = "".join(f"{byte:08b}" for byte in unit[1:9])
     bits = bits[2 * bits.find("1") + 1 :]
     return (int(bits[: 2 * bits.find("1") + 1] or "0", 2) - 1) % 5
+
+
+def _cut_packets(data: memoryview, packets: Integers) -> list[tuple[int, memoryview]]:
+    """Each packet after its frame, given its offset in `data`, its size and its frame."""
+    listed = packets.tolist()
+    if any(offset + size > len(data) for offset, size, _ in listed):
+        raise ValueError("the file ends before its frames do")
+    return [(frame, data[offset : offset + size]) for offset, size, frame in listed]
+
+
+@contextmanager
+def _decoding(file: SourcePath, frame: int) -> Iterator[None]:
+    av = require("av", purpose=f"Decoding {file} (--no-videos leaves videos out)")
+    try:
+        yield
+    except CollectorError:
+        raise
+    except (ValueError, av.FFmpegError) as error:
+        raise ConversionError(
+            f"Cannot decode {file} from frame {frame} on: {error}. Download it again, or "
+            "if it is whole, encode it again."
+        ) from error
 
 
 class Video:
@@ -114,7 +143,7 @@ class Video:
             return f"its codec is {self.format.codec}"
         if self.reordered:
             return "its frames are stored out of order (B-frames)"
-        # An encoder's first key frame always stands alone, so the second tells.
+        # An encoder's first key frame always stands alone, so the second is looked at.
         if self.format.codec == "h264" and len(self._keys) > 1:
             with self._decoding(0):
                 if _is_recovery_point(self.format, self._packet(int(self._keys[1]))):
@@ -141,52 +170,66 @@ class Video:
         after = self._key_frames.searchsorted(frames.astype(self._key_frames.dtype), "right")
         return np.asarray(self._keys[np.maximum(after, 1) - 1])
 
+    def _needed(self, frames: Integers, groups: Integers) -> tuple[Integers, Integers, Integers]:
+        """The ranges of packets that frames need, each from a key frame on, as three arrays.
+
+        They hold the position of a range's first frame, its first packet, and where it stops.
+        `groups` ascends, and so do the frames of a group. No range serves two groups.
+        """
+        key = self._keys_of(frames).astype(np.int64)
+        stop = np.maximum(key, self._packets_of(frames)) + 1  # Past the key, even in a wrong table.
+        shift = groups * (len(self._sizes) + 2)
+        firsts, stops = join_ranges(key + shift, stop + shift, 0, len(self._sizes))
+        return firsts, key[firsts], stops - shift[firsts]
+
     def _runs(self, frames: Integers) -> list[tuple[int, int]]:
         """The ranges of packets that ascending frames need. Each starts at a key frame."""
-        runs: list[tuple[int, int]] = []
-        needs = zip(self._keys_of(frames).tolist(), self._packets_of(frames).tolist(), strict=True)
-        for key, packet in needs:
-            if runs and key <= runs[-1][1]:
-                runs[-1] = runs[-1][0], max(runs[-1][1], packet + 1)
-            else:
-                runs.append((key, max(key, packet) + 1))  # Not empty, even if the table is wrong.
-        return runs
+        _, starts, stops = self._needed(frames, np.zeros(len(frames), np.int64))
+        return list(zip(starts.tolist(), stops.tolist(), strict=True))
+
+    def _table(self, numbers: Integers) -> Integers:
+        """The offset, the size and the frame of these packets. None starts past the file's end."""
+        table = np.empty((len(numbers), 3), np.int64)
+        table[:, 0], table[:, 1] = self._offsets[numbers], self._sizes[numbers]
+        table[:, 2] = numbers - self._hidden if self._frames is None else self._frames[numbers]
+        np.minimum(table[:, 0], self.size, out=table[:, 0])
+        return table
+
+    def blocks(self, frames: Integers, groups: Integers) -> tuple[Integers, Integers]:
+        """The `blocks` and `packets` of a `VideoBlocks`. The arguments are those of `_needed`.
+
+        A request holds blocks of one group, and at most twice the bytes of those.
+        """
+        firsts, starts, stops = self._needed(frames, groups)
+        counts = stops - starts
+        block, number = numbered(counts)
+        packets, heads = self._table(starts[block] + number), counts.cumsum() - counts
+        blocks = np.empty((len(firsts), 5), np.int64)
+        blocks[:, 0] = begin = np.minimum.reduceat(packets[:, 0], heads)
+        end = np.minimum(np.maximum.reduceat(packets[:, 0] + packets[:, 1], heads), self.size)
+        blocks[:, 1], blocks[:, 2] = end - begin, np.minimum(end - begin, MAX_REQUEST)
+        blocks[group_bounds(groups[firsts])[:-1], 2] = NEVER_JOINED
+        blocks[:, 3], blocks[:-1, 4], blocks[-1, 4] = counts, firsts[1:], len(frames)
+        blocks[:, 4] -= firsts
+        packets[:, 0] -= begin[block]
+        return blocks, packets
 
     def _read(self, runs: Sequence[tuple[int, int]]) -> Iterator[tuple[int, memoryview]]:
-        """Each packet with its frame. A request holds at most twice the bytes that are used."""
-        numbers = np.concatenate([np.arange(*run) for run in runs])
-        frames = (
-            numbers - self._hidden if self._frames is None else self._frames[numbers]
-        ).tolist()
-        offsets, sizes = self._offsets[numbers].tolist(), self._sizes[numbers].tolist()
-        folder, first = self.file.holder, 0
-        while first < len(offsets):
-            begin, stop, used = offsets[first], first + 1, sizes[first]
-            end = begin + used
-            while stop < len(offsets) and offsets[stop] >= end and end - begin < _MOST_REQUEST:
-                if offsets[stop] + sizes[stop] - begin > 2 * (used + sizes[stop]):
-                    break
-                end, used, stop = offsets[stop] + sizes[stop], used + sizes[stop], stop + 1
-            wanted = max(0, min(end, self.size) - begin)
-            data = memoryview(folder.read(self.file.name, begin, wanted))
-            if len(data) < end - begin:
-                raise ValueError("the file ends before its frames do")
-            for at in range(first, stop):
-                yield frames[at], data[offsets[at] - begin :][: sizes[at]]
-            first = stop
+        """Each packet with its frame. Requests are made as the packets are asked for."""
+        table = self._table(np.concatenate([np.arange(*run) for run in runs]))
+        offsets, sizes = table[:, 0], table[:, 1]
+        # A packet that lies before the one that precedes it is treated as in another file.
+        shift = np.append(0, offsets[1:] < offsets[:-1]).cumsum() * (self.size + 2**33)
+        gaps = np.clip(sizes, MAX_COLUMN_GAP, MAX_REQUEST)
+        firsts, stops = join_ranges(offsets + shift, offsets + shift + sizes, gaps, MAX_REQUEST)
+        ends = np.minimum(stops - shift[firsts], self.size).tolist()
+        for (low, high), end in zip(pairwise([*firsts.tolist(), None]), ends, strict=True):
+            begin = int(offsets[low])
+            data = self.file.holder.read(self.file.name, begin, end - begin)
+            yield from _cut_packets(memoryview(data), table[low:high] - (begin, 0, 0))
 
-    @contextmanager
-    def _decoding(self, frame: int) -> Iterator[None]:
-        av = require("av", purpose=f"Decoding {self.file} (--no-videos leaves videos out)")
-        try:
-            yield
-        except CollectorError:
-            raise
-        except (ValueError, av.FFmpegError) as error:
-            raise ConversionError(
-                f"Cannot decode {self.file} from frame {frame} on: {error}. Download it again, or "
-                "if it is whole, encode it again."
-            ) from error
+    def _decoding(self, frame: int) -> AbstractContextManager[None]:
+        return _decoding(self.file, frame)
 
     def measure(self) -> str:
         """Decode the first frame, and return FFmpeg's name for its pixel format.
@@ -206,12 +249,12 @@ class Video:
         cuts = keys.searchsorted([first for first, _ in runs]).tolist()
         with self._decoding(frames[0]):
             for (first, stop), (low, high) in zip(runs, pairwise([*cuts, None]), strict=True):
-                own = [next(packets) for _ in range(first, stop)]
+                run = [next(packets) for _ in range(first, stop)]
                 wanted = {frame: targets[frame] for frame in frames[low:high].tolist()}
-                for start in self._starts(first, own[0][1]):
+                for start in self._starts(first, run[0][1]):
                     earlier = self._read([(start, first)]) if start < first else ()
                     with suppress(NoFrameError):
-                        decode_video(self.format, shape, chain(earlier, own), wanted, nearest)
+                        decode_video(self.format, shape, chain(earlier, run), wanted, nearest)
                         break
                 else:
                     raise NoFrameError
@@ -271,3 +314,27 @@ class Video:
                 if (frame := next(decoded, None)) is None:
                     raise NoFrameError
             yield decoder, frame
+
+
+class VideoFile:
+    """Decodes the blocks that a `Video` has located. It pickles without the video's table."""
+
+    def __init__(self, file: SourcePath, format: FrameFormat, video: Video | None = None) -> None:
+        self.file, self.format, self._video = file, format, video
+
+    def __reduce__(self) -> tuple[type, tuple[SourcePath, FrameFormat]]:
+        return VideoFile, (self.file, self.format)
+
+    def decode(
+        self, data: memoryview, packets: Integers, shape: Shape, targets: Targets, nearest: bool
+    ) -> None:
+        """As `Video.decode`, from the bytes and the `Block.packets` of one block."""
+        with _decoding(self.file, min(targets)):
+            listed = _cut_packets(data, packets)
+            if not _is_recovery_point(self.format, listed[0][1]):
+                return decode_video(self.format, shape, listed, targets, nearest)
+        # Only decoding shows how many earlier packets these frames need, so no plan has them.
+        if (video := self._video) is None:
+            video = Video(self.file)
+            video.format, self._video = self.format, video
+        video.decode(shape, targets, nearest)

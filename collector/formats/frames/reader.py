@@ -4,6 +4,7 @@ import copy
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from collector._types import Array
 from collector.formats.frames import codec as frame_codecs
@@ -11,16 +12,48 @@ from collector.formats.frames.decode import Shape, Targets, decode_group
 from collector.formats.frames.packets import FrameFormat, Group, Packets, parse_frames
 from collector.schema.columns import Column
 from collector.storage import codecs
-from collector.storage.blocks import BlockReader
-from collector.storage.cache import BlockCache
-from collector.storage.column_reader import ColumnReader, Wanted
+from collector.storage.blocks import BlockReader, bad_block
+from collector.storage.column_reader import Block, Coding, ColumnReader, Wanted
 
 #: What an encoder may add to a side.
 _MOST_PADDING = 63
 
 
+def targets_of(wanted: Sequence[Wanted]) -> Targets:
+    targets: dict[int, list[Array]] = {}
+    for first, step, out in wanted:
+        for number, frame in enumerate(out):
+            targets.setdefault(first + number * step, []).append(frame)
+    return targets
+
+
+class PacketCoding(NamedTuple):
+    """Blocks of packets. Frames are scaled to the size of the arrays that they go to."""
+
+    column_name: str
+    format: FrameFormat
+    #: These two are as in `FrameReader`.
+    shape: Shape
+    nearest: bool = False
+
+    def decode(self, where: str, block: Block, data: memoryview, wanted: Sequence[Wanted]) -> None:
+        try:
+            group = _checked_group(block, data)
+            decode_group(self.format, self.shape, group, targets_of(wanted), self.nearest)
+        except codecs.DECODE_ERRORS as error:
+            raise bad_block(where, self.column_name, block.row, error) from error
+
+
+def _checked_group(block: Block, data: memoryview) -> Group:
+    if codecs.crc32(data) != block.crc:
+        raise ValueError("its checksum is wrong")
+    return Group.parse(data, block.rows, block.skip)
+
+
 class FrameReader(ColumnReader):
-    """A column whose rows are decoded one by one. A subclass gives `decode_into`."""
+    """A column whose rows are decoded one by one."""
+
+    planned = True
 
     format: FrameFormat
     #: The shape of a stored row. `column` has another once it is resized.
@@ -38,25 +71,13 @@ class FrameReader(ColumnReader):
         """A reader that scales while it decodes."""
         other = copy.copy(self)
         other.column, other.nearest, other.kept = column, nearest, {}
+        if self.stored is not None and isinstance(coding := self.stored.coding, PacketCoding):
+            other.stored = self.stored._replace(coding=coding._replace(nearest=nearest))
         return other
-
-    def decode_into(self, block: int, data: memoryview, targets: Targets) -> None:
-        raise NotImplementedError
 
     def packets(self, start: int, stop: int) -> Packets | None:
         """These rows as they are stored; None if no shard could hold them so."""
         return None
-
-    def fill(
-        self, block: int, data: memoryview, wanted: Sequence[Wanted], cache: BlockCache | None
-    ) -> None:
-        if self.filled_whole(block, data, wanted, cache):
-            return
-        targets: dict[int, list[Array]] = {}
-        for first, step, out in wanted:
-            for number, frame in enumerate(out):
-                targets.setdefault(first + number * step, []).append(frame)
-        self.decode_into(block, data, targets)
 
 
 class PacketReader(FrameReader, BlockReader):
@@ -79,11 +100,8 @@ class PacketReader(FrameReader, BlockReader):
     def _decoded_limits(self, size: int, rows: int, skip: int) -> tuple[int, int]:
         return max(size, 4 * (rows + skip)), size
 
-    def decode_into(self, block: int, data: memoryview, targets: Targets) -> None:
-        try:
-            decode_group(self.format, self.shape, self._group(block, data), targets, self.nearest)
-        except codecs.DECODE_ERRORS as error:
-            raise self.bad_block(block, error) from error
+    def _coding(self) -> Coding:
+        return PacketCoding(self.column.name, self.format, self.shape)
 
     def packets(self, start: int, stop: int) -> Packets | None:
         if self.column.shape != self.shape:
@@ -92,14 +110,8 @@ class PacketReader(FrameReader, BlockReader):
         groups = []
         for block, data in self.stored_blocks(first, last + 1):
             try:
-                groups.append(self._group(block, data))
+                groups.append(_checked_group(self.block(block), data))
             except ValueError as error:
                 raise self.bad_block(block, error) from error
         whole = Packets(self.format, groups, self.measured_psnr)
         return whole[start - self.starts[first] : stop - self.starts[first]]
-
-    def _group(self, block: int, data: memoryview) -> Group:
-        _, _, crc, rows, _, skip = self.block(block)
-        if codecs.crc32(data) != crc:
-            raise ValueError("its checksum is wrong")
-        return Group.parse(data, rows, skip)

@@ -1,10 +1,10 @@
-"""Stretches of one deflate stream that each decode alone, as the blocks of an npz member do.
+"""Segments of one deflate stream that each decode alone, as the blocks of an npz member do.
 
 libdeflate is about twice as fast as zlib and writes fewer bytes, but makes only finished streams.
-Such a stream becomes a stretch once the "final" bit of its last block is cleared and an empty
+Such a stream becomes a segment once the "final" bit of its last block is cleared and an empty
 stored block pads it to a byte. Only decoding finds that bit, and zlib's `inflate(Z_BLOCK)` reports
 it, which Python does not expose; so it is called through ctypes. Without a loadable zlib, the
-stretches are made by Python's zlib. Ms. Pac-Man's frames are 32% smaller with libdeflate.
+segments are made by Python's zlib. Ms. Pac-Man's frames are 32% smaller with libdeflate.
 """
 
 import ctypes
@@ -38,8 +38,8 @@ class _ZStream(ctypes.Structure):
     ]
 
 
-def compress_stretch(data: Array) -> Buffer:
-    """Compress a uint8 array to a byte-aligned stretch that refers to nothing before it."""
+def compress_segment(data: Array) -> Buffer:
+    """Compress a uint8 array to a byte-aligned segment that refers to nothing before it."""
     library = _zlib_library()
     if library is not None and len(data) > 256:
         stream = bytearray(deflate.deflate_compress(data.data, DEFLATE_LEVEL))
@@ -62,7 +62,7 @@ def _zlib_library() -> ctypes.CDLL | None:
 
 
 def _unfinish(library: ctypes.CDLL, stream: bytearray) -> bool:
-    """Turn a finished stream into a stretch, in place. False if zlib could not walk it."""
+    """Turn a finished stream into a segment, in place. False if zlib could not walk it."""
     bounds = _last_block(library, bytes(stream))
     if bounds is None:
         return False

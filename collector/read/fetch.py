@@ -1,0 +1,95 @@
+"""Carrying out a plan: fetch each request, and decode its blocks into the arrays that are given.
+
+Nothing here needs an index, a shard or a cache, so another process can do it as well as this one.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
+
+from collector._types import Array
+from collector.read.plan import COLUMN, Plan
+from collector.storage.column_reader import Block, Coding, Task, Wanted
+from collector.storage.folder import Folder
+from collector.storage.pool import SERIAL, Pool
+
+#: Bounds the fetched bytes that a read without a pool holds before it has decoded them.
+_MOST_REQUESTS = 12
+
+#: Gets a block's coding, and then the arguments of `Coding.decode`, whose work it must do.
+Decoder: TypeAlias = Callable[[Coding, str, Block, memoryview, Sequence[Wanted]], None]
+
+
+def decode_on_host(
+    coding: Coding, where: str, block: Block, data: memoryview, wanted: Sequence[Wanted]
+) -> None:
+    coding.decode(where, block, data, wanted)
+
+
+def carry_out(
+    plan: Plan,
+    destinations: Sequence[Array],
+    pool: Pool | None = None,
+    decoder: Decoder = decode_on_host,
+    other_tasks: Sequence[Task] = (),
+) -> None:
+    """Fill rows of `destinations`, which are contiguous arrays of the shape `[rows, *row]`.
+
+    Without `pool`, a disk is read on this thread and a server on a few new ones. `other_tasks`
+    run on the same threads.
+    """
+    blocks, pieces = plan.blocks.tolist(), plan.pieces.tolist()
+
+    def fetch_and_decode(begin: int, length: int, first: int, stop: int) -> None:
+        folder, name, _ = plan.columns[blocks[first][COLUMN]]
+        data, where = memoryview(folder.read(name, begin, length)), folder.where(name)
+        for fields in blocks[first:stop]:
+            offset, size, crc, rows, decoded, skip, row, column, low, high, packet, end = fields
+            wanted = [
+                (start, step, destinations[destination][at : at + count])
+                for start, step, count, destination, at in pieces[low:high]
+            ]
+            block = Block(crc, rows, decoded, skip, row, plan.packets[packet:end] if end else None)
+            stored = data[offset - begin : offset - begin + size]
+            decoder(plan.columns[column].coding, where, block, stored, wanted)
+
+    tasks = list(other_tasks)
+    tasks += [partial(fetch_and_decode, *request) for request in plan.requests.tolist()]
+    remote = {column.folder for column in plan.columns if column.folder.concurrency > 1}
+    if not remote:
+        run_tasks(tasks, pool)
+    elif pool is not None:
+        _run_remotely(tasks, remote, pool)
+    else:
+        with contextlib.closing(Pool(_MOST_REQUESTS)) as pool:
+            run_tasks(tasks, pool)
+
+
+def run_tasks(tasks: Sequence[Task], pool: Pool | None) -> list[object]:
+    return (pool or SERIAL).map(_call, tasks)
+
+
+def _call(task: Task) -> object:
+    return task()
+
+
+def _run_remotely(tasks: list[Task], folders: set[Folder], pool: Pool) -> None:
+    """Many threads help only while they wait for a server. Reading a cache, they halve speed."""
+
+    def fetches() -> int:
+        return sum(folder.fetches for folder in folders)
+
+    def run_unless_fetching(task: Task) -> Task | None:
+        """Return the task, and leave it undone, once any read has gone to the server."""
+        if fetches() != before:
+            return task
+        task()
+        return None
+
+    before = fetches()
+    if all(folder.last_read_cached for folder in folders):
+        tasks = [task for task in pool.map_on_cores(run_unless_fetching, tasks) if task is not None]
+    run_tasks(tasks, pool)
+    for folder in folders:
+        folder.last_read_cached = fetches() == before
