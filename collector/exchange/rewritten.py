@@ -227,9 +227,7 @@ class _StockColumnReader(ColumnReader):
         super().__init__(column, [0, length(values)])
         self._values = values
 
-    def fill(
-        self, block: int, data: memoryview, wanted: Sequence[Wanted], cache: BlockCache | None
-    ) -> None:
+    def fill(self, block: int, wanted: Sequence[Wanted], cache: BlockCache | None) -> None:
         for row, step, out in wanted:
             values = self._values[row : row + (len(out) - 1) * step + 1][::step]
             if np.ma.is_masked(values):
@@ -246,9 +244,7 @@ class _FlatReader(ColumnReader):
         sizes = (blocks.byte_range(block)[1] for block in range(len(blocks.starts) - 1))
         self._offsets = [0, *accumulate(sizes)]
 
-    def fill(
-        self, block: int, data: memoryview, wanted: Sequence[Wanted], cache: BlockCache | None
-    ) -> None:
+    def fill(self, block: int, wanted: Sequence[Wanted], cache: BlockCache | None) -> None:
         stored = self._data[self._offsets[block] : self._offsets[block + 1]]
         self._blocks.decode(block, stored, wanted)
 

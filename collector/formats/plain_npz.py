@@ -220,9 +220,7 @@ class _MemberReader(ColumnReader):
         data = self._folder.read(self._name, self._member.offset, self._member.stored)
         return self._member.all_rows(self._folder.where(self._name), data)
 
-    def fill(
-        self, block: int, data: memoryview, wanted: Sequence[Wanted], cache: BlockCache | None
-    ) -> None:
+    def fill(self, block: int, wanted: Sequence[Wanted], cache: BlockCache | None) -> None:
         rows = self._rows(block)
         copy_wanted(rows, wanted)
         if cache is not None and cache.wants(rows.nbytes, len(wanted[0][2]) == len(rows)):

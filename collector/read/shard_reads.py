@@ -21,7 +21,6 @@ from collector.storage.pool import Pool
 
 #: A smaller copy is quicker than handing it to a thread.
 _THREADED_COPY_BYTES = 2**16
-_NO_BYTES = memoryview(b"")
 
 
 def read_shard(
@@ -103,7 +102,7 @@ class ShardReads:
                     unplanned.setdefault(block, []).append((first, step, out[at : at + count]))
                 row, left, at = row + count * step, left - count, at + count
         for block, wanted in unplanned.items():
-            self._tasks.append(partial(reader.fill, block, _NO_BYTES, wanted, self._cache))
+            self._tasks.append(partial(reader.fill, block, wanted, self._cache))
         return missed
 
     def run(self) -> None:

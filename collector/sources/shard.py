@@ -241,11 +241,9 @@ class _Reader(ColumnReader):
         super().__init__(column, starts)
         self._shard = shard
 
-    def fill(
-        self, block: int, data: memoryview, wanted: Sequence[Wanted], cache: BlockCache | None
-    ) -> None:
+    def fill(self, block: int, wanted: Sequence[Wanted], cache: BlockCache | None) -> None:
         # Where the data outgrows the cache, reading a whole block for it would seldom pay.
         may_fit = self.column.heavy and cache is not None and cache.demand <= cache.limit
-        if not (may_fit and self.filled_whole(block, data, wanted, cache)):
+        if not (may_fit and self.filled_whole(block, wanted, cache)):
             for row, step, out in wanted:
                 self._shard.fill(self.column, self.starts[block] + row, step, out)

@@ -82,9 +82,7 @@ class ColumnReader:
     def starts_array(self) -> Integers:
         return np.array(self.starts, np.int64)
 
-    def fill(
-        self, block: int, data: memoryview, wanted: Sequence[Wanted], cache: BlockCache | None
-    ) -> None:
+    def fill(self, block: int, wanted: Sequence[Wanted], cache: BlockCache | None) -> None:
         """For a reader that is not `planned`, fill the wanted arrays. Any thread may call it."""
         raise NotImplementedError
 
@@ -100,16 +98,14 @@ class ColumnReader:
         """Whether to cache a block that decodes to `size` bytes, and is wanted `whole` or not."""
         return cache.wants(size, whole)
 
-    def filled_whole(
-        self, block: int, data: memoryview, wanted: Sequence[Wanted], cache: BlockCache | None
-    ) -> bool:
+    def filled_whole(self, block: int, wanted: Sequence[Wanted], cache: BlockCache | None) -> bool:
         """For a `fill` that reads only the wanted rows: read and cache all, if that pays."""
         count = self.starts[block + 1] - self.starts[block]
         size, whole = count * self.column.row_bytes, len(wanted[0][2]) == count
         if cache is None or not self.worth_keeping(size, whole, cache):
             return False
         rows = empty_rows(self.column, count)
-        self.fill(block, data, [(0, 1, rows)], None)
+        self.fill(block, [(0, 1, rows)], None)
         copy_wanted(rows, wanted)
         self.keep(block, rows, cache)
         return True

@@ -53,14 +53,12 @@ class ConvertingReader(ColumnReader):
         found = self._inner.video_blocks(blocks, rows)
         return [video._replace(stored=self._converted(video.stored)) for video in found]
 
-    def fill(
-        self, block: int, data: memoryview, wanted: Sequence[Wanted], cache: BlockCache | None
-    ) -> None:
-        if self.filled_whole(block, data, wanted, cache):
+    def fill(self, block: int, wanted: Sequence[Wanted], cache: BlockCache | None) -> None:
+        if self.filled_whole(block, wanted, cache):
             return
         stored = _new_arrays(self._inner.column, wanted)
         if (kept := self._inner.kept.get(block)) is None:
-            self._inner.fill(block, data, stored, None)
+            self._inner.fill(block, stored, None)
         else:
             copy_wanted(kept, stored)
         _convert_into(wanted, stored, self._convert)

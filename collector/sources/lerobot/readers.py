@@ -48,38 +48,32 @@ def _may_fit(cache: BlockCache | None) -> bool:
 
 
 class RowsReader(ColumnReader):
-    """A column whose rows come from `take(rows)`."""
+    """A column whose rows come from `read_rows(rows)`."""
 
     def __init__(
-        self, column: Column, starts: Sequence[int], take: Callable[[Integers], Array]
+        self, column: Column, starts: Sequence[int], read_rows: Callable[[Integers], Array]
     ) -> None:
         super().__init__(column, starts)
-        self._take = take
+        self._read_rows = read_rows
 
-    def fill(
-        self, block: int, data: memoryview, wanted: Sequence[Wanted], cache: BlockCache | None
-    ) -> None:
-        if (
-            _may_fit(cache)
-            and not self.column.text
-            and self.filled_whole(block, data, wanted, cache)
-        ):
+    def fill(self, block: int, wanted: Sequence[Wanted], cache: BlockCache | None) -> None:
+        if _may_fit(cache) and not self.column.text and self.filled_whole(block, wanted, cache):
             return
         first = self.starts[block]
         for row, step, out in wanted:
-            out[...] = self._take(first + row + step * np.arange(len(out)))
+            out[...] = self._read_rows(first + row + step * np.arange(len(out)))
 
 
-class Runs:
-    """A text column, which stays in memory as its runs of equal rows."""
+class RepeatedText:
+    """A text column, which stays in memory with each repeated value held once."""
 
-    def __init__(self, take: Callable[[Integers], Array], rows: int) -> None:
-        self._take, self._rows = take, rows
+    def __init__(self, read_rows: Callable[[Integers], Array], rows: int) -> None:
+        self._read_rows, self._rows = read_rows, rows
         self._runs: tuple[Array, Array] | None = None
 
-    def take(self, rows: Integers) -> Array:
+    def read(self, rows: Integers) -> Array:
         if self._runs is None:
-            values = self._take(np.arange(self._rows))
+            values = self._read_rows(np.arange(self._rows))
             differs = (values[1:] != values[:-1]).reshape(len(values) - 1, -1).any(1)
             firsts = np.flatnonzero(np.append(True, differs))
             self._runs = firsts, values[firsts].astype(object)

@@ -35,7 +35,7 @@ from collector.sources.lerobot.features import Features
 from collector.sources.lerobot.files import DataFile, Files, index_file
 from collector.sources.lerobot.ids import Ids
 from collector.sources.lerobot.meta import Meta
-from collector.sources.lerobot.readers import RowsReader, Runs, VideoReader, block_starts
+from collector.sources.lerobot.readers import RepeatedText, RowsReader, VideoReader, block_starts
 from collector.sources.lerobot.tables import Tables
 from collector.sources.shard import corrupt
 from collector.sources.source import Episode, Options, describe
@@ -305,7 +305,9 @@ class InPlaceShard(Shard):
             return self.guarded(partial(self.read_rows, column, rows))
 
         starts = block_starts(self.starts, column) if column.heavy else [0, self.rows]
-        return RowsReader(column, starts, Runs(read, self.rows).take if column.text else read)
+        return RowsReader(
+            column, starts, RepeatedText(read, self.rows).read if column.text else read
+        )
 
 
 def _rows_at(column: LazyColumn, rows: Integers, heavy: bool) -> Array:
