@@ -1,8 +1,9 @@
 """The locator: fixed-width text near a shard's end that says where its manifest is."""
 
 import re
+import struct
+from binascii import unhexlify
 from collections.abc import Sequence
-from itertools import repeat
 from typing import NamedTuple
 
 from collector.storage.codecs import crc32
@@ -13,6 +14,7 @@ _TEMPLATE = MAGIC + b"%016x:%08x:%08x:%016x:%08x"
 _PATTERN = re.compile(
     MAGIC + rb"([0-9a-f]{16}):([0-9a-f]{8}):([0-9a-f]{8}):([0-9a-f]{16}):([0-9a-f]{8})"
 )
+_FIELDS = struct.Struct(">QIIQI")
 #: Holds the locator's place until the rest of the file is written.
 PLACEHOLDER = _TEMPLATE % (0, 0, 0, 0, 0)
 SIZE = len(PLACEHOLDER)
@@ -43,5 +45,5 @@ def find(tail: bytes, file_size: int, *, at_end: bool) -> Locator | None:
     match = _PATTERN.match(tail, at) if at >= 0 else None
     if match is None:
         return None
-    offset, size, crc, expected, file_crc = map(int, match.groups(), repeat(16))
+    offset, size, crc, expected, file_crc = _FIELDS.unpack(unhexlify(b"".join(match.groups())))
     return Locator(offset, size, crc, expected, file_crc, file_size - len(tail) + at)

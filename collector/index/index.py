@@ -26,7 +26,7 @@ class EpisodeTable(NamedTuple):
     """Arrays with one entry for each episode."""
 
     #: Counts the episodes in the order in which the catalog found them, and never changes.
-    number: Integers
+    number: Array
     #: The 64-bit hash of the handle (see `Parts.keys`). Episodes may share one: use `keys.match`.
     key: Integers
     created: Integers

@@ -4,12 +4,13 @@ Most episodes are one part, and are handled as arrays. Only an id with several p
 Python, and only when one of them comes or goes.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from collector._types import Flags, Integers
+from collector._types import Array, Flags, Integers
 from collector.formats.shard import Shard
 from collector.index.index import (
     EpisodeTable,
@@ -102,15 +103,16 @@ def reindex(
             array[:] = array.take(order)
     del order
     next_number = before.next_number + len(fresh.key)
-    fresh = fresh._replace(number=np.arange(before.next_number, next_number))
+    dtype = np.int32 if next_number < 2**31 else np.int64
+    fresh = fresh._replace(number=np.arange(before.next_number, next_number, dtype=dtype))
     table = _merged(table, dropped, replacing, at, fresh)
     return Indexed(Index(table, stored, columns, version), several, pruned, next_number)
 
 
 def _parts_of(shards: Sequence[Shard], first: int, version: int) -> tuple[EpisodeTable, Flags]:
     """Every part as though it were an episode, and which of them do not begin at row 0."""
-    keys = np.frombuffer(bytearray().join([shard.parts.keys() for shard in shards]), np.int64)
-    numbers = np.frombuffer(b"".join([shard.parts.numbers() for shard in shards]), NUMBERS)
+    keys = _joined((shard.parts.keys() for shard in shards), np.dtype(np.int64))
+    numbers = _joined((shard.parts.numbers() for shard in shards), NUMBERS)
     created, rows, last = (numbers[name].copy() for name in ("created", "rows", "last"))
     later = numbers["start"] > 0
     del numbers
@@ -124,6 +126,14 @@ def _parts_of(shards: Sequence[Shard], first: int, version: int) -> tuple[Episod
     row -= (sizes.cumsum() - sizes).repeat(counts)
     changed = np.full(len(keys), version, np.int32)
     return EpisodeTable(keys, keys, created, rows, last, shard, part, row, changed), later
+
+
+def _joined(pieces: Iterable[bytes], dtype: np.dtype[Any]) -> Array:
+    """Unlike `bytes.join`, this holds one piece at a time."""
+    joined = bytearray()
+    for piece in pieces:
+        joined += piece
+    return np.frombuffer(joined, dtype)
 
 
 def _repeated(keys: Integers) -> Flags:

@@ -39,7 +39,7 @@ def match(held: Keyed, wanted: Keyed) -> Integers:
     return found
 
 
-def match_integers(held: Integers, wanted: Integers) -> Integers:
+def match_integers(held: Array, wanted: Array) -> Integers:
     """A position of each wanted integer among those held, or -1.
 
     A table of the wanted ones' low bits rules most others out, so that few need sorting.

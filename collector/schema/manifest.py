@@ -165,9 +165,9 @@ def _invalid(where: str, cause: Exception) -> CorruptShardError:
 
 def _decode(document: JsonObject, source: Shortened, where: str) -> Manifest:
     columns = _decode_columns(orjson.dumps(document["columns"]))
+    if (count := len(document["layouts"])) != len(columns):
+        raise ValueError(f"it has {len(columns)} columns and {count} layouts")
     layouts = _StoredBlockTables(document["layouts"], where)
-    if len(layouts) != len(columns):
-        raise ValueError(f"it has {len(columns)} columns and {len(layouts)} layouts")
     replaces = document["replaces"]
     if type(replaces) is not list or (replaces and not all_of(replaces, [str])):
         raise ValueError("'replaces' is not a list of names")
@@ -177,7 +177,7 @@ def _decode(document: JsonObject, source: Shortened, where: str) -> Manifest:
             raise ValueError("'environments' is not a list of objects")
         environments.update(enumerate(map(environment_from_json, described)))
     parts = parts_from_table(document["episodes"], environments, source)
-    return Manifest(columns, layouts, parts, replaces, document["version"])
+    return Manifest(columns, layouts, parts, replaces or (), document["version"])
 
 
 @functools.lru_cache(maxsize=256)

@@ -31,6 +31,7 @@ _FIELD_TYPES: dict[str, frozenset[type]] = {
 }
 #: Every combination of types that the fields of one part may have.
 _PART_TYPES = frozenset(itertools.product(*_FIELD_TYPES.values()))
+_ALL_LISTS = (list,) * len(Part._fields)
 _FIELDS_OF = itemgetter(*Part._fields)
 _ID_BYTES = (string.ascii_letters + string.digits + "_-").encode()
 
@@ -107,32 +108,38 @@ def parts_from_table(table: JsonObject, environments: Environments, source: Shor
 
 
 def _listed(table: JsonObject, environments: Environments) -> Parts:
-    fields, parts = _FIELDS_OF(table), []
-    if set(map(type, fields)) != {list} or len(set(map(len, fields))) > 1:
+    """Written for speed, since a folder of npz files calls it for each episode."""
+    fields, parts, all_rows, latest_start = _FIELDS_OF(table), [], 0, 0
+    if tuple(map(type, fields)) != _ALL_LISTS:
         _check_fields(table)
-    for values in zip(*fields, strict=False):
-        if tuple(map(type, values)) not in _PART_TYPES:
+    try:
+        entries = list(zip(*fields, strict=True))
+    except ValueError:
+        _check_fields(table)
+        raise
+    for entry in entries:
+        if tuple(map(type, entry)) not in _PART_TYPES:
             _check_fields(table)
-        key, created, start, rows, last, revision, reward, *ending, seed, group, metadata, env = (
-            values
-        )
+        key, created, start, rows, _, revision, reward, _, _, seed, group, metadata, env = entry
         if not ID_PATTERN.fullmatch(key):
             raise ValueError(_BAD_ID)
         if rows < 1 or start < 0 or revision < 0 or not 0 <= created <= MAX_CREATED:
             raise ValueError(_OUT_OF_RANGE)
         if env not in environments:
             raise ValueError(_UNLISTED)
-        seed = None if seed is None else int(seed)
-        place = key, created, start, rows, last, revision
-        parts.append(
-            as_part((*place, float(reward), *ending, seed, group, metadata, environments[env]))
-        )
+        if seed is not None or env is not None or type(reward) is not float:
+            seed = None if seed is None else int(seed)
+            rest = float(reward), entry[7], entry[8], seed, group, metadata, environments[env]
+            entry = entry[:6] + rest
+        parts.append(as_part(entry))
+        all_rows += rows
+        if start > latest_start:
+            latest_start = start
     if not parts:
         raise ValueError(_BAD_ID)
-    listed = Parts(parts)
-    if max(table["start"]) + listed.rows > MAX_ROWS:
+    if latest_start + all_rows > MAX_ROWS:
         raise ValueError(_OUT_OF_RANGE)
-    return listed
+    return Parts(tuple(parts), all_rows)
 
 
 def _packed(

@@ -44,9 +44,10 @@ class Parts(Sequence[Part]):
     #: Whether ids are computed from the rows.
     lazy = False
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[Part], rows: int | None = None) -> None:
         self._list: Sequence[Part] | None = parts
-        self._count, self.rows = len(parts), sum([part.rows for part in parts])
+        self._count = len(parts)
+        self.rows = sum([part.rows for part in parts]) if rows is None else rows
 
     def __len__(self) -> int:
         return self._count
@@ -76,7 +77,7 @@ class Parts(Sequence[Part]):
 
     def keys(self) -> bytes:
         """`keys_of` the `keyed_handles`."""
-        return keys_of([handle.encode() for handle in self.keyed_handles()])
+        return keys_of([part.id.encode() for part in self._list or ()])
 
     def keyed_handles(self) -> Sequence[str]:
         """The handles by which an index knows these parts. No row is read for them."""

@@ -19,7 +19,7 @@ from collector.formats.registry import Format
 from collector.formats.scan import Scan
 from collector.formats.shard import Shard
 from collector.schema.columns import FLAG_COLUMNS, FLAGS, Column, empty_rows, size_of
-from collector.schema.parts import LazyParts
+from collector.schema.parts import LazyParts, Parts
 from collector.schema.records import sum_rewards
 from collector.sources.source import Episode, EpisodeAt, Source, environment_of
 from collector.storage.cache import BlockCache
@@ -36,6 +36,18 @@ _OPEN_COLUMN_BYTES = 2**13
 def corrupt(error: CollectorError, where: str) -> CorruptShardError:
     """What is a bad source to `convert` is a bad shard to a Dataset, which may skip it."""
     return CorruptShardError(*error.args, path=where)
+
+
+def flag_rows(name: str, parts: Parts, starts: Sequence[int], rows: Array) -> Array:
+    """A flag in these rows of a shard of whole episodes, which begin at `starts`."""
+    firsts = np.array(starts)
+    episode = firsts.searchsorted(rows, "right") - 1
+    if name == "is_first":
+        return np.asarray(rows == firsts[episode])
+    is_last = np.asarray(rows + 1 == firsts[episode + 1])
+    if name == "is_last":
+        return is_last
+    return np.asarray(is_last & np.array(parts.field("terminated"), bool)[episode])
 
 
 class Listed(NamedTuple):
@@ -175,7 +187,7 @@ class SourceShard(Shard):
         """Fill `out` with every `step`-th row of the shard from `row` on."""
         stop, source = row + (len(out) - 1) * step + 1, self._source
         if column.name in FLAGS:
-            out[...] = self._flags(column.name, np.arange(row, stop, step))
+            out[...] = flag_rows(column.name, self.parts, self.starts, np.arange(row, stop, step))
         elif not column.heavy and (
             self.name in source.light
             or (len(out) == self.rows and len(self.listed) > 1)
@@ -200,16 +212,6 @@ class SourceShard(Shard):
                 except ConversionError as error:
                     raise corrupt(error, self.where) from error.__cause__
                 out[done : done + len(range(start, end, step))] = found[::step]
-
-    def _flags(self, name: str, rows: Array) -> Array:
-        starts = np.array(self.starts)
-        episode = starts.searchsorted(rows, "right") - 1
-        if name == "is_first":
-            return np.asarray(rows == starts[episode])
-        is_last = np.asarray(rows + 1 == starts[episode + 1])
-        if name == "is_last":
-            return is_last
-        return np.asarray(is_last & np.array(self.parts.field("terminated"), bool)[episode])
 
     def _read_light(self) -> _Kept:
         arrays: Arrays = {column.name: empty_rows(column, self.rows) for column in self._light}

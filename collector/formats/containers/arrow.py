@@ -1,7 +1,7 @@
 """Columns of Parquet and Arrow files. A null comes back as a masked row."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, cast
 
@@ -15,6 +15,7 @@ from collector.formats.containers.lazy import Lazy, LazyColumn, block_rows, stre
 from collector.formats.containers.path import SourcePath
 from collector.schema.columns import TEXT, blank, text_array
 
+STREAM_BUFFER_BYTES = 1 << 16
 _SMALL_BYTES = 8 << 20  # a Parquet file of this size is read in one call
 
 _Leaf = tuple[str, ...]
@@ -37,22 +38,34 @@ def open_arrow(file: SourcePath, names: Sequence[str] | None = None) -> Iterator
         with file.reading():
             if file.head(4) == b"PAR1":
                 handle = file.path if file.is_local else stack.enter_context(file.open())
-                reader = pq.ParquetFile(handle, pre_buffer=False, buffer_size=1 << 16)
+                reader = pq.ParquetFile(handle, pre_buffer=False, buffer_size=STREAM_BUFFER_BYTES)
                 stack.callback(reader.close)
-                schema, rows = reader.schema_arrow, reader.metadata.num_rows
-                batches = _parquet_batches(reader, names)
+                arrays = parquet_arrays(file, reader, names)
             else:
                 table = stack.enter_context(open_ipc(file)).read_all()
-                schema, rows = table.schema, table.num_rows
-                batches = _table_batches(table)
-            fields = [field for field in schema if names is None or field.name in names]
-            arrays = _arrays(file, fields, rows, batches)
+                fields = [field for field in table.schema if names is None or field.name in names]
+                arrays = _arrays(file, fields, table.num_rows, _table_batches(table))
         yield arrays
 
 
+def parquet_arrays(file: SourcePath, reader: Any, names: Sequence[str] | None) -> NamedArrays:
+    """As `open_arrow`, for a Parquet file that is open."""
+    fields = [field for field in reader.schema_arrow if names is None or field.name in names]
+    return _arrays(file, fields, reader.metadata.num_rows, _parquet_batches(reader, names))
+
+
 def arrays_of(file: SourcePath, table: Any) -> NamedArrays:
-    """As `open_arrow`, for a table that was read from `file`."""
-    return _arrays(file, table.schema, table.num_rows, _table_batches(table))
+    """As `open_arrow`, for a table that was read from `file`. Plain columns become arrays."""
+    arrays = NamedArrays()
+    for number, (field, column) in enumerate(zip(table.schema, table.columns, strict=True)):
+        if not column.null_count and not field.metadata:
+            with suppress(UnevenError):
+                arrays.columns[field.name] = to_numpy(column.combine_chunks())
+                continue
+        others = _arrays(file, [field], table.num_rows, _table_batches(table.select([number])))
+        arrays.columns |= others.columns
+        arrays.unreadable += others.unreadable
+    return arrays
 
 
 def _arrays(file: SourcePath, schema: Any, rows: int, batches: _Batches) -> NamedArrays:

@@ -1,15 +1,22 @@
-"""Which features of the data files become columns, and which are left out."""
+"""The one reader of data files, for an import and in place, and which features it leaves out."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from collector._types import Array
 from collector.errors import ConversionError
 from collector.formats.containers.arrays import NamedArrays
-from collector.formats.containers.arrow import UnevenError, open_arrow
+from collector.formats.containers.arrow import (
+    STREAM_BUFFER_BYTES,
+    UnevenError,
+    arrays_of,
+    open_arrow,
+    parquet_arrays,
+)
 from collector.formats.containers.lazy import Lazy, LazyColumn, blocks, length, packets_of
 from collector.formats.containers.path import SourcePath
 from collector.schema.columns import DTYPES, Column, is_under
@@ -54,26 +61,54 @@ class Features:
 
     @contextlib.contextmanager
     def open(self, file: SourcePath) -> Iterator[NamedArrays]:
-        """A data file, without the features that are not wanted and do not open."""
+        """All rows of a data file, as columns that are decoded in bounded pieces when sliced."""
+        with open_parquet(file, buffer_size=STREAM_BUFFER_BYTES) as reader:
+            yield self.read(file, reader)
 
-        def opens(name: str) -> bool:
-            with contextlib.suppress(ConversionError), open_arrow(file, [name]):
-                return True
-            return False
+    def read(
+        self,
+        file: SourcePath,
+        reader: Any,
+        fields: Sequence[str] | None = None,
+        groups: range | None = None,
+    ) -> NamedArrays:
+        """The features in these `fields` of an open data file. Row `groups` are read at once.
 
-        with contextlib.ExitStack() as stack:
+        A feature that does not open raises only when it is sliced. In the first file, where its
+        shape is not known, it is left out unless it is wanted.
+        """
+
+        def opened(names: Sequence[str] | None) -> NamedArrays:
+            with file.reading(f"column {names[0]!r}" if names and len(names) == 1 else ""):
+                if groups is None:
+                    return parquet_arrays(file, reader, names)
+                return arrays_of(file, reader.read_row_groups(groups, names, use_threads=False))
+
+        try:
+            return self.with_shaped_nulls(opened(fields))
+        except ConversionError:
+            fields = reader.schema_arrow.names if fields is None else fields
+        footer, arrays = reader.metadata, NamedArrays()
+        rows = sum(footer.row_group(g).num_rows for g in groups) if groups else footer.num_rows
+        for field in fields:
             try:
-                arrays = stack.enter_context(open_arrow(file))
-            except ConversionError:
-                wanted = self._wanted(names := _fields_of(file))
-                sound = [name for name in names if name in wanted or opens(name)]
-                arrays = stack.enter_context(open_arrow(file, sound))
-            # A file does not show the shape of a feature that is null in all of its rows.
-            for name, rows in arrays.columns.items():
-                like = self.like.get(name)
-                if like and (like.shape or like.text) and _is_null(rows):
-                    arrays.columns[name] = nulls(like, length(rows))
-            yield arrays
+                alone = opened([field])
+            except ConversionError as error:
+                if not self.like and field in self._wanted(fields):
+                    raise
+                broken = (c for name, c in self.like.items() if field_of(name, fields) == field)
+                alone = NamedArrays({like.name: unreadable(like, rows, error) for like in broken})
+            arrays.columns |= alone.columns
+            arrays.unreadable += alone.unreadable
+        return self.with_shaped_nulls(arrays)
+
+    def with_shaped_nulls(self, arrays: NamedArrays) -> NamedArrays:
+        """A file does not show the shape of a feature that is null in all rows that were read."""
+        for name, rows in arrays.columns.items():
+            like = self.like.get(name)
+            if like and (like.shape or like.text) and _is_null(rows):
+                arrays.columns[name] = nulls(like, length(rows))
+        return arrays
 
     def _wanted(self, names: Sequence[str]) -> list[str]:
         options = self._options
@@ -134,9 +169,11 @@ def field_of(name: str, fields: Sequence[str]) -> str:
     return name if name in fields else name.split("/")[0]
 
 
-def _fields_of(file: SourcePath) -> list[str]:
-    with open_parquet(file) as reader:
-        return list(reader.schema_arrow.names)
+def unreadable(like: Column, rows: int, error: ConversionError) -> LazyColumn:
+    def read(start: int, stop: int) -> Array:
+        raise ConversionError(*error.args) from error.__cause__
+
+    return Lazy((rows, *like.shape), like.dtype, read)
 
 
 def _is_null(rows: LazyColumn) -> bool:

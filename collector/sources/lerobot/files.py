@@ -54,13 +54,15 @@ class DataFile(NamedTuple):
 
 
 @contextlib.contextmanager
-def open_parquet(file: SourcePath, footer: Any = None) -> Iterator[Any]:
+def open_parquet(file: SourcePath, footer: Any = None, buffer_size: int = 0) -> Iterator[Any]:
     import pyarrow.parquet as pq
 
     with contextlib.ExitStack() as stack, file.reading():
         handle = file.path if file.is_local else stack.enter_context(file.open())
         try:
-            yield stack.enter_context(pq.ParquetFile(handle, metadata=footer, pre_buffer=False))
+            yield stack.enter_context(
+                pq.ParquetFile(handle, metadata=footer, pre_buffer=False, buffer_size=buffer_size)
+            )
         finally:  # Also where an old footer did not fit the new file.
             file.holder.check(file.name)
 

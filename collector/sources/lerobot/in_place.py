@@ -62,7 +62,6 @@ def scan(
     found = {shard.name: known.get(shard.name, shard) for shard in shards}
     doctor = Doctor(meta, files, shards)
     card = steps.card_of(meta, stored.kept if stored else {})
-    # A shard that was open before still reads through the memos of its own scan, which count too.
     memos = shards[0].common.memos if shards else ()
     result = Scan(found, {}, failures, set(), frozenset(), card, warning, doctor.check, memos)
     if found and not (missing or files.absent or failures):

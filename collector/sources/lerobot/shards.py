@@ -37,7 +37,7 @@ from collector.sources.lerobot.ids import Ids
 from collector.sources.lerobot.meta import Meta
 from collector.sources.lerobot.readers import RepeatedText, RowsReader, VideoReader, block_starts
 from collector.sources.lerobot.tables import Tables
-from collector.sources.shard import corrupt
+from collector.sources.shard import corrupt, flag_rows
 from collector.sources.source import Episode, Options, describe
 from collector.storage.column_reader import ColumnReader
 from collector.storage.memo import Memo
@@ -271,13 +271,11 @@ class InPlaceShard(Shard):
     def read_rows(self, column: Column, rows: Integers | None) -> Array:
         """Ascending rows of the shard, or all."""
         rows = np.arange(self.rows) if rows is None else rows
+        if column.name in FLAGS:
+            return flag_rows(column.name, self.parts, self.starts, rows)
         starts = np.array(self.starts)
         episode = starts.searchsorted(rows, "right") - 1
         step, is_last = rows - starts[episode], rows + 1 == starts[episode + 1]
-        if column.name == "is_terminal":
-            return np.asarray(np.array(self.parts.field("terminated"), bool)[episode] & is_last)
-        if column.name in FLAGS:
-            return np.asarray(is_last if column.name == "is_last" else step == 0)
         if column.name == HAS_OBSERVATION and not self.common.marks_observations:
             return np.asarray(~is_last)  # A loader may ask for this column of every episode.
         loaded, role = self._load(), self.common.roles.get(column.name, "observations")
