@@ -28,6 +28,7 @@ from collector.errors import (
 )
 from collector.formats.frames.codec import Codec
 from collector.load.loader import SequenceLoader
+from collector.load.report import LoaderReport
 from collector.record.parallel import CollectParallelDataset
 from collector.record.single import CollectDataset
 from collector.record.step_writer import StepWriter
@@ -61,6 +62,7 @@ __all__ = [
     "Dataset",
     "EpisodeRecord",
     "LayerReport",
+    "LoaderReport",
     "MissingDependencyError",
     "NotFoundError",
     "OutOfRangeError",

@@ -4,7 +4,6 @@ import inspect
 import math
 import numbers
 import operator
-import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -141,13 +140,6 @@ def has_parameter(function: Callable[..., Any], name: str) -> bool:
 def same_but_for_ones(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:
     """Whether two shapes differ only in axes of length 1, so that reshaping moves no value."""
     return [n for n in shape if n != 1] == [n for n in other if n != 1]
-
-
-def usable_cores() -> int:
-    """The number of cores that this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def counted(number: int, noun: str) -> str:

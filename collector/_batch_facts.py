@@ -35,6 +35,10 @@ def batch_facts() -> BatchFacts:
     return CURRENT.get() or BatchFacts({}, {}, {})
 
 
+def is_hidden(key: str) -> bool:
+    return key.startswith(_HIDDEN)
+
+
 def hidden_flag(name: str) -> str:
     return f"{_HIDDEN}flag{_HIDDEN}{name}"
 
@@ -47,7 +51,7 @@ def separated(batch: Mapping[str, Any]) -> tuple[dict[str, Any], BatchFacts]:
     """The batch that the caller asked for, and what was hidden in it."""
     shown, found = {}, BatchFacts({}, {}, {})
     for key, values in batch.items():
-        if not key.startswith(_HIDDEN):
+        if not is_hidden(key):
             shown[key] = values
             continue
         _, role, name = key.split(_HIDDEN, 2)

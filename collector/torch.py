@@ -8,6 +8,7 @@ import numpy as np
 
 from collector import _args
 from collector._optional import require
+from collector.devices.libraries import Torch
 from collector.errors import CollectorWarning, UsageError
 from collector.load.drawing import Cursor, as_sampler
 from collector.load.indexed import IndexedWindows
@@ -38,7 +39,7 @@ class SequenceDataset(torch.utils.data.IterableDataset[Any]):
 
     Use it with `DataLoader(dataset, batch_size=None)`. Workers take turns, so the batches are the
     same with any number of them, and each further pass gives new ones. Transforms get NumPy arrays,
-    and text stays one.
+    unless `device` is given, and text stays one.
 
     An epoch is whole unless `rank` or `world_size` asks for a share. Otherwise both default to
     those of `torch.distributed`.
@@ -211,5 +212,4 @@ def _as_tensors(value: Any) -> Any:
         return type(value)(map(_as_tensors, value))
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc":
         return value
-    shareable = value.flags.writeable and min(value.strides, default=0) >= 0
-    return torch.from_numpy(value if shareable else value.copy())
+    return Torch().tensor(value)

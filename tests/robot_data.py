@@ -9,6 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from collector.formats.frames.scheduling import usual_scheduling
+
 CAMERA = "observation.images.top"
 STATE = "observation.state"
 TASKS = {3: "close the drawer", 7: "pick up the cup"}
@@ -57,6 +59,8 @@ def write_video(path, numbers, encoding="h264", fps=FPS):
     with av.open(str(path), "w", options=muxing) as container:
         stream = container.add_stream(codec, rate=Fraction(fps), options=options)
         stream.width, stream.height, stream.pix_fmt = 128, 64, "yuv420p"
+        with usual_scheduling():
+            container.start_encoding()
         for number in numbers:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture(number), "rgb24")))
         container.mux(stream.encode())

@@ -35,7 +35,7 @@ from collector.schema.columns import Column, merge_columns
 from collector.storage.folder import Folder
 from collector.storage.locate import locate
 from collector.storage.pool import Pool, shard_threads
-from collector.workers.pool import open_pool
+from collector.workers.pool import open_pool, unasked_workers
 
 _LISTED = 10
 
@@ -115,7 +115,7 @@ def verify(
         sidecar: As for `Dataset`.
         progress: Called with the number of shards done, and their total.
         workers, ray: Check shards in this many processes, or on a Ray cluster, as for `collect`.
-            By default, on threads.
+            By default, a large dataset on a disk gets a process for each core, and others threads.
     """
     if (env or env_options) and not alignment:
         raise UsageError("env and env_options (--env, --env-option) need alignment (--alignment).")
@@ -124,11 +124,14 @@ def verify(
     problems: list[Problem] = []
     moved: list[Quarantined] = []
     with open_pool(workers, ray, [source.folder for source in sources]) as pool:
-        apply: Mapper = pool.map if pool else _map_on_threads
-        scans = _check_files(sources, outcomes, apply, progress)
+        scans = _check_files(sources, outcomes, pool.map if pool else None, progress)
         if quarantine and any(found.card is not None for found in scans):
             raise UsageError("Another library's dataset is never changed. Leave out quarantine.")
-        foreign = [found.check(apply, progress) for found in scans if found.check]
+        foreign = []
+        for found in scans:
+            if found.check:
+                with _mapper(list(found.shards.values()), pool.map if pool else None) as apply:
+                    foreign.append(found.check(apply, progress))
     problems += [Problem(*problem) for found in foreign for problem in found.problems]
     if quarantine:
         for source, found in zip(sources, scans, strict=True):
@@ -236,20 +239,30 @@ def _failures(found: Scan, outcomes: dict[str, Outcome]) -> dict[str, Exception]
 def _check_files(
     sources: Sequence[FolderSource],
     outcomes: dict[str, Outcome],
-    apply: Mapper,
+    chosen: Mapper | None,
     progress: Progress | None,
 ) -> list[Scan]:
     """Add the shards that `outcomes` lacks; again if housekeeping took one away meanwhile."""
     while True:
         scans = [source.scan({}) for source in sources]
         todo = [s for found in scans for s in _ours(found).values() if s.where not in outcomes]
-        results = apply(check_file, [(s.folder, s.name) for s in todo])
-        for done, (shard, outcome) in enumerate(zip(todo, results, strict=True), 1):
-            outcomes[shard.where] = outcome
-            if progress is not None:
-                progress(done, len(todo))
+        with _mapper(todo, chosen) as apply:
+            results = apply(check_file, [(s.folder, s.name) for s in todo])
+            for done, (shard, outcome) in enumerate(zip(todo, results, strict=True), 1):
+                outcomes[shard.where] = outcome
+                if progress is not None:
+                    progress(done, len(todo))
         if not any(isinstance(outcomes[shard.where], NotFoundError) for shard in todo):
             return scans
+
+
+@contextlib.contextmanager
+def _mapper(shards: Sequence[Shard], chosen: Mapper | None) -> Iterator[Mapper]:
+    """The one that the caller has `chosen`, or else the quickest for these shards."""
+    size = sum(shard.rows * sum(c.row_bytes for c in shard.columns) for shard in shards)
+    workers = None if chosen else unasked_workers(size, {shard.folder for shard in shards})
+    with open_pool(workers) as pool:
+        yield pool.map if pool else chosen or _map_on_threads
 
 
 def _map_on_threads(function: Callable[[Any], Any], tasks: Sequence[Any]) -> Iterator[Any]:

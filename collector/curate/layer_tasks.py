@@ -17,6 +17,7 @@ from collector.index.additions.makers import noting
 from collector.index.additions.overlay import LayerSource, in_place_of
 from collector.index.catalog import Catalog, CatalogOptions
 from collector.index.index import Index
+from collector.read.resources import whole_machine
 from collector.schema import records
 from collector.schema.columns import (
     FLAGS,
@@ -29,7 +30,6 @@ from collector.schema.columns import (
 from collector.schema.meaning import DERIVED, reserved_meaning, with_words
 from collector.schema.records import Part
 from collector.schema.values import as_array, fit, flatten
-from collector.storage.cache import stream_cache
 from collector.storage.folder import Folder
 from collector.storage.pool import Job, Pool
 from collector.write.chunk import Chunk
@@ -129,13 +129,13 @@ def _read_ahead(task: LayerTask) -> Generator[tuple[Part, int, int, Arrays], Non
                 continue  # It was pruned meanwhile.
             yield head, start, stop, rows
 
-    with stream_cache() as cache, contextlib.closing(Pool(_READ_AHEAD)) as pool:
+    with whole_machine() as resources, contextlib.closing(Pool(_READ_AHEAD)) as pool:
         for position in positions:
             episode = StoredEpisode(view.catalog, index, position)
             step = task.rows or episode.rows
             for start in range(0, episode.rows, step):
                 stop = min(start + step, episode.rows)
-                job = pool.submit(episode.read, task.reads, start, stop, cache)
+                job = pool.submit(episode.read_with, resources, task.reads, start, stop)
                 jobs.append((episode.part, start, stop, job))
                 yield from finished(_READ_AHEAD)
         yield from finished(0)

@@ -24,8 +24,9 @@ from collector.formats.shard import Shard
 from collector.index.additions import card
 from collector.index.catalog import Catalog, unknown_column
 from collector.index.index import Index
-from collector.read.read import ReadResources, Run, read
+from collector.read.read import Run, read
 from collector.read.resident import ResidentColumns
+from collector.read.resources import ReadResources
 from collector.schema.columns import Column, row_ranges
 from collector.schema.environment import Environment
 from collector.schema.records import EpisodeRecord, Part
@@ -164,16 +165,17 @@ class IndexView:
             ) from None
 
     def stream(
-        self, columns: Sequence[Column], max_bytes: int
+        self, columns: Sequence[Column], max_bytes: int, resources: ReadResources | None = None
     ) -> Iterator[tuple["StoredEpisode", int, Arrays]]:
         """Yield every episode in pieces, each with its first row, in bounded memory."""
         index = self.index
         with stream_cache() as recent:
+            resources = resources or ReadResources(recent)
             for position in range(len(index)):
                 episode = StoredEpisode(self.catalog, index, position)
                 try:
                     for start, stop in row_ranges(0, episode.rows, columns, max_bytes):
-                        yield episode, start, episode.read(columns, start, stop, recent)
+                        yield episode, start, episode.read_with(resources, columns, start, stop)
                 except CorruptShardError as error:
                     if not self.catalog.options.skip:
                         raise
@@ -293,12 +295,15 @@ class StoredEpisode:
     def read(
         self, columns: Sequence[Column], start: int, stop: int, cache: BlockCache | None = None
     ) -> Arrays:
+        return self.read_with(ReadResources(cache), columns, start, stop)
+
+    def read_with(
+        self, resources: ReadResources, columns: Sequence[Column], start: int, stop: int
+    ) -> Arrays:
         while True:
             index, position = self._place
             try:
-                return read(
-                    index, Run(position, start, stop - start), columns, ReadResources(cache)
-                )
+                return read(index, Run(position, start, stop - start), columns, resources)
             except NotFoundError as error:
                 self._relocate(index, stop, error)
 

@@ -13,7 +13,9 @@ from collector.dataset.index_view import IndexView
 from collector.dataset.moments import Moments
 from collector.dataset.quantiles import Histogram, Sketch
 from collector.errors import CollectorWarning, UsageError
+from collector.read.resources import whole_machine
 from collector.schema.columns import HAS_OBSERVATION, Column
+from collector.storage.pool import SERIAL
 
 _PIECE_BYTES = 2**21
 MAX_QUANTILE_BYTES = 2**32
@@ -54,14 +56,25 @@ def statistics_of(
     needed = {column.name: column for column in chosen}
     if HAS_OBSERVATION in view.index.columns:
         needed[HAS_OBSERVATION] = view.index.columns[HAS_OBSERVATION]
-    for episode, start, arrays in view.stream(list(needed.values()), _PIECE_BYTES):
-        row = start + np.arange(len(next(iter(arrays.values()), ())))
-        ends = episode.index.ends(episode.position, row)
-        for column in chosen:
-            real = column.meaning.is_real(*ends, arrays.get(HAS_OBSERVATION, True))
-            rows = arrays[column.name]
-            if not totals[column.name].add(rows if real.all() else rows[real]):
-                spoiled.setdefault(column.name, episode.position)
+    with whole_machine() as resources:
+        pool = resources.pool or SERIAL
+        row_bytes = max(1, sum(column.row_bytes for column in needed.values()))
+        step = max(1, _PIECE_BYTES // row_bytes)
+        read_bytes = 2 * pool.threads * step * row_bytes
+        for episode, start, arrays in view.stream(list(needed.values()), read_bytes, resources):
+            row = start + np.arange(len(next(iter(arrays.values()), ())))
+            ends, pieces = episode.index.ends(episode.position, row), []
+            for column in chosen:
+                real = column.meaning.is_real(*ends, arrays.get(HAS_OBSERVATION, True))
+                for at in range(0, len(row), step):
+                    rows, kept = arrays[column.name][at : at + step], real[at : at + step]
+                    pieces.append((totals[column.name], rows if kept.all() else rows[kept]))
+            # The pieces do not depend on the threads, and are merged in order, so no result does.
+            measuring = pool if len(row) > step else SERIAL
+            found = measuring.map(lambda piece: piece[0].measure(piece[1]), pieces)
+            for (total, rows), moments in zip(pieces, found, strict=True):
+                if not total.add(rows, moments):
+                    spoiled.setdefault(total.column.name, episode.position)
     results = {name: total.result() for name, total in totals.items()}
     for name, result in results.items():
         if name in spoiled:
@@ -101,7 +114,7 @@ class Accumulator:
             kept.pop(0)
         self._rows, self._shape, self._size = 0, tuple(kept), math.prod(kept)
         self._moments: Moments | None = None
-        self._column, self._levels = column, levels
+        self.column, self._levels = column, levels
         pixels = column.dtype == np.uint8 and len(self._axes) > 1
         self._ranks = Histogram(self._size) if pixels else Sketch()
 
@@ -109,14 +122,18 @@ class Accumulator:
         """The most that the quantiles of this many rows take."""
         if not self._levels or not self._size or isinstance(self._ranks, Histogram):
             return 0
-        values = rows * math.prod(self._column.shape) // self._size
-        return Sketch.peak_bytes(values, self._size, self._column.dtype.itemsize)
+        values = rows * math.prod(self.column.shape) // self._size
+        return Sketch.peak_bytes(values, self._size, self.column.dtype.itemsize)
 
-    def add(self, rows: Array) -> bool:
+    def measure(self, rows: Array) -> Moments | None:
+        """The part of `add` that any thread may do beforehand."""
+        return Moments.of(rows, self._axes, self._shape) if rows.size else None
+
+    def add(self, rows: Array, measured: Moments | None = None) -> bool:
         """Return whether all values are finite."""
-        if not rows.size:
+        if (new := measured or self.measure(rows)) is None:
             return True
-        axes, new = self._axes, Moments.of(rows, self._axes, self._shape)
+        axes = self._axes
         self._moments = self._moments.merged(new) if self._moments else new
         self._rows += len(rows)
         if self._levels:

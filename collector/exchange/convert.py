@@ -245,6 +245,8 @@ def convert(
             output = Output(folder, format, part_bytes, shards, choices)
             folders = [folder, *(origin.folder for origin in places)]
             pool = None if dry_run else stack.enter_context(open_pool(workers, ray, folders))
+            if len(places) == len(given):  # Another process cannot open what is only in memory.
+                job.folders = folders
             notes = _store(job, sources, destination, output, dry_run, append, pool)
             notes += added.notes(exported=False)
             if not dry_run:

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from collector._args import usable_cores
+from collector._cores import usable_cores
 from collector._types import JsonObject, Progress
-from collector.errors import ConversionError
+from collector.errors import ConversionError, UsageError
 from collector.exchange.identity import FormerImports, equals_before
 from collector.exchange.native import Native
 from collector.exchange.report import Tally
@@ -32,8 +32,10 @@ from collector.schema.columns import (
 from collector.schema.records import Part
 from collector.sources import frames
 from collector.sources.source import Episode, Source, describe
+from collector.storage.folder import Folder
 from collector.storage.pool import Pool
-from collector.workers.pool import WorkerPool
+from collector.workers.pool import WORKER_BYTES, WorkerPool, open_pool, unasked_workers
+from collector.workers.protocol import pack
 
 #: A smaller source is not split unasked: that would only make more shards.
 SHARE_BYTES = 32 << 20
@@ -65,6 +67,8 @@ class Conversion:
         #: For each source, the names that its columns get, and how to make them agree with others.
         self.column_names: list[list[str]] = [[] for _ in sources]
         self.recodings: Sequence[Mapping[str, Recoding]] = [{} for _ in sources]
+        #: The folders that are read and written, if processes could reach all that is.
+        self.folders: Sequence[Folder] = ()
         self._formers: FormerImports | None = None
         self._dated = False
         self._streams: dict[int, Iterator[Episode]] = {}
@@ -186,10 +190,12 @@ class Conversion:
         output: Output,
         first: int,
         present: dict[str, Part],
-        pool: WorkerPool | None,
+        chosen: WorkerPool | None,
     ) -> None:
-        with output.publisher() as publisher:
+        workers = None if chosen else self._unasked_workers()
+        with output.publisher() as publisher, open_pool(workers) as unasked:
             for index, share, result in self._shares(first, present):
+                pool = chosen or (unasked if self._bytes[index] >= WORKER_BYTES else None)
                 count = self._split(index, output, pool)
                 if not count:
                     with closing(self._selected_episodes(index, share, result)) as found:
@@ -207,6 +213,14 @@ class Conversion:
                 for of_share in self._run(shares, pool):
                     result.add(of_share)
                 result.positions = cuts[-1]
+
+    def _unasked_workers(self) -> int | None:
+        workers = unasked_workers(max(self._bytes), self.folders) if self.folders else None
+        try:
+            pack(workers and (self._sources, self._selection, self._query), "A source")
+        except UsageError:  # Another package's importer need not pickle.
+            return None
+        return workers
 
     def _split(self, index: int, output: Output, pool: WorkerPool | None) -> int:
         """Into how many shares a source is split; 0 to convert it in this thread."""

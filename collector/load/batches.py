@@ -1,60 +1,24 @@
 """From drawn rows to a batch. Nothing here refers to a loader, so threads keep none alive."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from collector import _args, _batch_facts
 from collector._types import Array, Batch
-from collector.errors import UsageError
+from collector.devices.device import Device
+from collector.devices.libraries import NUMPY, library_of
+from collector.load.finishing import Finishing
 from collector.load.offer import Offer
 from collector.load.rows import CHANCE, RowPlan, add
 from collector.load.windows import Draw
 from collector.read.batch_memory import BatchMemory
-from collector.read.read import ReadResources
+from collector.read.resources import ReadResources
 from collector.schema.columns import Column
 from collector.storage.pool import Pool
 
-Transform = Callable[..., Any]
 #: What was drawn from each dataset; None where that was nothing.
 Draws = Sequence[Draw | None]
-
-
-class Transforms:
-    """Applies one callable or a list of them. Those with an `rng` parameter share a generator."""
-
-    def __init__(self, transform: Transform | Sequence[Transform] | None) -> None:
-        listed: Sequence[Any] = transform if isinstance(transform, list | tuple) else [transform]
-        steps = [step for step in listed if step is not None]
-        for step in steps:
-            if not callable(step) or isinstance(step, type) and "__call__" in vars(step):
-                raise UsageError(
-                    f"transform must be a function from batch to batch or a list of them, got "
-                    f"{step!r}. For a class, pass an instance."
-                )
-        self._steps = [(step, _args.has_parameter(step, "rng")) for step in steps]
-        self._random = any(takes_rng for _, takes_rng in self._steps)
-
-    def __bool__(self) -> bool:
-        return bool(self._steps)
-
-    def __call__(self, batch: Any, seed: Sequence[int] | None) -> Any:
-        if not self._steps:
-            return batch
-        rng = np.random.default_rng(seed) if self._random else None
-        batch, facts = _batch_facts.separated(batch)
-        token = _batch_facts.CURRENT.set(facts)
-        try:
-            for step, takes_rng in self._steps:
-                batch = step(batch, rng=rng) if takes_rng else step(batch)
-                if batch is None:
-                    raise UsageError(f"The transform {step!r} returned None. Return the batch.")
-        except StopIteration as error:  # It would pass for the end of an epoch.
-            raise UsageError(f"The transform {step!r} raised StopIteration.") from error
-        finally:
-            _batch_facts.CURRENT.reset(token)
-        return batch
 
 
 class BatchReader(NamedTuple):
@@ -65,8 +29,16 @@ class BatchReader(NamedTuple):
     plan: RowPlan
     pool: Pool
     memory: BatchMemory
+    #: Set where some columns may be gathered on it. A batch then has arrays of both places.
+    device: Device | None = None
 
     def read(self, draws: Draws) -> Batch:
+        if self.device is None:
+            return self._read_all(draws)
+        with self.device.working():
+            return self._read_all(draws)
+
+    def _read_all(self, draws: Draws) -> Batch:
         if len(draws) == 1 and draws[0] is not None:
             return self._read(0, draws[0])
         parts = []
@@ -108,7 +80,11 @@ class BatchReader(NamedTuple):
     def _read(self, number: int, draw: Draw) -> Batch:
         return self.plan.read(self.offers[number], draw, self.resources[number])
 
-    def _join(self, arrays: list[Array]) -> Array:
+    def _join(self, arrays: list[Array]) -> Any:
+        if there := [array for array in arrays if library_of(array) is not NUMPY]:
+            library = library_of(there[0])
+            moved = [library.like(a, there[0]) if library_of(a) is NUMPY else a for a in arrays]
+            return library.xp.concatenate(moved)
         first, kinds = arrays[0], {array.dtype.kind for array in arrays}
         alike = len(kinds) == 1 or kinds in ({"i", "f"}, {"U", "O"})
         if not alike or len({array.shape[1:] for array in arrays}) > 1:
@@ -121,7 +97,7 @@ class BatchReader(NamedTuple):
 
 
 def make_batch(
-    reader: BatchReader, draws: Draws, transforms: Transforms | None, seed: Sequence[int]
+    reader: BatchReader, draws: Draws, finishing: Finishing | None, seed: Sequence[int]
 ) -> Any:
     batch = reader.read(draws)
-    return transforms(batch, seed) if transforms else batch
+    return finishing(batch, seed) if finishing else batch

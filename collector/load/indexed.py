@@ -14,7 +14,7 @@ from collector.dataset.dataset import Dataset, view_of
 from collector.errors import CollectorError, NotFoundError, OutOfRangeError, UsageError
 from collector.index.index import Index, empty_index
 from collector.index.listing import Sources
-from collector.load.batches import (
+from collector.load.finishing import (
     Transform,
     Transforms,
 )
@@ -26,6 +26,7 @@ from collector.load.samplers.epoch import strided_counts
 from collector.load.sources import LoaderDatasets, mixture
 from collector.load.windows import Draw, Numbering
 from collector.read.batch_memory import BatchMemory
+from collector.read.resources import ReadResources
 from collector.storage.pool import SERIAL
 
 
@@ -133,7 +134,7 @@ class IndexedWindows:
                     f"Episode {self._windows.ids[lost[0]]} is no longer in "
                     f"{self._member.where}. Make a new dataset of the windows that are left."
                 )
-            resources = self._member.resources(SERIAL, self._memory)
+            resources = self._member.resources(ReadResources(pool=SERIAL, memory=self._memory))
             try:
                 return self._plan.read(offer, draw, resources)
             except CollectorError as error:

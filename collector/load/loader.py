@@ -4,6 +4,7 @@ import copy
 import multiprocessing
 import os
 import threading
+import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -15,32 +16,28 @@ from collector._types import StorageOptions
 from collector.dataset.dataset import Dataset
 from collector.errors import CollectorError, CollectorWarning, UsageError
 from collector.load import checkpoint, ranks
-from collector.load.batches import (
-    BatchReader,
-    Transform,
-    Transforms,
-)
+from collector.load.batches import BatchReader
 from collector.load.drawing import Cursor, Drawer, as_sampler
+from collector.load.finishing import Finishing, Transform, Transforms
 from collector.load.goals import Goals
 from collector.load.layout import Offsets, Padding, checked_layout
+from collector.load.machine import Machine, MachineOptions
 from collector.load.offer import WindowRules, checked_capacity
-from collector.load.prefetch import Prefetcher, default_depth
+from collector.load.prefetch import Prefetcher
+from collector.load.report import LoaderReport
 from collector.load.rows import RowPlan
 from collector.load.samplers.prioritized import checked_update
 from collector.load.sources import Data, LoaderDatasets, mixture
 from collector.load.windows import Hooks, Sampler
 from collector.load.written import Written
-from collector.read.batch_memory import BatchMemory
-from collector.storage.pool import Pool, computing_threads
-
-MAX_THREADS = MAX_PREFETCH = 1024
 
 
 class SequenceLoader:
     """An iterator of batches: dicts of `[batch_size, length, ...]` arrays that the caller owns.
 
     Batch k depends on the seed, the rank, k and the visible episodes, and on the priorities and
-    values given before it is asked for; never on format, sharding, cache, threads or prefetch.
+    values given before it is asked for; never on format, sharding, cache, threads, processes or
+    prefetch.
 
     Args:
         data: A Dataset or whatever opens one; with `weights`, a list of them. A writer or a
@@ -67,7 +64,12 @@ class SequenceLoader:
         rank, world_size: Ranks get different batches; in an epoch, equally many and disjoint ones.
         threads: By default the cores, up to 8; for an object store, the requests worth overlapping.
         prefetch: Batches to make ahead; 0 makes each inside `next`. By default 2, none for small
-            batches of light columns, and more for an object store.
+            batches of light columns, and more for an object store or for helpers.
+        processes: Helper processes that decode into the batch; 0 for none. By default one for each
+            of this rank's cores but one, where it has four or more, after a second of decoding.
+        device: A PyTorch device, or a JAX device or sharding. Batches are copied there ahead of
+            time, and transformed there. Text stays on the host.
+        device_bytes: Keep the smallest columns that fit into this many bytes on the device.
     """
 
     def __init__(
@@ -94,6 +96,9 @@ class SequenceLoader:
         world_size: int = 1,
         threads: int | None = None,
         prefetch: int | None = None,
+        processes: int | None = None,
+        device: Any = None,
+        device_bytes: int = 0,
         storage_options: StorageOptions = None,
     ) -> None:
         self._batch_size = _args.whole_number("batch_size", batch_size, 1, 2**63 - 1)
@@ -108,11 +113,7 @@ class SequenceLoader:
             ),
         )
         self._given_seed = _args.optional_whole_number("seed", seed, 0)
-        self._threads, self._prefetch = threads, prefetch
-        if threads is not None:
-            self._threads = _args.whole_number("threads", threads, 1, MAX_THREADS)
-        if prefetch is not None:
-            self._prefetch = _args.whole_number("prefetch", prefetch, 0, MAX_PREFETCH)
+        self._options = MachineOptions(threads, prefetch, processes, device, device_bytes).checked()
         self._names = None if columns is None else _args.names("columns", columns)
         self._transforms, self._indices = Transforms(transform), bool(indices)
         members, self._weights = mixture(data, weights)
@@ -140,9 +141,10 @@ class SequenceLoader:
         self._hooks = self._drawer.hooks[0]
         self._cursor = Cursor(0, (None,) * len(self._weights))
         self._written, self._ended, self._duplicate = Written(), False, False
-        remote = self._datasets.concurrency if self._datasets.concurrency > 1 else 0
-        self._pool = Pool(self._threads or remote or computing_threads())
-        self._memory, self._ahead, self._lock = BatchMemory(), Prefetcher(), threading.RLock()
+        machine = self._machine = Machine(self._options, self._datasets, self._rules.world_size)
+        finishing = Finishing(self._transforms, machine.device, machine.stopwatch.times)
+        self._finishing = finishing or None
+        self._ahead, self._lock = Prefetcher(), threading.RLock()
         self._reader: BatchReader | None = None
         self._plan: RowPlan | None = None
         #: How many batches to make ahead, and how many were served since the episodes changed.
@@ -181,6 +183,7 @@ class SequenceLoader:
         return self
 
     def __next__(self) -> Any:
+        began = time.perf_counter()
         with self._lock:
             if self._datasets.closed or self._duplicate:
                 self._check_usable()
@@ -190,7 +193,7 @@ class SequenceLoader:
                     reader = self._look()
                 # Written values may change until the last moment, and transforms must see them.
                 late = self._written.columns
-                early = None if late else self._transforms
+                early = None if late else self._finishing
                 # A writer's next row would drop what was made ahead, so wait until it pauses.
                 depth = self._depth * (not self._datasets.live or self._unchanged > 1)
                 try:
@@ -201,12 +204,15 @@ class SequenceLoader:
                     batch, cursor = taken
                     if late:
                         self._written.fill(batch)
-                        seed = self._drawer.transform_seed(cursor.number - 1)
-                        batch = self._transforms(batch, seed)
+                    if (finishing := self._finishing) is not None:
+                        if late:
+                            batch = finishing(batch, self._drawer.transform_seed(cursor.number - 1))
+                        finishing.hand_over(batch)
                 except CollectorError as error:
                     if not self._recover(error, reader):
                         raise
                 else:
+                    self._machine.count_batch(began)
                     self._unchanged += 1
                     self._cursor = cursor
                     return batch
@@ -229,6 +235,14 @@ class SequenceLoader:
         """
         with self._lock:
             return self._datasets.refresh()
+
+    def report(self) -> LoaderReport:
+        """Say how long training has waited for batches, why, and which argument may help.
+
+        It covers the time since the last report, or else since the first batch.
+        """
+        with self._lock:
+            return self._machine.report(self._plan)
 
     def restart(self) -> None:
         """Begin a new pass: a newly shuffled epoch, or new streams. Priorities are kept."""
@@ -262,7 +276,7 @@ class SequenceLoader:
             raise UsageError("write_back needs a loader with indices=True.")
         with self._lock:
             reader = self._reader or self._look()
-            if not self._written.columns and self._transforms:
+            if not self._written.columns and self._finishing is not None:
                 self._ahead.clear()
             self._written.write(batch, values, reader.plan, [o.windows for o in reader.offers])
 
@@ -323,12 +337,12 @@ class SequenceLoader:
         return worker
 
     def close(self) -> None:
-        """Stop the threads. Dropping the loader does so too. `state_dict` still works."""
+        """Stop the threads and helpers, as dropping the loader does. `state_dict` still works."""
         self._datasets.closed = True
         with self._lock:
             self._ahead.clear()
-            self._pool.close()
-            self._reader, self._memory = None, BatchMemory()
+            self._machine.close()
+            self._reader = None
 
     def __enter__(self) -> "SequenceLoader":
         return self
@@ -370,7 +384,7 @@ class SequenceLoader:
         self._duplicate = True
 
     def _settings(self) -> dict[str, Any]:
-        names = "batch_size sampler rules given_seed threads prefetch names transforms indices"
+        names = "batch_size sampler rules given_seed options names transforms indices"
         return {f"_{name}": getattr(self, f"_{name}") for name in (*names.split(), "weights")}
 
     def _arguments(self) -> dict[str, Any]:
@@ -402,14 +416,8 @@ class SequenceLoader:
             windows = min(windows, int(offers[0].windows.counts.sum()))
         plan.check_size(windows)
         self._written.keep([offer.windows for offer in offers])
-        self._depth = self._prefetch or 0
-        if self._prefetch is None:
-            sizes = (self._batch_size, self._datasets.concurrency)
-            self._depth = default_depth(plan, *sizes, bool(self._transforms))
-        resources = [
-            member.resources(self._pool, self._memory) for member in self._datasets.members
-        ]
-        self._reader = BatchReader(offers, resources, plan, self._pool, self._memory)
+        self._depth = self._machine.depth(plan, self._batch_size, self._finishing is not None)
+        self._reader = self._machine.reader(offers, plan)
         return self._reader
 
     def _recover(self, error: CollectorError, reader: BatchReader) -> bool:
@@ -481,9 +489,8 @@ class Position:
         loader._drawer.every, loader._duplicate = count, False
         if cursor is not None:
             loader._cursor, loader._ended = cursor, False
-        if loader._datasets.concurrency == 1:  # The workers already use the cores, and work ahead.
-            loader._pool.threads = loader._threads or 1
-            loader._prefetch = loader._depth = loader._prefetch or 0
+        loader._machine.leave_cores_to_workers()
+        loader._reader = None
 
 
 def _random_seed() -> int:

@@ -11,7 +11,8 @@ from collector.index.index import Index
 from collector.load.layout import Layout, OwnRows
 from collector.load.metadata import metadata_arrays
 from collector.load.windows import Windows
-from collector.read.read import ReadResources, Runs, read
+from collector.read.read import Runs, read
+from collector.read.resources import ReadResources
 from collector.schema.columns import DTYPES, HAS_OBSERVATION, Column
 
 #: It is read also where `columns=` leaves it out.

@@ -5,9 +5,11 @@ import weakref
 from collections import deque
 from typing import Any, NamedTuple
 
-from collector.load.batches import BatchReader, Draws, Transforms, make_batch
+from collector.load.batches import BatchReader, Draws, make_batch
 from collector.load.drawing import Cursor, Drawer, same_draws, same_windows
+from collector.load.finishing import Finishing
 from collector.load.rows import RowPlan
+from collector.read.helpers import SHARE_BYTES
 from collector.storage.pool import Job
 
 #: A batch of light columns below this size is made sooner than a thread could hand it over.
@@ -17,15 +19,22 @@ _MAX_DEPTH = 8
 _LARGE_BYTES = 2**26
 
 
-def default_depth(plan: RowPlan, batch_size: int, concurrency: int, transformed: bool) -> int:
-    """How many batches to make ahead when `prefetch` is not given."""
+def default_depth(
+    plan: RowPlan, batch_size: int, concurrency: int, helpers: int, finished: bool
+) -> int:
+    """How many batches to make ahead when `prefetch` is not given.
+
+    `finished` says whether they are transformed or sent to a device.
+    """
     heavy = sum(column.heavy or column.text for column, _ in plan.counts)
     size = batch_size * plan.window_bytes
     if size > _LARGE_BYTES:
         return 1
     if concurrency > 1 and heavy:
         return min(max(2, math.ceil(2 * concurrency / (batch_size * heavy))), _MAX_DEPTH)
-    return 2 if heavy or transformed or size > _CHEAP_BYTES else 0
+    if helpers and heavy:  # Each helper should find a second share waiting.
+        return min(max(2, math.ceil(2 * helpers / max(1, size // SHARE_BYTES))), _MAX_DEPTH - 1)
+    return 2 if heavy or finished or size > _CHEAP_BYTES else 0
 
 
 class _Pending(NamedTuple):
@@ -59,16 +68,14 @@ class Prefetcher:
         self,
         drawer: Drawer,
         reader: BatchReader,
-        transforms: Transforms | None,
+        finishing: Finishing | None,
         cursor: Cursor,
         depth: int,
     ) -> tuple[Any, Cursor] | None:
         """Return the batch at `cursor` and the cursor after it; None at the end of a pass."""
         pending = self._pending
-        if (
-            pending and pending[0].before[::2] != cursor[::2]
-        ):  # The last call failed or was interrupted.
-            self.clear()
+        if pending and pending[0].before[::2] != cursor[::2]:
+            self.clear()  # The last call failed or was interrupted.
         while depth and len(pending) <= depth:
             before = pending[-1].after if pending else cursor
             drawn = drawer.draw(reader.offers, before)
@@ -77,7 +84,7 @@ class Prefetcher:
             number, draws, after = drawn
             seed = drawer.transform_seed(number)
             try:
-                job = reader.pool.submit(make_batch, reader, draws, transforms, seed)
+                job = reader.pool.submit(make_batch, reader, draws, finishing, seed)
             except RuntimeError:
                 break  # The interpreter is exiting and starts no more work.
             pending.append(_Pending(before, draws, after, self._revision, job))
@@ -94,11 +101,10 @@ class Prefetcher:
             if same_draws(draws, ahead.draws):
                 return ahead.job.result(), after
             texts = reader.plan.layout.metadata or any(c.text for c, _ in reader.plan.counts)
-            if not transforms and not texts and same_windows(draws, ahead.draws):
+            if not (finishing or texts or reader.device) and same_windows(draws, ahead.draws):
                 return reader.amend(ahead.job.result(), ahead.draws, draws), after
             ahead.job.cancel()
-        batch = reader.read(draws)
-        return transforms(batch, drawer.transform_seed(number)) if transforms else batch, after
+        return make_batch(reader, draws, finishing, drawer.transform_seed(number)), after
 
 
 def _cancel(pending: deque[_Pending]) -> None:

@@ -2,19 +2,21 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from collector._batch_facts import hidden_filler, hidden_flag
 from collector._types import Array, Arrays, Flags, Integers
+from collector.devices.libraries import library_of
 from collector.errors import SchemaError, UsageError
 from collector.index.catalog import unknown_column
 from collector.load import goals
 from collector.load.layout import Layout, OwnRows
 from collector.load.offer import OBSERVED, Offer
 from collector.load.windows import Draw, Numbering, Windows
-from collector.read.read import ReadResources, Runs, read
+from collector.read.read import Runs, read
+from collector.read.resources import ReadResources
 from collector.schema.columns import (
     FLAG_COLUMNS,
     HAS_OBSERVATION,
@@ -197,7 +199,8 @@ class RowPlan:
             nearest = np.minimum(np.maximum(rows, np.maximum(first, low)), high)
             real = (nearest == rows) & (rows >= low)
             if meaning.observed and offer.lacks_observations:
-                seen = read(offer.index, Runs(each, nearest), [OBSERVED], resources)[OBSERVED.name]
+                on_host = resources._replace(on_device=None)
+                seen = read(offer.index, Runs(each, nearest), [OBSERVED], on_host)[OBSERVED.name]
                 real &= seen
                 nearest -= ~seen & (nearest == last) & (last > first)
             if self.layout.pad == "edge":
@@ -279,11 +282,12 @@ def _skipped_steps(
     return Runs(episode[..., None], steps, real=steps >= 0), steps > 0
 
 
-def _summed(rewards: Array) -> Array:
+def _summed(rewards: Any) -> Any:
     """Floats keep their dtype. Integers are widened, so that no sum wraps around."""
-    if rewards.dtype.kind != "f":
-        return np.asarray(rewards.sum(2))
-    return np.asarray(rewards.sum(2, np.float64), rewards.dtype)
+    library = library_of(rewards)
+    if (dtype := library.dtype(rewards)).kind != "f":
+        return rewards.sum(2)
+    return library.astype(library.astype(rewards, np.float64).sum(2), dtype)
 
 
 def _ids(windows: Windows, episode: Array) -> Array:

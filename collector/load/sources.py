@@ -26,10 +26,8 @@ from collector.index.index import Index
 from collector.index.listing import Sources, find_sources
 from collector.index.recoding import Recoded, Recoding
 from collector.load.offer import Offer, WindowRules, make_offer
-from collector.read.batch_memory import BatchMemory
-from collector.read.read import ReadResources
+from collector.read.resources import ReadResources
 from collector.schema.columns import is_under
-from collector.storage.pool import Pool
 from collector.write.live import Watchable, live_dataset
 
 _FOLLOW_SECONDS = 1.0
@@ -122,9 +120,9 @@ class LoaderDataset:
         self.open(missing_ok=False)
         return cast(Dataset, self.dataset)
 
-    def resources(self, pool: Pool, memory: BatchMemory) -> ReadResources:
+    def resources(self, of_loader: ReadResources) -> ReadResources:
         view = view_of(self.opened())
-        return ReadResources(view.catalog.cache, pool, memory, view.resident)
+        return of_loader._replace(cache=view.catalog.cache, resident=view.resident)
 
     def refresh(self) -> int:
         if self.dataset is not None:

@@ -98,6 +98,8 @@ class Written:
         for name, column in self.columns.items():
             if name not in batch:
                 batch[name] = np.zeros((*shape, *column.shape), column.dtype)
+            if not isinstance(batch[name], np.ndarray):  # It was gathered on a device.
+                batch[name] = _args.to_numpy(batch[name]).copy()
             flat = batch[name].reshape(batch["step"].size, *column.shape)
             found = np.zeros(len(flat), bool)
             for place, within, rows in runs:

@@ -1,14 +1,20 @@
 """Memory for batches, used again once the caller has dropped them."""
 
+import contextlib
 import weakref
+from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
+from collector import _fork
 from collector._types import Array
 from collector.schema.columns import Column, empty_rows
+from collector.storage.mapping import PageLock, SharedBuffer
 
 _RECYCLED_BYTES = 2**18
 _SPARE_BUFFERS = 4
+_MOST_SIZES = 16
 
 
 class BatchMemory:
@@ -17,25 +23,79 @@ class BatchMemory:
     Fresh memory would cost a page fault for every 4 KiB of every batch.
     """
 
-    def __init__(self) -> None:
-        self._spare: dict[int, list[Array]] = {}
+    def __init__(self, page_lock: PageLock | None = None) -> None:
+        self._page_lock = page_lock
+        self._spare: dict[tuple[int, bool], list[Array]] = {}
+        _fork.watch(self)
+
+    def _after_fork(self) -> None:
+        self._spare, self._page_lock = {}, None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return BatchMemory, ()
 
-    def rows(self, column: Column, count: int) -> Array:
+    def rows(self, column: Column, count: int, shared: bool = False) -> Array:
+        """With `shared`, a large array of numbers lies in a `SharedBuffer` if one can be had."""
         size = count * column.row_bytes
-        if size < _RECYCLED_BYTES:
+        if size < _RECYCLED_BYTES or column.text:
             return empty_rows(column, count)
-        spare = self._spare.setdefault(size, [])
-        try:
-            memory = spare.pop()
-        except IndexError:
-            memory = np.empty(size, np.uint8)
+        return self._bytes(size, shared).view(column.dtype).reshape(count, *column.shape)
+
+    def shared_rows(self, sizes: Sequence[tuple[Column, int]]) -> list[Array]:
+        """Arrays of so many rows of these columns, in one buffer whose size is a power of two."""
+        ends = list(accumulate(-(-column.row_bytes * count // 64) * 64 for column, count in sizes))
+        memory = self._bytes(max(_RECYCLED_BYTES, 1 << (ends[-1] - 1).bit_length()), shared=True)
+        return [
+            memory[at : at + column.row_bytes * count]
+            .view(column.dtype)
+            .reshape(count, *column.shape)
+            for at, (column, count) in zip([0, *ends], sizes, strict=False)
+        ]
+
+    def _bytes(self, size: int, shared: bool) -> Array:
+        shared = shared or self._page_lock is not None
+        if (spare := self._spare.get((size, shared))) is None:
+            for oldest in list(self._spare)[:-_MOST_SIZES]:
+                self._spare.pop(oldest, []).clear()
+            spare = self._spare.setdefault((size, shared), [])
+        if (memory := _shared_again(spare) if shared else _popped(spare)) is None:
+            self._spare.get((size, not shared), []).clear()
+            memory = self._new(size, shared)
         # Behind a memoryview, `base` is the array that every later view keeps alive.
-        base = np.frombuffer(memory.data, column.dtype)
+        base = np.frombuffer(memory.data, np.uint8)
         weakref.finalize(base, _give_back, spare, memory).atexit = False
-        return base.reshape(count, *column.shape)
+        return base
+
+    def _new(self, size: int, shared: bool) -> Array:
+        if shared:
+            with contextlib.suppress(OSError, MemoryError):
+                return np.asarray(SharedBuffer(size, self._page_lock))
+        return np.empty(size, np.uint8)
+
+
+def buffer_of(array: Array) -> SharedBuffer | None:
+    """The shared memory that an array from `BatchMemory` lies in, if it does."""
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    return owner if isinstance(owner, SharedBuffer) and owner.is_shared else None
+
+
+def _popped(spare: list[Array]) -> Array | None:
+    try:
+        return spare.pop()
+    except IndexError:
+        return None
+
+
+def _shared_again(spare: list[Array]) -> Array | None:
+    """A buffer that was made private may be a forked child's batch, so it is not used again."""
+    with _fork.LOCK:
+        while (memory := _popped(spare)) is not None:
+            if (buffer := buffer_of(memory)) is not None:
+                buffer.is_being_filled = True
+                return memory
+    return None
 
 
 def _give_back(spare: list[Array], memory: Array) -> None:

@@ -4,7 +4,9 @@ Nothing here needs an index, a shard or a cache, so another process can do it as
 """
 
 import contextlib
+import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
@@ -21,6 +23,32 @@ _MOST_REQUESTS = 12
 Decoder: TypeAlias = Callable[[Coding, str, Block, memoryview, Sequence[Wanted]], None]
 
 
+@dataclass
+class Times:
+    """Seconds that reads have taken, summed over threads and helpers."""
+
+    fetching: float = 0.0
+    decoding: float = 0.0
+    #: The CPU time of helpers, whatever they spent it on.
+    helping: float = 0.0
+    #: What a loader does with a batch afterwards.
+    copying: float = 0.0
+    transforming: float = 0.0
+
+    # `total += call()` would lose what other threads add during the call.
+    def add_fetching(self, seconds: float) -> None:
+        self.fetching += seconds
+
+    def add_decoding(self, seconds: float) -> None:
+        self.decoding += seconds
+
+    def add_copying(self, seconds: float) -> None:
+        self.copying += seconds
+
+    def add_transforming(self, seconds: float) -> None:
+        self.transforming += seconds
+
+
 def decode_on_host(
     coding: Coding, where: str, block: Block, data: memoryview, wanted: Sequence[Wanted]
 ) -> None:
@@ -33,22 +61,31 @@ def carry_out(
     pool: Pool | None = None,
     decoder: Decoder = decode_on_host,
     other_tasks: Sequence[Task] = (),
+    times: Times | None = None,
 ) -> None:
     """Fill rows of `destinations`, which are contiguous arrays of the shape `[rows, *row]`.
 
     Without `pool`, a disk is read on this thread and a server on a few new ones. `other_tasks`
     run on the same threads.
     """
-    blocks, pieces = plan.blocks.tolist(), plan.pieces.tolist()
+    spent, core = times or Times(), (pool or SERIAL).core
 
     def fetch_and_decode(begin: int, length: int, first: int, stop: int) -> None:
-        folder, name, _ = plan.columns[blocks[first][COLUMN]]
-        data, where = memoryview(folder.read(name, begin, length)), folder.where(name)
-        for fields in blocks[first:stop]:
+        blocks, began = plan.blocks[first:stop].tolist(), time.perf_counter()
+        folder, name, _ = plan.columns[blocks[0][COLUMN]]
+        data = memoryview(folder.read(name, begin, length))
+        spent.add_fetching(time.perf_counter() - began)
+        with core():
+            began = time.perf_counter()
+            decode(blocks, folder.where(name), begin, data)
+            spent.add_decoding(time.perf_counter() - began)
+
+    def decode(blocks: list[list[int]], where: str, begin: int, data: memoryview) -> None:
+        for fields in blocks:
             offset, size, crc, rows, decoded, skip, row, column, low, high, packet, end = fields
             wanted = [
                 (start, step, destinations[destination][at : at + count])
-                for start, step, count, destination, at in pieces[low:high]
+                for start, step, count, destination, at in plan.pieces[low:high].tolist()
             ]
             block = Block(crc, rows, decoded, skip, row, plan.packets[packet:end] if end else None)
             stored = data[offset - begin : offset - begin + size]

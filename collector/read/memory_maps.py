@@ -1,8 +1,6 @@
 """Gathering uncompressed rows from memory maps, in one indexing step for all shards."""
 
 import ctypes
-import functools
-import mmap
 import os
 import sys
 import types
@@ -20,32 +18,18 @@ from collector.schema.columns import Column
 from collector.storage.blocks import BlockReader, damaged
 from collector.storage.codecs import crc32
 from collector.storage.local import LocalFolder
+from collector.storage.mapping import map_file
 
 #: Linux lets a process have 65,530 maps. A larger dataset is read block by block.
 _MOST_SHARDS = 2**14
-_FAILED = ctypes.c_void_p(-1).value
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    libc, size, number = ctypes.CDLL(None), ctypes.c_size_t, ctypes.c_int
-    libc.mmap.argtypes = [ctypes.c_void_p, size, number, number, number, ctypes.c_int64]
-    libc.mmap.restype, libc.munmap.argtypes = ctypes.c_void_p, [ctypes.c_void_p, size]
-    return libc
 
 
 class _MappedFile:
-    """Python's own `mmap` keeps a descriptor for each file, and a dataset holds none open."""
-
     def __init__(self, folder: LocalFolder, name: str, size: int) -> None:
         with folder.open(name) as file:
             if os.fstat(file.fileno()).st_size < size:
                 raise damaged(folder.where(name), "it is cut off")
-            flags = mmap.PROT_READ, mmap.MAP_SHARED
-            self.address: int = _libc().mmap(None, size, *flags, file.fileno(), 0)
-        if self.address == _FAILED:
-            raise MemoryError
-        weakref.finalize(self, _libc().munmap, self.address, size).atexit = False
+            self.address = map_file(self, file.fileno(), size)
         self.columns: dict[str, _ShardColumn | None] = {}
 
 

@@ -65,15 +65,14 @@ class Plan(NamedTuple):
     #: For the blocks of video files, as `Block.packets`.
     packets: Integers
 
-    def shares(self, count: int) -> list["Plan"]:
-        """Up to `count` plans with about equally many bytes, which together do what this one does.
+    def share_bounds(self, count: int) -> list[int]:
+        """Cut the requests into up to `count` shares of about equally many bytes.
 
-        No two of them fetch the same block or fill the same row.
+        Returns the first request of each, then their number. No two shares fill the same row.
         """
         size = self.requests[:, 1]
         share = (size.cumsum() - size) * count // max(1, int(size.sum()))
-        bounds = group_bounds(share).tolist()
-        return [self._replace(requests=self.requests[a:b]) for a, b in pairwise(bounds)]
+        return list(group_bounds(share).tolist())
 
 
 def cut_at_blocks(

@@ -9,13 +9,12 @@ import numpy as np
 from collector._types import Array, Arrays, Flags, Integers
 from collector.index.index import Index
 from collector.index.recoding import Recoded
-from collector.read.batch_memory import BatchMemory
 from collector.read.resident import ResidentColumns
+from collector.read.resources import ReadResources
 from collector.read.shard_reads import ShardReads, readers_of
 from collector.read.spans import Spans, spans_of_rows, spans_of_windows
-from collector.schema.columns import Column, empty_rows, finished_rows
-from collector.storage.cache import BlockCache
-from collector.storage.pool import SERIAL, Pool
+from collector.schema.columns import Column, finished_rows
+from collector.storage.pool import SERIAL
 
 
 class Runs(NamedTuple):
@@ -41,15 +40,6 @@ class Run(NamedTuple):
     step: int = 1
 
 
-class ReadResources(NamedTuple):
-    """What a read may use. None of it changes the result."""
-
-    cache: BlockCache | None = None
-    pool: Pool | None = None
-    memory: BatchMemory | None = None
-    resident: ResidentColumns | None = None
-
-
 _PLAIN = ReadResources()
 
 
@@ -60,7 +50,15 @@ def read(
     resources: ReadResources = _PLAIN,
 ) -> Arrays:
     """Return a new array for each column. With a mapping, each column has its own runs."""
-    arrays = _read_stored(index, runs, columns, resources)
+    if index.additions.recoded and resources.on_device is not None:
+        recoded_names = {name for recoded in index.additions.recoded for name in recoded.columns}
+        on_host = [column for column in columns if column.name in recoded_names]
+        others = [column for column in columns if column not in on_host]
+        arrays = _read_stored(index, runs, others, resources)
+        arrays |= _read_stored(index, runs, on_host, resources._replace(on_device=None))
+        arrays = {column.name: arrays[column.name] for column in columns}
+    else:
+        arrays = _read_stored(index, runs, columns, resources)
     for recoded in index.additions.recoded:
         for column in columns:
             if column.name in recoded.columns:
@@ -127,9 +125,10 @@ def _read_with_layers(
         distinct = {id(runs[column.name]): runs[column.name] for column in columns}
         moved = {k: Runs(index.in_layer(layer, r.episode), *r[1:]) for k, r in distinct.items()}
         there = {column.name: moved[id(runs[column.name])] for column in columns}
-    cache, pool, memory, resident = resources
-    resident = resident and resident.of_layer(layer)
-    return _read_stored(layer.index, there, columns, ReadResources(cache, pool, memory, resident))
+    resident = resources.resident and resources.resident.of_layer(layer)
+    on_device = resources.on_device and resources.on_device.of_layer(layer)
+    resources = resources._replace(resident=resident, on_device=on_device)
+    return _read_stored(layer.index, there, columns, resources)
 
 
 class _Reading:
@@ -154,6 +153,14 @@ class _Reading:
             episode, start = episode[..., None], start[..., None] + _steps(count, step)
             count = None
         shard, row = index.locate(episode, start if real is None else start * real)
+        if (on_device := self._resources.on_device) is not None and index.stored.in_memory is None:
+            each = shard, row
+            if count is not None:
+                each = shard[..., None], row[..., None] + _steps(count, step)
+            pool = self._resources.pool or SERIAL
+            self._arrays |= (found := on_device.gather(index.stored, *each, real, columns, pool))
+            if not (columns := [column for column in columns if column.name not in found]):
+                return
         if (resident := self._resources.resident) is not None:
             if mapped := resident.maps.of(index.stored):
                 gatherers, columns = mapped.divide(columns)
@@ -261,10 +268,9 @@ class _Reading:
 
     def _request(self, spans: Spans, column: Column) -> Array:
         """Return the array that `finish` fills with these rows."""
-        reads = self._reads = self._reads or ShardReads(self._resources.cache, self._resources.pool)
-        readers, memory = readers_of(spans, column), self._resources.memory
-        out = empty_rows(column, spans.rows) if memory is None else memory.rows(column, spans.rows)
-        reads.add(spans, readers, column, out)
+        reads = self._reads = self._reads or ShardReads(self._resources)
+        readers = readers_of(spans, column)
+        reads.add(spans, readers, column, out := reads.new_rows(column, spans.rows))
         return out
 
 

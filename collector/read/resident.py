@@ -19,6 +19,7 @@ from collector.errors import CollectorWarning
 from collector.formats.shard import Shard
 from collector.index.index import Layer, ShardSet
 from collector.read.memory_maps import MemoryMaps
+from collector.read.resources import ReadResources
 from collector.read.shard_reads import ShardReads, readers_of
 from collector.read.spans import spans_of_range
 from collector.schema.columns import Column
@@ -123,7 +124,7 @@ class ResidentColumns:
         def load(shard: Shard) -> None:
             with allotment.locks.get(shard) or contextlib.nullcontext():
                 if shard not in allotment.loaded:
-                    reads, offset = ShardReads(None, pool), allotment.offsets[shard]
+                    reads, offset = ShardReads(ReadResources(pool=pool)), allotment.offsets[shard]
                     for name, array in allotment.arrays.items():
                         if len(out := array[offset : offset + shard.rows]):
                             spans, column = (

@@ -3,7 +3,7 @@
 import copy
 from typing import Any, ClassVar, TypeVar
 
-from collector._args import usable_cores
+from collector._cores import usable_cores
 from collector.errors import UsageError
 from collector.formats.frames.codec import Codecs
 from collector.write.live import Watchable

@@ -13,22 +13,23 @@ from concurrent.futures import CancelledError
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
-from collector import _args, _exit, _fork
+from collector import _cores, _exit, _fork
 from collector._threads import start_thread
 from collector.storage.folder import Folder
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_FREE = contextlib.nullcontext()
 
 
 def computing_threads() -> int:
     """How many threads are worth using for work that never waits."""
-    return min(_args.usable_cores(), 8)
+    return min(_cores.usable_cores(), 8)
 
 
 def shard_threads() -> int:
     """How many threads encode or check shards. Each holds a part of one in memory."""
-    return min(_args.usable_cores(), 4)
+    return min(_cores.usable_cores(), 4)
 
 
 class _Interest:
@@ -142,6 +143,14 @@ class Pool:
         self._threads: _Threads | None = None
         self._narrow: Pool | None = None
         self._lock = threading.Lock()
+        self._cores = [threading.Lock() for _ in range(computing_threads() * (self.threads > 1))]
+
+    def core(self) -> contextlib.AbstractContextManager[object]:
+        """Hold this while computing. Threads past `computing_threads()` only fight for the GIL."""
+        if self.threads <= len(self._cores) or not self._cores:
+            return _FREE
+        free = next((lock for lock in self._cores if not lock.locked()), None)
+        return free or self._cores[threading.get_native_id() % len(self._cores)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pool, (self.threads,)

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from collector._args import to_numpy
 from collector._batch_facts import batch_facts
 from collector._types import Array
+from collector.devices.libraries import NUMPY, as_array, clear, is_array, library_of, like
 from collector.errors import SchemaError, UsageError
 from collector.schema.columns import is_under
 from collector.schema.meaning import reserved_meaning
@@ -26,7 +28,7 @@ def as_names(columns: Columns, argument: str) -> tuple[str, ...]:
     return tuple(map(str, names))
 
 
-def select(owner: object, batch: Batch, names: Iterable[str]) -> dict[str, Array]:
+def select(owner: object, batch: Batch, names: Iterable[str]) -> dict[str, Any]:
     """Return the named columns and those nested under them. Every name must match."""
     found = {}
     for name in names:
@@ -36,7 +38,7 @@ def select(owner: object, batch: Batch, names: Iterable[str]) -> dict[str, Array
                 f"{type(owner).__name__} needs the column {name!r}, but the batch has "
                 f"{list(batch)}. Check the name, and that the loader's columns= includes it."
             )
-        found.update({key: np.asarray(batch[key]) for key in keys})
+        found.update({key: as_array(batch[key]) for key in keys})
     return found
 
 
@@ -57,7 +59,7 @@ def with_role(batch: Batch, names: Iterable[str]) -> list[str]:
     return found
 
 
-def select_present(owner: object, batch: Batch, names: Iterable[str]) -> dict[str, Array]:
+def select_present(owner: object, batch: Batch, names: Iterable[str]) -> dict[str, Any]:
     """Like `select_with_goals`, but one match is enough: a model may predict only some columns."""
     present = [n for n in names if any(is_under(key, n) for key in batch) or goal_keys(batch, n)]
     return select_with_goals(owner, batch, present or names)
@@ -75,14 +77,14 @@ def goal_keys(batch: Batch, name: str) -> list[str]:
     return [key for key in batch if any(is_under(key, group) for group in wanted)]
 
 
-def select_with_goals(owner: object, batch: Batch, names: Iterable[str]) -> dict[str, Array]:
+def select_with_goals(owner: object, batch: Batch, names: Iterable[str]) -> dict[str, Any]:
     """Like `select`, and the same columns at each goal, which have no axis of time."""
     found = {}
     for name in names:
         keys = goal_keys(batch, name)
         if not keys or any(is_under(key, name) for key in batch):
             found.update(select(owner, batch, [name]))
-        found.update({key: np.asarray(batch[key]) for key in keys})
+        found.update({key: as_array(batch[key]) for key in keys})
     return found
 
 
@@ -106,6 +108,17 @@ def require_windows(owner: object, batch: Batch) -> None:
         )
 
 
+def on_host(flags: Any) -> Array:
+    """Flags as a NumPy array. Which rows a transform moves is worked out on the host."""
+    return to_numpy(flags).astype(bool, copy=False)
+
+
+def beside(array: Array, batch: Batch) -> Any:
+    """A NumPy array as one on the batch's device, if it has one."""
+    there = (values for values in batch.values() if library_of(values) is not NUMPY)
+    return like(array, next(there, array))
+
+
 def flag(owner: object, batch: Batch, name: str) -> Array:
     """Return a [batch, length] flag that the transform cannot do without."""
     require_windows(owner, batch)
@@ -117,12 +130,12 @@ def flag(owner: object, batch: Batch, name: str) -> Array:
             f"{type(owner).__name__} needs [batch, length] columns, but {name!r} has shape "
             f"{values.shape}. To transform one episode, index each of its columns with [None]."
         )
-    return values.astype(bool, copy=False)
+    return on_host(values)
 
 
 def optional_flag(batch: Batch, name: str, shape: tuple[int, ...]) -> Array:
     """Return `mask` or `has_observation`, which are all true where a batch lacks them."""
-    return np.asarray(batch[name], bool) if name in batch else np.ones(shape, bool)
+    return on_host(batch[name]) if name in batch else np.ones(shape, bool)
 
 
 def links(owner: object, batch: Batch) -> Array:
@@ -146,12 +159,12 @@ def is_per_row(batch: Batch, key: str, shape: tuple[int, ...]) -> bool:
 
 
 def _starts_with(value: Any, shape: tuple[int, ...]) -> bool:
-    return isinstance(value, np.ndarray) and value.shape[:2] == shape
+    return is_array(value) and value.shape[:2] == shape
 
 
 def select_rows(
     owner: object, batch: Batch, names: Iterable[str], shape: tuple[int, ...]
-) -> dict[str, Array]:
+) -> dict[str, Any]:
     """Like `select`, for columns that must start with the batch's [batch, length]."""
     found = select(owner, batch, names)
     for name, values in found.items():
@@ -173,17 +186,10 @@ def cut(batch: Batch, shape: tuple[int, ...], rows: slice) -> dict[str, Any]:
     }
 
 
-def clear(values: Array, rows: Array) -> Array:
-    """Zero the flagged rows in place (text becomes empty), and return `values`."""
-    if rows.any():
-        values[rows] = "" if values.dtype == object else np.zeros((), values.dtype)
-    return values
-
-
-def clear_padding(values: Array, batch: Batch, key: str) -> Array:
+def clear_padding(values: Any, batch: Batch, key: str) -> Any:
     """Zero the rows of a column that the batch's `mask`, if it has one, marks as padding."""
     padded = "mask" in batch and leading_axes(batch, key) == 2
-    return clear(values, ~np.asarray(batch["mask"], bool)) if padded else values
+    return clear(values, ~on_host(batch["mask"])) if padded else values
 
 
 def resets(owner: object, batch: Batch) -> Array:
@@ -192,7 +198,7 @@ def resets(owner: object, batch: Batch) -> Array:
     A stream also sets `is_first` where it begins in mid-episode. Only `step` tells the two apart.
     """
     is_first = flag(owner, batch, "is_first")
-    return is_first & (np.asarray(batch["step"]) == 0) if "step" in batch else is_first
+    return is_first & (to_numpy(batch["step"]) == 0) if "step" in batch else is_first
 
 
 def filler_rows(batch: Batch, key: str) -> Array | None:
@@ -200,22 +206,20 @@ def filler_rows(batch: Batch, key: str) -> Array | None:
 
     Outside a loader, that is known only of the action and the reward, from the batch's flags.
     """
-    stored, rows = np.asarray(batch[key]), batch_facts().filler.get(key)
+    stored, rows = as_array(batch[key]), batch_facts().filler.get(key)
     if rows is None and role_of(key) in ("action", "reward") and not has_own_rows(batch, key):
         if role_of(key) == "action" and "has_action" in batch:
-            return ~np.asarray(batch["has_action"], bool)
+            return ~on_host(batch["has_action"])
         if "is_first" in batch:
-            rows = np.asarray(batch["is_first"], bool) & (np.asarray(batch.get("step", 0)) == 0)
+            rows = on_host(batch["is_first"]) & (to_numpy(batch.get("step", 0)) == 0)
     if rows is None or stored.shape[: rows.ndim] != rows.shape:
         return None
     # Filler is zero. Where a row is not, the caller's own transform has moved or changed it.
-    zero, flagged = np.zeros_like(rows), stored[rows]
-    zero[rows] = ~flagged.any(tuple(range(1, flagged.ndim)))
-    return zero
+    return library_of(stored).are_zero(stored, rows)
 
 
-def clear_filler(values: Array, batch: Batch, key: str) -> Array:
+def clear_filler(values: Any, batch: Batch, key: str) -> Any:
     """Zero the padding, and the rows in which the batch's column `key` holds filler."""
     if (rows := filler_rows(batch, key)) is not None:
-        clear(values, rows)
+        values = clear(values, rows)
     return clear_padding(values, batch, key)

@@ -7,6 +7,7 @@ import numpy as np
 
 from collector import _args
 from collector._types import Array
+from collector.devices.libraries import dtype_of, library_of, take
 from collector.errors import SchemaError, UsageError
 from collector.transforms import _batch
 from collector.transforms._batch import Batch, Columns
@@ -31,7 +32,9 @@ class RandomShift:
         result = dict(batch)
         for name, images, axis, chances in _images(self, batch, rng):
             corners = (chances * (2 * self.pad + 1)).astype(int) - self.pad
-            result[name] = _cut(images, axis, corners, images.shape[axis : axis + 2])
+            result[name] = library_of(images).crop(
+                images, axis, corners, images.shape[axis : axis + 2]
+            )
         return result
 
 
@@ -64,13 +67,13 @@ class RandomCrop:
                     f"are {images.shape[axis : axis + 2]}. Check size and channels_first."
                 )
             corners = chances * (spare + 1) if self.random else np.zeros_like(chances) + spare // 2
-            result[name] = _cut(images, axis, corners.astype(int), self.size)
+            result[name] = library_of(images).crop(images, axis, corners.astype(int), self.size)
         return result
 
 
 def _images(
     owner: RandomShift | RandomCrop, batch: Batch, rng: np.random.Generator | None
-) -> Iterator[tuple[str, Array, int, Array]]:
+) -> Iterator[tuple[str, Any, int, Array]]:
     """Yield each column's name, images, axis of height, and two numbers in [0, 1) a window."""
     _batch.require_windows(owner, batch)
     chances = None
@@ -90,21 +93,6 @@ def _images(
         if chances is None:
             chances = np.random.default_rng(rng).random((len(images), 2))
         yield name, images, axis, chances
-
-
-def _cut(images: Array, axis: int, corners: Array, size: Sequence[int]) -> Array:
-    """Cut `size` pixels from each window's corner on. The nearest pixel stands for one outside."""
-    result = np.empty((*images.shape[:axis], *size, *images.shape[axis + 2 :]), images.dtype)
-    sources, targets = (np.moveaxis(a, (axis, axis + 1), (1, 2)) for a in (images, result))
-    corners = np.clip(corners, np.subtract(1, size), np.subtract(sources.shape[1:3], 1))
-    for source, target, (y, x) in zip(sources, targets, corners.tolist(), strict=True):
-        inside = source[max(y, 0) : y + size[0], max(x, 0) : x + size[1]]
-        top, left = max(-y, 0), max(-x, 0)
-        bottom, right = top + inside.shape[0], left + inside.shape[1]
-        target[top:bottom, left:right] = inside
-        target[top:bottom, :left], target[top:bottom, right:] = inside[:, :1], inside[:, -1:]
-        target[:top], target[bottom:] = target[top], target[bottom - 1]
-    return result
 
 
 class RelativeActions:
@@ -144,20 +132,22 @@ class RelativeActions:
     def _add(self, batch: Batch, sign: int) -> dict[str, Any]:
         _batch.require_windows(self, batch)
         found = _batch.select(self, batch, [self.column, self.state])
-        if len(found) != 2 or any(v.dtype.kind != "f" or v.ndim < 3 for v in found.values()):
+        if len(found) != 2 or any(dtype_of(v).kind != "f" or v.ndim < 3 for v in found.values()):
             shown = ", ".join(f"{name!r} as {v.dtype} {v.shape}" for name, v in found.items())
             raise SchemaError(
                 f"RelativeActions needs one action and one state of floats, [batch, length, "
                 f"components], but the batch has {shown}. Name them with column= and state=."
             )
         (name, actions), (_, states) = found.items()
-        result = actions.copy()
         try:
             rows = np.full(len(states), range(states.shape[1])[self.row])
             if self.row == 0 and "mask" in batch:  # The window may begin with padding.
-                rows = np.argmax(batch["mask"], 1)
-            origin = states[np.arange(len(states)), rows][..., self.state_dims]
-            changed = actions[..., self.dims]
+                rows = np.argmax(_batch.on_host(batch["mask"]), 1)
+            # JAX would take the nearest component in place of one that is not there.
+            state_dims = np.arange(states.shape[-1])[self.state_dims].tolist()
+            dims = np.arange(actions.shape[-1])[self.dims].tolist()
+            origin = take(states, np.arange(len(states)), rows)[..., state_dims]
+            changed = actions[..., dims]
             if origin.shape[1:] != changed.shape[-1:]:
                 raise IndexError(f"{changed.shape[-1]} components against {origin.shape[1:]}")
         except IndexError as error:
@@ -166,7 +156,7 @@ class RelativeActions:
                 f"{states.shape}: {error}. Check dims=, state_dims= and row=."
             ) from None
         origin = origin.reshape(len(origin), *[1] * (actions.ndim - 2), -1)
-        result[..., self.dims] = changed + sign * origin
+        result = library_of(actions).with_components(actions, dims, changed + sign * origin)
         return {**batch, name: _batch.clear_filler(result, batch, name)}
 
 

@@ -5,12 +5,10 @@ from typing import Any
 import numpy as np
 
 from collector import _args
-from collector._types import Array
+from collector.devices.libraries import dtype_of, library_of
 from collector.errors import SchemaError, UsageError
 from collector.transforms import _batch
 from collector.transforms._batch import Batch, Columns
-
-_CHUNK = 1 << 17  # Values per pass: the temporaries stay in the CPU's cache.
 
 
 class PreprocessImages:
@@ -33,7 +31,7 @@ class PreprocessImages:
         noise = np.random.default_rng(rng) if self.noise else None
         result = dict(batch)
         for name, pixels in _batch.select_with_goals(self, batch, self.columns).items():
-            if pixels.dtype != np.uint8:
+            if dtype_of(pixels) != np.uint8:
                 raise SchemaError(
                     f"PreprocessImages needs uint8 pixels, but {name!r} is {pixels.dtype}. "
                     "Apply it once, and before other transforms that make floats."
@@ -49,41 +47,38 @@ class PreprocessImages:
         """
         result = dict(batch)
         for name, values in _batch.select_present(self, batch, self.columns).items():
-            if values.dtype.kind != "f" or np.isnan(values).any():
-                found = "holds NaN" if values.dtype.kind == "f" else f"is {values.dtype}"
+            library, is_float = library_of(values), dtype_of(values).kind == "f"
+            if not is_float or library.xp.isnan(values).any():
+                found = "holds NaN" if is_float else f"is {values.dtype}"
                 raise SchemaError(
                     f"PreprocessImages.inverse needs floats around [-0.5, 0.5), but {name!r} "
                     f"{found}. Pass it preprocessed or predicted images."
                 )
             levels = 2**self.bits
-            bins = np.floor(np.clip(values, -0.5, 0.5) * levels) + levels // 2
-            pixels = np.minimum(bins, levels - 1).astype(np.uint8) << (8 - self.bits)
+            bins = library.xp.floor(values.clip(-0.5, 0.5) * levels) + levels // 2
+            pixels = library.astype(bins.clip(0, levels - 1), np.uint8) << (8 - self.bits)
             result[name] = _batch.clear_padding(pixels, batch, name)
         return result
 
-    def _dequantize(self, pixels: Array, rng: np.random.Generator | None) -> Array:
+    def _dequantize(self, pixels: Any, rng: np.random.Generator | None) -> Any:
         # Each value is built as a 16-bit fraction: the pixel's top bits, then random ones. That
         # is exact in float32, so no rounding carries a value into the next bin, and one draw of
         # 64 bits serves four values.
-        low = np.uint16(0xFFFF >> self.bits)
-        source = pixels.reshape(-1)
-        result = np.empty(source.size, np.float32)
-        for start in range(0, source.size, _CHUNK):
-            fraction = source[start : start + _CHUNK].astype(np.uint16)
+        library, low = library_of(pixels), 0xFFFF >> self.bits
+
+        def fractions(some: Any) -> Any:
+            fraction = library.astype(some, library.fraction_dtype)
             fraction <<= 8
-            fraction &= ~low
+            fraction &= 0xFFFF - low
             if rng is None:
                 fraction |= low // 2 + 1
             else:
-                draws = rng.integers(0, 2**64, (fraction.size + 3) // 4, np.uint64)
-                noise = draws.view(np.uint16)[: fraction.size]
+                noise = library.random_fractions(rng, some)
                 noise &= low
                 fraction |= noise
-            out = result[start : start + _CHUNK]
-            out[:] = fraction
-            out *= 2.0**-16
-            out -= 0.5
-        return result.reshape(pixels.shape)
+            return fraction
+
+        return library.scaled(fractions, pixels, 2.0**-16, -0.5)
 
 
 class ChannelsFirst:
@@ -108,6 +103,7 @@ class ChannelsFirst:
                     f"ChannelsFirst needs [batch, length, height, width, channels], but {name!r} "
                     f"has shape {images.shape}. Index a single image with [None, None]."
                 )
-            moved = images[..., None, :, :] if axes == 2 else np.moveaxis(images, -1, -3)
-            result[name] = np.ascontiguousarray(moved) if self.copy else moved
+            library = library_of(images)
+            moved = images[..., None, :, :] if axes == 2 else library.xp.moveaxis(images, -1, -3)
+            result[name] = library.contiguous(moved) if self.copy else moved
         return result

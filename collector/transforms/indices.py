@@ -7,6 +7,7 @@ import numpy as np
 
 from collector import _args
 from collector._types import Arrays
+from collector.devices.libraries import like
 from collector.errors import SchemaError
 from collector.transforms import _batch
 from collector.transforms._batch import Batch
@@ -28,7 +29,7 @@ class PackIndices:
 
     def __call__(self, batch: Batch) -> dict[str, Any]:
         ids, steps = _batch.select(self, batch, ["episode_id", "step"]).values()
-        flat = ids.ravel()
+        flat, given, steps = ids.ravel(), steps, _args.to_numpy(steps)
         heads = np.flatnonzero(np.append(True, flat[1:] != flat[:-1]))
         keys = [key or "0" * _DIGITS for key in flat[heads].tolist()]  # Padding has no id.
         for key in keys:
@@ -44,7 +45,7 @@ class PackIndices:
         packed["episode"] = np.frombuffer(bytes.fromhex("".join(keys)), "V16").repeat(lengths)
         packed["step"] = steps.ravel()
         kept = {name: v for name, v in batch.items() if name not in ("episode_id", "step")}
-        return kept | {self.column: packed.view(np.uint8).reshape(*ids.shape, -1)}
+        return kept | {self.column: like(packed.view(np.uint8).reshape(*ids.shape, -1), given)}
 
     def inverse(self, batch: Batch) -> dict[str, Any]:
         """The column may have been sliced, and may be a PyTorch or JAX array."""

@@ -7,6 +7,7 @@ import numpy as np
 from collector import _args
 from collector._batch_facts import batch_facts
 from collector._types import Array
+from collector.devices.libraries import clear, dtype_of, library_of, take
 from collector.errors import SchemaError, UsageError
 from collector.transforms import _batch
 from collector.transforms._batch import Batch, Columns
@@ -28,17 +29,18 @@ class ShiftActions:
     def __call__(self, batch: Batch) -> dict[str, Any]:
         _require_unshifted(self, batch)
         linked = _batch.links(self, batch)
-        result = {**batch, "has_action": linked}
+        result, size, length = {**batch, "has_action": _batch.beside(linked, batch)}, *linked.shape
+        later = np.arange(size)[:, None], (np.arange(length) + 1) % length
         names = _batch.with_role(batch, self.columns)
         for name, values in _batch.select_rows(self, batch, names, linked.shape).items():
-            result[name] = _batch.clear(np.roll(values, -1, axis=1), ~linked)
+            result[name] = clear(take(values, *later), ~linked)
             before = _batch.filler_rows(batch, name)
             batch_facts().filler[name] = (
                 ~linked if before is None else ~linked | np.roll(before, -1, 1)
             )
         if not self.trim:
             return result
-        _require_length(self, linked.shape[1], 2)
+        _require_length(self, length, 2)
         return _batch.cut(result, linked.shape, slice(-1))
 
 
@@ -84,14 +86,13 @@ class FrameStack:
         else:
             from_reset = _batch.resets(self, batch)[window, start]
             known = from_reset | (row - start >= self.frames - 1)
-            result = {**batch, "mask": known & _batch.optional_flag(batch, "mask", shape)}
+            known &= _batch.optional_flag(batch, "mask", shape)
+            result = {**batch, "mask": _batch.beside(known, batch)}
         wanted = row[:, None] + np.arange(1 - self.frames, 1)
         source = np.maximum(wanted, start[..., None])
         for name, values in _batch.select_rows(self, batch, self.columns, shape).items():
-            stacked = values[window[..., None], source]
-            if self.fill == "zeros":
-                _batch.clear(stacked, source != wanted)
-            result[name] = stacked
+            stacked = take(values, window[..., None], source)
+            result[name] = clear(stacked, source != wanted) if self.fill == "zeros" else stacked
             if name in filler and filler[name].shape[:2] == shape:
                 batch_facts().filler[name] = filler[name][window[..., None], source]
         return result
@@ -149,15 +150,16 @@ class Transitions:
         window, row = index
         steps = steps[window, row]
         terminal = is_terminal[window, row + steps]
-        made = {name: values[window, row + 1] for name, values in actions.items()}
+        made = {name: take(values, window, row + 1) for name, values in actions.items()}
         for name, values in observations.items():
             suffix = name.removeprefix(self.observations[0]) if self._single else f"/{name}"
-            made[f"observation{suffix}"] = values[window, row]
-            made[f"next_observation{suffix}"] = values[window, row + steps]
+            made[f"observation{suffix}"] = take(values, window, row)
+            made[f"next_observation{suffix}"] = take(values, window, row + steps)
         for name, values in rewards.items():
             made[name] = self._returns(values, window, row, steps)
         discount = np.where(terminal, 0, self.discount**steps).astype(np.float32)
-        made.update(terminal=terminal, discount=discount, steps=steps, window=window)
+        added = {"terminal": terminal, "discount": discount, "steps": steps, "window": window}
+        made |= {name: _batch.beside(values, batch) for name, values in added.items()}
 
         extras = {}
         for name, values in batch.items():
@@ -169,7 +171,7 @@ class Transitions:
                     "Leave it out with the loader's columns=."
                 )
             if _batch.is_per_row(batch, name, shape):
-                made[name] = values[window, row]
+                made[name] = take(values, window, row)
             else:
                 extras[name] = values
         filler = batch_facts().filler
@@ -181,8 +183,8 @@ class Transitions:
         if not self.flatten:
             left_out = steps == 0
             for name in made.keys() - {"window"}:
-                _batch.clear(made[name], left_out)
-            made["mask"] = ~left_out
+                made[name] = clear(made[name], left_out)
+            made["mask"] = _batch.beside(~left_out, batch)
         return {**made, **extras}
 
     def _steps(self, batch: Batch, is_terminal: Array) -> Array:
@@ -197,12 +199,14 @@ class Transitions:
         goes_on = (end == length - 1) & ~_batch.flag(self, batch, "is_last")[:, -1:]
         return np.where(goes_on & (steps < self.n), 0, steps)
 
-    def _returns(self, rewards: Array, window: Array, row: Array, steps: Array) -> Array:
-        total = np.zeros(steps.shape + rewards.shape[2:], np.float64)
+    def _returns(self, rewards: Any, window: Array, row: Array, steps: Array) -> Any:
+        library, dtype = library_of(rewards), dtype_of(rewards)
+        rewards = rewards if dtype.kind == "f" else library.astype(rewards, np.float64)
+        total: Any = 0
         for step in range(self.n):
-            within = step < steps
-            total[within] += self.discount**step * rewards[window[within], row[within] + step + 1]
-        return total.astype(np.result_type(rewards.dtype, np.float32))
+            later = take(rewards, window, np.minimum(row + step + 1, rewards.shape[1] - 1))
+            total += library.astype(self.discount**step * clear(later, step >= steps), np.float64)
+        return library.astype(total, np.result_type(dtype, np.float32))
 
 
 def _require_unshifted(owner: object, batch: Batch) -> None:

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from collector import _args
 from collector._types import Array
+from collector.devices.libraries import NUMPY, as_array, dtype_of, library_of, like
 from collector.errors import SchemaError, UsageError
 from collector.schema.columns import is_under
 from collector.transforms import _batch
@@ -43,7 +44,8 @@ class OneHotActions:
         result = dict(batch)
         for name in _batch.select(self, batch, self._ranges):
             acted = self._acted(batch, name)
-            actions = _batch.select_rows(self, batch, [name], acted.shape[:2])[name]
+            given = _batch.select_rows(self, batch, [name], acted.shape[:2])[name]
+            actions = _args.to_numpy(given)  # Their range is checked, which takes the host.
             rows = np.flatnonzero(acted)[:, None]
             if name not in self._ranges:
                 raise SchemaError(
@@ -67,12 +69,12 @@ class OneHotActions:
             offsets = np.cumsum(count) - count.ravel()
             vectors = np.zeros((acted.size, count.sum()), np.float32)
             vectors[rows, index.reshape(-1, count.size) + offsets] = 1
-            result[name] = vectors.reshape(*acted.shape, count.sum())
+            result[name] = like(vectors.reshape(*acted.shape, count.sum()), given)
         return result
 
     def _acted(self, batch: Batch, name: str) -> Array:
         if _batch.has_own_rows(batch, name):
-            return np.asarray(batch[f"mask/{name}"], bool)
+            return _batch.on_host(batch[f"mask/{name}"])
         if "has_action" in batch:
             acted = _batch.flag(self, batch, "has_action")
         else:
@@ -158,13 +160,14 @@ class Normalize:
         """Return to the original units, as floats. Columns that the batch lacks are skipped."""
         return self._apply(batch, _batch.select_present(self, batch, self._affine), inverse=True)
 
-    def _apply(self, batch: Batch, found: dict[str, Array], inverse: bool) -> dict[str, Any]:
+    def _apply(self, batch: Batch, found: dict[str, Any], inverse: bool) -> dict[str, Any]:
         result = dict(batch)
         goals = _batch.goal_names(batch)
         for key, values in found.items():
             name = next((key.removeprefix(f"{g}/") for g in goals if is_under(key, g)), key)
             discrete = (
-                "action" in (_batch.role_of(key), _batch.role_of(name)) and values.dtype.kind != "f"
+                "action" in (_batch.role_of(key), _batch.role_of(name))
+                and dtype_of(values).kind != "f"
             )
             if name not in self._affine or (discrete and not self._explicit):
                 continue
@@ -176,33 +179,38 @@ class Normalize:
                     f"{centre.shape}. Put Normalize before transforms that move axes."
                 )
             # Wide types are centred in float64: a large offset would swallow their variation.
-            dtype = np.result_type(values.dtype, np.float32)
+            library, dtype = library_of(values), np.result_type(dtype_of(values), np.float32)
+            centre, scale = (like(each.astype(dtype), values) for each in (centre, scale))
+            if library is not NUMPY:  # NumPy widens them as it subtracts, without a copy.
+                values = library.astype(values, dtype)
             if inverse:
-                values = _expanded(values, self._far[name]) if name in self._far else values
-                out = values * scale.astype(dtype) + centre.astype(dtype)
+                values = _expanded(values, self._far[name], dtype) if name in self._far else values
+                out = values * scale + centre
             else:
-                out = np.asarray(values - centre.astype(dtype))
-                out /= scale.astype(dtype)
+                out = as_array(values - centre)
+                out /= scale
                 if name in self._far:
                     out = _compressed(out, self._far[name])
                 if self.clip is not None:
-                    np.clip(out, -self.clip, self.clip, out=out)
-                out = out.astype(np.float32, copy=False)
+                    out = as_array(out.clip(-self.clip, self.clip))
+                out = library.astype(out, np.float32)
             result[key] = _batch.clear_filler(out, batch, key)
         return result
 
 
-def _compressed(scaled: Array, reach: Array) -> Array:
-    beyond = np.maximum(np.abs(scaled) - _KNEE, 0)
-    far = (beyond > 0) & (reach > _KNEE)
-    return np.where(far, np.copysign(_KNEE + np.log1p(beyond), scaled), scaled)
+def _compressed(scaled: Any, reach: Array) -> Any:
+    xp, beyond = library_of(scaled).xp, (abs(scaled) - _KNEE).clip(0, None)
+    far = (beyond > 0) & like(np.asarray(reach > _KNEE), scaled)
+    return xp.where(far, xp.copysign(_KNEE + xp.log1p(beyond), scaled), scaled)
 
 
-def _expanded(scaled: Array, reach: Array) -> Array:
+def _expanded(scaled: Any, reach: Array, dtype: np.dtype) -> Any:
     """Undoes `_compressed`, but gives nothing past the data's extremes, whatever is predicted."""
-    beyond = np.clip(np.abs(scaled) - _KNEE, 0, np.log1p(np.maximum(reach - _KNEE, 0)))
-    expanded = np.where(beyond > 0, np.copysign(_KNEE + np.expm1(beyond), scaled), scaled)
-    return expanded.astype(np.result_type(scaled.dtype, np.float32))
+    library, most = library_of(scaled), np.asarray(np.log1p(np.maximum(reach - _KNEE, 0)))
+    xp = library.xp
+    beyond = xp.minimum((abs(scaled) - _KNEE).clip(0, None), like(most, scaled))
+    expanded = xp.where(beyond > 0, xp.copysign(_KNEE + xp.expm1(beyond), scaled), scaled)
+    return library.astype(expanded, dtype)
 
 
 def _centre_and_scale(name: str, statistics: Any, mode: str) -> tuple[Array, Array]:

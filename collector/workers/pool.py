@@ -7,10 +7,10 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from collector import _args
+from collector import _args, _cores
 from collector.errors import UsageError, WorkerError
 from collector.workers.group import Answer, WorkerGroup
-from collector.workers.processes import ProcessWorkers
+from collector.workers.processes import ProcessWorkers, can_start_processes
 from collector.workers.protocol import State
 
 if TYPE_CHECKING:
@@ -22,6 +22,9 @@ Result = TypeVar("Result")
 _LOOKAHEAD = 16
 _POLL_SECONDS = 0.2
 MOST_PROCESSES, MOST_ACTORS = 1024, 100_000
+#: A process takes about as long to start as to convert or check this many decoded bytes.
+WORKER_BYTES = 2**28
+_LEAST_UNASKED, _MOST_UNASKED = 4, 32
 
 
 def open_workers(
@@ -36,6 +39,16 @@ def open_workers(
     if ray_options:
         raise UsageError("Options for Ray's actors need a cluster. Name one with ray.")
     return ProcessWorkers(workers or 1)
+
+
+def unasked_workers(size: int, folders: Iterable[Folder]) -> int | None:
+    """How many processes pay for a job on `size` bytes in these folders; None if threads do.
+
+    Threads stop gaining at about four cores. A server's limits are left to the user's choice.
+    """
+    count = min(_cores.cores_of_rank(), size // WORKER_BYTES, _MOST_UNASKED)
+    is_local = all(folder.concurrency == 1 and "://" not in folder.path for folder in folders)
+    return count if count >= _LEAST_UNASKED and is_local and can_start_processes() else None
 
 
 def check_shared(folder: Folder) -> None:

@@ -15,13 +15,13 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
-from collector import _args
+from collector import _cores
 from collector.workers.group import THREAD_VARIABLES, WorkerGroup
 from collector.workers.protocol import State, describe_exit, kill_group, serve
 
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); "
-    "from collector.workers.processes import main; main(int(sys.argv.pop()))"
+    "import importlib; importlib.import_module(sys.argv.pop()).main(int(sys.argv.pop()))"
 )
 _EXIT_SECONDS = 5.0
 #: How long a worker whose parent has died may take to publish what it has.
@@ -36,15 +36,9 @@ class ProcessWorkers(WorkerGroup):
 
     def _start(self, worker: int) -> None:
         ours, theirs = multiprocessing.Pipe()
-        threads = str(max(1, _args.usable_cores() // self.size))
-        paths = json.dumps([os.fspath(path) for path in sys.path])
         with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), paths],
-                stdin=subprocess.DEVNULL,
-                env={**dict.fromkeys(THREAD_VARIABLES, threads), **os.environ},
-                **_detached_with(theirs.fileno()),
-            )
+            threads = max(1, _cores.usable_cores() // self.size)
+            process = start_process(__name__, theirs.fileno(), threads)
         self._workers[worker] = process, ours
 
     def _send(self, worker: int, request: bytes) -> None:
@@ -73,7 +67,7 @@ class ProcessWorkers(WorkerGroup):
                 pipe.send_bytes(b"")
             self._leaving.append(process)
         else:
-            _end(process, 0)
+            end_process(process, 0)
         pipe.close()
 
     def terminate(self) -> None:
@@ -87,7 +81,28 @@ class ProcessWorkers(WorkerGroup):
         with contextlib.ExitStack() as ending:
             while self._leaving:
                 process = self._leaving.pop()
-                ending.callback(lambda p: _end(p, deadline - time.monotonic()), process)
+                ending.callback(lambda p: end_process(p, deadline - time.monotonic()), process)
+
+
+def can_start_processes() -> bool:
+    """A frozen application's `sys.executable` is the application itself."""
+    return bool(sys.executable) and not getattr(sys, "frozen", False)
+
+
+def start_process(
+    module: str, descriptor: int, threads: int, quiet: bool = False
+) -> "subprocess.Popen[bytes]":
+    """Start an interpreter that calls `main(descriptor)` of a module, with the caller's paths."""
+    paths = json.dumps([os.fspath(path) for path in sys.path])
+    output = subprocess.DEVNULL if quiet else None
+    return subprocess.Popen(
+        [sys.executable, "-c", _BOOTSTRAP, str(descriptor), module, paths],
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        env={**dict.fromkeys(THREAD_VARIABLES, str(threads)), **os.environ},
+        **_detached_with(descriptor),
+    )
 
 
 def _detached_with(pipe: int) -> dict[str, Any]:
@@ -108,7 +123,7 @@ def _inherited(pipe: int) -> Connection:
     return Connection(pipe)
 
 
-def _end(process: "subprocess.Popen[bytes]", patience: float) -> None:
+def end_process(process: "subprocess.Popen[bytes]", patience: float) -> None:
     """End a worker, and whatever its environments started."""
     try:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -120,7 +135,7 @@ def _end(process: "subprocess.Popen[bytes]", patience: float) -> None:
 
 
 def _cause_of_death(process: "subprocess.Popen[bytes]") -> str:
-    _end(process, _EXIT_SECONDS)
+    end_process(process, _EXIT_SECONDS)
     return describe_exit(process.returncode)
 
 

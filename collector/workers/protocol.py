@@ -11,6 +11,7 @@ from typing import Any
 
 import cloudpickle
 
+from collector import _cores
 from collector._redaction import redact
 from collector.errors import CollectorError, CollectorWarning, UsageError, WorkerError
 
@@ -47,6 +48,7 @@ def environment_failure(error: BaseException) -> str:
 
 def serve(state: State, request: bytes) -> bytes:
     """Run one call in the worker. `unpack_reply` reads the result."""
+    _cores.note_worker()
     with warnings.catch_warnings(record=True) as caught:
         try:
             function, args = pickle.loads(request)

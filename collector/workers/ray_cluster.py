@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
-from collector import _args
+from collector import _cores
 from collector._optional import require
 from collector.errors import UsageError, WorkerError
 
@@ -116,7 +116,7 @@ def connect(address: str, cpus: int = 1) -> None:
     options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     local = address == "local"
     if local:
-        cpus = max(cpus, _args.usable_cores())
+        cpus = max(cpus, _cores.usable_cores())
         options |= {"num_cpus": cpus, "include_dashboard": False, "resources": NO_TPUS}
     elif match := _HOST_AND_PORT.fullmatch(address):
         local = match[1] in _LOOPBACK

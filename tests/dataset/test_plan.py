@@ -1,5 +1,6 @@
 """A plan is plain data: another process carries it out with nothing but memory to fill."""
 
+import itertools
 import os
 import pickle
 import subprocess
@@ -53,7 +54,8 @@ def plan_of_batch(monkeypatch, data, column="image"):
 
 def check_in_other_process(tmp_path, plan, frames):
     shared = np.memmap(tmp_path / "memory", frames.dtype, "w+", shape=frames.shape)
-    shares = plan.shares(3)
+    bounds = plan.share_bounds(3)
+    shares = [plan._replace(requests=plan.requests[a:b]) for a, b in itertools.pairwise(bounds)]
     assert 1 < len(shares) <= 3
     message = pickle.dumps((shares, [(shared.filename, frames.dtype, frames.shape)]))
     assert not any(word in message for word in (b"collector.index", b"Reader", b"Shard"))

@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import os
 import pickle
 import sys
 
@@ -20,6 +21,8 @@ from tampering import block_offset, flip, forge, manifest_of
 import collector
 from collector.cli.main import main
 from collector.formats.frames import delta
+from collector.formats.frames.codec import chosen_codecs
+from collector.formats.frames.encode import encode
 from collector.formats.frames.reader import FrameReader
 from collector.formats.frames.resize import resize_rows
 
@@ -313,3 +316,11 @@ def test_a_missing_package_is_named_when_the_writer_is_built(tmp_path, monkeypat
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(collector.MissingDependencyError, match=f"pip install '{package}'"):
         collector.Writer(tmp_path, codecs={"image": codec})
+
+
+def test_encoding_av1_leaves_no_thread_with_real_time_priority():
+    """The encoder takes it only as root, which is how containers run."""
+    pytest.importorskip("av")
+    before = os.sched_getscheduler(0)
+    encode(chosen_codecs({"image": "av1"})["image"], np.zeros((2, 64, 64, 3), np.uint8))
+    assert os.sched_getscheduler(0) == before != os.SCHED_FIFO

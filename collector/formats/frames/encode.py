@@ -21,6 +21,7 @@ from collector.formats.frames.codec import (
 )
 from collector.formats.frames.decode import decode_group
 from collector.formats.frames.packets import FrameFormat, Group, Packets, psnr_of
+from collector.formats.frames.scheduling import usual_scheduling
 
 #: About how many frames one encoder takes. Threads share a longer run in such pieces.
 _PIECE_ROWS = 128
@@ -102,6 +103,8 @@ def _encode_video(codec: Codec, frames: Array) -> Packets:
     context.time_base, context.framerate = Fraction(1, 30), 30
     context.colorspace, context.color_range = BT601, LIMITED_RANGE
     context.options = {**_OPTIONS[codec.name], "crf": str(codec.quality)}
+    with usual_scheduling():
+        context.open()
     converter, packets = av.video.reformatter.VideoReformatter(), []
     for number, pixels in enumerate(frames.reshape(*frames.shape[:3], -1)):
         if pixels.shape[:2] != (height, width):

@@ -14,6 +14,8 @@ av = pytest.importorskip("av")
 
 from robot_data import CAMERA, FPS, dataset, decoded, edit_info, videos  # noqa: E402
 
+from collector.formats.frames.scheduling import usual_scheduling  # noqa: E402
+
 X265 = {"x265-params": "lossless=1:bframes=0:log-level=0:pools=none"}
 
 
@@ -46,6 +48,8 @@ def encode(path, frames, codec, pixels, options, muxing=None, **tags):
         stream.width, stream.height, stream.pix_fmt = frames[0].width, frames[0].height, pixels
         for name, value in tags.items():
             setattr(stream.codec_context, name, value)
+        with usual_scheduling():
+            file.start_encoding()
         for frame in frames:
             file.mux(stream.encode(frame))
         file.mux(stream.encode())
