@@ -25,6 +25,8 @@ Shape: TypeAlias = tuple[int, ...]
 
 _DECODERS = {"av1": "libdav1d"}
 _DECODERS_KEPT = 8
+#: NumPy lets go of the GIL for any copy. Getting it back takes longer than one of this size.
+_QUICK_COPY_BYTES = 2**18
 #: A second number for BT.601, which PyAV before 17 takes to mean: keep the last matrix.
 _DEFAULT_MATRIX = 5
 #: By a frame's matrix, that to convert it with: BT.709, FCC, SMPTE 240M, BT.2020 or BT.601.
@@ -79,16 +81,21 @@ def _check_shape(found: Sequence[int], expected: Sequence[int]) -> None:
 
 def _store(frame: Array, out: Array) -> None:
     frame = frame.reshape(*frame.shape[:2], *out.shape[2:])
-    out[...] = frame if frame.shape == out.shape else resize_frame(frame, out.shape[:2])
+    frame = frame if frame.shape == out.shape else resize_frame(frame, out.shape[:2])
+    is_plain = frame.dtype == out.dtype and frame.flags.c_contiguous and out.flags.c_contiguous
+    if is_plain and out.nbytes <= _QUICK_COPY_BYTES:
+        out.data.cast("B")[:] = frame.data.cast("B")
+    else:
+        out[...] = frame
 
 
 def _decode_jpeg(format: FrameFormat, packet: Buffer, shape: Shape, out: Array) -> None:
     jpeg = library("jpeg")
-    _check_shape(jpeg.decode_jpeg_header(packet, strict=False)[:2], shape[:2])
     colors = "GRAY" if shape[2:] != (3,) else "BGR" if format.bgr else "RGB"
-    if out.shape == shape:
-        jpeg.decode_jpeg(packet, colors, buffer=out, strict=False)
-        return
+    if out.shape == shape:  # It refuses a frame that `out` cannot hold, before it decodes any.
+        found = jpeg.decode_jpeg(packet, colors, buffer=out, strict=False)
+        return _check_shape(found.shape[:2], shape[:2])
+    _check_shape(jpeg.decode_jpeg_header(packet, strict=False)[:2], shape[:2])
     # JPEG can leave out the detail that a half, a quarter or an eighth of the size does not show.
     factor = max(n for n in (1, 2, 4, 8) if n == 1 or _divides(n, shape, out.shape))
     least = {"min_height": shape[0] // factor, "min_width": shape[1] // factor}
