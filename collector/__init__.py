@@ -109,7 +109,7 @@ _LAZY = {
     "SplitReport": "collector.exchange.split",
     "split": "collector.exchange.split",
 }
-_SUBMODULES = {"envs", "importers", "ray", "samplers", "torch", "transforms"}
+_SUBMODULES = {"envs", "importers", "integrations", "ray", "samplers", "torch", "transforms"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,14 +1,14 @@
 """TD-MPC2's replay buffer for one task. In its train.py, import `Buffer` from here."""
 
 import collector
-from collector.torch import SequenceDataset
 
 
 class Buffer:
     def __init__(self, cfg, device="cuda:0"):
-        self.device, self.writer = device, collector.Writer(cfg.work_dir / "episodes", "parquet")
+        self.writer = collector.Writer(cfg.work_dir / "episodes", "parquet")
+        sizes = cfg.batch_size, cfg.horizon + 1
         options = {"sampler": "episodes", "capacity": cfg.buffer_size, "seed": cfg.seed}
-        self.loader = iter(SequenceDataset(self.writer, cfg.batch_size, cfg.horizon + 1, **options))
+        self.loader = collector.SequenceLoader(self.writer, *sizes, device=device, **options)
 
     def add(self, episode):
         rows = episode.select("obs", "action", "reward").to_dict()
@@ -16,8 +16,6 @@ class Buffer:
         return len(self.writer.dataset)
 
     def sample(self):
-        b = {
-            k: v.transpose(0, 1).contiguous().to(self.device) for k, v in next(self.loader).items()
-        }
+        b = {name: rows.transpose(0, 1).contiguous() for name, rows in next(self.loader).items()}
         ended = b["is_terminal"][1:, :, None].float()
         return b["obs"], b["action"][1:], b["reward"][1:, :, None], ended, None

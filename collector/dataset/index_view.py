@@ -65,6 +65,9 @@ class _WithoutTags:
 class IndexView:
     """What the rest of the package uses of a Dataset; see `dataset.view_of`."""
 
+    #: Whether it shows a writer's rows, and so changes without a refresh.
+    live = False
+
     def __init__(
         self,
         catalog: Catalog,
@@ -87,6 +90,13 @@ class IndexView:
             with self.catalog.lock:
                 self._update()
         return self._shown.index
+
+    def newest(self, capacity: int | None) -> Index:
+        """As `index`, but it may lack episodes that have none of the newest `capacity` steps."""
+        return self.index
+
+    def note_loader(self, loader: object, capacity: int | None) -> None:
+        """Say that the newest `capacity` steps are drawn for as long as `loader` lives."""
 
     def refresh(self) -> int:
         """Return the number of new episodes."""

@@ -18,6 +18,7 @@ from collector.storage.blocks import BlockReader
 from collector.storage.column_reader import ColumnReader
 from collector.storage.converting_reader import ConvertingReader
 from collector.storage.folder import Folder
+from collector.storage.paged import PagedRows
 
 
 class Shard(ABC):
@@ -25,8 +26,10 @@ class Shard(ABC):
 
     version: int
     replaces: Sequence[str] = ()
-    #: Whether its rows are in memory already, so that a loader makes no copy of them.
-    in_memory = False
+    #: The rows of a shard that is in memory, whose row numbers are places there; and how often
+    #: those had been freed when it was made.
+    in_memory: PagedRows | None = None
+    frees = 0
 
     def __init__(
         self,

@@ -157,7 +157,7 @@ class Catalog:
             home.refresh(set(home.folder.names_if_any()), self._report_addition)
             for layer in self._layers.values():
                 layer.refresh()
-            self._show(self.index.stored.shards, self._indexed.pruned)
+            self._show(self._indexed.index.stored.shards, self._indexed.pruned)
             self.amendments += 1
 
     def rates(self) -> list[tuple[str, set[float | None]]]:
@@ -200,7 +200,7 @@ class Catalog:
                 layer.discard(error)
             self._discarded.add(error.path)
             self._warn(error.path, f"Skipping a shard: {error}")
-            self._show(self.index.stored.shards, self._indexed.pruned)
+            self._show(self._indexed.index.stored.shards, self._indexed.pruned)
         return True
 
     def _warn(self, key: str, message: str | None) -> None:

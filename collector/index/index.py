@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -41,7 +41,7 @@ class EpisodeTable(NamedTuple):
     #: The version of the index in which the episode appeared or last changed.
     changed: Array
 
-    def subset(self, chosen: Array) -> "EpisodeTable":
+    def subset(self, chosen: Array | slice) -> "EpisodeTable":
         return EpisodeTable._make([array[chosen] for array in self])
 
 
@@ -78,9 +78,8 @@ class ShardSet:
         self.placement: Any = None
         #: The same for `MemoryMaps`.
         self.mapped: Any = None
-        #: Which shards are `in_memory`; None if none is.
-        held = [shard.in_memory for shard in shards]
-        self.in_memory: Flags | None = np.array(held) if any(held) else None
+        #: The numbers of the shards that are `in_memory`.
+        self.in_memory = [number for number, shard in enumerate(shards) if shard.in_memory]
 
     @functools.cached_property
     def lazy(self) -> bool:
@@ -176,9 +175,10 @@ class Index:
         """Those under which stored files may know episodes whose ids now follow their content."""
         return self._of_parts(lambda parts: parts.field("former_id" if parts.lazy else "id"))
 
-    def subset(self, episodes: Array) -> "Index":
+    def subset(self, episodes: Array | slice) -> "Index":
         """The index of these episodes, in this order."""
-        return replace(self, table=self.table.subset(episodes))
+        table = self.table.subset(episodes)
+        return Index(table, self.stored, self.columns, self.version, self.additions)
 
     def find(self, ids: Iterable[str]) -> Integers:
         """The position of each id, former id or handle; -1 for one that is not here."""

@@ -1,8 +1,12 @@
 """Finding the shards of a folder while others write and tidy it."""
 
+import contextlib
+import math
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import time
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from collector._types import PathOrUrl, StorageOptions
@@ -17,6 +21,12 @@ from collector.storage.folder import Folder
 from collector.storage.locate import locate, locate_file
 from collector.storage.pool import concurrently
 
+LISTING_SECONDS = 1.0
+#: Listing takes at most one part in this many of the time.
+_LISTING_SHARE = 50
+#: The quickest of this many listings counts, so that an outage does not pause following.
+_LISTINGS_KEPT = 4
+_LONGEST_PAUSE = 60.0
 #: Names that say nothing of data: hidden and added files, and a run's notes, logs and settings.
 _NO_DATA = re.compile(
     r"[._].*|.*\.(md|log|out|err|ya?ml|toml|py|sh)|(licen[cs]e|readme|notes?|log)(\.txt)?", re.I
@@ -203,3 +213,21 @@ def _scan(source: FolderSource, known: Mapping[str, Shard]) -> Scan:
     replaced = {name: opened.pop(name) for name in obsolete if name in opened}
     failures = {name: error for name, error in failures.items() if name not in obsolete}
     return Scan(opened, replaced, failures, names, pruned)
+
+
+class ListingPace:
+    """When to list a folder again: after a second, or so that listing takes little of the time."""
+
+    def __init__(self, least_seconds: float = 0.0) -> None:
+        self.due = -math.inf
+        self._least = max(least_seconds, LISTING_SECONDS)
+        self._durations = deque([0.0], _LISTINGS_KEPT)
+
+    @contextlib.contextmanager
+    def listing(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._durations.append((now := time.monotonic()) - began)
+        self.due = now + max(
+            self._least, min(min(self._durations) * _LISTING_SHARE, _LONGEST_PAUSE)
+        )

@@ -7,7 +7,8 @@ import numpy as np
 
 from collector import _args
 from collector._types import Array, Arrays, Flags, Integers
-from collector.index.index import Index
+from collector.index.index import Index, empty_index
+from collector.index.newest import newest_steps
 from collector.load.layout import Layout, OwnRows
 from collector.load.metadata import metadata_arrays
 from collector.load.windows import Windows
@@ -17,6 +18,7 @@ from collector.schema.columns import DTYPES, HAS_OBSERVATION, Column
 
 #: It is read also where `columns=` leaves it out.
 OBSERVED = Column(HAS_OBSERVATION, DTYPES["bool"], (), optional=True)
+_NO_EPISODES = empty_index()
 
 
 class WindowRules(NamedTuple):
@@ -57,7 +59,7 @@ def make_offer(index: Index, rules: WindowRules, resources: ReadResources, where
     rows, finished, layout = index.table.rows, index.table.finished, rules.layout
     first, usable = np.zeros(len(rows), np.int64), rows
     if rules.capacity is not None:
-        kept = _newest_steps(rows - 1, finished, rules.capacity)
+        kept = newest_steps(rows - 1, finished, rules.capacity)
         first = np.where((kept > 0) | (rows == 1), rows - 1 - kept, rows)
         usable = rows - first
     pad, (low, high) = layout.zero_pad, layout.reach()
@@ -78,12 +80,17 @@ def make_offer(index: Index, rules: WindowRules, resources: ReadResources, where
         extent = first, rows, finished, last_seen
         starts, counts, irregular = _with_real_rows(wanted, starts, counts, *extent)
 
-    skipped, longest = None, int(usable.max(initial=0))
+    skipped, longest = _NO_EPISODES, int(usable.max(initial=0))
     if counts.min(initial=1) < 1:
         used = counts > 0
-        skipped = index.subset(~used & (usable > 0) & (counts + first < 1))
-        index, first, starts, counts = index.subset(used), first[used], starts[used], counts[used]
-        last_seen = last_seen[used] if len(last_seen) else last_seen
+        if 1 in (is_short := (usable > 0) & (counts + first < 1)).tobytes():
+            skipped = index.subset(is_short & ~used)
+        # Under `capacity` only the oldest episodes are left out, which takes no copy.
+        oldest = (flags := used.tobytes()).find(1)
+        chosen = slice(oldest, None) if oldest >= 0 and flags.find(0, oldest) < 0 else used
+        index, first = index.subset(chosen), first[chosen]
+        starts, counts = starts[chosen], counts[chosen]
+        last_seen = last_seen[chosen] if len(last_seen) else last_seen
         if irregular:
             places = used.cumsum() - 1
             irregular = {places.item(at): listed for at, listed in irregular.items() if used[at]}
@@ -91,14 +98,13 @@ def make_offer(index: Index, rules: WindowRules, resources: ReadResources, where
         array.view() for array in (first, index.rows, index.table.finished, starts, counts)
     ]
     for array in arrays:
-        array.flags.writeable = False
+        array.setflags(write=False)
     first, rows, finished, starts, counts = arrays
     ids = cast(Array, index)  # `Windows.ids` makes them of the index when first asked.
     place = rules.rank, rules.world_size
     windows = Windows(
         layout.length, ids, first, rows, finished, starts, counts, pad, *place, layout.step
     )
-    skipped = index.subset(first[:0]) if skipped is None else skipped
     metadata = metadata_arrays(index, layout.metadata, where)
     return Offer(index, windows, skipped, longest, lacking, last_seen, irregular, metadata)
 
@@ -159,18 +165,3 @@ def _with_real_rows(
         if len(known[shape]) < counts[at]:
             irregular[at], counts[at] = known[shape], len(known[shape])
     return starts, counts, irregular
-
-
-def _newest_steps(steps: Integers, finished: Flags, capacity: int) -> Integers:
-    """How many of each episode's last steps are among the newest `capacity`.
-
-    Episodes that run on at the end of the dataset, as a vector env's do, count as equally new.
-    """
-    kept: Integers = np.clip(capacity - (steps[::-1].cumsum()[::-1] - steps), 0, steps)
-    begin = int(np.flatnonzero(finished).max(initial=-1)) + 1
-    if steps[begin:].sum() > capacity:
-        order = begin + steps[begin:].argsort(kind="stable")
-        for done, episode in enumerate(order.tolist()):
-            kept[episode] = min(steps[episode], capacity // (len(order) - done))
-            capacity -= int(kept[episode])
-    return kept

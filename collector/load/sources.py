@@ -4,7 +4,6 @@ import copy
 import math
 import time
 import warnings
-from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias, cast
@@ -23,20 +22,14 @@ from collector.errors import (
 )
 from collector.index.additions.agreement import agree, check_rates
 from collector.index.index import Index
-from collector.index.listing import Sources, find_sources
+from collector.index.listing import LISTING_SECONDS, ListingPace, Sources, find_sources
 from collector.index.recoding import Recoded, Recoding
 from collector.load.offer import Offer, WindowRules, make_offer
 from collector.read.resources import ReadResources
 from collector.schema.columns import is_under
-from collector.write.live import Watchable, live_dataset
+from collector.write.live import Watchable
 
-_FOLLOW_SECONDS = 1.0
 _FOLLOW_TIMEOUT = 60.0
-#: Unless told how often to look, listing takes at most one part in this many of the time.
-_LISTING_SHARE = 50
-#: The quickest of this many listings counts, so that an outage does not pause following.
-_LISTINGS_KEPT = 4
-_LONGEST_PAUSE = 60.0
 _POLL_SECONDS = 0.05
 
 
@@ -47,7 +40,8 @@ def mixture(data: Any, weights: Any) -> tuple[list[Any], tuple[float, ...]]:
     """Return the datasets to draw from, and their weights."""
     several = isinstance(data, Iterable) and not isinstance(data, str | bytes | dict | Dataset)
     members = [
-        live_dataset(m) if isinstance(m, Watchable) else m for m in (data if several else [data])
+        Dataset(m.live_view()) if isinstance(m, Watchable) else m
+        for m in (data if several else [data])
     ]
     if weights is None:
         if len(members) > 1 and any(isinstance(member, Dataset) for member in members):
@@ -100,6 +94,8 @@ class LoaderDataset:
         self._pinned: _Pinned | None = None
         #: What makes it agree with the other datasets of a mixture.
         self._recoded: Recoded | None = None
+        if isinstance(data, Dataset):
+            view_of(data).note_loader(self, rules.capacity)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_looked": None, "_pinned": None}
@@ -137,7 +133,7 @@ class LoaderDataset:
         view, looked = view_of(self.dataset), self._looked
         if self._pinned is not None and self._pinned.refreshes != view.refreshes:
             looked = self._looked = self._pinned = None
-        index = view.index
+        index = view.index if self._pinned else view.newest(self.rules.capacity)
         while looked is None or looked[0] is not index:
             resources = ReadResources(view.catalog.cache, resident=view.resident)
             try:
@@ -180,9 +176,9 @@ class LoaderDataset:
         )
 
     def state_dict(self) -> JsonObject | None:
-        if self.look() is None or self._looked is None:
+        if self.look() is None or self.dataset is None:
             return None
-        index = self._visible(self._looked[0])
+        index = self._visible(view_of(self.dataset).index)
         rows, finished = index.rows.tolist(), index.table.finished.tolist()
         return {"ids": index.ids.tolist(), "rows": rows, "finished": finished}
 
@@ -240,9 +236,7 @@ class LoaderDatasets:
         self.follows = follow is not False
         self._interval = None if isinstance(follow, bool) else _args.number("follow", follow)
         #: Whether some dataset shows a writer's rows, and so changes without a refresh.
-        self.live = any(
-            isinstance(m, Dataset) and getattr(view_of(m), "live", False) for m in members
-        )
+        self.live = any(isinstance(m, Dataset) and view_of(m).live for m in members)
         if timeout is None:
             timeout = _FOLLOW_TIMEOUT if self.follows or self.live else 0
         self.timeout = _args.number("timeout", timeout)
@@ -254,18 +248,15 @@ class LoaderDatasets:
         self._names = rules.layout.columns_to_open(columns)
         self._due = -math.inf
         self._reported = 0
-        self._listings = deque([0.0], _LISTINGS_KEPT)
+        self._pace = ListingPace()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_due": -math.inf}
 
     def refresh(self) -> int:
-        began = time.monotonic()
-        new = sum(member.refresh() for member in self.members)
-        now = time.monotonic()
-        self._listings.append(now - began)
-        automatic = max(_FOLLOW_SECONDS, min(min(self._listings) * _LISTING_SHARE, _LONGEST_PAUSE))
-        self._due = now + (automatic if self._interval is None else self._interval)
+        with self._pace.listing():
+            new = sum(member.refresh() for member in self.members)
+        self._due = self._pace.due if self._interval is None else time.monotonic() + self._interval
         return new
 
     def with_rules(self, rules: WindowRules) -> "LoaderDatasets":
@@ -300,7 +291,7 @@ class LoaderDatasets:
                     f"{member.where} has {newer} episodes that are newer than the state. They are "
                     f"left out until refresh(), so that the batches go on exactly."
                 )
-        interval = _FOLLOW_SECONDS if self._interval is None else self._interval
+        interval = LISTING_SECONDS if self._interval is None else self._interval
         self._due = time.monotonic() + interval
         return messages
 

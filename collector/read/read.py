@@ -9,11 +9,12 @@ import numpy as np
 from collector._types import Array, Arrays, Flags, Integers
 from collector.index.index import Index
 from collector.index.recoding import Recoded
+from collector.read.held import gather_held
 from collector.read.resident import ResidentColumns
 from collector.read.resources import ReadResources
 from collector.read.shard_reads import ShardReads, readers_of
 from collector.read.spans import Spans, spans_of_rows, spans_of_windows
-from collector.schema.columns import Column, finished_rows
+from collector.schema.columns import Column, empty_rows, finished_rows
 from collector.storage.pool import SERIAL
 
 
@@ -138,8 +139,8 @@ class _Reading:
         self._index, self._resources = index, resources
         self._arrays: Arrays = {}
         self._reads: ShardReads | None = None
-        #: Rows that a partly resident column lacks: its array, which rows, and their values.
-        self._patches: list[tuple[Array, Flags, Array]] = []
+        #: Rows that are put in last: their column, which rows they are, and their values.
+        self._patches: list[tuple[str, Flags, Array]] = []
 
     def add_run(self, run: Run, columns: Sequence[Column]) -> None:
         spans = _spans_of_run(self._index, run)
@@ -153,7 +154,15 @@ class _Reading:
             episode, start = episode[..., None], start[..., None] + _steps(count, step)
             count = None
         shard, row = index.locate(episode, start if real is None else start * real)
-        if (on_device := self._resources.on_device) is not None and index.stored.in_memory is None:
+        on_device = self._resources.on_device
+        if index.stored.in_memory:
+            if count is not None:
+                shard, row, count = shard[..., None], row[..., None] + _steps(count, step), None
+            if (in_files := self._add_from_memory(shard, row, real, columns)) is None:
+                return
+            shard, row, real = in_files
+            on_device = None if self._patches else on_device
+        if on_device is not None:
             each = shard, row
             if count is not None:
                 each = shard[..., None], row[..., None] + _steps(count, step)
@@ -168,8 +177,7 @@ class _Reading:
                 if count is not None:
                     each = shard[..., None], row[..., None] + _steps(count, step)
                 self._arrays |= mapped.gather(gatherers, *each, real)
-            gather = self._gather if index.stored.in_memory is None else self._gather_or_read_memory
-            columns = gather(resident, shard, row, count, step, real, columns)
+            columns = self._gather(resident, shard, row, count, step, real, columns)
             if not columns:
                 return
         if count is None:
@@ -183,47 +191,39 @@ class _Reading:
             self._arrays[column.name] = self._request(spans, column).reshape(shape + column.shape)
 
     def finish(self, columns: Sequence[Column]) -> Arrays:
-        if self._reads is None:
-            return {column.name: self._arrays[column.name] for column in columns}
-        self._reads.run()
-        for array, absent, values in self._patches:
-            array[absent] = values
+        if self._reads is not None:
+            self._reads.run()
+        for name, rows, values in self._patches:
+            self._arrays[name][rows] = values
         return {c.name: finished_rows(c, self._arrays[c.name]) for c in columns}
 
-    def _gather_or_read_memory(
-        self,
-        resident: ResidentColumns,
-        shard: Array,
-        row: Integers,
-        count: int | None,
-        step: int,
-        real: Flags | None,
-        columns: Sequence[Column],
-    ) -> Sequence[Column]:
-        """As `_gather`, but the rows of shards that are in memory are read where they are."""
-        stored = self._index.stored
-        held = np.take(stored.in_memory, shard)  # type: ignore[arg-type]
-        if not held.any():
-            return self._gather(resident, shard, row, count, step, real, columns)
-        if held.all():
-            return columns
-        if shard.shape != row.shape:
-            shard, held = np.broadcast_to(shard, row.shape), np.broadcast_to(held, row.shape)
-        other = held.argmin()
-        in_files = np.where(held, shard.flat[other], shard), np.where(held, row.flat[other], row)
-        left = self._gather(resident, *in_files, count, step, real, columns)
-        if count is None:
-            held_real = None if real is None else np.broadcast_to(real, row.shape)[held]
-            spans = spans_of_rows(self._index.stored.shards, shard[held], row[held], held_real)
-        else:
-            spans = spans_of_windows(self._index.stored.shards, shard[held], row[held], count, step)
-        shape = (np.count_nonzero(held), *(() if count is None else (count,)))
-        for column in columns:
-            if not left or column not in left:
-                gathered = self._arrays[column.name]
-                values = self._request(spans, column).reshape(shape + column.shape)
-                self._patches.append((gathered, held, values))
-        return left
+    def _add_from_memory(
+        self, shard: Array, row: Integers, real: Flags | None, columns: Sequence[Column]
+    ) -> tuple[Array, Integers, Flags | None] | None:
+        """Gather the rows of shards in memory. Returns what is left to read, if anything is."""
+        stored, in_files = self._index.stored, None
+        for number in stored.in_memory:
+            if 0 not in (held := shard == number).tobytes():
+                self._arrays |= gather_held(
+                    stored.shards[number], row, real, columns, self._resources
+                )
+                return None
+            if held.any():
+                held = np.broadcast_to(held, row.shape)
+                some = row[held], None if real is None else np.broadcast_to(real, row.shape)[held]
+                found = gather_held(stored.shards[number], *some, columns, _PLAIN)
+                self._patches += [(name, held, values) for name, values in found.items()]
+                in_files = ~held if in_files is None else in_files & ~held
+        if in_files is None:
+            return shard, row, real
+        if not in_files.any():
+            self._arrays |= {
+                c.name: empty_rows(c, row.size).reshape(row.shape + c.shape) for c in columns
+            }
+            return None
+        shard, other = np.broadcast_to(shard, row.shape), in_files.argmax()
+        shard, row = (np.where(in_files, each, each.flat[other]) for each in (shard, row))
+        return shard, row, in_files if real is None else in_files & real
 
     def _gather(
         self,
@@ -255,7 +255,7 @@ class _Reading:
             elif len(array) >= limit:
                 self._arrays[column.name] = array.take(addresses, 0)
             else:
-                gathered = self._arrays[column.name] = array.take(addresses, 0, mode="clip")
+                self._arrays[column.name] = array.take(addresses, 0, mode="clip")
                 if count is not None:
                     shard, row = shard[..., None], row[..., None] + _steps(count, step)
                     count = None
@@ -263,7 +263,7 @@ class _Reading:
                 if absent.any():
                     shards = np.broadcast_to(shard, absent.shape)[absent]
                     spans = spans_of_rows(index.stored.shards, shards, row[absent], None)
-                    self._patches.append((gathered, absent, self._request(spans, column)))
+                    self._patches.append((column.name, absent, self._request(spans, column)))
         return others
 
     def _request(self, spans: Spans, column: Column) -> Array:

@@ -1,33 +1,48 @@
 """StepWriter: stores the steps of many streams as they come, and finds the episodes in them."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from collector import _args
+from collector._threads import uninterrupted
 from collector._types import Array, Arrays, Flags, PathOrUrl, StorageOptions
 from collector.dataset.dataset import Dataset
+from collector.devices import host_copy
 from collector.errors import CollectorWarning, SchemaError, UsageError
 from collector.formats.frames.codec import Codecs
+from collector.read.batch_memory import BatchMemory
 from collector.record.tracks import BatchTrack
 from collector.record.trackset import TrackPlan, TrackSet
 from collector.record.vector.cut import CUT_BYTES
 from collector.record.vector.steps import ALIGNMENTS, FLAG_NAMES, Marks, StepLog, read_marks
 from collector.schema import spaces
-from collector.schema.columns import DTYPES, always_optional, column_of, is_action, is_step
+from collector.schema.columns import (
+    DTYPES,
+    Column,
+    always_optional,
+    column_of,
+    is_action,
+    is_step,
+    is_text,
+)
 from collector.schema.schema import Schema, given_environment
 from collector.schema.values import as_array, chosen_dtypes, flatten, lossless
+from collector.storage.cache import DEFAULT_CACHE_BYTES
 from collector.storage.folder import Folder
+from collector.storage.pool import computing_threads
 from collector.write.live import Live, WatchableWriter
 from collector.write.publisher import DEFAULT_PART_BYTES, Publisher
 
 #: With these, the buffer and the two shards under way take less than 200 MB together.
 _BUFFER_BYTES, _SHARD_BYTES = 112 * 2**20, 2**25
-#: A larger call goes straight from the caller's arrays into the buffer.
-_COPIED_BYTES = 2**22
+#: A smaller call is logged at once. A larger one is copied and then sorted into episodes in the
+#: background, and past the second size it goes straight from the caller's arrays into the buffer.
+_COPIED_BYTES, _BACKGROUND_BYTES = 2**22, 2**28
 
 
 class StepWriter(WatchableWriter):
@@ -48,7 +63,8 @@ class StepWriter(WatchableWriter):
         buffer_bytes: When the running episodes together outgrow this, the longest go in parts.
         shard_bytes: As for `Writer`, but 32 MiB by default.
         format, compression, codecs, dtypes, flush_seconds, part_bytes, block_rows, threads,
-            observation_space, action_space, environment, storage_options: As for `Writer`.
+            observation_space, action_space, environment, cache_bytes, storage_options: As for
+            `Writer`.
     """
 
     def __init__(
@@ -73,6 +89,7 @@ class StepWriter(WatchableWriter):
         observation_space: gymnasium.Space[Any] | None = None,
         action_space: gymnasium.Space[Any] | None = None,
         environment: Dataset | Schema | None = None,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
         storage_options: StorageOptions = None,
     ) -> None:
         if alignment not in ALIGNMENTS:
@@ -80,6 +97,7 @@ class StepWriter(WatchableWriter):
                 f"alignment must be one of {', '.join(ALIGNMENTS)}; got {alignment!r}."
             )
         self.alignment = alignment
+        self._cache_bytes = _args.whole_number("cache_bytes", cache_bytes, 0)
         self.streams = _args.whole_number("streams", streams, 1, _args.MAX_STREAMS)
         self._with_action = frozenset(_args.names("with_action", with_action))
         self._optional = self._with_action.union(_args.names("optional", optional))
@@ -93,7 +111,7 @@ class StepWriter(WatchableWriter):
             shard_bytes=shard_bytes,
             flush_seconds=flush_seconds,
             block_rows=block_rows,
-            threads=threads,
+            threads=computing_threads() if threads is None else threads,
             storage_options=storage_options,
         )
         self._publisher.queue_bytes = CUT_BYTES
@@ -112,6 +130,9 @@ class StepWriter(WatchableWriter):
         #: The tracks of the columns that every call has; empty until a call was taken.
         self._required: dict[str, Any] = {}
         self._closed = self._warned = False
+        #: The `outline` of the last rows that came from a GPU and were found to fit.
+        self._outline: Hashable = None
+        self._memory = BatchMemory()
 
     @property
     def format(self) -> str:
@@ -133,6 +154,7 @@ class StepWriter(WatchableWriter):
     def tag(self, which: Any = None, /, **metadata: Any) -> None:
         """Add JSON metadata to the episodes of the newest rows: of all streams, or of `which`."""
         self._prepare()
+        self._log.intake.wait()
         self._log.tag(metadata, which)
 
     def flush(self, partial: bool = False) -> None:
@@ -164,16 +186,33 @@ class StepWriter(WatchableWriter):
         if self._closed:
             path = self._publisher.folder.path
             raise UsageError(f"The writer of {path} is closed. Open a new one.")
+        if self._log.intake.error is not None:
+            self._log.intake.check()
         if self._publisher.needs_check:
             self._publisher.check()
 
     def _add_rows(self, rows: Mapping[str, Any], stream: int | None, has_time_axis: bool) -> None:
         try:
             self._prepare()
-            self._check_and_add(rows, stream, has_time_axis)
+            if type(rows) is dict and host_copy.is_on_gpu(rows.get("reward")):
+                self._add_from_gpu(rows, stream, has_time_axis)
+            else:
+                self._check_and_add(rows, stream, has_time_axis)
         except KeyboardInterrupt:  # The rows may be missing, so none may follow this gap.
+            uninterrupted(self._log.intake.wait)
             self._log.abandon(~self._log.nobody)
             raise
+
+    def _add_from_gpu(self, rows: Mapping[str, Any], stream: int | None, timed: bool) -> None:
+        """Rows that look like the last ones are taken once the GPU has them ready."""
+        log, outline = self._log, (host_copy.outline(rows), stream, timed)
+        if outline != self._outline or not log.may_take_later:
+            self._check_and_add(rows, stream, timed)
+            self._outline = outline
+            return
+        copy = host_copy.HostCopy(rows)
+        log.intake.make_room(copy.nbytes)
+        log.take_later(lambda: self._check_and_add(copy.result(), stream, timed), copy.nbytes)
 
     def _check_and_add(
         self, rows: Mapping[str, Any], stream: int | None, has_time_axis: bool
@@ -195,6 +234,11 @@ class StepWriter(WatchableWriter):
         marks = read_marks(flags, self.alignment)
         finals = self._finals(next_values, arrays, marks.last, axes)
         size = sum([array.nbytes for array in arrays.values()])
+        is_later = (
+            _COPIED_BYTES <= size < _BACKGROUND_BYTES and self._required and log.may_take_later
+        )
+        if log.intake.pending:
+            log.intake.make_room(size if is_later else _BACKGROUND_BYTES)
         with log.lock:
             if not self._required:
                 log.set_tracks(
@@ -205,9 +249,21 @@ class StepWriter(WatchableWriter):
             if size < _COPIED_BYTES:
                 log.add(envs, values, finals, marks, borrowed=False)
         if size < _COPIED_BYTES:
-            log.after_change()
-        else:
-            self._add_in_slices(envs, values, finals, marks, max(1, times * CUT_BYTES // size))
+            return log.after_change()
+        times = max(1, times * CUT_BYTES // size)
+        if not is_later:
+            return self._add_in_slices(envs, values, finals, marks, times)
+        values = {name: self._copied(name, rows) for name, rows in values.items()}
+        marks = Marks._make(None if flags is None else flags.copy() for flags in marks)
+        log.take_later(partial(self._add_in_slices, envs, values, finals, marks, times), size)
+
+    def _copied(self, name: str, rows: Array) -> Array:
+        """In memory that is used again, since fresh memory would double the cost."""
+        if is_text(rows):
+            return rows.copy()
+        copy = self._memory.rows(Column(name, rows.dtype, rows.shape[1:]), len(rows))
+        copy[...] = rows
+        return copy
 
     def _add_in_slices(
         self, envs: Array, values: Arrays, finals: Arrays, marks: Marks, times: int

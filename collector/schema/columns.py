@@ -148,6 +148,15 @@ def empty_rows(column: Column, rows: int) -> Array:
     return np.empty((rows, *column.shape), object if column.text else column.dtype)
 
 
+def scatter_rows(array: Array, addresses: Array, values: Array) -> None:
+    """Many short rows are copied in half the time when numpy sees each as a single item."""
+    plain = values.dtype == array.dtype != object and values.flags.c_contiguous
+    if len(values) > 256 and values.ndim > 1 and values.size and plain:
+        item = np.dtype((np.void, values[0].nbytes))
+        array, values = (rows.reshape(-1).view(item) for rows in (array, values))
+    array[addresses] = values
+
+
 def finished_rows(column: Column, values: Array) -> Array:
     """What the caller gets of a filled `empty_rows`."""
     return text_array(values) if column.text else values

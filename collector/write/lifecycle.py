@@ -24,8 +24,10 @@ from collections.abc import Container
 from typing import Any, NamedTuple
 
 from collector import _exit, _fork, _sigterm
+from collector.errors import StorageError
 from collector.write.callbacks import Callbacks, OnEpisode
 from collector.write.chunk import Chunk
+from collector.write.intake import Intake
 from collector.write.live import Live
 from collector.write.publisher import Publisher
 
@@ -79,6 +81,7 @@ class EpisodeLifecycle(abc.ABC):
         self._callbacks = None if on_episode is None else Callbacks(on_episode)
         #: Whether `annotate` is in use, so that `on_episode` must wait for the last annotation.
         self._annotated = False
+        self.intake = Intake()
         self._start_empty()
         self._register()
 
@@ -125,6 +128,8 @@ class EpisodeLifecycle(abc.ABC):
     def _start_empty(self) -> None:
         #: Keeps other threads out while rows move: a loader's, the publisher's and SIGTERM's.
         self.lock = threading.RLock()
+        #: Whether this is a forked copy that lacks rows which the original had yet to take.
+        self._missed_calls, self.intake = bool(self.intake.pending), Intake()
         self._outbox: list[Delivery] = []
         self._live: Live | None = None
         #: Since when the oldest episode in the buffer has been waiting, and when the latest ended.
@@ -148,6 +153,7 @@ class EpisodeLifecycle(abc.ABC):
         self._inherit()
 
     def __getstate__(self) -> dict[str, Any]:
+        self.intake.wait()
         return vars(self) | {"lock": None, "_outbox": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -184,14 +190,27 @@ class EpisodeLifecycle(abc.ABC):
         elif self._callback_is_due:
             self._call_back(wait_for_annotations=self._annotated)
 
+    @property
+    def may_take_later(self) -> bool:
+        """Whether `intake` may add rows. Not where a call promises to store or to call back."""
+        is_unhurried = self._publisher is not None and self._publisher.delay > 0
+        return is_unhurried and not (
+            self._callbacks is not None or _fork.in_worker() or self.intake.is_running_here
+        )
+
     def flush(self, partial: bool = False) -> None:
         """Queue every episode that has ended; with `partial`, the rows of running ones too."""
+        self.intake.wait()
         self._hand_over(Keep.NOTHING, partial and self._publisher is not None)
         self._call_back(wait_for_annotations=False)
+        if isinstance(self.intake.error, StorageError):  # The publisher is about to try again.
+            self.intake.error = None
+        self.intake.check()
 
     def finish(self) -> None:
         """Queue everything, with the running episodes cut short."""
         _sigterm.hold()
+        self.intake.close()
         self._cut_short()
         self.flush()
 
@@ -222,8 +241,8 @@ class EpisodeLifecycle(abc.ABC):
                 if self._callbacks is not None:
                     self._callbacks.keep(entry.chunk)
             elif isinstance(entry, Drop):
-                if live is not None:
-                    live.drop(entry.id)
+                if live is not None and publisher is not None:
+                    live.drop(publisher, entry.id)
                 if self._callbacks is not None:
                     self._callbacks.drop(entry.id)
             elif live is not None and publisher is not None:
@@ -290,6 +309,7 @@ class EpisodeLifecycle(abc.ABC):
 
     def show_to(self, live: Live, publisher: Publisher) -> None:
         """Let a loader see every row, from the publisher's folder to the running episodes."""
+        self.intake.wait()
         with self.lock:
             self._start_showing()
             self._deliver()
@@ -300,6 +320,8 @@ class EpisodeLifecycle(abc.ABC):
             publisher.flush()
 
     def _update_live(self) -> None:
+        if self.intake.pending:
+            self.intake.wait()
         if self._has_new_rows() or self._outbox:
             with self.lock:
                 self._show_new_rows()

@@ -31,6 +31,7 @@ from collector.schema.columns import (
 from collector.schema.records import Ending, EpisodeRecord, Part
 from collector.schema.schema import Schema, given_environment
 from collector.schema.values import as_array, as_metadata, chosen_dtypes, fit, flatten
+from collector.storage.cache import DEFAULT_CACHE_BYTES
 from collector.storage.folder import Folder
 from collector.write.chunk import Chunk
 from collector.write.first_row import follows_action, with_zero_row, without_none
@@ -64,6 +65,7 @@ class Writer(WatchableWriter):
         environment: A Dataset or its schema, in place of those two. Its environment is taken over,
             so that episodes which are written with their `seed` still replay, and so are the
             meanings of its columns.
+        cache_bytes: As for `Dataset`, for `dataset` and for loaders over this writer.
     """
 
     def __init__(
@@ -82,8 +84,10 @@ class Writer(WatchableWriter):
         observation_space: gymnasium.Space[Any] | None = None,
         action_space: gymnasium.Space[Any] | None = None,
         environment: Dataset | Schema | None = None,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
         storage_options: StorageOptions = None,
     ) -> None:
+        self._cache_bytes = _args.whole_number("cache_bytes", cache_bytes, 0)
         self._part_bytes = _args.whole_number("part_bytes", part_bytes)
         self._environment, action_space = given_environment(
             observation_space, action_space, environment

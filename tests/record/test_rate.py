@@ -130,7 +130,7 @@ def test_autoresets_of_members_do_not_count(tmp_path, mode):
 
 def test_the_first_episode_has_the_measured_rate_in_parts_and_in_a_loader(tmp_path, format):
     with CollectDataset(pendulum(2), tmp_path, format, part_bytes=64) as env:
-        live = env._watch()
+        live = collector.Dataset(env.live_view())
         env.reset()
         for _ in range(8):
             env.step([0.0])

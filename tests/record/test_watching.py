@@ -13,7 +13,7 @@ from toys import Counter
 
 import collector
 from collector import Dataset, SequenceLoader, StepWriter, UsageError
-from collector.write import live
+from collector.write import live, live_store
 
 
 def contents(data):
@@ -21,6 +21,11 @@ def contents(data):
         record.id: (record, {name: rows.tolist() for name, rows in episode.items()})
         for record, episode in zip(data.records, data, strict=True)
     }
+
+
+def keep_no_published_row(monkeypatch):
+    monkeypatch.setattr(live, "_KEPT_SHARE", 0)
+    monkeypatch.setattr(live_store, "_LEAST_CUT_ROWS", 0)
 
 
 def row(stream, t, length):
@@ -39,10 +44,10 @@ def row(stream, t, length):
 @pytest.mark.parametrize("options", [{"flush_seconds": 0}, {"part_bytes": 70}, {}], ids=str)
 @pytest.mark.parametrize("early", [0, 5])
 def test_a_recorder_shows_what_its_files_will_hold(tmp_path, monkeypatch, kind, options, early):
-    monkeypatch.setattr(live, "_PUBLISHED_BYTES", 0)
+    keep_no_published_row(monkeypatch)
     player = Player(kind, tmp_path, "parquet", **{"flush_seconds": 3600, **options})
     player.play(early)
-    data = player.env._watch()
+    data = Dataset(player.env.live_view())
     for step in range(early + 1, 12):
         player.play(1, annotate=step > 6)
         resets = step // 4 if kind == "NextStep" else 0
@@ -63,7 +68,7 @@ def test_a_recorder_shows_what_its_files_will_hold(tmp_path, monkeypatch, kind, 
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_episode_that_is_not_kept_goes(tmp_path, kind):
     player = Player(kind, tmp_path, keep_partial=False)
-    data = player.env._watch()
+    data = Dataset(player.env.live_view())
     player.play(2)
     assert len(data) == player.width
     player.env.reset()
@@ -87,7 +92,7 @@ def test_publishing_changes_no_batch(tmp_path, format, monkeypatch):
 
     expected = list(batches(tmp_path / "never", False))
     assert list(batches(tmp_path / "often", True)) == expected
-    monkeypatch.setattr(live, "_PUBLISHED_BYTES", 0)
+    keep_no_published_row(monkeypatch)
     assert list(batches(tmp_path / "dropped", True)) == expected
     windows = np.array([batch["observ"] for batch in expected])
     assert (np.diff(windows, axis=2) == [0, 1]).all()
@@ -117,7 +122,7 @@ def test_another_thread_reads_whole_rows(tmp_path, kind):
     thread = threading.Thread(target=write)
     thread.start()
     try:
-        data = writer._watch()
+        data = Dataset(writer.live_view())
         while data.steps < 8:
             time.sleep(0.001)
         with SequenceLoader(data, 8, 5) as loader:
@@ -137,12 +142,12 @@ def test_the_folder_shows_too_and_memory_is_given_back(tmp_path):
         for t in range(3):
             writer.add(row(0, t, 3))
     with StepWriter(tmp_path, "parquet", alignment="mixed") as writer:
-        data = writer._watch()  # `writer.dataset` would keep the view alive.
+        data = Dataset(writer.live_view())  # `writer.dataset` would keep the view alive.
         for t in range(5):
             writer.add(row(1, t, 3))
         writer.flush()
         assert [record.steps for record in data.records] == [2, 2, 1]
-        assert len(writer._live.episodes) == 1
+        assert len(writer._live.watched[0].store.episodes.heads) == 1
         assert len(pickle.loads(pickle.dumps(data))) == 2
         assert collector.compact(tmp_path) and data.refresh() == 0
         assert [len(episode["observ"]) for episode in data] == [3, 3, 2]

@@ -112,8 +112,6 @@ class Cut:
             chosen[new] = np.arange(len(log.episodes), len(episodes))
             episodes.stream[len(log.episodes) :] = streams[new]
             np.maximum.at(self._newest, streams[new], chosen[new])
-            if rules.watched:
-                self._give_ids(chosen[new])
 
         rows_before, lengths = episodes.rows.take(chosen), stops - starts
         sorted_addresses, last_before = addresses.take(order), episodes.last_address.take(chosen)
@@ -128,6 +126,11 @@ class Cut:
         episodes.terminated[chosen] = terminated.take(last_rows)
         episodes.truncated[chosen] = truncated.take(last_rows)
         self._earlier_rows += count
+        for names in log.names:
+            named = self._episode_at[addresses[names.rows]]
+            episodes.id[named], episodes.created[named] = names.ids, names.created
+        if rules.watched and len(new):
+            self._give_ids(chosen[new])
 
         opening = addresses[first] if len(new) else None
         for column in rules.columns:
@@ -207,16 +210,18 @@ class Cut:
             wanted = wanted & (self._ended | (episodes.rows_sent > 0) | (episodes.revision > 0))
         return wanted
 
-    def show(self) -> None:
-        """Add what a loader has yet to see to `deliveries`."""
+    def show(self, log_is_shown: bool = False) -> None:
+        """Add what a loader has yet to see to `deliveries`. It may have all rows of the log."""
         episodes, over = self._episodes, self._over
+        has_new_row = episodes.rows != episodes.inherited_rows
+        if log_is_shown:
+            episodes.rows_shown[has_new_row] = episodes.rows[has_new_row]
+            episodes.end_shown |= self._ended & self._has_new_step
         due = (episodes.rows_shown < episodes.rows) | (over & ~episodes.end_shown)
-        chosen = (due & self._has_new_step & ~episodes.end_sent).nonzero()[0]
-        if not self._rules.keep_partial:
-            unwanted = (over & ~self._wanted())[chosen]
-            self.deliveries += [Drop(key) for key in episodes.id[chosen[unwanted]] if key]
-            chosen = chosen[~unwanted]
-        if not len(chosen):
+        chosen = (due & has_new_row & ~episodes.end_sent).nonzero()[0]
+        unwanted = (over & ~self._wanted())[chosen]
+        self.deliveries += [Drop(key) for key in episodes.id[chosen[unwanted]] if key]
+        if not len(chosen := chosen[~unwanted]) or not self._rules.stored:
             return
         if not episodes.created.all():  # First those that are over, in the order of their ends.
             self._give_ids(np.lexsort((np.where(over, episodes.last_time_key, 0), ~over)))
@@ -269,7 +274,7 @@ class Cut:
             renumbered = np.append(np.where(kept, kept.cumsum() - 1, -1), -1)
             episodes = episodes.select(kept.nonzero()[0])
             newest, episode_at = renumbered[newest], renumbered.take(episode_at)
-        return Log([], [], episodes, newest, episode_at, self._earlier_rows)
+        return Log([], [], [], episodes, newest, episode_at, self._earlier_rows)
 
     def _too_long(self, partial: bool) -> Integers:
         """The running episodes of which a part is due: the longest, until the others fit."""
@@ -309,7 +314,7 @@ class Cut:
         offsets = lengths.cumsum() - lengths
         addresses = self._addresses(chosen, start, stop, offsets)
         arrays = self._store.read(rules.stored, addresses)
-        totals = self._total_rewards(chosen, arrays["reward"], offsets)
+        totals = self._total_rewards(chosen, start, arrays["reward"], offsets)
 
         def listed(*fields: Array) -> list[list[Any]]:
             return [field.take(chosen).tolist() for field in fields]
@@ -333,9 +338,12 @@ class Cut:
         parts = list(map(tuple.__new__, itertools.repeat(Part), fields))
         return Chunk(rules.stored, arrays, parts), addresses, totals
 
-    def _total_rewards(self, chosen: Integers, rewards: Array, offsets: Integers) -> Array:
+    def _total_rewards(
+        self, chosen: Integers, start: Integers, rewards: Array, offsets: Integers
+    ) -> Array:
         """What was handed over before, plus the `rewards` from each episode's offset on."""
-        if (repeats_row := self._episodes.repeats_row.take(chosen)).any():
+        repeats_row = self._episodes.repeats_row.take(chosen)
+        if (repeats_row := repeats_row | (start < self._episodes.rows_sent.take(chosen))).any():
             rewards = rewards.copy()
             rewards[offsets[repeats_row]] = 0
         with np.errstate(all="ignore"):

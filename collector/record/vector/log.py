@@ -1,7 +1,7 @@
 """The running episodes of many environments, logged a batch at a time."""
 
 import functools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from collector.record.tracks import BatchTrack, as_batch
 from collector.record.trackset import TrackPlan, TrackSet
 from collector.record.vector.cut import Cut, CutRules
 from collector.record.vector.rows import Log, LogRows, Note, RowStore
+from collector.record.vector.showing import show_directly
 from collector.schema.environment import Environment
 from collector.schema.values import as_metadata, flatten
 from collector.write.callbacks import OnEpisode
@@ -23,8 +24,8 @@ from collector.write.publisher import Publisher
 _LOG_BYTES = 2**22
 _LOG_ROWS = 2**15
 _LOG_BATCHES = 2**10
-#: So many rows reach a loader more quickly one by one than by a cut.
-_FEW_ROWS = 32
+#: So many pieces reach a loader more quickly one by one than by a cut.
+_FEW_PIECES = 32
 #: `LogRows._make`, without a Python call on every step.
 _as_rows: Any = functools.partial(tuple.__new__, LogRows)
 
@@ -74,10 +75,14 @@ class VectorLog(EpisodeLifecycle):
         #: How many pieces of the log a loader has seen, if later pieces are all that it lacks.
         #: None if other things may have changed too, which only a cut can show.
         self._pieces_shown: int | None = None
+        #: Whether the loader's store knows which of its episodes is the newest of each stream.
+        self._is_bound = False
         super().__init__(publisher, on_episode, late_annotations=True)
 
     def _inherit(self) -> None:
         self._rules, self._unshown = self._rules._replace(watched=False), False
+        if self._missed_calls:
+            self.abandon(~self.nobody)
         if self._log.rows or len(self._log.episodes):
             self._log = self._begin_cut().inherit()
             self._stale = self._log.newest < 0
@@ -194,6 +199,18 @@ class VectorLog(EpisodeLifecycle):
         self._hand_over(Keep.NOTHING)
         self._wait_for_room_quietly()
 
+    def take_later(self, call: Callable[[], object], nbytes: int) -> None:
+        """Have `intake` make a call that adds rows. If it refuses them, no row follows the gap."""
+
+        def take() -> None:
+            try:
+                call()
+            except (SchemaError, UsageError):
+                self.abandon(~self.nobody)
+                raise
+
+        self.intake.submit(take, nbytes)
+
     def annotate(self, values: Mapping[str, Any], envs: Array) -> None:
         """Add a batch of values to the newest rows of `envs`."""
         with self.lock:
@@ -281,11 +298,14 @@ class VectorLog(EpisodeLifecycle):
         return Cut(self._log, self._store, rules, self.running, more)
 
     def _cut(self, keep: Keep, partial: bool) -> tuple[Keep, bool]:
+        is_shown = self._show_without_cut()
         cut = self._begin_cut()
         if self._live is not None:
-            cut.show()
+            cut.show(is_shown)
+            self._is_bound &= is_shown and not cut.deliveries
         log, kept, more_is_due = cut.send(keep, partial, self._just_ended_from)
         self._log, self._outbox = log, self._outbox + cut.deliveries
+        self._pieces_shown = 0 if self._live is not None else None
         if not more_is_due:
             # A cut looks at every address, so the next waits for rows in proportion to those.
             rows = max(1, self._rows_per_cut, len(log.episode_at) // 8)
@@ -302,25 +322,21 @@ class VectorLog(EpisodeLifecycle):
 
     def _show_new_rows(self) -> None:
         if not self._show_without_cut():
-            cut = self._begin_cut()
+            cut, self._is_bound = self._begin_cut(), False
             cut.show()
             self._log, self._outbox = cut.new_log(), self._outbox + cut.deliveries
         self._unshown, self._pieces_shown = False, len(self._log.rows)
 
     def _show_without_cut(self) -> bool:
-        """Give the loader a few rows from the middle of their episodes. False if there is more."""
+        """Give the loader a few new pieces of the log. False if a cut must show them, or more."""
         log, live, shown, self._pieces_shown = self._log, self._live, self._pieces_shown, None
-        if shown is None or live is None or self._outbox:
+        if shown is None or live is None or self._publisher is None or self._outbox:
             return False
-        if len(pieces := log.rows[shown:]) > _FEW_ROWS:
+        if len(log.rows) > shown + _FEW_PIECES or self.tracks.columns is not self._rules.stored:
             return False
-        for piece in pieces:
-            flags = piece.first.tobytes() + piece.terminated.tobytes() + piece.truncated.tobytes()
-            is_plain = 1 not in flags and not piece.repeat and piece.time_keys is None
-            if len(piece.envs) > _FEW_ROWS or not is_plain:
-                return False
-            for row, env in enumerate(piece.envs.tolist()):
-                key = log.episodes.id[at] if (at := log.newest.item(env)) >= 0 else None
-                if not live.append(key, self._rules.stored, piece.values, row):
-                    return False
-        return True
+        with live.lock:
+            store = live.store_of(self._publisher)
+            if not self._is_bound:
+                store.bind(np.append(log.episodes.id, None)[log.newest].tolist())
+                self._is_bound = True
+            return all(show_directly(log, piece, self._rules, store) for piece in log.rows[shown:])

@@ -1,7 +1,7 @@
 """CollectVectorDataset: records a Gymnasium vector environment."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from collector._autoreset import find_mode, reset_mask
 from collector._types import Array, Arrays, PathOrUrl, StorageOptions
+from collector.devices import host_copy
 from collector.errors import CollectorWarning, UsageError
 from collector.formats.frames.codec import Codecs
 from collector.record.base import Recorder, storing
@@ -135,6 +136,8 @@ class CollectVectorDataset(Recorder, VectorWrapper):
         self._may_lack_finals = api.may_lack_finals(envs, autoreset_mode)
         #: Still true if the last step was interrupted, so that the log may lack it.
         self._stepping = False
+        #: The `outline` of the last step's actions, if they were on a GPU.
+        self._outline: Hashable = None
         # Last, or in Gymnasium 1.1 a wrapper that refuses its arguments would close `envs`.
         super().__init__(envs)
 
@@ -180,34 +183,77 @@ class CollectVectorDataset(Recorder, VectorWrapper):
 
     def step(self, actions: Any) -> Any:
         """Take and record a step. Actions that cannot be stored are refused before it is taken."""
-        log, publisher, count = self._log, self._publisher, self._count
+        log, publisher = self._log, self._publisher
         if not self._records:
             return self.env.step(actions)
         if self._stepping or (publisher is not None and publisher.needs_check):
             self._prepare()
-        values = {}
-        for track, leaf in zip(
-            log.tracks.action, self._layout.action.leaves(actions, True), strict=True
-        ):
-            values[track.name] = track.encode(as_batch(track.name, leaf, count))
+        outline = None
+        if type(actions) is not np.ndarray and host_copy.is_on_gpu(actions):
+            outline = host_copy.outline(actions)
+            if outline == self._outline and log.may_take_later:
+                return self._step_on_gpu(actions)
+        if self._outline is not None:
+            self._prepare()
+        values = self._encoded_actions(actions)
         if self._annotations:
-            values |= self._annotations
-            self._annotations = {}
-        missed = log.idle is not None and log.idle[self._batch].any()
+            values |= self._pop_annotations()
         self._stepping = True
         result = (self._meter or self.env).step(actions)
+        self._take(values, result)
+        self._outline = outline
+        return result
+
+    def _step_on_gpu(self, actions: Any) -> Any:
+        """Take the step now, and record it once the GPU has done it."""
+        log = self._log
+        log.intake.check()
+        sent, annotations = host_copy.HostCopy(actions), self._pop_annotations()
+        self._stepping = True
+        result = (self._meter or self.env).step(actions)
+        info, keys = api.as_mapping(result[4]), self._layout.info_keys
+        wanted = {
+            k: v
+            for k, v in info.items()
+            if "final" in str(k) or str(k).lstrip("_") in keys or k in keys
+        }
+        got = host_copy.HostCopy((*result[:4], wanted))
+        log.intake.make_room(size := sent.nbytes + got.nbytes)
+
+        def take() -> None:
+            self._take(self._encoded_actions(sent.result()) | annotations, got.result())
+
+        log.take_later(take, size)
+        self._stepping = False
+        return result
+
+    def _encoded_actions(self, actions: Any) -> Arrays:
+        values = {}
+        for track, leaf in zip(
+            self._log.tracks.action, self._layout.action.leaves(actions, True), strict=True
+        ):
+            values[track.name] = track.encode(as_batch(track.name, leaf, self._count))
+        return values
+
+    def _pop_annotations(self) -> Arrays:
+        annotations, self._annotations = self._annotations, {}
+        return annotations
+
+    def _take(self, values: Arrays, result: Any) -> None:
+        log = self._log
+        missed = log.idle is not None and log.idle[self._batch].any()
         with log.lock:
             self._record(values, *result)
-        self._stepping = False
+        if not log.intake.is_running_here:
+            self._stepping = False
         log.after_change()
         if missed:
             warnings.warn(
                 "This step is not recorded for the environments that have no running episode. "
                 "Call reset(), or wait for their next episodes.",
                 CollectorWarning,
-                stacklevel=2,
+                stacklevel=3,
             )
-        return result
 
     def annotate(self, **values: Any) -> None:
         """Store values, one for each environment, beside the observations just returned."""
@@ -261,6 +307,9 @@ class CollectVectorDataset(Recorder, VectorWrapper):
 
     def _prepare(self) -> bool:
         """Returns whether this is the recorder itself, and not a deep copy."""
+        if self._records:
+            self._log.intake.wait()
+            self._log.intake.check()
         if self._stepping and self._records:
             self._log.abandon(~self._log.nobody)
             self._stepping = False

@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from collector._types import Array, Arrays, Integers
-from collector.schema.columns import Column, empty_rows, filler, finished_rows, is_text
+from collector.schema.columns import (
+    Column,
+    empty_rows,
+    filler,
+    finished_rows,
+    is_text,
+    scatter_rows,
+)
 
 #: Pieces smaller than this are joined before they are copied into the store.
 _SMALL_PIECE_BYTES = 2**15
@@ -51,6 +58,14 @@ class Note(NamedTuple):
     rows: Array
     values: Arrays
     metadata: dict[str, Any]
+
+
+class Names(NamedTuple):
+    """The ids and times that a loader has been told for the episodes that these rows begin."""
+
+    rows: Integers
+    ids: list[str]
+    created: Integers
 
 
 class Episodes:
@@ -108,6 +123,7 @@ class Log(NamedTuple):
 
     rows: list[LogRows]
     notes: list[Note]
+    names: list[Names]
     episodes: Episodes
     #: Positions in `episodes`, or -1: of each stream's newest, and of the one at each address.
     newest: Integers
@@ -117,7 +133,7 @@ class Log(NamedTuple):
 
     @classmethod
     def empty(cls, streams: int) -> "Log":
-        return cls([], [], Episodes.blank(0), np.full(streams, -1), np.full(0, -1), 0)
+        return cls([], [], [], Episodes.blank(0), np.full(streams, -1), np.full(0, -1), 0)
 
     @property
     def size(self) -> int:
@@ -172,10 +188,10 @@ class RowStore:
                     batches[number] = blanks[count]
             # A reset's values may have another dtype; the track has checked that they fit.
             joined = np.concatenate(batches, dtype=array.dtype, casting="unsafe")
-            return _scatter_rows(array, addresses, joined)
+            return scatter_rows(array, addresses, joined)
         for piece, batch in zip(pieces, batches, strict=True):
             targets = addresses[piece.stop - len(piece.envs) : piece.stop]
-            _scatter_rows(array, targets, filler(column, 1) if batch is None else batch)
+            scatter_rows(array, targets, filler(column, 1) if batch is None else batch)
 
     def read(self, columns: Sequence[Column], addresses: Integers) -> Arrays:
         arrays = {}
@@ -185,15 +201,6 @@ class RowStore:
                 rows = finished_rows(column, rows) if column.text else rows.astype(column.dtype)
             arrays[column.name] = rows
         return arrays
-
-
-def _scatter_rows(array: Array, addresses: Integers, values: Array) -> None:
-    """Many short rows are copied in half the time when numpy sees each as a single item."""
-    plain = values.dtype == array.dtype != object and values.flags.c_contiguous
-    if len(values) > 256 and values.ndim > 1 and values.size and plain:
-        item = np.dtype((np.void, values[0].nbytes))
-        array, values = (rows.reshape(-1).view(item) for rows in (array, values))
-    array[addresses] = values
 
 
 def scatter(column: Array, rows: Any, values: Array) -> Array:
