@@ -11,6 +11,7 @@ from collector.curate.layers import LayerReport, add_layer, list_layers, remove_
 from collector.curate.prune import PruneReport, prune
 from collector.curate.tag import describe, match_tags, tag
 from collector.dataset.dataset import Dataset
+from collector.dataset.statistics import Statistics
 from collector.errors import (
     CollectorError,
     CollectorWarning,
@@ -28,6 +29,7 @@ from collector.errors import (
 )
 from collector.formats.frames.codec import Codec
 from collector.load.loader import SequenceLoader
+from collector.load.mixing import Share
 from collector.load.report import LoaderReport
 from collector.record.parallel import CollectParallelDataset
 from collector.record.single import CollectDataset
@@ -71,7 +73,9 @@ __all__ = [
     "Schema",
     "SchemaError",
     "SequenceLoader",
+    "Share",
     "SplitReport",
+    "Statistics",
     "StepWriter",
     "StorageError",
     "TimedOutError",

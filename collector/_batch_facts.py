@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from collector._types import Arrays
 
 #: No column's name has a backslash.
@@ -25,6 +27,8 @@ class BatchFacts(NamedTuple):
     filler: Arrays
     #: The role of each key of `filler`, which has every action and every reward.
     roles: dict[str, str]
+    #: The keys that `RelativeActions` has changed.
+    relative: set[str]
 
 
 CURRENT: ContextVar[BatchFacts | None] = ContextVar("batch_facts", default=None)
@@ -32,11 +36,19 @@ CURRENT: ContextVar[BatchFacts | None] = ContextVar("batch_facts", default=None)
 
 def batch_facts() -> BatchFacts:
     """Those of the batch that is being transformed. Outside a loader, they are empty."""
-    return CURRENT.get() or BatchFacts({}, {}, {})
+    return CURRENT.get() or BatchFacts({}, {}, {}, set())
 
 
 def is_hidden(key: str) -> bool:
     return key.startswith(_HIDDEN)
+
+
+def is_filler(key: str) -> bool:
+    return is_hidden(key) and key.split(_HIDDEN)[1] not in ("flag", "relative")
+
+
+def key_of(hidden: str) -> str:
+    return hidden.split(_HIDDEN, 2)[2]
 
 
 def hidden_flag(name: str) -> str:
@@ -47,9 +59,19 @@ def hidden_filler(key: str, role: str) -> str:
     return f"{_HIDDEN}{role}{_HIDDEN}{key}"
 
 
+def hidden_again(batch: Mapping[str, Any], facts: BatchFacts) -> dict[str, Any]:
+    """Undoes `separated`, for a batch that further transforms will get."""
+    count = len(next(iter(batch.values())))
+    hidden = {hidden_flag(name): flags for name, flags in facts.flags.items()}
+    for key, rows in facts.filler.items():
+        hidden |= {hidden_filler(key, facts.roles.get(key, "other")): rows} if key in batch else {}
+    relative = {hidden_filler(key, "relative"): np.ones(count, bool) for key in facts.relative}
+    return {**batch, **hidden, **relative}
+
+
 def separated(batch: Mapping[str, Any]) -> tuple[dict[str, Any], BatchFacts]:
     """The batch that the caller asked for, and what was hidden in it."""
-    shown, found = {}, BatchFacts({}, {}, {})
+    shown, found = {}, BatchFacts({}, {}, {}, set())
     for key, values in batch.items():
         if not is_hidden(key):
             shown[key] = values
@@ -57,6 +79,8 @@ def separated(batch: Mapping[str, Any]) -> tuple[dict[str, Any], BatchFacts]:
         _, role, name = key.split(_HIDDEN, 2)
         if role == "flag":
             found.flags[name] = batch.get(name, values)  # A stream has its own `is_first`.
+        elif role == "relative":
+            found.relative.add(name)
         else:
             found.filler[name], found.roles[name] = values, role
     return shown, found

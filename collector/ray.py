@@ -1,5 +1,7 @@
 """Datasets as Ray Data datasets. Each shard is one read task, and the driver reads no rows."""
 
+import math
+import pickle
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 __all__ = ["read_episodes", "read_sequences"]
 
 _BLOCK_BYTES = 2**25
+#: Each task of a view that is made of other views has to open all of its shards.
+_MOST_TASKS_OF_A_VIEW = 64
 _RECORD = ("steps", "total_reward", "terminated", "truncated", "seed", "group")
 
 
@@ -81,6 +85,8 @@ class _ReadTaskInput(NamedTuple):
     windows: _WindowOptions | None
     #: Whether any seed of the dataset is too large for the floats that batches use beside nulls.
     seeds_as_text: bool
+    #: A view that is made of other views, pickled. It is opened in place of `shards`.
+    derived: bytes | None
 
 
 def _read(
@@ -112,14 +118,16 @@ def _read(
     for episode in np.flatnonzero(index.rows >= (windows.length if windows else 0)).tolist():
         by_shard[index.shard_runs(episode)[0].shard].append(episode)
     as_text = any(abs(seed or 0) > 2**53 for seed in index.field("seed"))
-    tasks = []
-    for positions in by_shard.values():
+    shares, tasks = list(by_shard.values()), []
+    derived = None if view.catalog.is_root else pickle.dumps(data)
+    if derived and (each := math.ceil(len(shares) / _MOST_TASKS_OF_A_VIEW)) > 1:
+        shares = [sum(shares[at : at + each], []) for at in range(0, len(shares), each)]
+    for positions in shares:
         chosen = index.subset(np.array(positions))
         shards: list[ShardSource] = [FolderSource(s.folder, s.name) for s in chosen.shards()]
         episodes = list(zip(chosen.ids.tolist(), chosen.rows.tolist(), strict=True))
-        tasks.append(
-            _task(_ReadTaskInput(episodes, shards, sources, options, columns, windows, as_text))
-        )
+        common = sources, options, columns, windows, as_text, derived
+        tasks.append(_task(_ReadTaskInput(episodes, shards, *common)))
 
     class Episodes(ray_data.Datasource):  # type: ignore[name-defined, misc]
         def estimate_inmemory_data_size(self) -> int:
@@ -160,8 +168,11 @@ class _ShareReader:
             self._open(share.sources)
 
     def _open(self, sources: list[ShardSource]) -> None:
-        self._catalog = Catalog(sources, self._share.options)
-        self._catalog.refresh()
+        if self._share.derived is not None:
+            self._catalog = view_of(pickle.loads(self._share.derived)).catalog
+        else:
+            self._catalog = Catalog(sources, self._share.options)
+            self._catalog.refresh()
 
     def episode(self, key: str) -> StoredEpisode:
         if (episode := StoredEpisode.find(self._catalog, key)) is None:

@@ -3,13 +3,13 @@
 A sampler chooses rows and reads none. One object can serve any number of loaders.
 """
 
-from collector.load.goals import Goals
 from collector.load.samplers.epoch import Epoch
 from collector.load.samplers.independent import Around, Episodes, Recent, Uniform
 from collector.load.samplers.online import Online
 from collector.load.samplers.prioritized import Prioritized
 from collector.load.samplers.stream import Stream
-from collector.load.windows import Draw, Sampler, Windows
+from collector.window.goals import Goals
+from collector.window.windows import Draw, Sampler, Windows
 
 __all__ = [
     "Around",

@@ -14,8 +14,8 @@ from collector.load.drawing import Cursor, as_sampler
 from collector.load.indexed import IndexedWindows
 from collector.load.loader import Position, SequenceLoader
 from collector.load.sources import Data
-from collector.load.windows import Hooks
 from collector.schema.columns import is_text
+from collector.window.windows import Hooks
 
 if TYPE_CHECKING:
     import torch

@@ -205,6 +205,12 @@ def test_read_episodes_has_a_task_for_each_shard_and_exact_rows(address, tmp_pat
         assert row["record/total_reward"] == expected["reward"].sum()
 
 
+def test_a_clipped_and_renamed_view_is_read(address, tmp_path, episodes):
+    view = Dataset(Dataset(tmp_path)[:3], rename={"observ": "state"}).clip(lambda record: [[1, 4]])
+    rows = collector.ray.read_episodes(view, columns=["state"]).iter_rows()
+    assert sorted(row["state"].tolist() for row in rows) == [e["state"].tolist() for e in view]
+
+
 def test_read_sequences_gives_each_window_even_after_compaction(address, tmp_path, episodes):
     wanted = Dataset(tmp_path).filter(lambda record: record.steps != 8)
     data = collector.ray.read_sequences(wanted, 4, stride=2)

@@ -10,6 +10,7 @@ from collector.errors import (
     ConversionError,
     CorruptShardError,
     MissingDependencyError,
+    SchemaError,
     StorageError,
 )
 from collector.formats import locator
@@ -34,6 +35,10 @@ Outcome = CollectorError | None
 _READ_BYTES = 2**24
 
 
+class NotFiniteError(SchemaError):
+    """The file is intact, but a model would learn nothing from such values."""
+
+
 def check_file(task: ShardTask) -> Outcome:
     """Read one shard in full; return what is wrong with it, if anything."""
     shard = try_open(*task)
@@ -45,9 +50,32 @@ def check_file(task: ShardTask) -> Outcome:
             check_bytes(shard)
             _check_records(shard)
         compare_with_stock(shard)
+        _check_finite(shard)
     except CollectorError as error:
         return error
     return None
+
+
+def _check_finite(shard: Shard) -> None:
+    """Depths and other measured pictures may have pixels without a value."""
+    found, starts = [], [row for _, _, _, row in stored_parts(shard)]
+    with stream_cache() as cache:
+        for column in shard.columns:
+            is_input = column.role in ("observation", "action") and not column.meaning.measured
+            if not is_input or column.optional or column.dtype.kind != "f" or not column.row_bytes:
+                continue
+            spoiled: set[int] = set()
+            for low, high in row_ranges(0, shard.rows, [column], _READ_BYTES):
+                values = read_shard(shard, column, low, high, cache).reshape(high - low, -1)
+                rows = low + np.flatnonzero(~np.isfinite(values).all(1))
+                spoiled.update((np.searchsorted(starts, rows, "right") - 1).tolist())
+            if ids := [shard.parts[number].id for number in sorted(spoiled)]:
+                more = f" and {len(ids) - 3:,} more" * (len(ids) > 3)
+                found.append(f"{column.name!r} in episode {', '.join(ids[:3])}{more}")
+    if found:
+        raise NotFiniteError(
+            f"{shard.where} holds NaN or infinity: {'; '.join(found)}. Leave such episodes out."
+        )
 
 
 def check_bytes(shard: BlockShard) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,15 +10,24 @@ from typing import Any, NamedTuple
 from collector import _args
 from collector._types import PathOrUrl, Progress, StorageOptions
 from collector.check.alignment.by_statistics import Alignment
-from collector.check.integrity import Outcome, check_file
+from collector.check.integrity import NotFiniteError, Outcome, check_file
 from collector.check.quarantine import Quarantined, quarantine_shard
 from collector.curate.freeze import Comparison, compare_with_frozen
 from collector.curate.layers import stored_layers
 from collector.dataset.conflicts import value_conflict
-from collector.dataset.dataset import Dataset
+from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index_view import IndexView
+from collector.dataset.saved import (
+    SavedView,
+    differences,
+    leaves,
+    open_view,
+    read_view,
+    saved_view_of,
+)
 from collector.errors import (
     CollectorError,
+    CollectorWarning,
     CorruptShardError,
     NotFoundError,
     SchemaError,
@@ -26,7 +36,7 @@ from collector.errors import (
 from collector.formats.scan import Mapper, Scan
 from collector.formats.shard import Shard
 from collector.index import marker
-from collector.index.additions.files import FROZEN, LAYERS, layer_folder
+from collector.index.additions.files import FROZEN, LAYERS, VIEWS, layer_folder
 from collector.index.additions.homes import Homes
 from collector.index.catalog import Catalog, CatalogOptions
 from collector.index.joining import StoredPart, conflict_message, join, parts_by_id
@@ -89,8 +99,9 @@ class VerifyReport:
 
 
 def verify(
-    path: Sources,
+    path: Sources | Dataset,
     *,
+    view: str | None = None,
     alignment: bool = False,
     env: str | None = None,
     env_options: Mapping[str, Any] | None = None,
@@ -107,7 +118,11 @@ def verify(
     part. Damage is reported, not raised. Layers, tags and the card are checked too, and after
     `freeze`, that no episode is missing or changed.
 
+    NaN or infinity in an observation or an action is a problem too.
+
     Args:
+        path: For a Dataset, all of its folders are checked, and the view that it was opened as.
+        view: Also check that this saved view gives the values that it was saved with.
         alignment: Also test whether the actions lie one row off. If so, that is a problem.
         env, env_options: The environment in which that test replays episodes, as for `replay`.
         quarantine: Move damaged shards to the subfolder `quarantine`, and keep their intact
@@ -119,7 +134,22 @@ def verify(
     """
     if (env or env_options) and not alignment:
         raise UsageError("env and env_options (--env, --env-option) need alignment (--alignment).")
-    sources = find_sources(path, storage_options)
+    if isinstance(path, Dataset):
+        catalog = view_of(path).catalog
+        sources = [s for s in catalog.sources if isinstance(s, FolderSource)]
+        sidecar_folder = catalog.homes.sidecar.folder if catalog.homes.sidecar else None
+        view = view or getattr(saved_view_of(view_of(path)), "name", None)
+    else:
+        sources, sidecar_folder = find_sources(path, storage_options), None
+    sidecar_folder = sidecar_folder if sidecar is None else locate(sidecar, storage_options)
+    saved = None if view is None else read_view(sidecar_folder or sources[0].folder, view)
+    if saved is not None:
+        stated = {
+            at: leaf.get("source_options", {})
+            for leaf in leaves(saved.opening)
+            for at in leaf["sources"]
+        }
+        sources = [s._replace(options=stated.get(at, {})) for at, s in enumerate(sources)]
     outcomes: dict[str, Outcome] = {}
     problems: list[Problem] = []
     moved: list[Quarantined] = []
@@ -149,14 +179,14 @@ def verify(
         problems += [
             Problem(folder.where(n), str(e)) for n, e in _failures(found, outcomes).items()
         ]
-        sound += [shard for shard in _ours(found).values() if outcomes[shard.where] is None]
+        sound += [shard for shard in _ours(found).values() if _is_sound(outcomes[shard.where])]
     pruned = frozenset().union(*(found.pruned for found in scans))
     episodes = _check_together(sound, pruned, problems)
     count, where = sum(len(f.shards) + len(f.failures) for f in scans), ", ".join(map(str, sources))
     if not count and not problems:
         problems.append(Problem(where, f"{where} holds no shard. Subfolders are not searched."))
     fingerprint, new = None, list[str]()
-    homes = Homes(sources, None if sidecar is None else locate(sidecar, storage_options))
+    homes = Homes(sources, sidecar_folder)
     homes.refresh(scans, functools.partial(_note, problems))
     if missing := homes.missing_sidecar():
         problems.append(Problem(str(sidecar), missing))
@@ -172,6 +202,9 @@ def verify(
             compared := _check_frozen(home.folder, listed_sources, beside, outcomes, problems)
         ):
             fingerprint, new = compared.fingerprint, new + compared.new
+    if saved is not None:
+        problems += _check_view(saved, sources, sidecar_folder)
+        fingerprint, new = saved.fingerprint, []
     verdict = None
     if alignment and not problems:
         from collector.check.alignment.by_replay import (
@@ -179,7 +212,11 @@ def verify(
         )
 
         place: Any = {"sidecar": sidecar, "storage_options": storage_options}
-        data = Dataset(path, mixed_fps=True, cache_bytes=0, **place)
+        data = (
+            path
+            if isinstance(path, Dataset)
+            else Dataset(path, view=view, mixed_fps=True, cache_bytes=0, **place)
+        )
         verdict = check_alignment(data, env, env_options)
         if verdict.verdict == "shifted":
             problems.append(Problem(where, str(verdict)))
@@ -187,6 +224,20 @@ def verify(
     steps += sum(found.steps for found in foreign)
     total = len(episodes) + sum(found.episodes for found in foreign)
     return VerifyReport(count, total, steps, problems, moved, verdict, fingerprint, new)
+
+
+def _check_view(
+    saved: SavedView, sources: Sequence[FolderSource], sidecar: Folder | None
+) -> list[Problem]:
+    where = (sidecar or sources[0].folder).where(f"{VIEWS}/{saved.name}.json")
+    options = CatalogOptions(skip=True, unfinished_ok=True, sidecar=sidecar)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", CollectorWarning)  # They become problems.
+            found = differences(open_view(saved, sources, options), saved)
+    except CollectorError as error:
+        found = [str(error)]
+    return [Problem(where, f"The view {saved.name!r} is not as it was saved. {s}") for s in found]
 
 
 def _note(problems: list[Problem], where: str, error: Exception | None) -> None:
@@ -225,6 +276,10 @@ def _check_frozen(
         for key, what in found.items()
     ]
     return compared
+
+
+def _is_sound(outcome: Outcome) -> bool:
+    return outcome is None or isinstance(outcome, NotFiniteError)
 
 
 def _ours(found: Scan) -> dict[str, Shard]:

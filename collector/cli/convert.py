@@ -141,9 +141,15 @@ def run(args: argparse.Namespace) -> int:
     )
     passed += ("split", "partial", "where", "layers", "sidecar", "mixed_fps", "encoding")
     bounds = ("min_return", "max_return", "min_steps", "max_steps")
+    sources = args.sources
+    if args.view or args.clip:
+        of_importers = ("source_format", "alignment", "terminals", "boundaries")
+        stated = {name: getattr(args, name) for name in of_importers}
+        sources = options.open_dataset(args, sources, mapping=dict(args.map) or None, **stated)
+        vars(args).update(dict.fromkeys(of_importers), layers=[], sidecar=None, map=[])
     with options.progress_bar("episodes") as progress:
         report = convert(
-            args.sources,
+            sources,
             args.target,
             args.format,
             mapping=dict(args.map) or None,

@@ -7,7 +7,8 @@ from collector.cli import options
 from collector.curate.layers import stored_layers
 from collector.dataset import summary
 from collector.dataset.dataset import view_of
-from collector.index.additions.files import LAYERS
+from collector.dataset.saved import view_names
+from collector.index.additions.files import LAYERS, VIEWS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +23,10 @@ def run(args: argparse.Namespace) -> int:
     found = summary.summarize(view_of(data).index)
     homes = [home for home in view_of(data).catalog.homes.all() if LAYERS in home.names]
     layers = sorted({name for home in homes for name in stored_layers(home.folder)})
-    found |= {key: value for key, value in (("layers", layers), ("card", data.card)) if value}
+    with_views = [home for home in view_of(data).catalog.homes.all() if VIEWS in home.names]
+    views = sorted({name for home in with_views for name in view_names(home.folder)})
+    added = {"layers": layers, "views": views, "card": data.card}
+    found |= {key: value for key, value in added.items() if value}
     if args.json:
         print(json.dumps(found, indent=2))
         return 0

@@ -63,8 +63,16 @@ def add_sidecar(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_view(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--view", metavar="NAME", help="a view that Dataset.save has stored")
+
+
 def add_layers(parser: argparse.ArgumentParser) -> None:
-    """Add `args.layers` and `args.sidecar`."""
+    """Add `args.layers`, `args.sidecar`, `args.view` and `args.clip`."""
+    add_view(parser)
+    parser.add_argument(
+        "--clip", metavar="NAME", help="keep the ranges of rows in this tag or bool column"
+    )
     parser.add_argument(
         "--layer",
         dest="layers",
@@ -108,9 +116,10 @@ def import_from_here() -> None:
 def open_dataset(args: argparse.Namespace, path: Sources, **more: Any) -> Dataset:
     """For a command that has called `add_layers` and `add_storage_options`."""
     # Rates matter only to a command that stores the episodes together, which has the flag.
-    added = {"layers": args.layers, "sidecar": args.sidecar}
+    added = {"layers": args.layers, "sidecar": args.sidecar, "view": args.view}
     added["mixed_fps"] = getattr(args, "mixed_fps", True)
-    return Dataset(path, **added, storage_options=storage_options(args), **more)
+    data = Dataset(path, **added, storage_options=storage_options(args), **more)
+    return data if args.clip is None else data.clip(args.clip)
 
 
 def field(text: str) -> tuple[str, Any]:

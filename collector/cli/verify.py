@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="move damaged shards to DIR/quarantine, and save their intact episodes",
     )
+    options.add_view(parser)
     options.add_sidecar(parser)
     add_workers(parser)
     options.add_storage_options(parser)
@@ -32,6 +33,7 @@ def run(args: argparse.Namespace) -> int:
     with options.progress_bar("shards") as progress:
         report = verify(
             args.path,
+            view=args.view,
             alignment=args.alignment,
             env=args.env,
             env_options=dict(args.env_option),

@@ -5,25 +5,19 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import orjson
 
-from collector._types import Array, PathOrUrl, Progress, StorageOptions
+from collector._types import PathOrUrl, Progress, StorageOptions
 from collector.curate.target import Target, home_of, opened
 from collector.dataset.dataset import Dataset, view_of
+from collector.dataset.digests import values_digest
 from collector.dataset.index_view import StoredEpisode
 from collector.errors import UsageError
 from collector.index.additions.files import FROZEN, invalid, read_object, write_object
-from collector.schema.columns import FLAGS, Column, filler, row_ranges
 from collector.schema.records import Part
-from collector.schema.values import lossless
-from collector.storage.cache import BlockCache, stream_cache
-from collector.storage.codecs import as_bytes
-from collector.storage.encodings import prefixed
 from collector.storage.folder import Folder
 from collector.storage.pool import Pool, computing_threads
 
-_READ_BYTES = 2**23
 _AT_A_TIME = 256
 
 
@@ -50,8 +44,9 @@ def freeze(
     data = opened(path, sidecar, storage_options)
     view, home = view_of(data), home_of(data)
     options = view.catalog.options
-    if view.predicates or options.layers or options.changes or options.only is not None:
-        raise UsageError("freeze takes a whole dataset. Give its path, or convert this view first.")
+    is_part = view.predicates or view.is_fixed or not view.catalog.is_root
+    if is_part or options.layers or options.changes or options.only is not None:
+        raise UsageError("freeze takes a whole dataset. Give its path, or call this view's save.")
     if not len(data):
         raise UsageError(f"{view.where} has no episodes to freeze. Check the path.")
     episodes: dict[str, Digests] = {}
@@ -120,9 +115,9 @@ def compare_with_frozen(data: Dataset, home: Folder) -> Comparison:
         expected = frozen[key]
         if record_digest(as_frozen(episode.part, key)) != expected.record:
             return "record or tags"
-        if expected.packets and _values_digest(episode, packets=True) == expected.packets:
+        if expected.packets and values_digest(episode, packets=True) == expected.packets:
             return None
-        return "values" if _values_digest(episode) != expected.values else None
+        return "values" if values_digest(episode) != expected.values else None
 
     changed = dict[str, str]()
     with contextlib.closing(Pool(computing_threads())) as pool:
@@ -141,8 +136,8 @@ def _episodes(data: Dataset, positions: Sequence[int]) -> Iterator[list[StoredEp
 
 def _digests(episode: StoredEpisode) -> Digests:
     encoded = any(map(episode.frames, episode.index.columns.values()))
-    packets = _values_digest(episode, packets=True) if encoded else None
-    return Digests(record_digest(episode.part), _values_digest(episode), packets)
+    packets = values_digest(episode, packets=True) if encoded else None
+    return Digests(record_digest(episode.part), values_digest(episode), packets)
 
 
 def record_digest(part: Part) -> str:
@@ -150,39 +145,3 @@ def record_digest(part: Part) -> str:
     fields = [part.created, part.stop, part.last, part.terminated, part.truncated]
     fields += [None if part.seed is None else str(part.seed), part.group, part.metadata]  # type: ignore[list-item]
     return hashlib.sha256(orjson.dumps(fields, option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]
-
-
-def _values_digest(episode: StoredEpisode, packets: bool = False) -> str:
-    digest = hashlib.sha256()
-    with stream_cache() as cache:
-        for name, column in sorted(episode.index.columns.items()):
-            if name not in FLAGS and (of_column := _column_digest(episode, column, packets, cache)):
-                digest.update(of_column)
-    return digest.hexdigest()[:32]
-
-
-def _column_digest(
-    episode: StoredEpisode, column: Column, packets: bool, cache: BlockCache
-) -> bytes | None:
-    """An optional column counts the same whatever other episodes make of its dtype and presence."""
-    kind = "optional" if column.optional and not column.text else column.dtype_name
-    digest = hashlib.sha256(orjson.dumps([column.name, kind, column.shape]))
-    absent = column.optional
-    for start, stop in row_ranges(0, episode.rows, [column], _READ_BYTES):
-        if packets and (stored := episode.packets(column, start, stop)):
-            digest.update(
-                prefixed(p for group in stored.groups for p in group.packets[group.skip :])
-            )
-            absent = False
-            continue
-        rows = episode.read([column], start, stop, cache)[column.name]
-        absent = absent and bool((rows == filler(column, 1)).all())
-        digest.update(_as_hashed(column, rows))
-    return None if absent else digest.digest()
-
-
-def _as_hashed(column: Column, rows: Array) -> bytes | memoryview:
-    if column.text:
-        return prefixed(text.encode() for text in rows.flat)
-    widest = lossless(rows, np.dtype(np.float64)) if column.optional else None
-    return as_bytes(rows if widest is None else widest).data

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from collector import _args
 from collector._types import Arrays
 from collector.dataset.closeness import about_the_same
 from collector.dataset.dataset import Dataset, view_of
@@ -36,7 +37,7 @@ from collector.write.chunk import Chunk
 from collector.write.parts import Stored
 from collector.write.publisher import Publisher
 
-LayerFunction = Callable[[Arrays], Mapping[str, Any]]
+LayerFunction = Callable[..., Mapping[str, Any]]
 _PART_BYTES = 2**25
 #: The longest that computed episodes wait for their shard, and so what a crash can cost.
 _FLUSH_SECONDS = 10.0
@@ -69,6 +70,11 @@ class LayerTask:
     #: `maker_of` the function, as it was when the caller gave it.
     maker: str
 
+    def result(self, head: Part, rows: Arrays) -> Mapping[str, Any]:
+        if _args.has_parameter(self.function, "record"):
+            return self.function(rows, record=head.record())
+        return self.function(rows)
+
 
 def compute(task: LayerTask, advance: Callable[[int], None] | None = None) -> int:
     if not task.ids:
@@ -79,7 +85,7 @@ def compute(task: LayerTask, advance: Callable[[int], None] | None = None) -> in
     try:
         with contextlib.closing(_read_ahead(task)) as pieces:
             for head, start, stop, rows in pieces:
-                output.add(head, start, stop, task.function(rows))
+                output.add(head, start, stop, task.result(head, rows))
                 if stop == head.stop:
                     done += 1
                     if done & (done - 1) == 0 and not gathering:
@@ -103,7 +109,7 @@ def difference(job: tuple[LayerTask, Sequence[Folder], str]) -> str | None:
     columns = {name: c for name, c in stored.index.columns.items() if name not in FLAGS}
     with contextlib.closing(_read_ahead(task)) as pieces:
         for head, start, stop, rows in pieces:
-            arrays = _as_arrays(task, head, start, stop, task.function(rows))
+            arrays = _as_arrays(task, head, start, stop, task.result(head, rows))
             if problem := unlike(columns, {n: column_of(n, a) for n, a in arrays.items()}):
                 return problem
             for name, values in arrays.items():

@@ -21,6 +21,7 @@ from collector.curate.layer_tasks import (
 from collector.curate.rewriting import delete_from
 from collector.curate.target import Target, home_of, opened
 from collector.dataset.dataset import Dataset, view_of
+from collector.dataset.derived import whole_episodes
 from collector.dataset.index_view import IndexView
 from collector.errors import NotFoundError, SchemaError, UsageError
 from collector.formats.frames.codec import Codecs
@@ -82,9 +83,11 @@ def add_layer(
     If the layer exists, `function` must give what is stored for one episode, within 0.1%.
 
     Args:
-        path: A folder or URL, or a Dataset: the function then gets its episodes and columns.
+        path: A folder or URL, or a Dataset: the function then gets its episodes and columns. In
+            place of clips, it gets the whole episodes that they come from.
         function: From a dict of arrays to a dict of as many rows, which may be tensors. Row 0 of a
-            reward or an action is stored as zero, since no step leads into it.
+            reward or an action is stored as zero, since no step leads into it. If it has a
+            parameter `record`, that gets the episode's.
         reads: The columns that it gets; all by default.
         rows: How many rows of an episode it gets at a time; all by default.
         format, compression, codecs, dtypes: As for Writer.
@@ -97,6 +100,23 @@ def add_layer(
     if not callable(function):
         raise UsageError(f"function must take a dict of arrays and return one, got {function!r}.")
     data = opened(path, sidecar, storage_options)
+    if not view_of(data).catalog.is_root and not isinstance(data, _OneDataset):
+        return _add_to_each(
+            data,
+            name,
+            function,
+            reads=reads,
+            rows=rows,
+            format=format,
+            compression=compression,
+            codecs=codecs,
+            dtypes=dtypes,
+            roles=roles,
+            force=force,
+            workers=workers,
+            ray=ray,
+            progress=progress,
+        )
     view, home = view_of(data), home_of(data)
     index, folder = view.index, layer_folder(home.folder, name)
     if name in view.catalog.options.layers and not view.catalog.index.complete().all():
@@ -138,6 +158,19 @@ def add_layer(
     return LayerReport(
         name, len(ids), len(index) - int(lacking.sum()), int(lacking.sum()) - len(ids)
     )
+
+
+class _OneDataset(Dataset):
+    """A view of whole episodes that all get their layers in one folder."""
+
+
+def _add_to_each(data: Dataset, name: str, function: LayerFunction, **options: Any) -> LayerReport:
+    parts = whole_episodes(view_of(data))
+    for part in parts:
+        part.catalog.home()  # It refuses before anything is computed.
+    reports = [add_layer(_OneDataset(part), name, function, **options) for part in parts]
+    counts = np.sum([(r.computed, r.present, r.unfinished) for r in reports], 0)
+    return LayerReport(name, *counts.tolist())
 
 
 def _check_function(

@@ -1,8 +1,12 @@
 """tag and describe: marking stored episodes, and filling in the dataset's card."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
 
 from collector import _args
 from collector._types import Json, JsonObject, PathOrUrl, StorageOptions
@@ -29,7 +33,7 @@ _FEW_IDS = 8
 
 def tag(
     path: Target,
-    ids: Iterable[str],
+    ids: Iterable[str] | Mapping[str, Mapping[str, Json]],
     /,
     *,
     sidecar: PathOrUrl | None = None,
@@ -37,6 +41,8 @@ def tag(
     **tags: Json,
 ) -> None:
     """Set JSON values in the `metadata` of stored episodes. None removes a key.
+
+    `ids` may be a dict that gives each episode tags of its own.
 
     No shard changes. All episodes are tagged at once or, if an id is unknown, none is. A Dataset
     that is given here shows the tags at once, and others after their next `refresh`.
@@ -51,8 +57,13 @@ def write_tags(
     sidecar: PathOrUrl | None = None,
     storage_options: StorageOptions = None,
 ) -> None:
-    keys, values = _args.names("ids", ids), as_metadata(tags)
-    if not values:
+    keys, shared = _args.names("ids", ids), as_metadata(tags)
+    values = dict.fromkeys(keys, shared)
+    if isinstance(ids, Mapping) and (
+        not shared or any(isinstance(v, Mapping) for v in ids.values())
+    ):
+        values = {key: shared | _tags_of_one(key, ids[key]) for key in keys}
+    elif not shared:
         raise UsageError("Give at least one tag, such as bad=True.")
     if not isinstance(path, Dataset) and sidecar is None and len(keys) <= _FEW_IDS:
         folder = locate(path, storage_options)
@@ -60,21 +71,33 @@ def write_tags(
         with contextlib.suppress(CollectorError):  # Opening the dataset then says what is wrong.
             held = _surely_holds(folder, keys)
         if held:
-            return TagFiles(folder).publish(keys, values)
-    data = opened(path, sidecar, storage_options)
-    home, catalog = home_of(data), view_of(data).catalog
-    index = catalog.index
-    found = index.find(keys)
-    if unknown := [key for key, at in zip(keys, found, strict=True) if at < 0]:
+            return TagFiles(folder).publish(values)
+    view = view_of(opened(path, sidecar, storage_options))
+    roots = [(root, root.home(), root.index.find(keys)) for root in view.catalog.roots()]
+    is_known = np.any([found >= 0 for _, _, found in roots], 0)
+    if unknown := list(itertools.compress(keys, ~is_known)):
+        advice = "Give ids in full, as Dataset.records has them."
+        if view.index.find(unknown[:1])[0] >= 0:
+            advice = "That is a clip, which has its episode's tags. Tag the episode."
         raise NotFoundError(
-            f"{view_of(data).where} has no episode {unknown[0]!r}, so nothing was tagged. Give ids "
-            f"in full, as Dataset.records has them."
+            f"{view.where} has no episode {unknown[0]!r}, so nothing was tagged. {advice}"
         )
-    known = matched(catalog.homes, index)
-    _settle(home, known, {})
-    home.tag_files.publish(set(index.subset(found).ids.tolist()), values, after=known.changes)
-    if data is path:
-        catalog.read_additions(home)
+    for catalog, home, found in roots:
+        index, given = catalog.index, itertools.compress(keys, found >= 0)
+        known = matched(catalog.homes, index)
+        _settle(home, known, {})
+        now = index.subset(found[found >= 0]).ids.tolist()
+        home.tag_files.publish(
+            dict(zip(now, map(values.__getitem__, given), strict=True)), known.changes
+        )
+        if isinstance(path, Dataset):
+            catalog.read_additions(home)
+
+
+def _tags_of_one(key: str, tags: Any) -> JsonObject:
+    if not isinstance(tags, Mapping):
+        raise UsageError(f'The tags of {key} must be a dict such as {{"bad": True}}, got {tags!r}.')
+    return as_metadata(tags)
 
 
 def match_tags(

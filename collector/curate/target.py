@@ -21,14 +21,4 @@ def opened(path: Target, sidecar: PathOrUrl | None, storage_options: StorageOpti
 
 def home_of(data: Dataset) -> Home:
     """Where additions to a dataset go."""
-    catalog = view_of(data).catalog
-    homes = catalog.homes
-    if homes.sidecar is not None:
-        return homes.sidecar
-    if homes.foreign or catalog.sources[0].name or len(catalog.sources) > 1:
-        foreign = "another library's dataset, which is never changed"
-        raise UsageError(
-            f"{catalog.where} is {foreign if homes.foreign else 'not one folder'}. Name a folder "
-            f"for what is added with sidecar= (--sidecar), and give the same when you open it."
-        )
-    return homes.of_source(0)
+    return view_of(data).catalog.home()

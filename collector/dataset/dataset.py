@@ -2,39 +2,50 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, cast, overload
 
-import cloudpickle
+import numpy as np
 
 from collector import _args
 from collector._types import Arrays, JsonObject, PathOrUrl, StorageOptions
-from collector.dataset import splitting, summary
+from collector.dataset import derived, saved, splitting, summary
 from collector.dataset.index_view import IndexView, Predicate
-from collector.dataset.statistics import ColumnStatistics, statistics_of
-from collector.errors import NotFoundError, OutOfRangeError, UsageError
+from collector.dataset.opening import Writing, open_any
+from collector.dataset.ranges import ClipBy
+from collector.dataset.statistics import ColumnStatistics, Statistics, statistics_of
+from collector.dataset.window_statistics import window_statistics
+from collector.errors import OutOfRangeError, UsageError
 from collector.formats.frames.resize import Sizes
-from collector.index.catalog import Catalog, CatalogOptions
+from collector.index.catalog import CatalogOptions
 from collector.index.column_changes import ColumnChanges
 from collector.index.index import Index
-from collector.index.listing import Sources, find_sources
-from collector.schema.columns import TASK, TASKS, is_under
+from collector.index.listing import Sources
+from collector.schema.columns import TASK, TASKS
 from collector.schema.meaning import Roles
 from collector.schema.records import EpisodeRecord
 from collector.schema.schema import Schema
-from collector.storage.cache import DEFAULT_CACHE_BYTES
 from collector.storage.locate import locate
+from collector.window.finishing import Transform
+from collector.window.layout import Offsets
+from collector.window.metadata import episode_tasks, with_tasks
 
 if TYPE_CHECKING:
     import pyarrow
 
+    from collector.dataset.showing import Shown
+
 
 class Dataset:
-    """The episodes in a folder (not its subfolders), a shard, a URL, or a list of these.
+    """The episodes in a folder (not its subfolders), a shard, a URL, a Dataset, or a list.
 
     Episodes come in `(created, id)` order, each as a dict of arrays with one row more than steps.
     Opening reads only manifests. A dataset holds no open file, and survives fork and pickling.
 
+    A Dataset that is made of others is a view, and copies no row. A list gives each episode once.
+    A writer or a recorder gives its folder and every row that it has taken.
+
     Args:
+        view: The name of a view that `save` has stored. The other arguments apply after its own.
         columns: Open only these columns, and `has_observation` where an observation needs it. The
             shards then need to agree in no others.
         layers: Also read these layers. A layer's column replaces a stored one of its name, and
@@ -46,9 +57,10 @@ class Dataset:
         widen: A size for the last axis by column, reached by adding zeros.
         roles: By column, what it is, where the schema is wrong: "observation", "action", "reward",
             "other", "step" (row 0 is filler), "colours" or "measurements", or a list of these.
+        dtypes: The dtype to give, by column. A float dtype may round.
         mixed_fps: Allow rates to differ among these folders, and from other datasets in a loader.
-        cache_bytes: Bounds the decoded data that is kept. 0 keeps no heavy block; a loader may
-            still keep up to 64 MiB of light columns.
+        cache_bytes: Bounds the decoded data that is kept, by default to 1 GiB or as in the Dataset
+            that is given. 0 keeps no heavy block; a loader may still keep 64 MiB of light columns.
         on_error: "skip" warns of a damaged shard and goes on without it.
         storage_options: Passed to fsspec for a URL, and never stored.
         source_format, alignment, mapping, terminals, boundaries: As for `convert`, where the path
@@ -57,8 +69,9 @@ class Dataset:
 
     def __init__(
         self,
-        path: Sources | IndexView,
+        path: "Sources | Dataset | Iterable[Any] | Writing | IndexView",
         *,
+        view: str | None = None,
         columns: Iterable[str] | None = None,
         layers: Iterable[str] = (),
         sidecar: PathOrUrl | None = None,
@@ -66,8 +79,9 @@ class Dataset:
         resize: Sizes = None,
         widen: Mapping[str, int] | None = None,
         roles: Roles = None,
+        dtypes: Mapping[str, Any] | None = None,
         mixed_fps: bool = False,
-        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_bytes: int | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         storage_options: StorageOptions = None,
         source_format: str | None = None,
@@ -83,26 +97,22 @@ class Dataset:
             raise UsageError(f'on_error must be "raise" or "skip", got {on_error!r}.')
         options = CatalogOptions(
             only=None if columns is None else _args.names("columns", columns),
-            cache_bytes=_args.whole_number("cache_bytes", cache_bytes, 0),
+            cache_bytes=-1
+            if cache_bytes is None
+            else _args.whole_number("cache_bytes", cache_bytes, 0),
             skip=on_error == "skip",
-            changes=ColumnChanges.chosen(rename, resize, widen, roles),
+            changes=ColumnChanges.chosen(rename, resize, widen, roles, dtypes),
             layers=_args.names("layers", layers or ()),
             sidecar=None if sidecar is None else locate(sidecar, storage_options),
             mixed_fps=_args.flag("mixed_fps", mixed_fps),
         )
-        stored = None if options.only is None else _stored_names(options.only, rename or {})
         stated: dict[str, Any] = {"source_format": source_format, "alignment": alignment}
         stated |= {"mapping": mapping, "terminals": terminals, "boundaries": boundaries}
         stated = {name: value for name, value in stated.items() if value is not None}
-        found = find_sources(path, storage_options)
-        sources = [source._replace(columns=stored, options=stated) for source in found]
-        self._view = IndexView(Catalog(sources, options))
-        self.refresh()
-        if stated and not self._view.catalog.homes.foreign:
-            raise UsageError(
-                f"{min(stated)}= is for another library's dataset that is read in place, and "
-                f"{self._view.where} is none. Leave it out, or give it to `convert`."
-            )
+        is_list = isinstance(path, Iterable) and not isinstance(path, str | bytes | Dataset)
+        given = cast(Iterable[Any], path) if is_list else [path]
+        listed = [each._view if isinstance(each, Dataset) else each for each in given]
+        self._view = open_any(listed, options, view, stated, storage_options)
 
     def __len__(self) -> int:
         return len(self._view.index)
@@ -115,7 +125,11 @@ class Dataset:
     @property
     def schema(self) -> Schema:
         index = self._view.index
-        first = index.part(0).environment if len(index) and not index.stored.lazy else None
+        first = (
+            index.part(0).environment
+            if len(index) and not (index.stored.lazy or index.additions.clipped)
+            else None
+        )
         first = first or next(filter(None, index.field("environment")), None)
         return Schema(index.columns, self._view.environment(first))
 
@@ -131,7 +145,24 @@ class Dataset:
     def records(self) -> Sequence[EpisodeRecord]:
         return _Records(self._view.index)
 
-    def __getitem__(self, index: int) -> Arrays:
+    @property
+    def saved_statistics(self) -> Statistics | None:
+        """Those that `save` was given, for a Dataset that was opened with `view=`."""
+        found = saved.saved_view_of(self._view)
+        return Statistics.from_json(found.statistics) if found and found.statistics else None
+
+    @overload
+    def __getitem__(self, index: int | str) -> Arrays: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Dataset": ...
+    def __getitem__(self, index: int | str | slice) -> "Arrays | Dataset":
+        """An episode by its number or its id. A slice gives a view of just those episodes."""
+        if isinstance(index, slice):
+            try:
+                positions = np.arange(len(self))[index]
+            except (TypeError, ValueError):
+                raise UsageError(f"A slice of episodes takes whole numbers, got {index}.") from None
+            return self._of(self._view.chosen(positions))
         episode = self._view.episode(index)
         return episode.read(self._view.columns(), 0, episode.rows)
 
@@ -140,7 +171,7 @@ class Dataset:
 
     def read(
         self,
-        index: int,
+        index: int | str,
         start: int = 0,
         stop: int | None = None,
         columns: Iterable[str] | None = None,
@@ -154,7 +185,11 @@ class Dataset:
                 f"Episode {index} has {episode.rows} rows, so start={start} and stop={stop} must "
                 f"satisfy start <= stop <= {episode.rows}."
             )
-        return episode.read(self._view.columns(columns), start, stop, self._view.catalog.cache)
+        arrays = episode.read(self._view.columns(columns), start, stop, self._view.catalog.cache)
+        if TASK in arrays:
+            tasks = episode_tasks(episode.index.subset(np.array([episode.position])))
+            arrays[TASK] = with_tasks(arrays[TASK], tasks)
+        return arrays
 
     def refresh(self) -> int:
         """Look at the folder again, opening only new shards; return the number of new episodes.
@@ -168,9 +203,43 @@ class Dataset:
         """Return the episodes whose record passes, now and on the result's later refreshes."""
         if not callable(predicate):
             raise UsageError(f"filter takes a function of an episode's record, got {predicate!r}.")
-        subset = object.__new__(type(self))  # A subclass may take other arguments.
-        subset._view = self._view.filtered(predicate)
-        return subset
+        return self._of(self._view.filtered(predicate))
+
+    def clip(self, by: ClipBy) -> "Dataset":
+        """Return a view in which each range `[start, stop)` of rows is an episode.
+
+        `by` is a tag that holds a list of ranges, a bool column whose runs of true rows are kept,
+        or a function that gives such a list for a record. A range may have a name as its third
+        item, which becomes the clip's `metadata["subtask"]`. An episode without the tag, or for
+        which the function gives None, stays whole. An empty list drops it.
+
+        A clip has an id of its own, and its episode's group or id as `group`. Its row 0 has the
+        filler action and reward. It is cut short, unless it reaches its episode's last row.
+        """
+        if not isinstance(by, str) and not callable(by):
+            raise UsageError(
+                f"clip takes the name of a tag or a column, or a function of a record, got {by!r}."
+            )
+        return self._of(derived.cut_view(self._view, derived.Clip(by)))
+
+    def save(self, name: str, *, statistics: Mapping[str, ColumnStatistics] | None = None) -> str:
+        """Store this view's ids, ranges, layers and column changes, and return its fingerprint.
+
+        They go beside the shards, or into the sidecar. `Dataset(path, view=name)` opens it, and
+        `verify(path, view=name)` checks every value that it gives. No row is copied.
+        """
+        described = None if statistics is None else Statistics(statistics).to_json()
+        home = self._view.catalog.home()
+        fingerprint = saved.save_view(self._view, home.folder, name, described)
+        self._view.catalog.read_additions(home)
+        return fingerprint
+
+    def show(self, index: int | str = 0, columns: Iterable[str] | None = None) -> "Shown":
+        """In a notebook, play an episode above the curves of its other columns."""
+        from collector.dataset.showing import shown  # It imports Pillow.
+
+        episode, fps = self._view.episode(index), self._view.card().get("fps") or 30
+        return shown(episode, self._view.columns(columns), fps)
 
     def split(
         self,
@@ -192,18 +261,31 @@ class Dataset:
         return self.filter(train), self.filter(test)
 
     def statistics(
-        self, columns: Iterable[str] | None = None, *, quantiles: Iterable[float] = ()
-    ) -> dict[str, ColumnStatistics]:
+        self,
+        columns: Iterable[str] | None = None,
+        *,
+        quantiles: Iterable[float] = (),
+        offsets: Offsets | None = None,
+        transform: Transform | Sequence[Transform] | None = None,
+    ) -> Statistics:
         """Return the mean, deviation and range of numeric columns, from one streaming pass.
 
         `quantiles` are numbers from 0 to 1; each result is within 0.5% of its level in rank.
         Made-up rows are left out: the filler in row 0 of an action, say, or a repeated observation.
         A result that is not finite comes with a warning.
+
+        With `offsets` or `transform`, it measures the real rows of all windows that a loader with
+        these and `pad="edge"` gives, such as relative actions.
         """
+        if offsets or transform:
+            return window_statistics(self._view, columns, quantiles, offsets, transform)
         return statistics_of(self._view, self._view.columns(columns), quantiles)
 
     def to_arrow(self) -> "pyarrow.Table":
-        """Return the records as a table, with `seed` as text if one exceeds 64 bits."""
+        """Return the records as a table, with a column for each tag and key of the metadata.
+
+        `seed` is text if one exceeds 64 bits.
+        """
         return summary.episode_table(self._view.index)
 
     def __repr__(self) -> str:
@@ -213,30 +295,15 @@ class Dataset:
         return summary.as_html(self._view.where, summary.summarize(self._view.index))
 
     def __getstate__(self) -> dict[str, Any]:
-        view, catalog = self._view, self._view.catalog
-        with catalog.lock:
-            return {
-                "catalog": (catalog.sources, catalog.options),
-                "shards": catalog.shard_names(),
-                "ids": view.index.handles(),
-                "predicates": cloudpickle.dumps(view.predicates),  # Lambdas, too.
-            }
+        return derived.packed(self._view)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        catalog = Catalog(*state["catalog"])
-        catalog.refresh(state["shards"])
-        self._view = IndexView(catalog, cloudpickle.loads(state["predicates"]))
-        self._view.show(state["ids"])
-        if catalog.index.stored.lazy and len(self) < len(state["ids"]):
-            raise NotFoundError(
-                f"{catalog.where} has lost or replaced episodes since this Dataset was pickled. "
-                f"Open it again."
-            )
+        self._view = derived.unpacked(state)
 
-
-def _stored_names(only: Sequence[str], rename: Mapping[str, str]) -> tuple[str, ...]:
-    """The names and groups under which these columns may be stored."""
-    return (*only, *(old for old, new in rename.items() if any(is_under(n, new) for n in only)))
+    def _of(self, view: IndexView) -> "Dataset":
+        other = object.__new__(type(self))  # A subclass may take other arguments.
+        other._view = view
+        return other
 
 
 def view_of(data: Dataset) -> IndexView:

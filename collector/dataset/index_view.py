@@ -4,7 +4,7 @@ import math
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from collector.index.index import Index
 from collector.read.read import Run, read
 from collector.read.resident import ResidentColumns
 from collector.read.resources import ReadResources
-from collector.schema.columns import Column, row_ranges
+from collector.schema.columns import TASK, TASK_COLUMN, Column, row_ranges
 from collector.schema.environment import Environment
 from collector.schema.records import EpisodeRecord, Part
 from collector.storage.cache import BlockCache, stream_cache
@@ -73,8 +73,13 @@ class IndexView:
         catalog: Catalog,
         predicates: tuple[Predicate, ...] = (),
         resident: ResidentColumns | None = None,
+        is_fixed: bool = False,
     ) -> None:
-        """A view that is made from another shares its `resident` columns."""
+        """A view that is made from another shares its `resident` columns.
+
+        One that `is_fixed` takes in no further episode.
+        """
+        self.is_fixed = is_fixed
         self.catalog, self.predicates, self.where = catalog, predicates, catalog.where
         self.resident = resident or ResidentColumns(catalog.cache, catalog.where)
         self._shown = _Shown(catalog.index.subset(np.zeros(0, np.int64)), 0, self._unfiltered)
@@ -82,7 +87,7 @@ class IndexView:
 
     @property
     def _unfiltered(self) -> bool:
-        return not self.predicates and not self.catalog.options.layers
+        return not (self.predicates or self.is_fixed or self.catalog.options.layers)
 
     @property
     def index(self) -> Index:
@@ -105,9 +110,32 @@ class IndexView:
             self.refreshes += 1
             return self._update()
 
+    def update(self) -> int:
+        """As `refresh`, but take in only what the catalog has found already."""
+        with self.catalog.lock:
+            return self._update()
+
+    def copy(self) -> "IndexView":
+        """The same episodes, which from now on refresh by themselves."""
+        with self.catalog.lock:
+            view = IndexView(self.catalog, self.predicates, self.resident, self.is_fixed)
+            view._shown = _Shown(self.index, *self._shown[1:])
+        return view
+
+    def chosen(self, positions: Integers) -> "IndexView":
+        """These episodes in this order, and never any other."""
+        view = self.copy()
+        view.is_fixed, view._shown = (
+            True,
+            _Shown(view.index.subset(positions), view._shown.seen, False),
+        )
+        return view
+
     def filtered(self, predicate: Predicate) -> "IndexView":
         with self.catalog.lock:
-            view = IndexView(self.catalog, (*self.predicates, predicate), self.resident)
+            view = IndexView(
+                self.catalog, (*self.predicates, predicate), self.resident, self.is_fixed
+            )
             index, seen = self.index, self._shown.seen
         records: Iterable[Any] = index.records()
         if missing := self.catalog.homes.missing_sidecar():
@@ -144,8 +172,9 @@ class IndexView:
             return catalog.index.losses != failed.losses
 
     def columns(self, names: Iterable[str] | None = None) -> list[Column]:
+        chosen = self.index.columns if names is None else _args.names("columns", names)
         present = self.index.columns
-        chosen = present if names is None else _args.names("columns", names)
+        present = {TASK: TASK_COLUMN, **present} if TASK in chosen else present
         for name in chosen:
             if name not in present:
                 raise unknown_column(self.where, name, present)
@@ -157,21 +186,24 @@ class IndexView:
 
     def environment(self, stored: Environment | None) -> Environment | None:
         """With spaces that describe the columns as they are shown."""
-        changes = self.catalog.options.changes
-        return changes.environment(stored) if changes else stored
+        return self.catalog.environment(stored)
 
-    def episode(self, position: int) -> "StoredEpisode":
+    def episode(self, position: int | str) -> "StoredEpisode":
+        """By its number or its id."""
         index = self.index
+        if isinstance(key := position, str) and (position := int(index.find([key])[0])) < 0:
+            raise OutOfRangeError(f"{self.where} shows no episode with the id {key!r}.")
         try:
-            return StoredEpisode(self.catalog, index, range(len(index))[operator.index(position)])
+            number = operator.index(cast(int, position))
+            return StoredEpisode(self.catalog, index, range(len(index))[number])
         except IndexError:
             raise OutOfRangeError(
                 f"No episode {position}: {self.where} has {len(index)}."
             ) from None
         except TypeError:
             raise UsageError(
-                f"An episode's index must be an integer, got {position!r}. Use filter() for a "
-                f"subset."
+                f"An episode's index must be an integer or an id, got {position!r}. Use a slice or "
+                f"filter() for a subset."
             ) from None
 
     def stream(
@@ -220,18 +252,19 @@ class IndexView:
         unchanged = old.losses == current.losses and not unseen[kept].any()
         # An episode whose tags or whose layer's rewards have changed is judged again.
         again = kept[unseen[kept]] if self.predicates else kept[:0]
-        if len(again) and not current.additions.rewards:
+        if len(again) and not (current.additions.rewards or current.additions.clipped):
             tagged = current.find({**old.additions.tags, **current.additions.tags})
             again = np.intersect1d(again, tagged)
         left_out = again[~self._passes(current.subset(again))]
         unseen[kept] = False
         kept, new = kept[~np.isin(kept, left_out)], np.flatnonzero(unseen & current.complete())
-        new = new[self._passes(current.subset(new))]
+        new = new[:0] if self.is_fixed else new[self._passes(current.subset(new))]
         same = old.columns == current.columns and old.additions is current.additions
         if unchanged and not len(new) and same:
             self._shown = _Shown(old, current.version, False)
             return 0
-        order = current.subset(new).by_age()
+        # A view of views has its episodes in the order that those give.
+        order = current.subset(new).by_age() if self.catalog.is_root else None
         self._show(np.concatenate([kept, new if order is None else new[order]]), current.version)
         return len(new)
 
@@ -330,7 +363,7 @@ class StoredEpisode:
                 yield low, self.read(columns, low, high, recent)
 
     def _relocate(self, failed: Index, stop: int, error: NotFoundError) -> None:
-        catalog, key = self._catalog, self.part.id
+        catalog, key = self._catalog, self.index.ids[self.position]
         with catalog.lock:
             if catalog.index.losses == failed.losses:
                 catalog.refresh()

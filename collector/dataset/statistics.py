@@ -4,11 +4,12 @@ import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from collector import _args
-from collector._types import Array
+from collector._types import Array, JsonObject
 from collector.dataset.index_view import IndexView
 from collector.dataset.moments import Moments
 from collector.dataset.quantiles import Histogram, Sketch
@@ -19,6 +20,7 @@ from collector.storage.pool import SERIAL
 
 _PIECE_BYTES = 2**21
 MAX_QUANTILE_BYTES = 2**32
+_FIGURES = ("mean", "std", "min", "max")
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class ColumnStatistics:
 
     They have a row's shape, except for images: one value a channel. `std` is the population's.
     `quantiles` has such an array for each level that was asked for, as in `quantiles[0.99]`.
+    `relative` says that they were measured after `RelativeActions`.
     """
 
     count: int
@@ -35,13 +38,59 @@ class ColumnStatistics:
     min: Array
     max: Array
     quantiles: Mapping[float, Array] = field(default_factory=dict)
+    relative: bool = False
+
+
+class Statistics(dict[str, ColumnStatistics]):
+    """By column. It is a dict that also has a form as JSON."""
+
+    def to_json(self) -> JsonObject:
+        """Plain lists and numbers. One that is not finite is spelt as text."""
+
+        def listed(values: Array) -> Any:
+            objects = np.asarray(values, float).astype(object)
+            return np.where(np.isfinite(values), objects, np.asarray(values).astype(str)).tolist()
+
+        return {
+            name: {
+                "count": each.count,
+                **{key: listed(getattr(each, key)) for key in _FIGURES},
+                "quantiles": {str(level): listed(v) for level, v in each.quantiles.items()},
+                "relative": each.relative,
+            }
+            for name, each in self.items()
+        }
+
+    @classmethod
+    def from_json(cls, described: Mapping[str, Any]) -> "Statistics":
+        try:
+            return cls(
+                (
+                    name,
+                    ColumnStatistics(
+                        int(each["count"]),
+                        **{key: np.array(each[key], float) for key in _FIGURES},
+                        quantiles={
+                            float(k): np.array(v, float) for k, v in each["quantiles"].items()
+                        },
+                        relative=bool(each["relative"]),
+                    ),
+                )
+                for name, each in described.items()
+            )
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise UsageError("Statistics.from_json takes what to_json() returned.") from None
+
+
+def checked_levels(quantiles: Iterable[float] | None) -> list[float]:
+    listed = quantiles if isinstance(quantiles, Iterable) else [quantiles] * (quantiles is not None)
+    return sorted({_args.number("each of quantiles", level, 1) for level in listed})
 
 
 def statistics_of(
     view: IndexView, columns: Sequence[Column], quantiles: Iterable[float] | None = ()
-) -> dict[str, ColumnStatistics]:
-    listed = quantiles if isinstance(quantiles, Iterable) else [quantiles] * (quantiles is not None)
-    levels = sorted({_args.number("each of quantiles", level, 1) for level in listed})
+) -> Statistics:
+    levels = checked_levels(quantiles)
     chosen = [column for column in columns if not column.text]
     totals = {column.name: Accumulator(column, levels) for column in chosen}
     sizes = {name: total.peak_bytes(int(view.index.rows.sum())) for name, total in totals.items()}
@@ -75,7 +124,7 @@ def statistics_of(
             for (total, rows), moments in zip(pieces, found, strict=True):
                 if not total.add(rows, moments):
                     spoiled.setdefault(total.column.name, episode.position)
-    results = {name: total.result() for name, total in totals.items()}
+    results = Statistics({name: total.result() for name, total in totals.items()})
     for name, result in results.items():
         if name in spoiled:
             cause = f"it holds NaN or infinity, first in episode {spoiled[name]}"

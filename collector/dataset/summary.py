@@ -1,5 +1,6 @@
 """Summaries of a dataset, made from its manifests alone."""
 
+import contextlib
 import html
 import warnings
 from collections import Counter
@@ -10,7 +11,7 @@ import numpy as np
 import orjson
 
 from collector._args import counted
-from collector._types import Array, JsonObject
+from collector._types import Array, Json, JsonObject
 from collector.errors import CollectorWarning
 from collector.formats.frames.codec import LOSSLESS
 from collector.formats.frames.packets import mean_psnr
@@ -21,6 +22,8 @@ from collector.schema.values import spell
 
 if TYPE_CHECKING:
     import pyarrow
+
+_MOST_TAG_COLUMNS = 1000
 
 
 def ending(part: Part) -> str:
@@ -135,8 +138,7 @@ def as_tables(summary: JsonObject) -> tuple[list[tuple[str, ...]], list[tuple[st
     for key, counts in summary.get("tags", {}).items():
         listed = [f"{count:,} {_line(value)}" for value, count in counts.items()]
         facts.append((f"tag {_line(key)}", ", ".join(listed[:5]) + ", ..." * (len(listed) > 5)))
-    if layers := summary.get("layers"):
-        facts.append(("layers", ", ".join(layers)))
+    facts += [(key, ", ".join(summary[key])) for key in ("layers", "views") if summary.get(key)]
     for key, value in summary.get("card", {}).items():
         facts.append(
             (_line(key), _line(value if isinstance(value, str) else orjson.dumps(value).decode()))
@@ -187,16 +189,32 @@ def episode_table(index: Index) -> "pyarrow.Table":
         seed_column = pa.array(seeds, pa.uint64())
     else:
         seed_column = pa.array([None if seed is None else str(seed) for seed in seeds], pa.string())
-    return pa.table(
-        {
-            "id": pa.array([part.id for part in parts], pa.string()),
-            "steps": pa.array(index.rows - 1, pa.int64()),
-            "total_reward": pa.array([part.total_reward for part in parts], pa.float64()),
-            "terminated": pa.array([part.terminated for part in parts], pa.bool_()),
-            "truncated": pa.array([part.truncated for part in parts], pa.bool_()),
-            "seed": seed_column,
-            "created": pa.array([part.created for part in parts], pa.timestamp("us", "UTC")),
-            "group": pa.array([part.group for part in parts], pa.string()),
-            "metadata": pa.array([orjson.dumps(part.metadata) for part in parts], pa.string()),
-        }
-    )
+    columns = {
+        "id": pa.array([part.id for part in parts], pa.string()),
+        "steps": pa.array(index.rows - 1, pa.int64()),
+        "total_reward": pa.array([part.total_reward for part in parts], pa.float64()),
+        "terminated": pa.array([part.terminated for part in parts], pa.bool_()),
+        "truncated": pa.array([part.truncated for part in parts], pa.bool_()),
+        "seed": seed_column,
+        "created": pa.array([part.created for part in parts], pa.timestamp("us", "UTC")),
+        "group": pa.array([part.group for part in parts], pa.string()),
+        "metadata": pa.array([orjson.dumps(part.metadata) for part in parts], pa.string()),
+    }
+    keys = list(dict.fromkeys(key for part in parts for key in part.metadata))
+    for key in keys[:_MOST_TAG_COLUMNS]:
+        name = f"metadata/{key}" if key in columns or key.startswith("metadata/") else key
+        columns[name] = _tag_column([part.metadata.get(key) for part in parts])
+    return pa.table(columns)
+
+
+def _tag_column(values: list[Json]) -> "pyarrow.Array":
+    """Values that have no one type without loss come as JSON text."""
+    import pyarrow as pa
+
+    with contextlib.suppress(pa.ArrowException, OverflowError):
+        array = pa.array(values)
+        is_mixed = {bool, int} <= set(map(type, values)) or {bool, float} <= set(map(type, values))
+        if not is_mixed and array.to_pylist() == values:
+            return array
+    texts = [None if value is None else orjson.dumps(value).decode() for value in values]
+    return pa.array(texts, pa.string())

@@ -18,7 +18,7 @@ def outline(value: Any) -> Hashable:
     """The keys, shapes and dtypes of nested arrays."""
     if isinstance(value, Mapping):
         return tuple([(key, outline(item)) for key, item in value.items()])
-    return type(value), getattr(value, "shape", None), getattr(value, "dtype", None)
+    return id(type(value)), getattr(value, "shape", None), getattr(value, "dtype", None)
 
 
 class HostCopy:

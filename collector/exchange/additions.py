@@ -1,4 +1,4 @@
-"""Carrying the tags, layers and frozen lists of a conversion's sources to its target."""
+"""Carrying the tags, layers, views and frozen lists of a conversion's sources to its target."""
 
 import contextlib
 import itertools
@@ -18,16 +18,26 @@ from collector.curate.layer_tasks import layer_catalog, layer_index, unlike
 from collector.curate.layers import stored_layers
 from collector.curate.rewriting import codec_of
 from collector.dataset.closeness import about_the_same
+from collector.dataset.derived import DerivedCatalog
 from collector.dataset.index_view import StoredEpisode
+from collector.dataset.saved import leaves, read_view, view_names
 from collector.exchange.destination import stored_index
 from collector.exchange.native import Native
 from collector.exchange.selection import Selection
 from collector.formats.containers.arrays import left_out
-from collector.index.additions.files import FROZEN, LAYERS, layer_folder
+from collector.index.additions.files import (
+    FROZEN,
+    LAYERS,
+    VIEWS,
+    layer_folder,
+    read_object,
+    write_object,
+)
 from collector.index.additions.makers import differ, makers_of, mixed
 from collector.index.additions.matching import matched
 from collector.index.additions.overlay import places_in
 from collector.index.additions.tag_files import TagFiles, merged_changes, redirected
+from collector.index.catalog import Catalog
 from collector.index.column_changes import renamed
 from collector.index.index import Index
 from collector.index.recoding import Recoding
@@ -57,17 +67,22 @@ class Additions:
         self._natives = {
             n: source for n, source in enumerate(sources) if isinstance(source, Native)
         }
+        self._of_clips: dict[str, None] = {}
         #: By the number of a source, the layers that it has and was not opened with.
         self._layers = {n: list(self._layers_of(native)) for n, native in self._natives.items()}
 
     def _layers_of(self, source: Native) -> Iterator[_Layer]:
-        catalog = source.view.catalog
-        changes = catalog.options.changes
-        for home in catalog.homes.all():
-            for name in stored_layers(home.folder) if LAYERS in home.names else ():
-                if name not in catalog.options.layers:
-                    renames = changes.rename if changes else {}, self._selection.rename
-                    yield _layer(name, layer_folder(home.folder, name), *renames)
+        is_clipped = source.view.index.additions.clipped is not None
+        for catalog, renames in _roots(source.view.catalog):
+            for home in catalog.homes.all():
+                for name in stored_layers(home.folder) if LAYERS in home.names else ():
+                    if name in catalog.options.layers:
+                        continue
+                    if is_clipped:
+                        self._of_clips[name] = None
+                    else:
+                        folder = layer_folder(home.folder, name)
+                        yield _layer(name, folder, *renames, self._selection.rename)
 
     def column_names(self, number: int) -> list[str]:
         return [name for layer in self._layers.get(number, ()) for name in layer.columns]
@@ -90,17 +105,39 @@ class Additions:
         names = list(
             dict.fromkeys(layer.name for listed in self._layers.values() for layer in listed)
         )
+        of_clips = left_out(
+            list(self._of_clips), "layers of clips; --layer makes one's columns plain"
+        )
         if not exported:
-            return [f"Layers are carried as layers: {', '.join(names)}."] * bool(names)
+            return [f"Layers are carried as layers: {', '.join(names)}."] * bool(names) + of_clips
         frozen = ["the frozen list"] * any(map(_frozen_home, self._natives.values()))
         lost = left_out(names, "layers; --layer makes one's columns part of the export")
-        return lost + left_out(frozen, "an export has no place for it")
+        return lost + of_clips + left_out(frozen, "an export has no place for it")
 
     def carry(
         self, target: Folder, former: Mapping[str, str], recodings: Sequence[Mapping[str, Recoding]]
     ) -> list[str]:
         """Running it again adds nothing twice. `former` has the target's ids where they differ."""
-        catalogs = [source.view.catalog for source in self._natives.values()]
+        return self._carry_rest(target, former, recodings) + self._carry_views(target, recodings)
+
+    def _carry_views(
+        self, target: Folder, recodings: Sequence[Mapping[str, Recoding]]
+    ) -> list[str]:
+        """A view goes along if it gives the same there as here."""
+        carried, lost = list[str](), list[str]()
+        for number, source in self._natives.items():
+            changes = self._selection.changes_values or source.changes_values or recodings[number]
+            for home in source.view.catalog.homes.all():
+                for name in view_names(home.folder) if VIEWS in home.names else ():
+                    is_copied = not changes and _copy_view(home.folder, name, target)
+                    (carried if is_copied else lost).append(f"the view {name}")
+        why = "the copy lacks some of its episodes or values, or has another view of that name"
+        return [f"Carried: {', '.join(carried)}."] * bool(carried) + left_out(lost, why)
+
+    def _carry_rest(
+        self, target: Folder, former: Mapping[str, str], recodings: Sequence[Mapping[str, Recoding]]
+    ) -> list[str]:
+        catalogs = [root for each in self._natives.values() for root in each.view.catalog.roots()]
         changes = merged_changes(
             matched(catalog.homes, catalog.index).changes
             for catalog in catalogs
@@ -147,6 +184,31 @@ class Additions:
         return left_out(
             ["the frozen list"], "the target keeps its own; `collector freeze` renews it"
         )
+
+
+def _roots(catalog: Catalog) -> Iterator[tuple[Catalog, list[Mapping[str, str]]]]:
+    """The catalogs of folders, each with the renamings that lie between it and this one."""
+    own = [catalog.options.changes.rename] if catalog.options.changes else []
+    if not isinstance(catalog, DerivedCatalog):
+        yield catalog, own
+        return
+    found = (root for member in catalog.members for root in _roots(member.catalog))
+    yield from {root: (root, renames + own) for root, renames in found}.values()
+
+
+def _copy_view(home: Folder, name: str, target: Folder) -> bool:
+    saved, file = read_view(home, name), f"{name}.json"
+    if "members" in saved.opening and len(list(leaves(saved.opening))) > 1:
+        return False
+    if not saved.present(stored_index(target))[1].all():
+        return False
+    if target.child(VIEWS).is_file(file):
+        return read_view(target, name).fingerprint == saved.fingerprint
+    described = read_object(home.child(VIEWS), file)
+    for leaf in leaves(described["opening"]):  # The copy is one folder of our own shards.
+        leaf["sources"], leaf["source_options"] = [0], {}
+    write_object(target.child(VIEWS), file, described)
+    return True
 
 
 def _layer(name: str, folder: Folder, *renames: Mapping[str, str]) -> _Layer:

@@ -66,7 +66,7 @@ class FormerImports:
         self._imported_into = ""
         for catalog in catalogs:
             index = catalog.index
-            if not index.stored.lazy:
+            if not index.stored.lazy and index.additions.clipped is None:
                 undated = index.subset(index.table.created < UNDATED).ids
                 if not all(map(is_content_id, undated.tolist())):
                     self._imported_into = ", ".join(map(str, catalog.sources))

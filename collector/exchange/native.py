@@ -8,6 +8,7 @@ from typing import NamedTuple
 from collector._types import Array, JsonObject, PathOrUrl, StorageOptions
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index_view import IndexView, StoredEpisode
+from collector.dataset.saved import saved_view_of
 from collector.dataset.splitting import is_side
 from collector.errors import NotFoundError, UsageError
 from collector.exchange import rewritten
@@ -110,10 +111,13 @@ class Native(Source):
         """Whether its folders have episodes that it leaves out on purpose."""
         catalog = self.view.catalog
         chosen = any(source.name for source in catalog.sources)
+        chosen |= self.view.is_fixed or not catalog.is_root
         return bool(self.view.predicates or catalog.options.layers or chosen)
 
     @property
     def changes_values(self) -> bool:
+        if not self.view.catalog.is_root:
+            return True
         options = self.view.catalog.options
         changed = options.changes and options.changes._replace(roles={})
         recoded = self.view.index.additions.recoded
@@ -125,9 +129,14 @@ class Native(Source):
         catalog, options = self.view.catalog, self.view.catalog.options
         found: JsonObject = {"layers": options.layers, "columns": options.only}
         found |= options.changes._asdict() if options.changes else {}
-        if self.view.predicates:
-            kind = "side" if all(map(is_side, self.view.predicates)) else "filter"
-            found[kind] = f"{len(self.ids):,} of {len(catalog.index):,} episodes"
+        if self.view.predicates or self.view.is_fixed or not catalog.is_root:
+            is_split = all(map(is_side, self.view.predicates)) and catalog.is_root
+            kind = "side" if is_split and not self.view.is_fixed else "filter"
+            count = sum(len(root.index) for root in catalog.roots())
+            what = "clips of" if self.view.index.additions.clipped else "of"
+            found[kind] = f"{len(self.ids):,} {what} {count:,} episodes"
+        if saved := saved_view_of(self.view):
+            found["view"] = {"name": saved.name, "fingerprint": saved.fingerprint}
         return dict(as_json("The selection", {key: value for key, value in found.items() if value}))
 
     @classmethod
@@ -235,14 +244,20 @@ class Native(Source):
                     if (readers := stored.frames(c))
                 }
                 part = part._replace(environment=environment(part.environment))
+                metadata = index.stored_part(place).metadata
+                clipped = index.additions.clipped
+                is_clip = clipped is not None and not clipped.cuts.is_whole[index.table.part[place]]
+                if clipped is not None and is_clip:  # Such a tag counts the whole episode's rows.
+                    metadata = {k: v for k, v in metadata.items() if k not in clipped.cuts.tags}
+                    part = part._replace(metadata=metadata)
                 episode = Episode(
                     *(found, position, label, (part.terminated, part.truncated), []),
                     *(part.metadata, part.seed, part.group, to_datetime(part.created)),
                     optional=optional,
-                    stored=part._replace(metadata=index.stored_part(place).metadata),
+                    stored=part._replace(metadata=metadata),
                     encoded=encoded,
                 )
-                if index.shard(place).parts.lazy:
+                if index.lazy and index.shard(place).parts.lazy:
                     episode.unhashed = frozenset(encoded)
                     episode.former = partial(_former_id, index, place)
                 yield episode

@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from collector._types import Array
 from collector.errors import SchemaError
@@ -30,6 +30,8 @@ class Shard(ABC):
     #: those had been freed when it was made.
     in_memory: PagedRows | None = None
     frees = 0
+    #: For each column that was widened with zeros, the size of its last axis before.
+    widths: Mapping[str, int] = {}
 
     def __init__(
         self,

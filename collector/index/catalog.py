@@ -36,7 +36,15 @@ from collector.index.index import NO_ADDITIONS, Additions, Index, Layer
 from collector.index.indexing import Indexed, reindex
 from collector.index.listing import ShardSource
 from collector.index.recoding import Recoded
-from collector.schema.columns import HAS_OBSERVATION, Column, merge_columns, with_flag
+from collector.schema.columns import (
+    HAS_OBSERVATION,
+    TASK,
+    TASK_COLUMN,
+    Column,
+    merge_columns,
+    with_flag,
+)
+from collector.schema.environment import Environment
 from collector.storage.cache import BlockCache
 from collector.storage.folder import Folder
 from collector.storage.pool import concurrently
@@ -112,6 +120,33 @@ class Catalog:
     @property
     def index(self) -> Index:
         return self._indexed.index
+
+    @property
+    def is_root(self) -> bool:
+        """Whether it opens folders, and is not made of other datasets."""
+        return self.roots() == [self]
+
+    def roots(self) -> list["Catalog"]:
+        """The catalogs of folders that this one is made of."""
+        return [self]
+
+    def home(self) -> Home:
+        """Where additions go."""
+        homes = self.homes
+        if homes.sidecar is not None:
+            return homes.sidecar
+        if homes.foreign or self.sources[0].name or len(self.sources) > 1:
+            foreign = "another library's dataset, which is never changed"
+            raise UsageError(
+                f"{self.where} is {foreign if homes.foreign else 'not one folder'}. Name a folder "
+                f"for what is added with sidecar= (--sidecar), and give the same when you open it."
+            )
+        return homes.all()[0]
+
+    def environment(self, stored: Environment | None) -> Environment | None:
+        """With spaces that describe the columns as they are shown."""
+        changes = self.options.changes
+        return changes.environment(stored) if changes else stored
 
     def refresh(self, names: Sequence[Sequence[str]] | None = None) -> None:
         """Open the shards that are new, and forget those that have gone.
@@ -267,6 +302,8 @@ class Catalog:
         return merge_columns(members, None if only is None else (*only, HAS_OBSERVATION))
 
     def _chosen(self, columns: Mapping[str, Column], shards: Sequence[Shard]) -> dict[str, Column]:
+        if TASK in (self.options.only or ()):  # It may come from the episodes' metadata.
+            columns = {TASK: TASK_COLUMN, **columns}
         for name in self.options.only or ():
             if name not in columns:
                 present = [column.name for shard in shards for column in shard.columns]

@@ -86,6 +86,12 @@ class ShardSet:
         """Whether the ids of some episodes are computed from their rows."""
         return any(shard.parts.lazy for shard in self.shards)
 
+    @functools.cached_property
+    def widths(self) -> Mapping[str, Integers]:
+        """For each column that `widen=` names, how many of its elements each shard has."""
+        names = {name for shard in self.shards for name in shard.widths}
+        return {n: np.array([s.widths.get(n, 2**62) for s in self.shards]) for n in sorted(names)}
+
 
 class Layer(NamedTuple):
     """Columns that other shards hold for the same episodes."""
@@ -96,6 +102,16 @@ class Layer(NamedTuple):
     positions: Integers
     #: Its folders, as messages name them.
     where: str
+
+
+class Clipped(NamedTuple):
+    """The records of episodes that are ranges of others. `EpisodeTable.part` counts them."""
+
+    parts: Parts
+    #: As bytes.
+    ids: Array
+    #: The `clips.Cuts` that they were made of.
+    cuts: Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +127,7 @@ class Additions:
     #: The layer whose rewards `total_reward` follows.
     rewards: Layer | None = None
     recoded: Sequence[Recoded] = ()
+    clipped: Clipped | None = None
 
 
 NO_ADDITIONS = Additions()
@@ -132,6 +149,11 @@ class Index:
     @property
     def rows(self) -> Integers:
         return self.table.rows
+
+    @property
+    def lazy(self) -> bool:
+        """Whether the ids of some episodes are still to be computed from their rows."""
+        return self.stored.lazy and self.additions.clipped is None
 
     @property
     def steps(self) -> int:
@@ -182,10 +204,10 @@ class Index:
 
     def find(self, ids: Iterable[str]) -> Integers:
         """The position of each id, former id or handle; -1 for one that is not here."""
-        listed = list(ids) if self.stored.lazy else ids
+        listed = list(ids) if self.lazy else ids
         wanted = keyed(listed)
-        found = match(keyed_parts(self.table, self.stored.shards), wanted)
-        if not self.stored.lazy or (found >= 0).all():
+        found = match(self.keyed_handles(), wanted)
+        if not self.lazy or (found >= 0).all():
             return found
         found = np.where(found < 0, match(self.keyed_ids, wanted), found)
         missing = itertools.compress(listed, found < 0)
@@ -195,7 +217,21 @@ class Index:
 
     @functools.cached_property
     def keyed_ids(self) -> Keyed:
-        return keyed(self.ids) if self.stored.lazy else keyed_parts(self.table, self.stored.shards)
+        return keyed(self.ids) if self.lazy else self.keyed_handles()
+
+    def keyed_handles(self) -> Keyed:
+        if (clipped := self.additions.clipped) is None:
+            return keyed_parts(self.table, self.stored.shards)
+        return Keyed(self.table.key, lambda at: clipped.ids.take(self.table.part.take(at)))
+
+    def _parts_of(self, episode: int) -> Parts:
+        clipped = self.additions.clipped
+        return self.shard(episode).parts if clipped is None else clipped.parts
+
+    def id_of(self, episode: int) -> str:
+        if (clipped := self.additions.clipped) is None:
+            return self.stored_part(episode).id
+        return str(clipped.ids.item(self.table.part.item(episode)), "ascii")
 
     def handles(self) -> list[str]:
         """What `find` takes, in any process that opens the same folders. No row is read."""
@@ -203,13 +239,15 @@ class Index:
 
     def stored_part(self, episode: int) -> Part:
         """The part that holds an episode's record, as its shard has it."""
-        return cast(Part, self.shard(episode).parts[self.table.part.item(episode)])
+        return self._parts_of(episode)[self.table.part.item(episode)]
 
     def part(self, episode: int) -> Part:
         """As `stored_part`, with tags and with the return of a layer's rewards."""
         return self._amended(self.stored_part(episode), episode)
 
     def parts(self) -> Iterator[Part]:
+        if self.additions.clipped is not None:
+            return map(self.part, range(len(self)))
         if self.stored.lazy:
             self._of_parts(list)
         lists = [shard.parts for shard in self.stored.shards]
@@ -219,13 +257,16 @@ class Index:
         return map(self._amended, stored, itertools.count()) if amends else stored
 
     def record(self, episode: int) -> EpisodeRecord:
-        if self.additions.tags or self.additions.rewards:
+        additions = self.additions
+        is_untagged = additions.clipped is not None and self.id_of(episode) not in additions.tags
+        if (additions.tags and not is_untagged) or additions.rewards:
             return self.part(episode).record()
-        return self.shard(episode).parts.record(self.table.part.item(episode))
+        return self._parts_of(episode).record(self.table.part.item(episode))
 
     def records(self) -> Iterator[EpisodeRecord]:
         # A server is better asked for all at once than for one episode after the other.
-        if self.stored.lazy and all(s.folder.concurrency == 1 for s in self.stored.shards):
+        is_near = self.stored.lazy and all(s.folder.concurrency == 1 for s in self.stored.shards)
+        if is_near or self.additions.clipped is not None:
             return map(self.record, range(len(self)))
         return (part.record() for part in self.parts())
 
@@ -251,6 +292,9 @@ class Index:
 
     def _of_parts(self, get: Callable[[Parts], Sequence[Any]]) -> Array:
         """Each episode's item of what `get` gives for the parts of its shard."""
+        if (clipped := self.additions.clipped) is not None:
+            of_clips: Array = np.fromiter(get(clipped.parts), object, len(clipped.parts))
+            return cast(Array, of_clips.take(self.table.part))
         used = np.flatnonzero(np.bincount(self.table.shard)).tolist()
         lists = [self.stored.shards[number].parts for number in used]
         sizes = np.zeros(len(self.stored.shards), np.int64)
@@ -282,8 +326,9 @@ class Index:
         if row >= 0:
             return [ShardRun(0, rows, self.shard(episode), row)]
         table, shards = self.stored.shard_runs, self.stored.shards
-        runs = slice(*table.begin.searchsorted([~row, ~row + rows]))
-        begins = table.begin[runs].tolist()
+        low, high = table.begin.searchsorted([~row + 1, ~row + rows])
+        runs = slice(low - 1, high)  # A clip may begin in the middle of a run.
+        begins = [~row, *table.begin[low:high].tolist()]
         ends = [*begins[1:], ~row + rows]
         fields = zip(
             begins, ends, table.shard[runs].tolist(), table.shift[runs].tolist(), strict=True

@@ -36,5 +36,5 @@ def within_capacity(index: Index, capacity: int) -> Integers:
     order = np.arange(len(index)) if order is None else order
     rows, finished = index.rows[order], index.table.finished[order]
     newer = (rows - 1)[::-1].cumsum()[::-1]
-    first = min(np.count_nonzero(newer >= capacity) - 1, finished.tobytes().rfind(1))
+    first = min(int(np.count_nonzero(newer >= capacity)) - 1, finished.tobytes().rfind(1))
     return np.sort(order[(np.arange(len(order)) >= first) | (rows == 1)])

@@ -127,15 +127,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
             self._loaders[batch_size] = loader
         batch = next(loader)
         now, later = (self._observations(batch, row, env) for row in (0, 1))
-        samples = (
-            buffers.DictReplayBufferSamples
-            if isinstance(now, dict)
-            else buffers.ReplayBufferSamples
-        )  # type: ignore[attr-defined]
+        kind = "DictReplayBufferSamples" if isinstance(now, dict) else "ReplayBufferSamples"
         actions = self._tensor(batch["action"][:, 1].reshape(batch_size, -1))
         dones = self._tensor(batch["is_terminal"][:, 1:].astype(np.float32))
         rewards = self._tensor(self._normalize_reward(batch["reward"][:, 1:], env))
-        return samples(now, actions, later, dones, rewards)
+        return getattr(buffers, kind)(now, actions, later, dones, rewards)
 
     def _observations(self, batch: Arrays, row: int, env: Any) -> Any:
         shapes: Any = self.obs_shape

@@ -1,6 +1,6 @@
 """From drawn rows to a batch. Nothing here refers to a loader, so threads keep none alive."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,21 +8,51 @@ import numpy as np
 from collector._types import Array, Batch
 from collector.devices.device import Device
 from collector.devices.libraries import NUMPY, library_of
-from collector.load.finishing import Finishing
-from collector.load.offer import Offer
-from collector.load.rows import CHANCE, RowPlan, add
-from collector.load.windows import Draw
+from collector.load.reconciling import Reconciler
 from collector.read.batch_memory import BatchMemory
 from collector.read.resources import ReadResources
 from collector.schema.columns import Column
 from collector.storage.pool import Pool
+from collector.window.finishing import Finishing
+from collector.window.offer import Offer
+from collector.window.rows import CHANCE, RowPlan, add
+from collector.window.windows import Draw
 
 #: What was drawn from each dataset; None where that was nothing.
 Draws = Sequence[Draw | None]
 
 
+class Unlike:
+    """How the datasets of a mixture are read where each has its own windows, columns or transform.
+
+    It is made anew when their columns change.
+    """
+
+    def __init__(
+        self,
+        plans: Sequence[RowPlan],
+        finishings: Sequence[Finishing],
+        places: Sequence[str],
+        fills_missing: bool,
+    ) -> None:
+        self.plans, self.finishings = plans, finishings
+        self._places, self._fills_missing = places, fills_missing
+        self._reconciler: Reconciler | None = None
+
+    def reconciler(self, sample: Callable[[int], Batch]) -> Reconciler:
+        """`sample` gives a window of a dataset, as it comes from its transform."""
+        if self._reconciler is None:
+            optional = {c.name for plan in self.plans for c in plan.columns if c.optional}
+            samples = list(map(sample, range(len(self.plans))))
+            self._reconciler = Reconciler(samples, self._places, optional, self._fills_missing)
+        return self._reconciler
+
+
 class BatchReader(NamedTuple):
-    """Reads the batches of one state of the datasets. `resources` has an item for each."""
+    """Reads the batches of one state of the datasets. `resources` has an item for each.
+
+    With `unlike`, `plan` is that of the dataset with the largest windows.
+    """
 
     offers: Sequence[Offer]
     resources: Sequence[ReadResources]
@@ -31,21 +61,26 @@ class BatchReader(NamedTuple):
     memory: BatchMemory
     #: Set where some columns may be gathered on it. A batch then has arrays of both places.
     device: Device | None = None
+    unlike: Unlike | None = None
 
-    def read(self, draws: Draws) -> Batch:
+    def read(self, draws: Draws, seed: Sequence[int]) -> Batch:
         if self.device is None:
-            return self._read_all(draws)
+            return self._read_all(draws, seed)
         with self.device.working():
-            return self._read_all(draws)
+            return self._read_all(draws, seed)
 
-    def _read_all(self, draws: Draws) -> Batch:
-        if len(draws) == 1 and draws[0] is not None:
+    def _read_all(self, draws: Draws, seed: Sequence[int]) -> Batch:
+        if len(draws) == 1 and draws[0] is not None and self.unlike is None:
             return self._read(0, draws[0])
         parts = []
         for number, draw in enumerate(draws):
             if draw is not None:
-                parts.append(self._read(number, draw))
-                if self.plan.indices:
+                parts.append(
+                    self._read(number, draw)
+                    if self.unlike is None
+                    else self._read_unlike(self.unlike, number, draw, seed)
+                )
+                if self.plan.indices and len(draws) > 1:
                     add(parts[-1], {"dataset_index": np.full(len(draw.row), number)})
         if len(parts) == 1:
             return parts[0]
@@ -80,6 +115,22 @@ class BatchReader(NamedTuple):
     def _read(self, number: int, draw: Draw) -> Batch:
         return self.plan.read(self.offers[number], draw, self.resources[number])
 
+    def _read_unlike(self, unlike: Unlike, number: int, draw: Draw, seed: Sequence[int]) -> Batch:
+        def read(number: int, draw: Draw) -> Batch:
+            part = unlike.plans[number].read(self.offers[number], draw, self.resources[number])
+            finishing = unlike.finishings[number]
+            return finishing(part, (*seed, number + 1)) if finishing else part
+
+        def sample(number: int) -> Batch:
+            first, extras = np.zeros(1, np.int64), draw.extras or {}
+            extras = {name: np.zeros((1, *v.shape[1:]), v.dtype) for name, v in extras.items()}
+            start = self.offers[number].windows.starts[:1]
+            if draw.row.ndim > 1:
+                first, start = (np.repeat(a, draw.row.shape[1])[None] for a in (first, start))
+            return read(number, Draw(first, start, extras))
+
+        return unlike.reconciler(sample).reconciled(read(number, draw))
+
     def _join(self, arrays: list[Array]) -> Any:
         if there := [array for array in arrays if library_of(array) is not NUMPY]:
             library = library_of(there[0])
@@ -99,5 +150,5 @@ class BatchReader(NamedTuple):
 def make_batch(
     reader: BatchReader, draws: Draws, finishing: Finishing | None, seed: Sequence[int]
 ) -> Any:
-    batch = reader.read(draws)
+    batch = reader.read(draws, seed)
     return finishing(batch, seed) if finishing else batch

@@ -7,8 +7,9 @@ from typing import Any
 from collector._types import JsonObject
 from collector.errors import UsageError, VersionError
 from collector.load.drawing import NAMED
-from collector.load.offer import WindowRules
-from collector.load.windows import Sampler
+from collector.window.layout import Layout
+from collector.window.offer import WindowRules
+from collector.window.windows import Sampler
 
 VERSION = 1
 _KEYS = {"arguments", "seed", "cursor", "skip", "ended", "episodes", "priorities", "written"}
@@ -17,7 +18,11 @@ _FREE = ("batch_size", "rank", "world_size")
 
 
 def arguments(
-    batch_size: int, sampler: Sampler, rules: WindowRules, weights: Sequence[float]
+    batch_size: int,
+    sampler: Sampler,
+    rules: WindowRules,
+    weights: Sequence[float],
+    layouts: Sequence[Layout],
 ) -> JsonObject:
     """The arguments that decide which rows are drawn, as plain data."""
     ours = type(sampler) in NAMED.values() and dataclasses.is_dataclass(sampler)
@@ -27,6 +32,8 @@ def arguments(
         "frame_skip": layout.frame_skip,
         "goals": [f"{name}: {goals!r}" for name, goals in layout.goals.items()],
     }
+    if any(each != layout for each in layouts):
+        optional["shares"] = [f"{dict(each.offsets)} {each.frame_skip}" for each in layouts]
     return {name: value for name, value in optional.items() if value} | {
         "batch_size": batch_size,
         "length": layout.length,

@@ -10,14 +10,14 @@ import numpy as np
 from collector._types import Array
 from collector.errors import UsageError
 from collector.load.batches import Draws
-from collector.load.offer import Offer, WindowRules
-from collector.load.rows import CHANCE
 from collector.load.samplers.epoch import Epoch
 from collector.load.samplers.independent import Around, Episodes, Recent, Uniform
 from collector.load.samplers.online import Online
 from collector.load.samplers.prioritized import KEY, Prioritized
 from collector.load.samplers.stream import Stream
-from collector.load.windows import Draw, Hooks, Sampler, Windows
+from collector.window.offer import Offer, WindowRules
+from collector.window.rows import CHANCE
+from collector.window.windows import Draw, Hooks, Sampler, Windows
 
 NAMED: dict[str, type] = {
     "uniform": Uniform,

@@ -14,20 +14,21 @@ from collector.dataset.dataset import Dataset, view_of
 from collector.errors import CollectorError, NotFoundError, OutOfRangeError, UsageError
 from collector.index.index import Index, empty_index
 from collector.index.listing import Sources
-from collector.load.finishing import (
-    Transform,
-    Transforms,
-)
-from collector.load.goals import Goals
-from collector.load.layout import Offsets, Padding, checked_layout
-from collector.load.offer import Offer, WindowRules, checked_capacity
-from collector.load.rows import CHANCE, RowPlan
+from collector.load.mixing import mixture
 from collector.load.samplers.epoch import strided_counts
-from collector.load.sources import LoaderDatasets, mixture
-from collector.load.windows import Draw, Numbering
+from collector.load.sources import LoaderDatasets
 from collector.read.batch_memory import BatchMemory
 from collector.read.resources import ReadResources
 from collector.storage.pool import SERIAL
+from collector.window.finishing import (
+    Transform,
+    Transforms,
+)
+from collector.window.goals import Goals
+from collector.window.layout import Offsets, Padding, checked_layout
+from collector.window.offer import Offer, WindowRules, checked_capacity
+from collector.window.rows import CHANCE, RowPlan
+from collector.window.windows import Draw, Numbering
 
 
 class IndexedWindows:
@@ -62,8 +63,7 @@ class IndexedWindows:
             checked_capacity(capacity),
         )
         names = None if columns is None else _args.names("columns", columns)
-        members = mixture(data, None)[0]
-        datasets = LoaderDatasets(members, rules, names, False, 0, storage_options)
+        datasets = LoaderDatasets(mixture(data, None), [rules], names, False, 0, storage_options)
         (self._member,), (offer,) = datasets.members, datasets.offers()
         options = names, bool(indices), bool(self._transforms)
         self._plan = RowPlan(rules.layout, [offer], [self._member.where], *options)

@@ -7,7 +7,7 @@ import threading
 import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import cloudpickle
 
@@ -16,20 +16,21 @@ from collector._types import StorageOptions
 from collector.dataset.dataset import Dataset
 from collector.errors import CollectorError, CollectorWarning, UsageError
 from collector.load import checkpoint, ranks
-from collector.load.batches import BatchReader
+from collector.load.batches import BatchReader, Unlike
 from collector.load.drawing import Cursor, Drawer, as_sampler
-from collector.load.finishing import Finishing, Transform, Transforms
-from collector.load.goals import Goals
-from collector.load.layout import Offsets, Padding, checked_layout
 from collector.load.machine import Machine, MachineOptions
-from collector.load.offer import WindowRules, checked_capacity
+from collector.load.mixing import layouts_of, mixture, of_one_share
 from collector.load.prefetch import Prefetcher
 from collector.load.report import LoaderReport
-from collector.load.rows import RowPlan
 from collector.load.samplers.prioritized import checked_update
-from collector.load.sources import Data, LoaderDatasets, mixture
-from collector.load.windows import Hooks, Sampler
+from collector.load.sources import Data, LoaderDatasets
 from collector.load.written import Written
+from collector.window.finishing import Finishing, Transform, Transforms
+from collector.window.goals import Goals
+from collector.window.layout import Offsets, Padding
+from collector.window.offer import Offer, WindowRules, checked_capacity
+from collector.window.rows import RowPlan
+from collector.window.windows import Hooks, Sampler
 
 
 class SequenceLoader:
@@ -40,8 +41,8 @@ class SequenceLoader:
     prefetch.
 
     Args:
-        data: A Dataset or whatever opens one; with `weights`, a list of them. A writer or a
-            recorder gives its folder and every row that it has taken, with no refresh.
+        data: A Dataset or whatever opens one. A list is one dataset, unless it has `Share`s or
+            `weights`. A writer or a recorder gives its folder and every row that it has taken.
         length: The rows in a window. An episode of T steps has T+1. By default 1 with `offsets`.
         sampler: "uniform", "episodes", "recent", "around", "prioritized", "online", "epoch" or
             "stream", or an object like those in `collector.samplers`. Only "epoch" ends.
@@ -57,6 +58,8 @@ class SequenceLoader:
         metadata: Keys of the episodes' metadata. Adds `metadata/<key>`, one value a window.
         capacity: Use only the newest this many steps of each dataset.
         weights: Each dataset's share of a batch.
+        missing: "zeros" fills a column that a dataset of a mixture lacks, and adds
+            `present/<column>`. A list without weights is then mixed by its members' steps.
         indices: Add `episode_id` and `step`, which say where each row is from.
         follow: Refresh while iterating: about once a second, or after this many seconds.
         timeout: How many seconds `next` may wait for the first window. By default 60 with
@@ -89,6 +92,7 @@ class SequenceLoader:
         metadata: Iterable[str] | None = None,
         capacity: int | None = None,
         weights: Sequence[float] | None = None,
+        missing: Literal["zeros"] | None = None,
         indices: bool = False,
         follow: bool | float = False,
         timeout: float | None = None,
@@ -104,8 +108,13 @@ class SequenceLoader:
         self._batch_size = _args.whole_number("batch_size", batch_size, 1, 2**63 - 1)
         self._sampler = as_sampler(sampler)
         hooks = Hooks.of(self._sampler)
+        if missing not in (None, "zeros"):
+            raise UsageError(f'missing must be "zeros" or None, got {missing!r}.')
+        self._fills_missing = missing is not None
+        shares = mixture(data, weights, self._fills_missing, storage_options)
+        layouts = layouts_of(shares, length, pad, offsets, frame_skip, goals, metadata)
         self._rules = WindowRules(
-            checked_layout(length, pad, offsets, frame_skip, goals, metadata),
+            layouts[0],
             checked_capacity(capacity),
             bool(hooks.crosses_episodes),
             *_args.place(
@@ -116,17 +125,18 @@ class SequenceLoader:
         self._options = MachineOptions(threads, prefetch, processes, device, device_bytes).checked()
         self._names = None if columns is None else _args.names("columns", columns)
         self._transforms, self._indices = Transforms(transform), bool(indices)
-        members, self._weights = mixture(data, weights)
+        self._weights = tuple(share.weight for share in shares)
+        self._share_transforms = [Transforms(s.transform, bool(self._transforms)) for s in shares]
         if hooks.check_loader:
-            hooks.check_loader(self.length, len(members))
-        if hooks.crosses_episodes and offsets:
+            hooks.check_loader(self.length, len(shares))
+        if hooks.crosses_episodes and any(layout.offsets for layout in layouts):
             raise UsageError(
                 f"The windows of {type(self._sampler).__name__} run from one episode into another, "
                 f"so offsets from their first row have no meaning. Use another sampler."
             )
-        self._datasets = LoaderDatasets(
-            members, self._rules, self._names, follow, timeout, storage_options
-        )
+        rules = [self._rules._replace(layout=layout) for layout in layouts]
+        to_open = None if self._fills_missing else self._names
+        self._datasets = LoaderDatasets(shares, rules, to_open, follow, timeout, storage_options)
         places = [member.where for member in self._datasets.members]
         self._start(ranks.common_seed(self._sampler, self._given_seed, places, self._arguments()))
         if not self._datasets.timeout or self._datasets.ready():
@@ -147,6 +157,8 @@ class SequenceLoader:
         self._ahead, self._lock = Prefetcher(), threading.RLock()
         self._reader: BatchReader | None = None
         self._plan: RowPlan | None = None
+        self._unlike: Unlike | None = None
+        self._planned_columns: object = None
         #: How many batches to make ahead, and how many were served since the episodes changed.
         self._depth = self._unchanged = 0
         _fork.watch(self)
@@ -385,10 +397,13 @@ class SequenceLoader:
 
     def _settings(self) -> dict[str, Any]:
         names = "batch_size sampler rules given_seed options names transforms indices"
+        names += " share_transforms fills_missing"
         return {f"_{name}": getattr(self, f"_{name}") for name in (*names.split(), "weights")}
 
     def _arguments(self) -> dict[str, Any]:
-        return checkpoint.arguments(self._batch_size, self._sampler, self._rules, self._weights)
+        layouts = [member.rules.layout for member in self._datasets.members]
+        given = self._batch_size, self._sampler, self._rules, self._weights
+        return checkpoint.arguments(*given, layouts)
 
     def _restore(self, state: Mapping[str, Any]) -> list[str]:
         """Return what the user should be told."""
@@ -406,19 +421,34 @@ class SequenceLoader:
         self._reader, self._unchanged = None, 0
         self._ahead.clear()
         offers = self._datasets.offers()
-        plan = self._plan
-        if plan is None or not plan.fits(offers):
-            places = [member.where for member in self._datasets.members]
-            options = self._names, self._indices, bool(self._transforms), self._datasets.live
-            plan = self._plan = RowPlan(self._rules.layout, offers, places, *options)
+        columns = [offer.index.columns for offer in offers]
+        if (plan := self._plan) is None or columns != self._planned_columns:
+            plan = self._plan = self._plan_rows(offers)
+            self._planned_columns = columns
         windows = self._batch_size
         if self._hooks.count_batches:  # A pass that ends gives no more windows than there are.
             windows = min(windows, int(offers[0].windows.counts.sum()))
         plan.check_size(windows)
         self._written.keep([offer.windows for offer in offers])
         self._depth = self._machine.depth(plan, self._batch_size, self._finishing is not None)
-        self._reader = self._machine.reader(offers, plan)
+        self._reader = self._machine.reader(offers, plan, self._unlike)
         return self._reader
+
+    def _plan_rows(self, offers: Sequence[Offer]) -> RowPlan:
+        members, machine = self._datasets.members, self._machine
+        places, layouts = [m.where for m in members], [m.rules.layout for m in members]
+        differ = any(layout != layouts[0] for layout in layouts)
+        if not (differ or self._fills_missing or any(self._share_transforms)):
+            options = self._names, self._indices, bool(self._transforms), self._datasets.live
+            return RowPlan(layouts[0], offers, places, *options)
+        plans, finishings, times = [], [], machine.stopwatch.times
+        for number, transforms in enumerate(self._share_transforms):
+            layout, names = of_one_share(layouts[number], self._names, offers, number)
+            flags = self._indices, bool(self._transforms or transforms), self._datasets.live, differ
+            plans.append(RowPlan(layout, [offers[number]], [places[number]], names, *flags))
+            finishings.append(Finishing(transforms, machine.device if transforms else None, times))
+        self._unlike = Unlike(plans, finishings, places, self._fills_missing)
+        return max(plans, key=lambda plan: plan.window_bytes)
 
     def _recover(self, error: CollectorError, reader: BatchReader) -> bool:
         pairs = zip(self._datasets.members, reader.offers, strict=True)

@@ -9,11 +9,9 @@ from collector import _args, _cores
 from collector.dataset.dataset import view_of
 from collector.devices.device import device_named
 from collector.errors import CollectorWarning, UsageError
-from collector.load.batches import BatchReader
-from collector.load.offer import Offer
+from collector.load.batches import BatchReader, Unlike
 from collector.load.prefetch import default_depth
 from collector.load.report import LoaderReport, Setup, Stopwatch
-from collector.load.rows import RowPlan
 from collector.load.sources import LoaderDatasets
 from collector.read.batch_memory import BatchMemory
 from collector.read.device_columns import DeviceColumns
@@ -21,6 +19,8 @@ from collector.read.helpers import MAX_PROCESSES, Helpers, worthwhile_processes
 from collector.read.resources import ReadResources
 from collector.storage.cache import BlockCache
 from collector.storage.pool import Pool, computing_threads
+from collector.window.offer import Offer
+from collector.window.rows import RowPlan
 
 MAX_THREADS = MAX_PREFETCH = 1024
 
@@ -72,15 +72,15 @@ class Machine:
             self._on_device = [DeviceColumns(self.device, budget) for _ in datasets.members]
         self._warns = asked_for
 
-    def reader(self, offers: Sequence[Offer], plan: RowPlan) -> BatchReader:
+    def reader(self, offers: Sequence[Offer], plan: RowPlan, unlike: Unlike | None) -> BatchReader:
         helpers = self._helpers if self._helpers.count else None
         shared = ReadResources(None, self._pool, self._memory, None, helpers, self.stopwatch.times)
         resources = [
             member.resources(shared._replace(on_device=on_device))
             for member, on_device in zip(self._datasets.members, self._on_device, strict=True)
         ]
-        device = self.device if self._options.device_bytes else None
-        return BatchReader(offers, resources, plan, self._pool, self._memory, device)
+        device = self.device if self._options.device_bytes or unlike else None
+        return BatchReader(offers, resources, plan, self._pool, self._memory, device, unlike)
 
     def depth(self, plan: RowPlan, batch_size: int, finished: bool) -> int:
         """How many batches to make ahead."""

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from collector.load.batches import BatchReader, Draws, make_batch
 from collector.load.drawing import Cursor, Drawer, same_draws, same_windows
-from collector.load.finishing import Finishing
-from collector.load.rows import RowPlan
 from collector.read.helpers import SHARE_BYTES
 from collector.storage.pool import Job
+from collector.window.finishing import Finishing
+from collector.window.rows import RowPlan
 
 #: A batch of light columns below this size is made sooner than a thread could hand it over.
 _CHEAP_BYTES = 2**20
@@ -101,7 +101,9 @@ class Prefetcher:
             if same_draws(draws, ahead.draws):
                 return ahead.job.result(), after
             texts = reader.plan.layout.metadata or any(c.text for c, _ in reader.plan.counts)
-            if not (finishing or texts or reader.device) and same_windows(draws, ahead.draws):
+            if not (finishing or texts or reader.device or reader.unlike) and same_windows(
+                draws, ahead.draws
+            ):
                 return reader.amend(ahead.job.result(), ahead.draws, draws), after
             ahead.job.cancel()
         return make_batch(reader, draws, finishing, drawer.transform_seed(number)), after

@@ -16,7 +16,7 @@ from collector.load.drawing import NAMED, Cursor, Drawer
 from collector.load.samplers.epoch import Epoch, draw_key, upgraded
 from collector.load.samplers.stream import Stream
 from collector.load.sources import LoaderDatasets
-from collector.load.windows import Sampler
+from collector.window.windows import Sampler
 
 #: The next seed for each kind of loader, far from the seeds that people choose.
 _SEEDS: defaultdict[str, Iterator[int]] = defaultdict(lambda: itertools.count(2**52))

@@ -4,7 +4,7 @@ import copy
 import math
 import time
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -24,41 +24,17 @@ from collector.index.additions.agreement import agree, check_rates
 from collector.index.index import Index
 from collector.index.listing import LISTING_SECONDS, ListingPace, Sources, find_sources
 from collector.index.recoding import Recoded, Recoding
-from collector.load.offer import Offer, WindowRules, make_offer
+from collector.load.mixing import Share
 from collector.read.resources import ReadResources
 from collector.schema.columns import is_under
+from collector.window.offer import Offer, WindowRules, make_offer
 from collector.write.live import Watchable
 
 _FOLLOW_TIMEOUT = 60.0
 _POLL_SECONDS = 0.05
 
 
-Data: TypeAlias = Dataset | Sources | Watchable
-
-
-def mixture(data: Any, weights: Any) -> tuple[list[Any], tuple[float, ...]]:
-    """Return the datasets to draw from, and their weights."""
-    several = isinstance(data, Iterable) and not isinstance(data, str | bytes | dict | Dataset)
-    members = [
-        Dataset(m.live_view()) if isinstance(m, Watchable) else m
-        for m in (data if several else [data])
-    ]
-    if weights is None:
-        if len(members) > 1 and any(isinstance(member, Dataset) for member in members):
-            raise UsageError(
-                "To mix several datasets, give weights=, one for each. To treat several folders "
-                "as one dataset, pass a list of their paths."
-            )
-        if isinstance(data, dict):
-            raise UsageError("To mix datasets, pass a list of them and weights=, not a dict.")
-        return members if len(members) == 1 else [members], (1.0,)
-    weights = _args.shares("weights", weights)
-    if len(weights) != len(members):
-        raise UsageError(
-            f"weights must have one number for each of the {len(members)} datasets, got "
-            f"{len(weights)}."
-        )
-    return members, weights
+Data: TypeAlias = Dataset | Sources | Watchable | Share
 
 
 class _Pinned(NamedTuple):
@@ -226,13 +202,15 @@ class LoaderDatasets:
 
     def __init__(
         self,
-        members: Sequence[Any],
-        rules: WindowRules,
+        shares: Sequence[Share],
+        rules: Sequence[WindowRules],
         columns: Sequence[str] | None,
         follow: bool | float,
         timeout: float | None,
         storage_options: StorageOptions,
     ) -> None:
+        members = [share.data for share in shares]
+        self._spacing_is_stated = all(share.states_rows for share in shares)
         self.follows = follow is not False
         self._interval = None if isinstance(follow, bool) else _args.number("follow", follow)
         #: Whether some dataset shows a writer's rows, and so changes without a refresh.
@@ -240,12 +218,15 @@ class LoaderDatasets:
         if timeout is None:
             timeout = _FOLLOW_TIMEOUT if self.follows or self.live else 0
         self.timeout = _args.number("timeout", timeout)
-        self.members = [LoaderDataset(data, rules, columns, storage_options) for data in members]
+        self.members = [
+            LoaderDataset(data, own, columns, storage_options)
+            for data, own in zip(members, rules, strict=True)
+        ]
         for member in self.members:
             member.open(missing_ok=self.timeout > 0)
         self.concurrency = max(s.folder.concurrency for m in self.members for s in m.sources)
         self.closed, self._agreed = False, len(members) < 2
-        self._names = rules.layout.columns_to_open(columns)
+        self._names = rules[0].layout.columns_to_open(columns)
         self._due = -math.inf
         self._reported = 0
         self._pace = ListingPace()
@@ -264,14 +245,14 @@ class LoaderDatasets:
         copied = copy.copy(self)
         copied.members, copied.closed = [copy.copy(member) for member in self.members], False
         for member in copied.members:
-            member.rules = rules
+            member.rules = rules._replace(layout=member.rules.layout)
         return copied
 
     def new_ids(self, states: Sequence[Any]) -> dict[str, str]:
         """By former id, the id that each episode of a saved state has now."""
         found: dict[str, str] = {}
         for member, state in zip(self.members, states, strict=True):
-            if state and member.dataset and (index := view_of(member.dataset).index).stored.lazy:
+            if state and member.dataset and (index := view_of(member.dataset).index).lazy:
                 places = zip(state["ids"], index.find(state["ids"]).tolist(), strict=True)
                 found |= {old: index.ids[at] for old, at in places if at >= 0}
         return {old: new for old, new in found.items() if old != new}
@@ -334,12 +315,17 @@ class LoaderDatasets:
     def _agree(self) -> None:
         """Check the rates of a mixture, and give it one order of elements and of tasks."""
         views = [view_of(member.opened()) for member in self.members]
+        steps = [member.rules.layout.step for member in self.members]
         rates = [
-            (view.where, {rate for _, noted in view.catalog.rates() for rate in noted})
-            for view in views
-            if not view.catalog.options.mixed_fps
+            (
+                view.where,
+                {r and r * min(steps) / step for _, noted in view.catalog.rates() for r in noted},
+            )
+            for view, step in zip(views, steps, strict=True)
+            if not (view.catalog.options.mixed_fps or self._spacing_is_stated)
         ]
-        check_rates(rates, "To mix them anyway, open each with Dataset(mixed_fps=True).")
+        advice = "Give each a Share that states its frame_skip or offsets. To mix them as they are,"
+        check_rates(rates, f"{advice} open each with Dataset(mixed_fps=True).")
 
         def read(name: str) -> bool:
             return self._names is None or any(is_under(name, group) for group in self._names)

@@ -9,9 +9,9 @@ import numpy as np
 from collector import _args
 from collector._types import Array, Arrays
 from collector.errors import SchemaError, UsageError
-from collector.load.rows import RowPlan
-from collector.load.windows import Windows
 from collector.schema.columns import FLAGS, NEVER_STORED, Column
+from collector.window.rows import RowPlan
+from collector.window.windows import Windows
 
 _PAGE_ROWS = 64
 #: How many pages a refresh checks on average. A loader over a writer refreshes on every step.

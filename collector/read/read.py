@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from collector._types import Array, Arrays, Flags, Integers
+from collector.devices.libraries import clear, like
 from collector.index.index import Index
 from collector.index.recoding import Recoded
 from collector.read.held import gather_held
@@ -60,12 +61,45 @@ def read(
         arrays = {column.name: arrays[column.name] for column in columns}
     else:
         arrays = _read_stored(index, runs, columns, resources)
+    if index.additions.clipped is not None:
+        _mark_ends(index, runs, columns, arrays)
     for recoded in index.additions.recoded:
         for column in columns:
             if column.name in recoded.columns:
                 column_runs = runs if isinstance(runs, Run | Runs) else runs[column.name]
                 _recode(index, recoded, column, Runs(*column_runs), arrays[column.name])
     return arrays
+
+
+def _mark_ends(
+    index: Index, runs: Run | Runs | Mapping[str, Runs], columns: Sequence[Column], arrays: Arrays
+) -> None:
+    """Give the first and last rows of clips the flags and the filler of an episode's."""
+    found: dict[int, tuple[Flags | None, Flags | None]] = {}
+    for column in columns:
+        name, meaning = column.name, column.meaning
+        if not (meaning.has_zero_rows or name in ("is_first", "is_last")):
+            continue
+        own = runs if isinstance(runs, Run | Runs) else runs[name]
+        if id(own) not in found:
+            episode, row, count, step, real = Runs(*own)
+            if count is not None:
+                episode = np.asarray(episode)[..., None]
+                row = np.asarray(row)[..., None] + _steps(count, step)
+            first, last = (
+                ends if real is None else ends & real for ends in index.ends(episode, row)
+            )
+            found[id(own)] = (
+                first if 1 in first.tobytes() else None,
+                last if 1 in last.tobytes() else None,
+            )
+        for rows, is_filler, flag in zip(
+            found[id(own)], (meaning.step, meaning.lacks_last), ("is_first", "is_last"), strict=True
+        ):
+            if rows is not None and name == flag:
+                arrays[name] = arrays[name] | like(rows, arrays[name])
+            elif rows is not None and is_filler:
+                arrays[name] = clear(arrays[name], rows)
 
 
 def _recode(index: Index, recoded: Recoded, column: Column, runs: Runs, values: Array) -> None:

@@ -93,6 +93,7 @@ class Column:
         return f"{self.dtype_name} {self.shape}"
 
 
+TASK_COLUMN = Column(TASK, TEXT, (), optional=True)
 FLAG_COLUMNS = tuple(Column(name, DTYPES["bool"], ()) for name in FLAGS)
 
 
@@ -319,7 +320,12 @@ def _advice(one: Column, other: Column | None) -> str:
     """Name the argument of `Dataset` that would make two columns agree, if there is one."""
     way = ""
     if other is None:
-        way = f"Give Dataset rename={{OLD: {one.name!r}}} if it has another name there; else "
+        way = (
+            f"Give Dataset rename={{OLD: {one.name!r}}} if it has another name there. A loader "
+            f'over a list of datasets fills it with missing="zeros". Or else '
+        )
+    elif one.shape == other.shape and not (one.text or other.text):
+        way = f"Give Dataset dtypes={{{one.name!r}: {one.dtype_name!r}}}; or "
     elif one.dtype == other.dtype and not one.text:
         if len(one.shape) == len(other.shape) in (2, 3) and one.shape[2:] == other.shape[2:]:
             way = f"Give Dataset resize={{{one.name!r}: {one.shape[:2]}}}; or "

@@ -155,7 +155,8 @@ def links(owner: object, batch: Batch) -> Array:
 
 def is_per_row(batch: Batch, key: str, shape: tuple[int, ...]) -> bool:
     """Say whether a batch's entry is a column, given the batch's [batch, length]."""
-    return _starts_with(batch[key], shape) and leading_axes(batch, key) == 2
+    is_per_window = is_under(key, "present") or leading_axes(batch, key) == 1
+    return _starts_with(batch[key], shape) and not is_per_window
 
 
 def _starts_with(value: Any, shape: tuple[int, ...]) -> bool:
@@ -219,7 +220,13 @@ def filler_rows(batch: Batch, key: str) -> Array | None:
 
 
 def clear_filler(values: Any, batch: Batch, key: str) -> Any:
-    """Zero the padding, and the rows in which the batch's column `key` holds filler."""
+    """Zero the padding, the rows in which the column `key` holds filler, and what it lacks."""
     if (rows := filler_rows(batch, key)) is not None:
         values = clear(values, rows)
+    if f"present/{key}" in batch and not (present := on_host(batch[f"present/{key}"])).all():
+        if present.ndim == 1:
+            values = clear(values, ~present)
+        elif present.shape[1] == values.shape[-1]:
+            elements = ~present.reshape(len(present), *[1] * (values.ndim - 2), -1)
+            values = clear(values, np.broadcast_to(elements, values.shape))
     return clear_padding(values, batch, key)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from collector import _args
+from collector._batch_facts import batch_facts
 from collector._types import Array
 from collector.devices.libraries import dtype_of, library_of, take
 from collector.errors import SchemaError, UsageError
@@ -123,10 +124,12 @@ class RelativeActions:
         self.row = _args.whole_number("row", row, -(2**31))
 
     def __call__(self, batch: Batch) -> dict[str, Any]:
+        batch_facts().relative.add(self.column)
         return self._add(batch, -1)
 
     def inverse(self, batch: Batch) -> dict[str, Any]:
         """Turn relative or predicted actions into absolute ones. The batch needs the state."""
+        batch_facts().relative.discard(self.column)
         return self._add(batch, 1)
 
     def _add(self, batch: Batch, sign: int) -> dict[str, Any]:

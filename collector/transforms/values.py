@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from collector import _args
+from collector._batch_facts import batch_facts
 from collector._types import Array
 from collector.devices.libraries import NUMPY, as_array, dtype_of, library_of, like
 from collector.errors import SchemaError, UsageError
@@ -145,6 +146,7 @@ class Normalize:
                     )
                 names += found
         self._affine = {name: _centre_and_scale(name, statistics[name], mode) for name in names}
+        self._absolute = {n for n in names if getattr(statistics[n], "relative", None) is False}
         #: For a column whose own extremes lie past `_KNEE`, how far they do.
         self._far: dict[str, Array] = {}
         for name, (centre, scale) in self._affine.items() if mode == "quantile" else ():
@@ -171,6 +173,12 @@ class Normalize:
             )
             if name not in self._affine or (discrete and not self._explicit):
                 continue
+            if name in self._absolute and any(is_under(name, n) for n in batch_facts().relative):
+                raise UsageError(
+                    f"Normalize comes after RelativeActions, but has the statistics of the stored "
+                    f"{name!r}. Measure the relative ones with Dataset.statistics(offsets=..., "
+                    f"transform=RelativeActions(...)), or put Normalize first."
+                )
             centre, scale = self._affine[name]
             sizes = zip(centre.shape[::-1], values.shape[::-1], strict=False)
             if values.ndim < centre.ndim or any(ours not in (1, theirs) for ours, theirs in sizes):

@@ -11,11 +11,11 @@ from collector._types import JsonObject
 from collector.dataset import summary
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index_view import StoredEpisode
+from collector.dataset.pictures import MAX_PLANES, Levels, Picture, picture_of
 from collector.errors import NotFoundError, OutOfRangeError, UsageError
 from collector.schema.columns import FLAGS, Column, is_action, is_observation
 from collector.schema.values import spell
 from collector.view import series, strips
-from collector.view.pictures import MAX_PLANES, Levels, Picture, picture_of
 from collector.view.table import EpisodeList
 from collector.view.tagging import Tagging
 from collector.view.text import as_text

@@ -8,7 +8,7 @@ from PIL import Image
 
 from collector._types import Array
 from collector.dataset.index_view import StoredEpisode
-from collector.view.pictures import Levels, Picture
+from collector.dataset.pictures import Levels, Picture
 
 _MAX_ROWS = 32
 _EXACT_PIXELS = 2**19

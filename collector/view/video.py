@@ -14,9 +14,9 @@ from collector._files import replacing
 from collector._types import Array, PathOrUrl, Progress
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index_view import StoredEpisode
+from collector.dataset.pictures import Picture, picture_of
 from collector.envs.encoders import GifEncoder, Mp4Encoder
 from collector.errors import OutOfRangeError, StorageError, UsageError
-from collector.view.pictures import Picture, picture_of
 
 SHEET_FRAMES = 40
 #: Frames are enlarged by a whole factor until they are at least this high.

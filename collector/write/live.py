@@ -145,6 +145,11 @@ class _LiveView(IndexView):
         self._pace = ListingPace(max([s.folder.commit_seconds for s in live.sources], default=0))
         super().__init__(self._catalog)
 
+    def live_view(self, cache_bytes: int | None = None) -> IndexView:
+        if cache_bytes is not None:
+            self._live.cache_bytes = self.catalog.cache.limit = cache_bytes
+        return self
+
     def refresh(self) -> int:
         with self._pace.listing():
             return super().refresh()

@@ -99,7 +99,8 @@ class _HeldShard(Shard):
         slots = slots[self.episodes.gone.take(slots) == 0]
         is_visible = self.episodes.rows.take(slots) > 1
         self._waiting = slots[~is_visible]
-        return slots[is_visible]
+        visible: Integers = slots[is_visible]
+        return visible
 
     def table(self, number: int, slots: Integers) -> EpisodeTable:
         """These episodes, where this is shard `number`. They have no numbers yet."""
@@ -276,12 +277,13 @@ class LiveCatalog(Catalog):
         merged = merged.subset(merged.number.argsort(kind="stable"))
         self._losses += 1  # A read that has failed on an earlier index is worth repeating.
         stored = ShardSet([*files.stored.shards, *held], runs, self._losses)
-        members = [(self.where, files.columns.values())] if files.columns else []
+        members = [(self.where, tuple(files.columns.values()))] if files.columns else []
         members += [(shard.where, shard.columns) for shard in held if len(shard.parts)]
         columns = merge_columns(members)
         columns = before.columns if columns == before.columns else columns  # type: ignore[assignment]
+        every, none = np.ones(len(files.stored.shards), bool), np.zeros(len(held), bool)
         recoded = [
-            each._replace(shards=np.append(each.shards, np.zeros(len(held), bool)))
+            each._replace(shards=np.append(every if each.shards is None else each.shards, none))
             for each in files.additions.recoded
         ]
         additions = replace(files.additions, recoded=recoded) if recoded else files.additions

@@ -180,7 +180,7 @@ signal.signal(signal.SIGALRM, ctrl_c)
 for kind in KINDS:
     for number, options in enumerate([{"flush_seconds": 0.002}, {"part_bytes": 70}]):
         player, hits = Player(kind, f"{sys.argv[1]}/{kind}{number}", "parquet", **options), 0
-        data = Dataset(player.env.live_view()) if number else None
+        data = collector.Dataset(player.env.live_view()) if number else None
         while hits < int(sys.argv[2]):
             faulthandler.dump_traceback_later(20, exit=True)
             player.play(rng.randrange(5))

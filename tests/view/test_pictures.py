@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import collector
+from collector.dataset import pictures
 from collector.dataset.dataset import view_of
 from collector.schema.columns import column_of
-from collector.view import pictures
 
 RNG = np.random.default_rng(0)
 COLOUR = RNG.integers(0, 256, (3, 3, 20, 24, 3), np.uint8)  # Rows, planes, height, width, RGB.

@@ -10,7 +10,8 @@ from collector.errors import CorruptShardError, UsageError
 from collector.storage.folder import Folder
 
 LAYERS, TAGS, CARD, FROZEN, ROSTERS = "_layers", "_tags", "_card.json", "_frozen.json", "_rosters"
-ADDED = frozenset({LAYERS, TAGS, CARD, FROZEN, ROSTERS})
+VIEWS = "_views"
+ADDED = frozenset({LAYERS, TAGS, CARD, FROZEN, ROSTERS, VIEWS})
 _LAYER_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,62}[A-Za-z0-9_-])?")
 CHECKSUM = "_checksum"
 _CRC = re.compile(r"crc32 of the rest: [0-9a-f]{8}")
@@ -21,12 +22,16 @@ def layer_names(home: Folder) -> list[str]:
 
 
 def layer_folder(home: Folder, name: str) -> Folder:
+    return home.child(LAYERS).child(checked_name("layer", name))
+
+
+def checked_name(kind: str, name: str) -> str:
     if not isinstance(name, str) or not _LAYER_NAME.fullmatch(name):
         raise UsageError(
-            f"A layer's name must be up to 64 letters, digits, '_', '-' or '.', and begin with a "
+            f"A {kind}'s name must be up to 64 letters, digits, '_', '-' or '.', and begin with a "
             f"letter or a digit, got {name!r}."
         )
-    return home.child(LAYERS).child(name)
+    return name
 
 
 def json_names(folder: Folder) -> set[str]:

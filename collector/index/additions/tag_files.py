@@ -104,11 +104,14 @@ class TagFiles:
             raise error
         return self.changes
 
-    def publish(self, ids: Iterable[str], tags: JsonObject, after: Sequence[Change] = ()) -> None:
-        """The change comes after all here and those `after`, also if this clock is behind."""
+    def publish(self, tags: Mapping[str, JsonObject], after: Sequence[Change] = ()) -> None:
+        """Set tags by id. That follows all changes here and `after`, whatever the clock says."""
         times = [int(name[:16]) for name in self._names() if name[:16].isdecimal()]
         time = max(records.now(), max([*times, *(c.time for c in after[-1:])], default=0) + 1)
-        self._publish([Change(time, listed, tags)] if (listed := sorted(ids)) else [])
+        changes: dict[int, Change] = {}
+        for key in sorted(tags):  # Episodes that get the same object share a change.
+            changes.setdefault(id(tags[key]), Change(time, [], tags[key])).ids.append(key)
+        self._publish(list(changes.values()))
 
     def copy_changes(self, changes: Sequence[Change], ids: Container[str]) -> None:
         """Add those about `ids`, with their own times, unless a change here is at least as new."""

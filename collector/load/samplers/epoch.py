@@ -17,7 +17,7 @@ import numpy as np
 from collector import _args
 from collector._types import Array, JsonObject
 from collector.errors import UsageError
-from collector.load.windows import Draw, Numbering, Windows
+from collector.window.windows import Draw, Numbering, Windows
 
 _CHUNK = 4096
 _ROUNDS = 6
@@ -89,7 +89,7 @@ class Epoch:
         if datasets > 1:
             raise UsageError(
                 "An epoch visits every window once, so it takes no weights. Pass a list of paths "
-                "without weights, or use another sampler."
+                "or Datasets without weights or shares, or use another sampler."
             )
 
     def count_batches(self, windows: Windows, count: int) -> int:

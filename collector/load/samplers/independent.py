@@ -8,7 +8,7 @@ import numpy as np
 
 from collector import _args
 from collector._types import Array
-from collector.load.windows import Draw, Numbering, Windows, below
+from collector.window.windows import Draw, Numbering, Windows, below
 
 
 @dataclass(frozen=True)

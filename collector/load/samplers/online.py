@@ -9,7 +9,7 @@ import numpy as np
 from collector import _args
 from collector._types import Array, Integers, JsonObject
 from collector.load.samplers.independent import Uniform
-from collector.load.windows import Draw, Numbering, Windows, below
+from collector.window.windows import Draw, Numbering, Windows, below
 
 _UNIFORM = Uniform()
 

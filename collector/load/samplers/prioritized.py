@@ -10,7 +10,7 @@ from collector import _args
 from collector._types import Array, Integers, JsonObject
 from collector.errors import UsageError
 from collector.load.samplers.sumtree import UNSET, SumTree
-from collector.load.windows import Draw, Windows
+from collector.window.windows import Draw, Windows
 
 WEIGHT, KEY = "importance_weight", "priority_key"
 _START, _COUNT, _KEY, _SLOT = range(4)

@@ -7,7 +7,7 @@ import numpy as np
 
 from collector import _args
 from collector.errors import UsageError
-from collector.load.windows import Draw, Numbering, Windows, below
+from collector.window.windows import Draw, Numbering, Windows, below
 
 #: An episode's id, rows `start` to `stop` of it, and whether the first of them follows a jump.
 #: With `frame_skip`, `stop` is the row that would come next.

@@ -337,6 +337,6 @@ class VectorLog(EpisodeLifecycle):
         with live.lock:
             store = live.store_of(self._publisher)
             if not self._is_bound:
-                store.bind(np.append(log.episodes.id, None)[log.newest].tolist())
+                store.bind(np.append(log.episodes.id, np.array(None))[log.newest].tolist())
                 self._is_bound = True
             return all(show_directly(log, piece, self._rules, store) for piece in log.rows[shown:])

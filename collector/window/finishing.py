@@ -18,7 +18,11 @@ Transform = Callable[..., Any]
 class Transforms:
     """Applies one callable or a list of them. Those with an `rng` parameter share a generator."""
 
-    def __init__(self, transform: Transform | Sequence[Transform] | None) -> None:
+    def __init__(
+        self, transform: Transform | Sequence[Transform] | None, keeps_facts: bool = False
+    ) -> None:
+        """With `keeps_facts`, the result can be given to other transforms."""
+        self._keeps_facts = keeps_facts
         listed: Sequence[Any] = transform if isinstance(transform, list | tuple) else [transform]
         steps = [step for step in listed if step is not None]
         for step in steps:
@@ -48,7 +52,7 @@ class Transforms:
             raise UsageError(f"The transform {step!r} raised StopIteration.") from error
         finally:
             _batch_facts.CURRENT.reset(token)
-        return batch
+        return _batch_facts.hidden_again(batch, facts) if self._keeps_facts else batch
 
 
 class Finishing:

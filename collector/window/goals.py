@@ -9,7 +9,7 @@ import numpy as np
 from collector import _args
 from collector._types import Array, Integers
 from collector.errors import UsageError
-from collector.load.windows import Numbering
+from collector.window.windows import Numbering
 
 
 @dataclass(frozen=True)

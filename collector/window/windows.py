@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar, cast
 import numpy as np
 
 from collector._types import Array
-from collector.index.index import Index, keyed_parts
+from collector.index.index import Index
 from collector.index.keys import match, match_integers
 
 Pad = bool | Literal["before", "after", "both"]
@@ -83,8 +83,7 @@ class Windows:
         places = match_integers(now, before)
         # An episode that was gone for a while has come back under a new number.
         if len(lost := np.flatnonzero(places < 0)):
-            wanted = keyed_parts(old.table.subset(lost), old.stored.shards)
-            places[lost] = match(keyed_parts(new.table, new.stored.shards), wanted)
+            places[lost] = match(new.keyed_handles(), old.subset(lost).keyed_handles())
         return places
 
     def find(self, ids: Iterable[str]) -> Array:
@@ -96,7 +95,7 @@ class Windows:
     def id_of(self, episode: int) -> str:
         """One of `ids`, without making the others."""
         ids = vars(self)["ids"]
-        return ids.part(episode).id if isinstance(ids, Index) else str(ids[episode])
+        return ids.id_of(episode) if isinstance(ids, Index) else str(ids[episode])
 
     def cached(self, key: Hashable, make: Callable[["Windows"], Value]) -> Value:
         """Return `make(windows)`, called with this object, and only once for each `key`."""

@@ -11,20 +11,24 @@ from collector._types import Array, Arrays, Flags, Integers
 from collector.devices.libraries import library_of
 from collector.errors import SchemaError, UsageError
 from collector.index.catalog import unknown_column
-from collector.load import goals
-from collector.load.layout import Layout, OwnRows
-from collector.load.offer import OBSERVED, Offer
-from collector.load.windows import Draw, Numbering, Windows
+from collector.index.index import Index
 from collector.read.read import Runs, read
 from collector.read.resources import ReadResources
 from collector.schema.columns import (
     FLAG_COLUMNS,
     HAS_OBSERVATION,
+    TASK,
+    TASK_COLUMN,
     Column,
     is_under,
     merge_columns,
     with_flag,
 )
+from collector.window import goals
+from collector.window.layout import Layout, OwnRows
+from collector.window.metadata import episode_tasks, with_tasks
+from collector.window.offer import OBSERVED, Offer
+from collector.window.windows import Draw, Numbering, Windows
 
 MAX_BATCH_ROWS = 2**27
 MAX_BATCH_BYTES = 2**37
@@ -47,6 +51,7 @@ class RowPlan:
 
     `for_transforms` adds `mask/<column>` to each column whose rows are not the window's, and what
     `collector._batch_facts` describes. `live` says that the episodes change with most batches.
+    `masks` asks for those masks in any case.
     """
 
     def __init__(
@@ -58,12 +63,19 @@ class RowPlan:
         indices: bool,
         for_transforms: bool,
         live: bool = False,
+        masks: bool = False,
     ) -> None:
         self.layout, self.indices, self._live = layout, indices, live
         self._stored = [offer.index.columns for offer in offers]
-        self._masks = for_transforms or layout.pad == "edge"
+        self._masks = masks or for_transforms or layout.pad == "edge"
         self.columns = self._choose(places, names, flagged=True)
         self._tells = for_transforms
+        self._has_tasks = any(column.name == TASK and column.text for column in self.columns)
+        self._widened = [
+            column
+            for column in self.columns
+            if any(column.name in _holder(o.index, column.name).stored.widths for o in offers)
+        ]
         #: The flags that are read only to tell transforms.
         self._unasked = [c for c in FLAG_COLUMNS if for_transforms and c not in self.columns]
         present = [name for columns in self._stored for name in columns]
@@ -99,16 +111,14 @@ class RowPlan:
     ) -> list[Column]:
         members = [(p, own.values()) for p, own in zip(places, self._stored, strict=True)]
         columns = merge_columns(members, None if names is None else (*names, HAS_OBSERVATION))
+        if TASK in (names or ()):  # It may come from the episodes' metadata.
+            columns.setdefault(TASK, TASK_COLUMN)
         for name in names or ():
             if name not in columns:
                 raise unknown_column(places[0], name, self._stored[0])
         if names is None:
             return list(columns.values())
         return [columns[name] for name in (with_flag(names, columns) if flagged else names)]
-
-    def fits(self, offers: Sequence[Offer]) -> bool:
-        """Whether the datasets still have the columns that this was made for."""
-        return self._stored == [offer.index.columns for offer in offers]
 
     def check_size(self, windows: int) -> None:
         size = windows * self.window_bytes
@@ -158,6 +168,14 @@ class RowPlan:
                 add(batch, {f"mask/{name}": mask.copy() for name, mask in masks.items()})
         else:
             batch = read(index, window, columns, resources)
+        if self._has_tasks:
+            tasks = windows.cached("tasks", lambda _: episode_tasks(index)).take(episode)
+            tasks = tasks[:, None] if episode.ndim == 1 else tasks
+            batch[TASK] = with_tasks(
+                batch[TASK], tasks if real is None else np.where(real, tasks, "")
+            )
+        for column in self._widened:
+            add(batch, {f"present/{column.name}": _present(index, column, episode)})
         if self._tells:
             self._tell(batch, filler, index.ends(each, rows))
         if real is not None:
@@ -251,6 +269,22 @@ def add(batch: Arrays, more: Mapping[str, Array]) -> None:
                 f"name. Leave it out with columns=, or give it another with rename=."
             )
         batch[name] = values
+
+
+def _holder(index: Index, name: str) -> Index:
+    layer = index.additions.holders.get(name)
+    return index if layer is None else layer.index
+
+
+def _present(index: Index, column: Column, episode: Array) -> Flags:
+    """`[windows, width]`: the elements of a widened column that a window's episodes all have."""
+    holder, layer = _holder(index, column.name), index.additions.holders.get(column.name)
+    elements = np.arange(column.shape[-1])
+    if (widths := holder.stored.widths.get(column.name)) is None:
+        return np.ones((len(episode), len(elements)), bool)
+    there = episode if layer is None else index.in_layer(layer, episode)
+    of_windows = widths.take(holder.table.shard.take(there))
+    return np.asarray(elements < (of_windows.min(1) if episode.ndim > 1 else of_windows)[:, None])
 
 
 def _expanded(names: Sequence[str], present: Sequence[str]) -> list[str]:

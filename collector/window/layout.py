@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 from collector import _args
 from collector.errors import UsageError
-from collector.load.goals import Goals
-from collector.load.windows import Pad
 from collector.schema.columns import Column, is_under
 from collector.schema.meaning import OTHER, Meaning
 from collector.schema.records import MAX_ROWS
+from collector.window.goals import Goals
+from collector.window.windows import Pad
 
 MAX_OFFSETS = 2**16
 

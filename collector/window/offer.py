@@ -9,12 +9,12 @@ from collector import _args
 from collector._types import Array, Arrays, Flags, Integers
 from collector.index.index import Index, empty_index
 from collector.index.newest import newest_steps
-from collector.load.layout import Layout, OwnRows
-from collector.load.metadata import metadata_arrays
-from collector.load.windows import Windows
 from collector.read.read import Runs, read
 from collector.read.resources import ReadResources
 from collector.schema.columns import DTYPES, HAS_OBSERVATION, Column
+from collector.window.layout import Layout, OwnRows
+from collector.window.metadata import metadata_arrays
+from collector.window.windows import Windows
 
 #: It is read also where `columns=` leaves it out.
 OBSERVED = Column(HAS_OBSERVATION, DTYPES["bool"], (), optional=True)

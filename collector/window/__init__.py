@@ -1,0 +1,1 @@
+"""Which windows the episodes of an index offer, and reading and transforming a batch of them."""
