@@ -42,6 +42,8 @@ from collector.write.writer import Writer
 
 if TYPE_CHECKING:
     from collector.exchange.convert import convert
+    from collector.exchange.link.reading import Link
+    from collector.exchange.link.writing import link
     from collector.exchange.report import ConversionReport
     from collector.exchange.split import SplitReport, split
     from collector.run.collect import collect
@@ -64,6 +66,7 @@ __all__ = [
     "Dataset",
     "EpisodeRecord",
     "LayerReport",
+    "Link",
     "LoaderReport",
     "MissingDependencyError",
     "NotFoundError",
@@ -91,6 +94,7 @@ __all__ = [
     "convert",
     "describe",
     "freeze",
+    "link",
     "list_layers",
     "prune",
     "remove_layer",
@@ -110,6 +114,8 @@ _LAZY = {
     "collect": "collector.run.collect",
     "ConversionReport": "collector.exchange.report",
     "convert": "collector.exchange.convert",
+    "Link": "collector.exchange.link.reading",
+    "link": "collector.exchange.link.writing",
     "SplitReport": "collector.exchange.split",
     "split": "collector.exchange.split",
 }

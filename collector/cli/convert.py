@@ -1,7 +1,6 @@
 """`collector convert SRC... DST`."""
 
 import argparse
-import re
 
 from collector.cli import options
 from collector.cli.options import add_workers
@@ -14,26 +13,6 @@ from collector.sources.d4rl import TERMINALS
 from collector.sources.opening import CHOICES
 
 _EXPORT_OPTIONS = ("fps", "task", "dataset_id", "one_hot", "flatten", "for_agent")
-
-
-def _pair(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not key or not equals:
-        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, got {text!r}")
-    return key, value
-
-
-def _size(text: str) -> tuple[str, tuple[int, int]]:
-    name, size = _pair(text)
-    if not (found := re.fullmatch(r"(\d+)(?:\s*[x,]\s*(\d+))?", size.strip(), re.IGNORECASE)):
-        raise argparse.ArgumentTypeError(
-            f"expected a height and a width such as 224x224, got {size}"
-        )
-    return name, (int(found[1]), int(found[2] or found[1]))
-
-
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def _explained(choices: dict[str, str]) -> str:
@@ -65,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--map",
-        type=_pair,
+        type=options.pair,
         action="append",
         default=[],
         metavar="PART=COLUMNS",
@@ -92,22 +71,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--id", dest="ids", action="append", metavar="ID", help="keep this episode; repeatable")
     add(
         "--columns",
-        type=_names,
+        type=options.names,
         action="extend",
         metavar="A,B",
         help="keep these names, groups or globs, beside action and reward",
     )
-    add("--rename", type=_pair, action="append", default=[], metavar="OLD=NEW", help="repeatable")
-    add("--resize", type=_size, action="append", default=[], metavar="NAME=HxW", help="repeatable")
-    add(
-        "--role",
-        type=_pair,
-        action="append",
-        default=[],
-        metavar="NAME=WORDS",
-        help="what a column is: observation, action, reward, other, step, colours or measurements",
-    )
-    add("--dtype", type=_pair, action="append", default=[], metavar="NAME=DTYPE", help="repeatable")
+    options.add_column_changes(selecting)
 
     add = parser.add_argument_group("exporting").add_argument
     add("--fps", type=float, help="lerobot: frames a second")
@@ -153,10 +122,7 @@ def run(args: argparse.Namespace) -> int:
             args.target,
             args.format,
             mapping=dict(args.map) or None,
-            rename=dict(args.rename),
-            dtypes=dict(args.dtype),
-            resize=dict(args.resize),
-            roles={name: _names(words) for name, words in args.role},
+            **options.column_changes(args),
             codecs=dict(args.codec),
             progress=progress,
             workers=args.workers,

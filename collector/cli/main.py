@@ -19,6 +19,7 @@ COMMANDS = {
     "info": "show a dataset's columns, counts and sizes",
     "verify": "check every byte of a dataset",
     "convert": "convert, merge, import or export datasets",
+    "link": "let lerobot-train read a dataset or a view in place",
     "split": "copy a dataset into a training and a test folder",
     "compact": "join small HDF5 or Parquet shards",
     "prune": "delete old or named episodes",

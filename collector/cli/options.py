@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -200,3 +201,44 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(n) for cell, n in zip(row, widths, strict=True)).rstrip())
+
+
+def pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, got {text!r}")
+    return key, value
+
+
+def _size(text: str) -> tuple[str, tuple[int, int]]:
+    name, size = pair(text)
+    if not (found := re.fullmatch(r"(\d+)(?:\s*[x,]\s*(\d+))?", size.strip(), re.IGNORECASE)):
+        raise argparse.ArgumentTypeError(
+            f"expected a height and a width such as 224x224, got {size}"
+        )
+    return name, (int(found[1]), int(found[2] or found[1]))
+
+
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def add_column_changes(parser: argparse._ActionsContainer) -> None:
+    add = parser.add_argument
+    add("--rename", type=pair, action="append", default=[], metavar="OLD=NEW", help="repeatable")
+    add("--resize", type=_size, action="append", default=[], metavar="NAME=HxW", help="repeatable")
+    add(
+        "--role",
+        type=pair,
+        action="append",
+        default=[],
+        metavar="NAME=WORDS",
+        help="what a column is: observation, action, reward, other, step, colours or measurements",
+    )
+    add("--dtype", type=pair, action="append", default=[], metavar="NAME=DTYPE", help="repeatable")
+
+
+def column_changes(args: argparse.Namespace) -> dict[str, Any]:
+    """The arguments that `Dataset` and `convert` both take."""
+    changes = {"rename": dict(args.rename), "resize": dict(args.resize), "dtypes": dict(args.dtype)}
+    return changes | {"roles": {name: names(words) for name, words in args.role}}

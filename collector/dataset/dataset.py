@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, cast, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from collector import _args
 from collector._types import Arrays, JsonObject, PathOrUrl, StorageOptions
 from collector.dataset import derived, saved, splitting, summary
+from collector.dataset.gathering import gathered
 from collector.dataset.index_view import IndexView, Predicate
 from collector.dataset.opening import Writing, open_any
 from collector.dataset.ranges import ClipBy
@@ -190,6 +192,14 @@ class Dataset:
             tasks = episode_tasks(episode.index.subset(np.array([episode.position])))
             arrays[TASK] = with_tasks(arrays[TASK], tasks)
         return arrays
+
+    def gather(self, episodes: ArrayLike, rows: Mapping[str, ArrayLike]) -> Arrays:
+        """Return any rows of many episodes at once. It works on the calling thread alone.
+
+        `episodes` has n numbers of episodes. `rows` names the columns, each with numbers of rows in
+        an array of shape `[n, ...]`. A column comes with that shape before the shape of its rows.
+        """
+        return gathered(self._view, episodes, rows)
 
     def refresh(self) -> int:
         """Look at the folder again, opening only new shards; return the number of new episodes.

@@ -24,6 +24,7 @@ from collector.formats.shard import Shard
 from collector.index.additions import card
 from collector.index.catalog import Catalog, unknown_column
 from collector.index.index import Index
+from collector.read.batch_memory import BatchMemory
 from collector.read.read import Run, read
 from collector.read.resident import ResidentColumns
 from collector.read.resources import ReadResources
@@ -67,6 +68,8 @@ class IndexView:
 
     #: Whether it shows a writer's rows, and so changes without a refresh.
     live = False
+    #: What `gather` puts its rows into, once it has been called.
+    memory: BatchMemory | None = None
 
     def __init__(
         self,

@@ -153,9 +153,15 @@ def read_view(home: Folder, name: str) -> SavedView:
 
 
 def open_view(
-    saved: SavedView, sources: Sequence[FolderSource], options: CatalogOptions
+    saved: SavedView,
+    sources: Sequence[FolderSource],
+    options: CatalogOptions,
+    sidecars: Sequence[Folder | None] = (),
 ) -> IndexView:
-    """`options` are the caller's. They give the sidecar, the cache and any further layers."""
+    """`options` are the caller's. They give the cache, any further layers, and the sidecar.
+
+    If the sources differ in that, `sidecars` has one for each.
+    """
     where = ", ".join(map(str, sources))
 
     def opened(node: Mapping[str, Any]) -> IndexView:
@@ -169,6 +175,7 @@ def open_view(
         layers = tuple(dict.fromkeys([*node.get("layers", ()), *options.layers]))
         stated = node.get("source_options", {})
         named = [sources[at]._replace(options=stated) for at in node["sources"]]
+        chosen = chosen._replace(sidecar=sidecars[node["sources"][0]]) if sidecars else chosen
         view = IndexView(Catalog(named, chosen._replace(layers=layers, quiet=not options.skip)))
         view.refresh()
         return view

@@ -256,12 +256,12 @@ def convert(
                     notes += added.carry(folder, job.former, job.recodings)
                 destination.finish()
         else:
-            layout = _layout(job, sources[0], selection, card)
+            layout = export_schema(job, sources[0], selection, card)
             notes = _export(job, layout, destination, folder, format, dry_run, extras)
             notes += added.notes(exported=True)
     if selection.ids and (absent := selection.ids - job.named):
         notes.append(f"No selected episode has the id {', '.join(sorted(absent)[:5])}.")
-    return _report(sources, job.tallies, str(place), format, notes, dry_run)
+    return report_of(sources, job.tallies, str(place), format, notes, dry_run)
 
 
 def _store(
@@ -297,7 +297,7 @@ def _store(
     return ["Resumed an unfinished conversion."] * destination.resumed
 
 
-def _layout(
+def export_schema(
     job: Conversion, first: Source, selection: Selection, card: JsonObject
 ) -> export.ExportSchema:
     spaces = selection.space(first.observation_space), selection.space(first.action_space, "action")
@@ -333,7 +333,7 @@ def _export(
     return [f"Shift: {exporter.shift}", *exporter.notes]
 
 
-def _report(
+def report_of(
     sources: Sequence[Source],
     tallies: Sequence[Tally],
     target: str,

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-_MODULES = ("sb3",)
+_MODULES = ("lerobot", "sb3", "stable_worldmodel")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,11 +1,11 @@
 """The datasets of a mixture, each with its own windows and transforms."""
 
-from collector._types import StorageOptions
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from collector import _args
+from collector._types import StorageOptions
 from collector.dataset.dataset import Dataset
 from collector.errors import UsageError
 from collector.schema.columns import TASK, is_under

@@ -45,7 +45,7 @@ _CARRIED_CARD = ("fps", "names", "robot_type", "lerobot", TASKS)
 
 
 @dataclass
-class _Entry:
+class Entry:
     """An episode's row of the metadata, and what its statistics are made of."""
 
     row: JsonObject
@@ -159,6 +159,8 @@ class LeRobotExporter(Exporter):
         self._totals = dict(self._state["moments"])
         self._cleanup.callback(lambda: self._writer and self._writer.close())
         self._videos: dict[str, VideoFiles] = {}
+        #: The features that are not in the tables.
+        self._apart = list(self._video_infos)
         for key in self._video_infos:
             files = self._state["videos"].get(key, 0)
             self._videos[key] = VideoFiles(self._workspace, key, self._fps, files)
@@ -184,8 +186,8 @@ class LeRobotExporter(Exporter):
             "meta/episodes/chunk_index": chunk_index,
             "meta/episodes/file_index": file_index,
         }
-        entry = _Entry(row, Quantiles(plan.columns))
-        for key in self._videos:
+        entry = Entry(row, Quantiles(plan.columns))
+        for key in self._apart:
             self._write_video(key, features.pop(key), entry)
         task, texts = self._task(episode) or "unknown", self._row_tasks(episode)
         stride = max(1, BLOCK_BYTES // (40 + sum(map(row_bytes, features.values()))))
@@ -224,7 +226,7 @@ class LeRobotExporter(Exporter):
                 new[old] = tasks.setdefault(text, len(tasks))
         return Recoding(numbers=new).apply(numbers, np.ones(len(numbers), bool))
 
-    def _write_video(self, key: str, rows: LazyColumn, entry: _Entry) -> None:
+    def _write_video(self, key: str, rows: LazyColumn, entry: Entry) -> None:
         files, steps = self._videos[key], entry.row["length"]
         before = files.size
         place, sample, copied = files.add(rows)
@@ -233,26 +235,29 @@ class LeRobotExporter(Exporter):
         self._unsaved += files.size - before - (steps + 1) * row_bytes(rows)
         if not copied:
             self._count(f"{key} could not be copied, and is encoded without loss, as RGB H.264")
-        job = functools.partial(_video_moments, key, sample, steps)
+        job = functools.partial(video_moments, key, sample, steps)
         self._pipeline.submit(job, row_bytes(rows), functools.partial(self._accumulate, entry))
 
     def _encode(
         self, block: Arrays, files: dict[str, list[bytes]]
     ) -> tuple[pa.Table, dict[str, Totals]]:
-        columns = {key: self._features.columns[key] for key in block}
-        moments = {k: statistics.moments(c, block[k]) for k, c in columns.items() if not c.text}
-        for key, column in columns.items():
-            if key not in files and (tables.is_picture(column) or key in self._features.depth):
+        columns = self._features.columns
+        for key in block.keys() - files.keys():
+            if tables.is_picture(columns[key]) or key in self._features.depth:
                 files[key] = tables.image_files(block[key])
-        return tables.to_table(self._features.columns, {**block, **files}), moments
+        return tables.to_table(columns, {**block, **files}), self._moments(block)
 
-    def _accumulate(self, entry: _Entry, moments: dict[str, Totals]) -> None:
+    def _moments(self, block: Arrays) -> dict[str, Totals]:
+        columns = {key: self._features.columns[key] for key in block}
+        return {k: statistics.moments(c, block[k]) for k, c in columns.items() if not c.text}
+
+    def _accumulate(self, entry: Entry, moments: dict[str, Totals]) -> None:
         statistics.accumulate(entry.moments, moments)
         statistics.accumulate(self._totals, moments)
 
     def _collect(
         self,
-        entry: _Entry,
+        entry: Entry,
         block: Arrays,
         is_last: bool,
         encoded: tuple[pa.Table, dict[str, Totals]],
@@ -269,6 +274,9 @@ class LeRobotExporter(Exporter):
             self._index.append(entry.row | listed)
         if len(self._index) >= 256:
             self._end_index()
+        self._add_rows(block, table)
+
+    def _add_rows(self, block: Arrays, table: pa.Table) -> None:
         self._tables.append(table)
         self._buffered += table.nbytes + 8192
         if self._buffered >= 2 * BLOCK_BYTES:
@@ -299,18 +307,20 @@ class LeRobotExporter(Exporter):
         for key, files in self._videos.items():
             files.seal()
             self._state["videos"][key] = files.files
-        name = _file_name(self._state["files"])
-        self._workspace.publish(self._path, f"data/{name}")
+        self._workspace.publish(self._path, f"data/{_file_name(self._state['files'])}")
+        self._publish_index()
+
+    def _publish_index(self) -> None:
         self._end_index()
         index, self._index_tables = tables.parquet_bytes(pa.concat_tables(self._index_tables)), []
-        self._workspace.publish_bytes(index, f"meta/episodes/{name}")
+        self._workspace.publish_bytes(index, f"meta/episodes/{_file_name(self._state['files'])}")
         self._state["files"] += 1
         self._state["moments"] = {
             key: statistics.as_json(total) for key, total in self._totals.items()
         }
 
-    def _statistics(self) -> dict[str, JsonObject]:
-        """The quantiles come from the files, so a resumed export needs to remember none."""
+    def _all_quantiles(self) -> Quantiles:
+        """They come from the files, so a resumed export needs to remember none."""
         quantiles = Quantiles(self._features.columns)
         for number in range(self._state["files"]):
             file = SourcePath.within(self._folder, "data") / _file_name(number)
@@ -318,7 +328,10 @@ class LeRobotExporter(Exporter):
                 for key in quantiles.features:
                     for _, rows in blocks(arrays.columns[key]):
                         quantiles.add(key, rows)
-        found = statistics.statistics(self._totals, quantiles)
+        return quantiles
+
+    def _statistics(self) -> dict[str, JsonObject]:
+        found = statistics.statistics(self._totals, self._all_quantiles())
         if odd := [key for key, figures in found.items() if not np.isfinite(figures["std"]).all()]:
             self._remarks.append(
                 f"The statistics of {', '.join(odd)} are NaN or infinite, since some values are. "
@@ -326,27 +339,29 @@ class LeRobotExporter(Exporter):
             )
         return found
 
-    def _finish(self) -> None:
-        self._seal()
-        tasks, features = list(self._state["tasks"]), self._features
-        robot = self._layout.card.get("robot_type")
-        info = {
+    def _info(self) -> JsonObject:
+        features, robot = self._features, self._layout.card.get("robot_type")
+        return {
             "codebase_version": _VERSION,
             "robot_type": None if robot is None else str(robot),
             "total_episodes": self.episodes,
             "total_frames": self.steps,
-            "total_tasks": len(tasks),
+            "total_tasks": len(self._state["tasks"]),
             "chunks_size": FILES_PER_CHUNK,
             "data_files_size_in_mb": 100,
             "video_files_size_in_mb": 200,
             "fps": self._fps,
             "splits": {"train": f"0:{self.episodes}"},
             "data_path": f"data/{_FILE}",
-            "video_path": videos.PATH if self._videos else None,
+            "video_path": videos.PATH if self._video_infos else None,
             "features": {
                 k: features.describe(k, self._video_infos.get(k)) for k in features.columns
             },
         }
+
+    def _finish(self) -> None:
+        self._seal()
+        tasks, info = list(self._state["tasks"]), self._info()
         publish = self._workspace.publish_bytes
         publish(tables.parquet_bytes(tables.tasks_table(tasks)), "meta/tasks.parquet")
         publish(json.dumps(self._statistics()).encode(), "meta/stats.json")
@@ -359,7 +374,7 @@ def _file_name(number: int) -> str:
     return _FILE.format(chunk_index=chunk_index, file_index=file_index)
 
 
-def _video_moments(key: str, sample: Callable[[], Iterator[Array]], rows: int) -> dict[str, Totals]:
+def video_moments(key: str, sample: Callable[[], Iterator[Array]], rows: int) -> dict[str, Totals]:
     return {key: statistics.of_pictures(sample(), rows)}
 
 

@@ -112,6 +112,11 @@ class Meta:
                 f"{self._described} has codebase_version {version}, but only LeRobot's v2 and v3 "
                 f"can be read. {_UPGRADE if version.startswith('v1') else 'Save it as v3.0.'}"
             )
+        if storage == "collector":
+            raise UnreadError(
+                f"{self._described} belongs to a link, which holds no rows. Open the dataset that "
+                "it points to, as collector.Link(path).dataset does."
+            )
         if storage not in (None, "lerobot"):
             raise UnreadError(
                 f"{self._described} has storage_format {storage!r}, but only LeRobot's default "
