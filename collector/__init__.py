@@ -46,6 +46,8 @@ if TYPE_CHECKING:
     from collector.exchange.link.writing import link
     from collector.exchange.report import ConversionReport
     from collector.exchange.split import SplitReport, split
+    from collector.record.sensors.recorder import SensorRecorder
+    from collector.record.sensors.take import TakeReport
     from collector.run.collect import collect
     from collector.run.collection import Collection
     from collector.run.replay import ReplayReport, replay
@@ -75,12 +77,14 @@ __all__ = [
     "ReplayReport",
     "Schema",
     "SchemaError",
+    "SensorRecorder",
     "SequenceLoader",
     "Share",
     "SplitReport",
     "Statistics",
     "StepWriter",
     "StorageError",
+    "TakeReport",
     "TimedOutError",
     "UsageError",
     "VerifyReport",
@@ -116,6 +120,8 @@ _LAZY = {
     "convert": "collector.exchange.convert",
     "Link": "collector.exchange.link.reading",
     "link": "collector.exchange.link.writing",
+    "SensorRecorder": "collector.record.sensors.recorder",
+    "TakeReport": "collector.record.sensors.take",
     "SplitReport": "collector.exchange.split",
     "split": "collector.exchange.split",
 }

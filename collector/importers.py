@@ -2,6 +2,8 @@
 
 from collector.formats.containers.lazy import Lazy
 from collector.formats.containers.path import SourcePath
+from collector.formats.containers.video import Video
+from collector.formats.frames.packets import FrameFormat, Packets
 from collector.sources.align import SHIFTS, Steps, align
 from collector.sources.importer import Importer, Probe
 from collector.sources.source import Episode, Options, Source
@@ -9,12 +11,15 @@ from collector.sources.source import Episode, Options, Source
 __all__ = [
     "SHIFTS",
     "Episode",
+    "FrameFormat",
     "Importer",
     "Lazy",
     "Options",
+    "Packets",
     "Probe",
     "Source",
     "SourcePath",
     "Steps",
+    "Video",
     "align",
 ]

@@ -37,6 +37,7 @@ with _instrumented:
     from collector.formats.parquet.thrift import data_pages
     from collector.storage.codecs import DECODE_ERRORS
     from collector.storage.folder import Folder
+    from collector.storage.local import LocalFolder
 
 GOLDEN = Path(__file__).parents[1] / "schema" / "golden"
 #: Of each kind, the shard that holds a whole episode.
@@ -48,13 +49,22 @@ ARCHIVES = [SHARDS[0], *sorted((GOLDEN / "v0").iterdir())]
 
 class OneFile(Folder):
     path = "memory"
-    subfolders = is_file = publish = remove = create = child = None
+    publish = remove = create = None
 
     def __init__(self, name, data):
         self.name, self.data = name, data
 
     def names(self):
         return [self.name]
+
+    def subfolders(self):
+        return []
+
+    def is_file(self, name):
+        return name == self.name
+
+    def child(self, name):
+        return LocalFolder(str(GOLDEN / "absent"))
 
     def tail(self, name, size):
         return self.data[-size:], len(self.data)
@@ -116,7 +126,7 @@ def pages(data):
 def packets(data):
     """Any bytes under a right checksum; the first picks the column whose first block they are."""
     reader = ENCODED[(data[0] if data else 0) % len(ENCODED)]
-    rows, skip = reader.block(0)[3::2]
+    rows, skip = reader.block(0).rows, reader.block(0).skip
     frames = np.empty((rows, *reader.shape), reader.column.dtype)
     with contextlib.suppress(*DECODE_ERRORS):
         group = Group.parse(memoryview(data[1:]), rows, skip)

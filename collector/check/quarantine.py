@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from collector import _args
-from collector.curate.rewriting import replace
 from collector.errors import CorruptShardError
 from collector.formats.opening import try_open
 from collector.formats.shard import Shard
@@ -13,6 +12,7 @@ from collector.schema.columns import FLAGS, row_ranges
 from collector.schema.records import new_id
 from collector.storage.cache import BlockCache, stream_cache
 from collector.storage.folder import Folder
+from collector.write.rewriting import replace
 
 FOLDER = "quarantine"
 _READ_BYTES = 2**24

@@ -1,6 +1,7 @@
 """`collector convert SRC... DST`."""
 
 import argparse
+from typing import Any
 
 from collector.cli import options
 from collector.cli.options import add_workers
@@ -13,6 +14,14 @@ from collector.sources.d4rl import TERMINALS
 from collector.sources.opening import CHOICES
 
 _EXPORT_OPTIONS = ("fps", "task", "dataset_id", "one_hot", "flatten", "for_agent")
+
+
+def _by_column(value: str) -> dict[str, Any]:
+    return options.PAIRS | {"metavar": f"COLUMN={value}"}
+
+
+def _max_age(text: str) -> tuple[str, Any]:
+    return options.key_and_value(text if "=" in text else f"*={text}")
 
 
 def _explained(choices: dict[str, str]) -> str:
@@ -59,6 +68,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--split", metavar="NAME", help="for RLDS in a TFDS folder: the split to read")
     add("--partial", action="store_true", help="take what is there of a partial download")
 
+    add = parser.add_argument_group("importing bags").add_argument
+    add("--rule", help="latest, nearest, linear or all; repeatable", **_by_column("RULE"))
+    add(
+        "--max-age",
+        type=_max_age,
+        action="append",
+        default=[],
+        metavar="[COLUMN=]SECONDS",
+        help="an older value is a gap, at which the episode is cut; repeatable",
+    )
+    add("--max-length", help="the values that a row holds under the rule all", **_by_column("N"))
+    add("--clock", choices=CHOICES["clock"], help="which of a message's two times to use")
+
     options.add_layers(parser)
 
     selecting = parser.add_argument_group("selecting")
@@ -79,7 +101,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_column_changes(selecting)
 
     add = parser.add_argument_group("exporting").add_argument
-    add("--fps", type=float, help="lerobot: frames a second")
+    add("--fps", type=float, help="lerobot: frames a second; also the rows a second of a bag")
     add("--task", help="lerobot: the task's description")
     add("--dataset-id", help="minari: NAMESPACE/NAME-vK")
     add("--one-hot", type=int, metavar="N", help="dreamer: the number of discrete actions")
@@ -124,6 +146,9 @@ def run(args: argparse.Namespace) -> int:
             mapping=dict(args.map) or None,
             **options.column_changes(args),
             codecs=dict(args.codec),
+            rules=dict(args.rule) or None,
+            max_age=dict(args.max_age) or None,
+            max_lengths=dict(args.max_length) or None,
             progress=progress,
             workers=args.workers,
             ray=args.ray,

@@ -2,6 +2,7 @@
 
 import argparse
 from functools import partial
+from typing import Any
 
 from collector.cli import options
 from collector.dataset.dataset import Dataset, view_of
@@ -18,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_where(parser, "keep")
     add("--columns", type=options.names, action="extend", metavar="A,B", help="keep only these")
     options.add_column_changes(parser)
-    widths = options.PAIRS | {"metavar": "NAME=SIZE"}
+    widths: dict[str, Any] = options.PAIRS | {"metavar": "NAME=SIZE"}
     add("--widen", help="add zeros to a vector; repeatable", **widths)
     add("--fps", type=float, help="frames a second; the sources may then differ in theirs")
     add("--task", help="the task's description")

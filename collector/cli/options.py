@@ -15,7 +15,7 @@ from collector._types import Progress
 from collector.dataset.dataset import Dataset
 from collector.errors import UsageError
 from collector.formats.frames.codec import KEEP, LOSSLESS, Codec
-from collector.index.additions.comparing import typed_value
+from collector.index.additions.comparing import exact_value, typed_value
 from collector.index.listing import Sources
 
 
@@ -124,9 +124,9 @@ def open_dataset(args: argparse.Namespace, path: Sources, **more: Any) -> Datase
 
 
 def field(text: str) -> tuple[str, Any]:
-    """Parse `KEY=VALUE` for a tag or a field of the card."""
+    """Parse `KEY=VALUE` for a tag or a field of the card. The version 1.10 stays text."""
     key, value = _split(text)
-    return key.strip(), typed_value(value)
+    return key.strip(), (typed_value if key.strip() == "fps" else exact_value)(value)
 
 
 def add_compression(parser: argparse.ArgumentParser) -> None:

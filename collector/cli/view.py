@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"0 takes any free one (default: {DEFAULT_PORT}, or any if that is taken)",
     )
     parser.add_argument("--open", action="store_true", help="open the page in your browser")
-    parser.add_argument("--edit", action="store_true", help="let the page tag episodes")
+    parser.add_argument("--edit", action="store_true", help="let the page tag and trim episodes")
     options.add_layers(parser)
     options.add_storage_options(parser)
 

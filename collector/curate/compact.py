@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from collector import _args
 from collector._types import PathOrUrl, Progress, StorageOptions
-from collector.curate.rewriting import housekeeping, kind_of, replace, text_bytes
 from collector.dataset.conflicts import value_conflict
 from collector.errors import CollectorWarning, UsageError
 from collector.formats.shard import BlockShard, Shard
@@ -19,6 +18,7 @@ from collector.storage.folder import Folder
 from collector.storage.locate import locate
 from collector.write.chunk import PART_OVERHEAD
 from collector.write.publisher import DEFAULT_SHARD_BYTES
+from collector.write.rewriting import housekeeping, kind_of, replace, text_bytes
 
 _MANIFEST_BYTES = 2**25
 

@@ -18,7 +18,6 @@ from collector.curate.layer_tasks import (
     difference,
     layer_index,
 )
-from collector.curate.rewriting import delete_from
 from collector.curate.target import Target, home_of, opened
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.derived import whole_episodes
@@ -37,6 +36,7 @@ from collector.storage.folder import Folder
 from collector.storage.local import LocalFolder
 from collector.storage.locate import locate
 from collector.workers.pool import WorkerPool, open_pool
+from collector.write.rewriting import delete_from
 
 _SHARES_A_WORKER = 4
 

@@ -8,13 +8,6 @@ from functools import partial
 
 from collector import _args
 from collector._types import PathOrUrl, StorageOptions
-from collector.curate.rewriting import (
-    delete_episodes,
-    delete_from,
-    delete_whole,
-    housekeeping,
-    scan_for_changing,
-)
 from collector.errors import NotFoundError, UsageError
 from collector.formats.scan import Scan
 from collector.index.additions.conditions import field_of
@@ -25,6 +18,13 @@ from collector.index.joining import StoredPart, parts_by_id
 from collector.schema.records import EpisodeRecord, Part, tagged
 from collector.storage.folder import Folder
 from collector.storage.locate import locate
+from collector.write.rewriting import (
+    delete_episodes,
+    delete_from,
+    delete_whole,
+    housekeeping,
+    scan_for_changing,
+)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ MAX_SIDE = 2048
 #: The colour of a pixel that is NaN or infinite.
 NOT_FINITE = (255, 0, 255)
 _SAMPLED_ROWS = 5
+_OUTLIERS = 0.02
 #: Bytes that all lie below this are a grid world or a segmentation, which would look black.
 _LABELS = 16
 _USUAL_RANGES = ((0, 1), (-0.5, 0.5), (-1, 1), (0, 255))
@@ -87,7 +88,7 @@ class Picture:
                     return Levels(*usual)
         if self.channels == 1 and low > 0 and high > 20 * low:
             return Levels(low, _end_of_scene(values), logarithmic=True, coloured=True)
-        return Levels(low, high, coloured=True)
+        return Levels(*_without_outliers(values, low, high), coloured=True)
 
     def frames(self, rows: Array, levels: Levels) -> Array:
         """Return rows of the column as uint8 of shape `(len(rows), *size, 3)`."""
@@ -111,6 +112,15 @@ class Picture:
             rows = np.moveaxis(rows, -1, -3)
         planes = rows.reshape(len(rows), self.planes, self.channels, self.height, self.width)
         return np.moveaxis(planes, 2, -1)[:, :MAX_PLANES, :: self._stride, :: self._stride]
+
+
+def _without_outliers(values: Array, low: float, high: float) -> tuple[float, float]:
+    """A few saturated pixels would leave all others one shade."""
+    if not values.size:
+        return low, high
+    inner = np.quantile(values, [_OUTLIERS, 1 - _OUTLIERS], method="nearest").astype(float)
+    is_narrow = 0 < inner[1] / 2 - inner[0] / 2 < (high / 2 - low / 2) / 4
+    return (inner[0].item(), inner[1].item()) if is_narrow else (low, high)
 
 
 def _end_of_scene(depths: Array) -> float:

@@ -16,7 +16,6 @@ from collector.curate.freeze import (
 )
 from collector.curate.layer_tasks import layer_catalog, layer_index, unlike
 from collector.curate.layers import stored_layers
-from collector.curate.rewriting import codec_of
 from collector.dataset.closeness import about_the_same
 from collector.dataset.derived import DerivedCatalog
 from collector.dataset.index_view import StoredEpisode
@@ -50,6 +49,7 @@ from collector.storage.cache import stream_cache
 from collector.storage.folder import Folder
 from collector.write.chunk import Chunk
 from collector.write.publisher import Publisher
+from collector.write.rewriting import codec_of
 
 
 class _Layer(NamedTuple):

@@ -6,7 +6,7 @@ import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, cast
 
 from collector import _args
@@ -46,7 +46,17 @@ _SHARD_BYTES = 32 << 20
 #: npz keeps an episode in one file where it can. The others join parts inside a shard.
 _PART_BYTES = {"npz": DEFAULT_PART_BYTES, "hdf5": 8 << 20, "parquet": 8 << 20}
 #: Left out of the marker otherwise, so that a conversion of an earlier release resumes.
-_NOTED_IF_GIVEN = ("split", "partial", "resize", "codecs", "where", "layers", "roles", "encoding")
+_NOTED_IF_GIVEN: tuple[str, ...] = (
+    "split",
+    "partial",
+    "resize",
+    "codecs",
+    "where",
+    "layers",
+    "roles",
+    "encoding",
+)
+_NOTED_IF_GIVEN += ("fps", "rules", "max_age", "max_lengths", "clock")
 _LISTED_IDS = 100
 
 _Path = PathOrUrl
@@ -70,6 +80,11 @@ def convert(
     videos: bool = True,
     split: str | None = None,
     partial: bool = False,
+    fps: float | None = None,
+    rules: Mapping[str, str] | None = None,
+    max_age: float | Mapping[str, float] | None = None,
+    max_lengths: Mapping[str, int] | None = None,
+    clock: str | None = None,
     min_return: float | None = None,
     max_return: float | None = None,
     min_steps: int | None = None,
@@ -124,6 +139,9 @@ def convert(
         split: For RLDS in a TFDS folder: which split to read, such as "train".
         partial: Take the episodes that are there of a LeRobot download that lacks files, or
             read the pictures that a zarr store lacks as its fill value.
+        fps: The rows a second that a bag is resampled to, or the rate of a LeRobot export.
+        rules, max_age, max_lengths: For a bag, as for `SensorRecorder`.
+        clock: For a bag: "header" or "log", where its messages' two times disagree.
         min_return, max_return, min_steps, max_steps, ids: Keep only these episodes (inclusive).
         where: Keep those with these metadata or tags: `{"bad": None}`, or texts like "bad!=true".
         layers, sidecar: As for Dataset. These layers become plain columns; others stay layers.
@@ -141,12 +159,15 @@ def convert(
         progress: Called with the number of episodes done, and their total if it is known.
         storage_options: Passed to fsspec for URLs, and never stored.
         target_storage_options: Used for the target instead.
-        export_options: For exports: `fps`, `task`, `dataset_id`, `one_hot`, `flatten`, `for_agent`.
+        export_options: For exports: `task`, `dataset_id`, `one_hot`, `flatten`, `for_agent`.
     """
     names = None if columns is None else _args.names("columns", columns)
     choices = frames.chosen(codecs)
     stated = alignment, mapping, terminals, boundaries, decimal, videos, names
     options = Options(*stated, split, _args.flag("partial", partial), choices, encoding)
+    options = replace(
+        options, fps=fps, rules=rules, max_age=max_age, max_lengths=max_lengths, clock=clock
+    )
     selection = Selection(
         min_return=_bound("min_return", min_return),
         max_return=_bound("max_return", max_return),
@@ -167,6 +188,7 @@ def convert(
     place = SourcePath.of(target, into)
     folder = place.folder
     extras = {key: value for key, value in export_options.items() if value is not None}
+    extras = {"fps": fps, **extras} if format == "lerobot" and fps is not None else extras
     format = _checked_format(format, folder, place, compression, extras, append)
     if format not in FORMATS and set(choices.values()) - {KEEP}:
         raise UsageError(f"The {format} format has no choice of codecs. Leave them out.")
@@ -189,6 +211,7 @@ def convert(
     settings = asdict(options) | asdict(selection)
     settings |= {"ids": selection.ids and sorted(selection.ids), "export_options": extras}
     settings |= {"where": list(selection.where), "layers": layers}
+    settings |= {"fps": None} if "fps" in extras else {}
     stated_settings = _given(settings)
     settings = {
         key: None if value is None else str(value)
@@ -221,6 +244,11 @@ def convert(
                 stack.callback(opened.close)
                 sources.append(opened)
         refuse_unused(options, sources)
+        if fps is not None and "fps" not in extras and not any("fps" in s.uses for s in sources):
+            raise UsageError(
+                f"The {format} format has no option 'fps', and {sources[0].name} is no bag. "
+                "`collector describe --fps` notes a dataset's rate."
+            )
         _refuse_too_many_files(folder, format, sources, selection)
         refuse_beside_table(sources)
         job = Conversion(sources, selection, progress, stack, to_shards=format in FORMATS)

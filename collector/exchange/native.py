@@ -87,7 +87,8 @@ class Native(Source):
         self._dropped = _videos_of(index) if self._without_videos else []
         self.notes += left_out(self._dropped, "videos, as asked")
         schema = data.schema
-        if len(index) and not ("reward" in schema and any(map(is_action, schema))):
+        has_actions = any(c.role == "action" for shard in index.shards()[:1] for c in shard.columns)
+        if len(index) and ("reward" not in schema or has_actions > any(map(is_action, schema))):
             raise UsageError(
                 f"{self.name} was opened without its action or reward, or with other names for "
                 "them. Open it with both, and choose among the others with convert's own columns=."

@@ -51,7 +51,7 @@ def looks_ours(arrays: NamedArrays) -> bool:
     names = arrays.names()
     if MANIFEST_NAME in names:
         return True
-    return {*FLAGS, "action", "reward"} <= names and not any(
+    return {*FLAGS, "reward"} <= names and not any(
         (column[0:1] != np.zeros((), column.dtype)).any()
         for name, column in arrays.columns.items()
         if is_step(name)

@@ -35,8 +35,10 @@ from collector.schema.values import as_array, chosen_dtypes, flatten, lossless
 from collector.storage.cache import DEFAULT_CACHE_BYTES
 from collector.storage.folder import Folder
 from collector.storage.pool import computing_threads
+from collector.write.first_row import refuse_misnamed
 from collector.write.live import Live, WatchableWriter
 from collector.write.publisher import DEFAULT_PART_BYTES, Publisher
+from collector.write.rewriting import delete_from
 
 #: With these, the buffer and the two shards under way take less than 200 MB together.
 _BUFFER_BYTES, _SHARD_BYTES = 112 * 2**20, 2**25
@@ -157,6 +159,29 @@ class StepWriter(WatchableWriter):
         self._log.intake.wait()
         self._log.tag(metadata, which)
 
+    def end(self, stream: int | None = None) -> None:
+        """End the running episode of `stream`, or of every stream, after its newest row.
+
+        It counts as cut short, and is kept whatever `keep_partial` says. The next row begins one.
+        """
+        self._prepare()
+        self._log.end(self._chosen(stream))
+
+    def discard(self, stream: int | None = None) -> None:
+        """Forget the running episode of `stream`, or of all, and delete its stored parts."""
+        self._prepare()
+        if stored := self._log.discard(self._chosen(stream)):
+            self._publisher.flush()
+            delete_from(self._publisher.folder, frozenset(stored))
+            if self._live is not None:
+                self._live.look_again()
+
+    def _chosen(self, stream: int | None) -> Flags:
+        if stream is None:
+            return ~self._log.nobody
+        number = _args.whole_number("stream", stream, 0, self.streams - 1)
+        return np.asarray(self._log.everyone == number)
+
     def flush(self, partial: bool = False) -> None:
         """Publish every finished episode; with `partial`, the running ones' rows so far too."""
         self._log.flush(partial)
@@ -194,7 +219,9 @@ class StepWriter(WatchableWriter):
     def _add_rows(self, rows: Mapping[str, Any], stream: int | None, has_time_axis: bool) -> None:
         try:
             self._prepare()
-            if type(rows) is dict and host_copy.is_on_gpu(rows.get("reward")):
+            if type(rows) is dict and host_copy.is_on_gpu(
+                rows["reward"] if "reward" in rows else next(iter(rows.values()), None)
+            ):
                 self._add_from_gpu(rows, stream, has_time_axis)
             else:
                 self._check_and_add(rows, stream, has_time_axis)
@@ -224,13 +251,21 @@ class StepWriter(WatchableWriter):
         given, next_values = _split(rows)
         axes: tuple[int, ...] = () if stream is not None else (self.streams,)
         if has_time_axis:
-            given["reward"] = reward = as_array("reward", given["reward"])
-            axes = (len(reward) if reward.ndim else 1, *axes)
+            name = "reward" if "reward" in given else next(iter(given))
+            given[name] = timed = as_array(name, given[name])
+            axes = (len(timed) if timed.ndim else 1, *axes)
+        if "reward" not in given:
+            given["reward"] = np.zeros(axes, np.float32)
         arrays = {name: _as_rows(name, value, axes) for name, value in given.items()}
         if not (times := len(arrays["reward"]) // len(envs)):
             return
         shape = times, len(envs)
         flags = {n: _as_flags(n, arrays.pop(n), shape) for n in FLAG_NAMES if n in arrays}
+        if not flags:  # Then `end` says where episodes end.
+            refuse_misnamed(arrays, "ending")
+            flags = {
+                "is_last" if self.alignment == "from-final" else "terminated": np.zeros(shape, bool)
+            }
         marks = read_marks(flags, self.alignment)
         finals = self._finals(next_values, arrays, marks.last, axes)
         size = sum([array.nbytes for array in arrays.values()])
@@ -320,8 +355,7 @@ class StepWriter(WatchableWriter):
         names = [name for name in arrays if name != "reward" and not self._is_optional(name)]
         columns = [column_of(name, arrays[name]) for name in names]
         actions = [column for column in columns if is_action(column.name)]
-        if not actions:
-            raise SchemaError(f"The rows need a column 'action', got {', '.join(arrays)}.")
+        refuse_misnamed(arrays, "action")
         plan = TrackPlan([c for c in columns if c not in actions], actions, self._dtypes)
         return TrackSet(plan, self._publisher, BatchTrack)
 
@@ -365,8 +399,10 @@ def _split(rows: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
             raise SchemaError(f"Two columns are named {name!r}. Rename one of them.")
         if value is not None:
             target[key] = value
+    if not given:
+        raise SchemaError("The rows need at least one column, got none.")
     if "reward" not in given:
-        raise SchemaError(f"The rows need a column 'reward', got {', '.join(given) or 'none'}.")
+        refuse_misnamed(given, "reward")
     return given, next_values
 
 

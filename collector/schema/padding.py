@@ -27,8 +27,7 @@ class Padded:
         self.used: set[str] = set()
         self._members: list[Padded] = []
         if isinstance(space, spaces.Sequence):
-            items = "action/items" if name == "action" else name
-            self._add_list(space.feature_space, items, self._limit(name))
+            self._add_list(space.feature_space, items_name(name), self._limit(name))
             self._add_length(name, self._limit(name))
         elif isinstance(space, spaces.Graph):
             nodes = self._limit(f"{name}/nodes", name)
@@ -61,9 +60,9 @@ class Padded:
         self.spaces |= {key: _with_zeros(key, leaf, (limit,)) for key, leaf in leaves.items()}
 
     def _add_length(self, name: str, limit: int) -> None:
-        if _length_name(name) in self.spaces:
+        if length_name(name) in self.spaces:
             raise SchemaError(f"{name!r} is a Sequence of Sequences. Put the inner one in a Dict.")
-        self.spaces[_length_name(name)] = spaces.Discrete(limit + 1)
+        self.spaces[length_name(name)] = spaces.Discrete(limit + 1)
 
     def _limit(self, *names: str) -> int:
         for name in names:
@@ -94,7 +93,7 @@ class Padded:
         space, name, members = self._space, self._name, self._members
         if isinstance(space, spaces.Sequence):
             found, count = self._pad_list(members[0], value, space.stack)
-            return found | {_length_name(name): count}
+            return found | {length_name(name): count}
         if isinstance(space, spaces.Graph):
             found, count = self._pad_list(members[0], value.nodes, True)
             found[f"{name}/nodes_length"] = count
@@ -141,7 +140,7 @@ class Padded:
         """The inverse of `pad`."""
         space, name, members = self._space, self._name, self._members
         if isinstance(space, spaces.Sequence):
-            return _items(members[0], stored, stored[_length_name(name)], space.stack)
+            return _items(members[0], stored, stored[length_name(name)], space.stack)
         if isinstance(space, spaces.Graph):
             nodes = _items(members[0], stored, stored[f"{name}/nodes_length"], True)
             if not (count := stored.get(f"{name}/edges_length", 0)):
@@ -186,7 +185,12 @@ def nested_space(leaves: Mapping[str, Space]) -> spaces.Dict:
     )
 
 
-def _length_name(name: str) -> str:
+def items_name(name: str) -> str:
+    """The column of a list's items. `action` cannot be one, since its length is nested in it."""
+    return "action/items" if name == "action" else name
+
+
+def length_name(name: str) -> str:
     """`action_length` would count as an observation."""
     return "action/length" if name == "action" else f"{name}_length"
 

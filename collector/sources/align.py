@@ -71,6 +71,8 @@ class Steps:
     outcomes: Columns = field(default_factory=dict)
     final: Columns | None = None
     before: Columns = field(default_factory=dict)
+    #: False for a source that may have none. Otherwise their lack is an error.
+    needs_actions: bool = True
 
     def names(self) -> list[str]:
         """Of all columns."""
@@ -162,7 +164,7 @@ def _marked(name: str, column: LazyColumn, **made_up: Any) -> LazyColumn:
 
 
 def _common_length(steps: Steps, alignment: str, where: str) -> int:
-    if not steps.observations or not any(map(is_action, steps.actions)):
+    if not steps.observations or (steps.needs_actions and not any(map(is_action, steps.actions))):
         lacking, part = ("actions", "action") if steps.observations else ("observations", "observ")
         raise ConversionError(
             f"{where} has no {lacking} that can be read. Name them with --map {part}=COLUMN "

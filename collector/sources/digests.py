@@ -54,7 +54,9 @@ def column_digests(columns: Columns, wanted: Callable[[str], bool]) -> dict[str,
     for name in sorted(columns):
         column = columns[name]
         digest = xxh3_128(repr((name, column.dtype.name, column.shape)).encode())
-        if packets_of(column):
+        if isinstance(column, Lazy) and column.fingerprint:
+            digest.update(column.fingerprint())
+        elif packets_of(column):
             columns[name] = _hash_packets(column, digest.update)
         else:
             pieces = []

@@ -45,7 +45,7 @@ class FrameReading:
 
     def __init__(self, episode: Episode, choices: Choices, pool: Pool) -> None:
         self._episode, self._pool = episode, pool
-        unnamed = KEEP if episode.stored is not None else choices.get("*")
+        unnamed = KEEP if episode.keeps_packets else choices.get("*")
         kept = {n: c for n, c in episode.columns.items() if choices.get(n, unnamed) == KEEP}
         self._packets = {name: read for name, c in kept.items() if (read := packets_of(c))}
         #: Our own encoded columns stay encoded when they are resized.
@@ -107,7 +107,7 @@ def notes(episode: Episode, choices: Choices) -> list[str]:
         if isinstance(choice, Codec) and choice.name in LOSSY
     ]
     unnamed = {n: c for n, c in episode.columns.items() if n not in choices and packets_of(c)}
-    if episode.stored is not None:
+    if episode.keeps_packets:
         return found + [
             f"{name} is encoded again as {codec}, since it was changed."
             for name, codec in episode.encoded.items()

@@ -119,5 +119,7 @@ class Importer(NamedTuple):
     #: A flat table may have its arrays' names. One that has an alignment stated, and shows by its
     #: other columns or its mapping that it is a table, is read as one.
     table_like: bool = False
+    #: Its files often lie in a run's folder by chance, so they do not keep a writer out of it.
+    loose_files: bool = False
     #: For a format whose own index lets `Dataset` open it without looking at each episode.
     in_place: ScanFolder | None = None

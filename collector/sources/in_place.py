@@ -30,6 +30,7 @@ from collector.sources.restated import restated
 from collector.sources.shard import Listed, SourceParts, SourceReader, SourceShard, corrupt
 from collector.sources.source import Episode, Options, Source, describe
 from collector.sources.table.source import passed_over
+from collector.sources.videos.source import VIDEO_SUFFIXES
 from collector.storage.folder import Folder
 from collector.storage.local import LocalFolder
 
@@ -37,12 +38,15 @@ from collector.storage.local import LocalFolder
 OPTIONS = ("alignment", "mapping", "terminals", "boundaries")
 #: Every built-in format that is a folder has one of these in it, or an array file.
 _SIGNS = ("meta", "meta_data", "data", "metadata.json", "features.json", "state.json")
+_SUFFIXES = (*ARRAY_SUFFIXES, *VIDEO_SUFFIXES)
 #: A shard's light columns are read together, so it ends once they have this size.
 _SHARD_BYTES = 2**23
 #: The files of a folder stay open between reads, unless there are more than this.
 _MOST_OPEN_FILES = 64
-#: The notes that say that rows or columns are missing, and so become a warning.
-_LOSS = re.compile(r"Not carried(?! \((attributes|counters|not per step))|.* have no chunk")
+#: The notes that become a warning: most say that rows or columns are missing.
+_LOSS = re.compile(
+    r"Not carried(?! \((attributes|counters|not per step))|.* have no chunk|Key frames|Rates differ"
+)
 
 _Group = tuple[tuple[Column, ...], list[Listed]]
 
@@ -52,7 +56,7 @@ def format_of_folder(folder: Folder, names: Collection[str]) -> str | None:
     if not _is_worth_asking(folder, names):
         return None
     importer = _detect_quietly(Probe(_as_path(folder, None)))
-    return importer and importer.name
+    return None if importer is None or importer.loose_files else importer.name
 
 
 def scan(
@@ -98,7 +102,7 @@ def scan(
 
 def _is_worth_asking(folder: Folder, names: Collection[str]) -> bool:
     """On a server each importer's question is a request, so the listing must leave a doubt."""
-    is_doubtful = any(name in _SIGNS or name.endswith(ARRAY_SUFFIXES) for name in names)
+    is_doubtful = any(name in _SIGNS or name.lower().endswith(_SUFFIXES) for name in names)
     return folder.concurrency == 1 or is_doubtful or bool(added_importers())
 
 
@@ -109,8 +113,9 @@ def _as_path(folder: Folder, name: str | None) -> SourcePath:
 
 
 def _detect(probe: Probe) -> Importer | None:
-    """Tables are left out: they are never read in place, and any file of numbers may be one."""
-    return next((i for i in importers() if i.name != "table" and i.detect(probe)), None)
+    """Bags and tables are never read in place, and any file of numbers may be a table."""
+    asked = (importer for importer in importers() if importer.name not in ("bag", "table"))
+    return next((importer for importer in asked if importer.detect(probe)), None)
 
 
 def _detect_quietly(probe: Probe) -> Importer | None:

@@ -19,7 +19,9 @@ CHOICES = {
     "terminals": tuple(TERMINALS),
     "boundaries": ("flags", "observations", "files"),
     "decimal": (".", ","),
+    "clock": ("header", "log"),
 }
+_FLAGS = {"mapping": "map", "rules": "rule", "max_lengths": "max-length"}
 
 
 def check_options(options: Options) -> None:
@@ -37,9 +39,9 @@ def check_options(options: Options) -> None:
 
 def refuse_unused(options: Options, sources: Sequence[Source]) -> None:
     """An option that is passed over in silence would leave the user believing that it held."""
-    for name in (*CHOICES, "mapping", "split", "partial"):
+    for name in (*CHOICES, "mapping", "split", "partial", "rules", "max_age", "max_lengths"):
         if getattr(options, name) and not any(name in source.uses for source in sources):
-            flag = "map" if name == "mapping" else name
+            flag = _FLAGS.get(name, name.replace("_", "-"))
             raise UsageError(
                 f"--{flag} ({name}=) does not apply to {sources[0].name}, whose format is "
                 f"{sources[0].format}. Leave it out, or read the source with --from table."

@@ -13,7 +13,8 @@ ENTRY_POINT = "collector.importers"
 _BUILT_IN = (
     *("lerobot", "minari", "diffusion_policy", "tfds"),
     *("dreamer_v3", "robomimic", "stable_worldmodel", "d3rlpy", "d4rl"),
-    *("imitation", "stable_baselines", "maniskill", "aloha", "table.source"),
+    *("imitation", "stable_baselines", "maniskill", "aloha"),
+    *("bags.source", "videos.source", "table.source"),
 )
 
 
@@ -24,8 +25,8 @@ def importers(native: tuple[Importer, ...] = ()) -> tuple[Importer, ...]:
     `native` are the importers of our own formats, which need a `Dataset` and so live above.
     """
     modules = [import_module(f"collector.sources.{name}") for name in _BUILT_IN]
-    *formats, table = (importer for module in modules for importer in module.IMPORTERS)
-    ours = (*formats, *native, table)
+    *formats, bag, videos, table = (importer for m in modules for importer in m.IMPORTERS)
+    ours = (*formats, *native, bag, videos, table)
     found: dict[str, Importer] = {}
     for importer in (*added_importers(), *ours):
         if found.setdefault(_folded(importer.name), importer) is not importer:

@@ -120,7 +120,9 @@ def remapped(
     if final and lacking:
         notes.append(f"Not carried: the final observations, since {min(lacking)} has none.")
     reward = fields["outcomes"].pop("reward", None)
-    return Steps(**fields, reward=reward, final=None if lacking else final), sources
+    return Steps(
+        **fields, reward=reward, final=None if lacking else final, needs_actions=True
+    ), sources
 
 
 def _moves(name: str, part: str) -> bool:

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from collector._types import Array, Arrays, JsonObject
+from collector._types import Array, Arrays, Integers, JsonObject
 from collector.errors import CollectorError, ConversionError, CorruptShardError
 from collector.formats.containers.lazy import Columns, without_read_ahead
+from collector.formats.containers.video import Video
 from collector.formats.registry import Format
 from collector.formats.scan import Scan
 from collector.formats.shard import Shard
@@ -22,6 +23,7 @@ from collector.schema.columns import FLAG_COLUMNS, FLAGS, Column, empty_rows, si
 from collector.schema.parts import LazyParts, Parts
 from collector.schema.records import sum_rewards
 from collector.sources.source import Episode, EpisodeAt, Source, environment_of
+from collector.sources.video_reader import VideoReader
 from collector.storage.cache import BlockCache
 from collector.storage.column_reader import ColumnReader, Wanted
 from collector.storage.folder import Folder
@@ -31,6 +33,7 @@ from collector.storage.memo import Memo
 _BLOCK_BYTES = 2**22
 #: About what a column of an episode takes that is ready to be read, with its HDF5 object.
 _OPEN_COLUMN_BYTES = 2**13
+Result = TypeVar("Result")
 
 
 def corrupt(error: CollectorError, where: str) -> CorruptShardError:
@@ -78,7 +81,8 @@ class SourceReader:
         #: The decoded size of the light columns of all shards.
         self.light_bytes = 0
         self.light, self._episodes = Memo("light columns", 1 / 16), Memo("episodes", 1 / 8)
-        self.memos = (self.light, self._episodes)
+        self._videos = Memo("videos", 1 / 8)
+        self.memos = (self.light, self._episodes, self._videos)
         self._once = Memo("ids", 0)
 
     def rows(self, position: int, name: str, start: int, stop: int) -> Array:
@@ -90,6 +94,14 @@ class SourceReader:
         make = partial(_open_episode, episode_at, position)
         columns: Columns = self._episodes.get((process, position), make).value
         return columns[name][start:stop]
+
+    def video(self, position: int, name: str) -> tuple[Video, Sequence[int] | Integers]:
+        def make() -> _Kept:
+            found = self.source.video(position, name)
+            return _Kept(found, found[0].nbytes)
+
+        video, frames = self._videos.get((position, name), make).value
+        return video, frames
 
     def _open(self) -> _Kept:
         if not self._stay_open:
@@ -147,7 +159,8 @@ class SourceShard(Shard):
         self._source, self.listed = reader, listed
         #: The first row of each episode, then the number of rows.
         self.starts = [0, *accumulate(episode.rows for episode in listed)]
-        self._light = [column for column in columns if not column.heavy]
+        videos = reader.source.video_codecs
+        self._light = [c for c in columns if not (c.heavy or c.name in videos)]
         handles = [f"{state}:{episode.position}" for episode in listed]
         created, rows = [e.created for e in listed], [e.rows for e in listed]
         parts = SourceParts(handles, created, rows, self._field)
@@ -163,6 +176,13 @@ class SourceShard(Shard):
             yield
         except ConversionError as error:
             raise corrupt(error, self.where) from error.__cause__
+
+    def guarded(self, call: Callable[[], Result]) -> Result:
+        with self._reporting_damage():
+            return call()
+
+    def video(self, episode: int, key: str) -> tuple[Video, Sequence[int] | Integers]:
+        return self._source.video(self.listed[episode].position, key)
 
     def of_each_episode(self, function: Callable[[Episode], Any]) -> list[Any]:
         """Apply a function in one pass, in which the source may read ahead."""
@@ -230,6 +250,8 @@ class SourceShard(Shard):
 
     def _open_column(self, index: int) -> ColumnReader:
         column, starts = self.columns[index], [0]
+        if codec := self._source.source.video_codecs.get(column.name):
+            return VideoReader(self, column, codec)
         if column.heavy:
             step = max(1, _BLOCK_BYTES // column.row_bytes)
             starts = [

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from collector._types import Array, JsonObject
+from collector._types import Array, Integers, JsonObject
 from collector.errors import SchemaError
 from collector.formats.containers.arrays import left_out
 from collector.formats.containers.lazy import (
@@ -25,6 +25,7 @@ from collector.formats.containers.lazy import (
     whole,
 )
 from collector.formats.containers.path import SourcePath
+from collector.formats.containers.video import Video
 from collector.formats.frames.codec import Codec
 from collector.schema.columns import (
     HAS_OBSERVATION,
@@ -60,6 +61,12 @@ class Options:
     #: The argument `codecs=`, with `"*"` for a plain "keep".
     codecs: Mapping[str, str | Codec] = field(default_factory=dict)
     encoding: str | None = None
+    #: These five say how the sensors of a bag become rows.
+    fps: float | None = None
+    rules: Mapping[str, str] | None = None
+    max_age: float | Mapping[str, float] | None = None
+    max_lengths: Mapping[str, int] | None = None
+    clock: str | None = None
 
     @property
     def maps_action(self) -> bool:
@@ -102,6 +109,10 @@ class Episode:
     encoded: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if "reward" not in self.columns:
+            self.columns["reward"] = np.zeros(max(map(length, self.columns.values())), np.float32)
+        #: Whether its encoded frames are stored as they are, unless `codecs=` says otherwise.
+        self.keeps_packets = self.stored is not None
         #: Of the columns whose name does not say what they are. `align` marks those that it moves.
         self.meanings: dict[str, Meaning] = {
             name: column.meaning
@@ -161,7 +172,7 @@ class Episode:
         return digests.episode_digest(found, (self.ending, self.seed)), group
 
     def find_group(self) -> str:
-        """The group that `identify` would set. Reads no picture."""
+        """The group that `identify` would set. Reads no picture, if there is anything else."""
         if self.group or self.identity is not None:
             return self.group or self.identity()[1]  # type: ignore[misc]
         actions, states = self._columns_of_group()
@@ -170,12 +181,13 @@ class Episode:
         return digests.group_of((found[n] for n in actions), (found[n] for n in states))
 
     def _columns_of_group(self) -> tuple[list[str], list[str]]:
-        """The actions, and the observations that are no pictures."""
+        """The actions, and the observations that are no pictures; or, lacking both, those."""
         names = sorted(self.columns)
         pictures = {name for name in names if digests.is_picture(self.columns[name])}
         others = {"reward", HAS_OBSERVATION, *pictures, *self.optional}
         states = [n for n in names if not (n in others or is_action(n) or n.startswith("info/"))]
-        return list(filter(is_action, names)), states
+        actions = list(filter(is_action, names))
+        return actions, states if actions or states else sorted(pictures)
 
     @cached_property
     def former_id(self) -> str:
@@ -212,6 +224,8 @@ class Source(ABC):
     #: Whether a late episode is reached without decoding those before it. `Dataset` opens a source
     #: in place if this is true and it has a `count`.
     random_access = True
+    #: The codec of each column whose rows are frames of the files that `video` gives.
+    video_codecs: Mapping[str, str] = {}
 
     def __init__(self, name: object, format: str, shift: str) -> None:
         self.name, self.format, self.shift = str(name), format, shift
@@ -238,6 +252,10 @@ class Source(ABC):
         `Dataset` calls `episodes` anew for each read.
         """
         return nullcontext()
+
+    def video(self, position: int, name: str) -> tuple[Video, Sequence[int] | Integers]:
+        """For a column of `video_codecs`: an episode's video, and the frame of each row."""
+        raise NotImplementedError
 
     def close(self) -> None:  # noqa: B027
         """Release what a source without a `count` holds."""

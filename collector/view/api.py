@@ -12,16 +12,18 @@ from collector.dataset import summary
 from collector.dataset.dataset import Dataset, view_of
 from collector.dataset.index_view import StoredEpisode
 from collector.dataset.pictures import MAX_PLANES, Levels, Picture, picture_of
+from collector.dataset.ranges import checked_ranges
 from collector.errors import NotFoundError, OutOfRangeError, UsageError
-from collector.schema.columns import FLAGS, Column, is_action, is_observation
+from collector.schema.columns import FLAGS, TASK, Column, is_action, is_observation
 from collector.schema.values import spell
 from collector.view import series, strips
-from collector.view.table import EpisodeList
+from collector.view.table import EpisodeList, is_bad
 from collector.view.tagging import Tagging
 from collector.view.text import as_text
 
 Query = Mapping[str, str]
 _INSTRUCTIONS = ("task", "tasks")
+_KEEP = "keep"
 _VALUE_ROWS = 256
 _MAX_STEP = 1000
 
@@ -56,8 +58,9 @@ class Api:
         }
 
     def _episodes(self, query: Query) -> Response:
-        news = self._table.since(query.get("version", "")[:40], query.get("filter", "").strip())
-        return as_json(news | {"editable": self.tagging is not None})
+        found = self._table.since(query.get("version", "")[:40], query.get("filter", "").strip())
+        home = self.tagging and self.tagging.home
+        return as_json(found | {"editable": self.tagging is not None, "home": home})
 
     def _columns(self, query: Query) -> Response:
         return as_json(summary.as_tables(summary.summarize(self._view.index))[1])
@@ -70,7 +73,10 @@ class Api:
             for column in self._view.index.columns.values()
             if column.name not in FLAGS and 0 not in column.shape and episode.stores(column)
         ]
+        if isinstance(part.metadata.get("task"), str):  # It replaces each row's, as in a batch.
+            columns = [column for column in columns if column.name != TASK]
         columns.sort(key=_rank)
+        is_clipped = episode.index.additions.clipped is not None
         layers = {name: layer.name for name, layer in episode.index.additions.holders.items()}
         return as_json(
             {
@@ -88,6 +94,9 @@ class Api:
                 "instruction": next(
                     (as_text(part.metadata[k]) for k in _INSTRUCTIONS if part.metadata.get(k)), None
                 ),
+                "verdict": {None: None, True: "bad", False: "good"}[is_bad(part)],
+                "ranges": None if is_clipped else _kept_ranges(episode),
+                "trimmable": not is_clipped,
                 "fps": next(filter(_is_rate, [card.get("fps"), part.metadata.get("fps")]), None),
                 "columns": [_described(c, card) | {"layer": layers.get(c.name)} for c in columns],
             }
@@ -145,6 +154,15 @@ class Api:
 
     def _choose_levels(self, id: str, doublings: int, picture: Picture) -> Levels:
         return picture.levels(self._episode(id))
+
+
+def _kept_ranges(episode: StoredEpisode) -> list[list[int | str]] | None:
+    """None if the episode lacks the tag, or uses it for something else."""
+    try:
+        ranges = checked_ranges(episode.part.metadata[_KEEP], episode.rows)
+    except (KeyError, UsageError):
+        return None
+    return [[start, stop, name] if name else [start, stop] for start, stop, name in ranges]
 
 
 def _number(query: Query, name: str, least: int, most: int, default: int = 0) -> int:

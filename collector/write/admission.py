@@ -60,6 +60,12 @@ class Admission:
             self._admitted[key] = tuple(replace(merged[c.name], dtype=c.dtype) for c in key)
         return self._admitted[key]
 
+    def known_columns(self) -> dict[str, Column]:
+        """Those of the folder, and all that were admitted."""
+        if self._members is None:
+            self._members = self._read_folder()
+        return {column.name: column for columns in self._members for column in columns}
+
     def _read_folder(self) -> dict[tuple[Column, ...], str]:
         """Damaged shards are left to readers to report: they must not stop a recording."""
         names = shard_names(listed := self._folder.names())

@@ -1,5 +1,6 @@
 """Row 0 of actions and rewards, which other agents fill in other ways than with zeros."""
 
+from collections.abc import Collection
 from typing import Any
 
 import gymnasium
@@ -10,6 +11,16 @@ from collector.errors import SchemaError
 from collector.schema.changed_spaces import space_leaves
 from collector.schema.columns import blank, concatenate_rows, is_action, is_step
 from collector.schema.values import as_array
+
+#: For each part of an episode: the names that we read, and those that other libraries have.
+_PARTS = {
+    "action": (("action",), ("actions", "act", "acts")),
+    "reward": (("reward",), ("rewards", "rew", "rews")),
+    "ending": (
+        ("terminated", "truncated", "is_first", "is_last", "is_terminal"),
+        ("done", "dones", "terminal", "terminals", "terminations", "truncations", "timeouts"),
+    ),
+}
 
 
 def follows_action(name: str) -> bool:
@@ -65,3 +76,15 @@ def _is_filler(value: Array, space: Any) -> bool:
         return False
     sizes = space.nvec if space.shape else space.n
     return bool(np.all((value < space.start) | (value >= space.start + sizes)))
+
+
+def refuse_misnamed(names: Collection[str], *parts: str) -> None:
+    """These parts may be left out, so one under another name would pass for an observation."""
+    for part in parts:
+        is_given = any(name.partition("/")[0] in _PARTS[part][0] for name in names)
+        for name in () if is_given else names:
+            if name.lower() in _PARTS[part][1]:
+                raise SchemaError(
+                    f"There is a column {name!r}, but no {_PARTS[part][0][0]!r}. Give it that "
+                    f"name, or one such as 'info/{name}' if it is something else."
+                )

@@ -30,7 +30,7 @@ class KnownIds:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._catalog = Catalog([FolderSource(folder)], _QUIETLY)
+        self._catalog = Catalog([FolderSource(folder, options=None)], _QUIETLY)
         self._own: set[str] = set()
         self._due = -math.inf
         #: The hashes of the stored ids, in order.

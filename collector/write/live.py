@@ -101,7 +101,7 @@ class Live:
         number, store = len(self.sources), LiveStore(publisher.folder.path)
         with self.lock:
             self._stores[publisher] = store
-            self.sources.append(FolderSource(publisher.folder))
+            self.sources.append(FolderSource(publisher.folder, options=None))
             self.watched.append(Watched(store, number, publisher.format))
             self.changes += 1
         return publisher.report_unpublished(
@@ -123,6 +123,11 @@ class Live:
         """Forget an episode that will not be stored."""
         with self.lock:
             self.store_of(publisher).drop(key)
+
+    def look_again(self) -> None:
+        """List the folders now, since episodes were deleted from one."""
+        if (view := self._view()) is not None:
+            view.refresh()
 
     def _on_published(self, store: LiveStore, source: int, name: str, parts: list[Part]) -> None:
         with self.lock:

@@ -147,6 +147,9 @@ class Publisher:
         check_codecs(self.options.codecs, columns)
         return self._admission.admit(columns)
 
+    def known_columns(self) -> dict[str, Column]:
+        return self._admission.known_columns()
+
     def submit(self, chunk: Chunk) -> None:
         """Queue a chunk, and wait as `wait_for_room` does."""
         self.enqueue(chunk)

@@ -24,7 +24,6 @@ from collector.schema.columns import (
     always_optional,
     column_of,
     concatenate_rows,
-    is_action,
     row_ranges,
     size_of,
 )
@@ -34,7 +33,7 @@ from collector.schema.values import as_array, as_metadata, chosen_dtypes, fit, f
 from collector.storage.cache import DEFAULT_CACHE_BYTES
 from collector.storage.folder import Folder
 from collector.write.chunk import Chunk
-from collector.write.first_row import follows_action, with_zero_row, without_none
+from collector.write.first_row import follows_action, refuse_misnamed, with_zero_row, without_none
 from collector.write.known_ids import KnownIds, Rewrite
 from collector.write.live import Live, WatchableWriter
 from collector.write.parts import Stored
@@ -134,10 +133,11 @@ class Writer(WatchableWriter):
         """Store a copy of an episode of T steps, given as T+1 rows, and return its record.
 
         Row 0 holds the first observation, a zero action and a zero reward; these two may also be
-        NaN, None or left out. The flags are filled in; given ones must agree. Without `terminated`,
-        `truncated` or `is_terminal`, the ending is unknown. `optional` names columns that other
-        episodes may lack, as `info/...` always is. An `id` that the folder has must come with the
-        same content, and then nothing is written.
+        NaN, None or left out. An episode may lack actions, and without rewards they are zero. The
+        flags are filled in; given ones must agree. Without `terminated`, `truncated` or
+        `is_terminal`, the ending is unknown. `optional` names columns that other episodes may lack,
+        as `info/...` always is. An `id` that the folder has must come with the same content, and
+        then nothing is written.
         """
         return self.write_parts(
             [episode],
@@ -240,6 +240,8 @@ class Writer(WatchableWriter):
             arrays = _as_arrays(part, first=not flags.rows)
             if not flags.rows:
                 arrays = with_zero_row(arrays, self._action_space)
+            if "reward" not in arrays:
+                arrays["reward"] = np.zeros(max(map(len, arrays.values())), np.float32)
             rows = _common_rows(arrays)
             if not rows:
                 continue
@@ -309,10 +311,9 @@ def _as_arrays(episode: Mapping[str, Any], first: bool) -> Arrays:
             raise SchemaError(
                 f"Column {name!r} is a single value. Give one a row, or use metadata=."
             )
-    if "reward" not in arrays or not any(map(is_action, arrays)):
-        raise SchemaError(
-            f"An episode needs columns 'action' and 'reward', got {', '.join(arrays) or 'none'}."
-        )
+    if not arrays:
+        raise SchemaError("An episode needs at least one column, got none.")
+    refuse_misnamed(arrays, "action", "reward")
     return arrays
 
 

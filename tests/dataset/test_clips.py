@@ -33,21 +33,22 @@ def cut_by_hand(arrays, start, stop):
 
 def copy_by_hand(folder, data, ranges, clips):
     """`ranges` has a list or None for each episode. The copy gets the ids of `clips`."""
-    ids = iter([record.id for record in clips.records])
+    origins = iter([{"id": record.id, "created": record.created} for record in clips.records])
     with collector.Writer(folder, "npz") as writer:
         for arrays, record, listed in zip(data, data.records, ranges, strict=True):
             for start, stop in [(0, record.steps + 1)] if listed is None else sorted(listed):
                 ended = record.terminated and stop == record.steps + 1
-                writer.write(cut_by_hand(arrays, start, stop), id=next(ids), terminated=ended)
-    assert next(ids, None) is None
+                writer.write(cut_by_hand(arrays, start, stop), terminated=ended, **next(origins))
+    assert next(origins, None) is None
     return Dataset(folder)
 
 
 def assert_same_episodes(found, expected):
     assert len(found) == len(expected)
-    for at, (one, other) in enumerate(zip(found.records, expected.records, strict=True)):
-        assert_same(found[at], expected[at])
-        assert (one.id, one.steps) == (other.id, other.steps)
+    others = {record.id: record for record in expected.records}
+    for one, other in ((record, others[record.id]) for record in found.records):
+        assert_same(found[one.id], expected[one.id])
+        assert one.steps == other.steps
         assert bool(one.terminated) == bool(other.terminated)
         assert one.total_reward == pytest.approx(other.total_reward)
 

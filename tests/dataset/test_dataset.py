@@ -196,6 +196,7 @@ def test_summaries_show_records_and_escape_names(tmp_path):
         )
     data = Dataset(tmp_path)
     (row,) = data.to_arrow().to_pylist()
+    assert row.pop("a") == 1
     assert row == {name: getattr(record, name) for name in row} | {"metadata": '{"a":1}'}
     assert "&lt;b&gt;x" in data._repr_html_() and "22.5" in data._repr_html_()
     assert data.filter(lambda record: False).to_arrow().num_rows == 0

@@ -7,9 +7,9 @@ from memory import peak_of
 
 import collector
 from collector.check.quarantine import quarantine_shard
-from collector.curate import rewriting
 from collector.storage import cache
 from collector.storage.locate import locate
+from collector.write import rewriting
 
 EPISODES, ROWS = 40, 100
 #: 32 MB in all, as numpy holds it.

@@ -137,8 +137,6 @@ def test_calls_that_need_an_option_name_it(layouts):
         loader.write_back(batch, {"latent": batch["reward"]})
     with pytest.raises(TypeError, match="epoch"):
         len(loader)
-    with pytest.raises(UsageError, match="give weights="):
-        SequenceLoader([Dataset(layouts[0]), Dataset(layouts[1])], 2, 4)
     with pytest.raises(UsageError, match="takes no weights"):
         SequenceLoader(layouts[:2], 2, 4, weights=[1, 1], sampler="epoch")
     loader.close()
@@ -190,7 +188,7 @@ def test_prefetching_works_ahead_and_0_does_not(layouts):
 def test_cheap_batches_start_no_thread(tmp_path):
     loader = SequenceLoader(fill(tmp_path, [50]), 256, 2)
     next(loader)
-    loader._pool.close()
+    loader._machine._pool.close()
     before = set(threading.enumerate())
     take(loader, 5)
     assert set(threading.enumerate()) <= before

@@ -133,7 +133,7 @@ def test_a_loader_closes_while_its_threads_wait(hub):
     with collector.SequenceLoader(data, 2, 4, prefetch=2) as loader:
         next(loader)
         hub.statuses += [(429, {"Retry-After": 3000})] * 1000
-        job = loader._pool.submit(data.read, 0, 0, 4)
+        job = loader._machine._pool.submit(data.read, 0, 0, 4)
         while len(hub.statuses) == 1000:
             time.sleep(0.01)
     assert job.exception() is not None

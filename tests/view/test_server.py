@@ -281,7 +281,7 @@ def test_a_tag_returns_the_value_that_undoes_it(viewer, tmp_path, serve, monkeyp
     monkeypatch.setattr(table, "REFRESH_SECONDS", 1000)
     values = ["null", str(2**53 + 1), '{"a": [1.5]}', "null"]
     for before, value in zip(values, values[1:], strict=False):
-        assert json.loads(post_tag(viewer, key="path", value=value).body) == {"previous": before}
+        assert json.loads(post_tag(viewer, key="path", value=value).body)["previous"] == before
     assert ask(viewer, "episodes")["tags"] == []
 
 

@@ -59,7 +59,8 @@ def link(
         job = Conversion([native], selection, progress, stack, to_shards=False)
         card = cards.agreed([native], job.column_names, selection, None, True).card
         layout, folder = export_schema(job, native, selection, card), LocalFolder(str(draft))
-        with LinkExporter("lerobot", folder, layout, False, options) as exporter:
+        exporter = LinkExporter("lerobot", folder, layout, False, options)
+        with exporter:
             for episode in job.episodes(0, {}, identify=True):
                 exporter.write(episode)
         meta = folder.child("meta")

@@ -81,6 +81,8 @@ class Lazy:
 
     #: What the column is, where its name does not say so. See `meant`.
     meaning: Meaning | None = None
+    #: Gives bytes that stand for all rows in an id, where reading those would take long.
+    fingerprint: Callable[[], bytes] | None = None
 
     def __init__(
         self,

@@ -8,16 +8,17 @@ from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_128
 
 from collector._optional import require
 from collector._types import Array, Integers
 from collector.errors import CollectorError, ConversionError
+from collector.formats.containers import matroska, mp4
 from collector.formats.containers.lazy import Lazy, LazyColumn
-from collector.formats.containers.mp4 import read_samples
 from collector.formats.containers.path import SourcePath
 from collector.formats.frames.codec import MAX_SIDE, VIDEO
 from collector.formats.frames.decode import NoFrameError, Shape, Targets, VideoDecoder, decode_video
-from collector.formats.frames.packets import FrameFormat, Group, Packets
+from collector.formats.frames.packets import FrameFormat, Packets
 from collector.storage.joining import (
     MAX_COLUMN_GAP,
     MAX_REQUEST,
@@ -88,7 +89,9 @@ class Video:
     def __init__(self, file: SourcePath) -> None:
         self.file = file
         with file.reading():
-            samples, self.size = read_samples(file)
+            samples, self.size = (
+                matroska if file.suffix in matroska.SUFFIXES else mp4
+            ).read_samples(file)
             order = samples.ticks.argsort(kind="stable")
             shown = order[samples.ticks[order] >= 0]
             if not len(shown) or not samples.rate > 0:
@@ -113,6 +116,39 @@ class Video:
 
     def __len__(self) -> int:
         return len(self._ticks)
+
+    @property
+    def shape(self) -> Shape:
+        """That of a frame in colour, as the file's table has it."""
+        return (*self.format.shown_size, 3)
+
+    @property
+    def fps(self) -> float:
+        """The mean rate to two decimals, or a whole number if it is near one; 0 for one frame."""
+        seconds = (int(self._ticks[-1]) - int(self._ticks[0])) / self._rate
+        mean = (len(self) - 1) / seconds if seconds else 0
+        # Matroska rounds times to milliseconds.
+        is_whole = abs(mean - round(mean)) * seconds <= mean / 1000 + 1e-9
+        return round(mean) if is_whole else round(mean, 2)
+
+    @property
+    def frames_per_key(self) -> float:
+        return len(self._sizes) / len(self._keys)
+
+    def fingerprint(self, frames: Integers) -> bytes:
+        """Stands for these frames: the size of every packet, and the bytes of a few."""
+        digest = xxh3_128(repr(self.format).encode())
+        for values in (self._sizes, frames):
+            digest.update(values.astype("<i8").data)
+        with self._decoding(0):
+            for number in np.unique(np.linspace(0, len(self._sizes) - 1, 8).astype(int)).tolist():
+                digest.update(self._packet(number))
+        return digest.digest()
+
+    def rows(self, frames: Integers | None = None) -> LazyColumn:
+        """All frames in colour, or these ascending ones."""
+        frames = np.arange(len(self)) if frames is None else frames
+        return self.column(frames, self.shape, np.dtype(np.uint8))
 
     def times(self, start: int, stop: int) -> Array:
         """When these frames are shown, in seconds."""
@@ -266,14 +302,9 @@ class Video:
         with self._decoding(frames[0]):
             data = dict(self._read(self._runs(np.unique(frames))))
         keys = self._keys_of(frames) - self._hidden
-        cuts = np.flatnonzero((np.diff(frames) != 1) | (np.diff(keys) != 0)) + 1
-        groups = []
-        for low, high in pairwise([0, *cuts.tolist(), len(frames)]):
-            key, first, last = int(keys[low]), int(frames[low]), int(frames[high - 1])
-            if _is_recovery_point(self.format, data[key]):
-                return None
-            groups.append(Group([data[frame] for frame in range(key, last + 1)], first - key))
-        return Packets(self.format, groups)
+        if any(_is_recovery_point(self.format, data[key]) for key in np.unique(keys).tolist()):
+            return None
+        return Packets.of_video(self.format, frames, keys, data.__getitem__)
 
     def column(self, frames: Integers, shape: Shape, dtype: np.dtype) -> LazyColumn:
         """These ascending frames. Reading on from the last read decodes no packet twice."""

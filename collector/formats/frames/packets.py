@@ -3,11 +3,13 @@
 import base64
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple, cast
 
-from collector._types import Array, Json, JsonObject
+import numpy as np
+
+from collector._types import Array, Integers, Json, JsonObject
 from collector.formats.frames.codec import LOSSY, MAX_SIDE, VIDEO
 from collector.formats.frames.orientation import ORIENTATIONS, UPRIGHT, turned
 from collector.schema.columns import concatenate_rows, size_of
@@ -130,6 +132,18 @@ class Packets:
             groups[-1].append(packet)
             size += len(packet)
         return cls(format, list(map(Group, groups)))
+
+    @classmethod
+    def of_video(
+        cls, format: FrameFormat, frames: Integers, keys: Integers, packet: Callable[[int], Buffer]
+    ) -> "Packets":
+        """These frames of a stream without B-frames, given the key frame that each one needs."""
+        cuts = np.flatnonzero((np.diff(frames) != 1) | (np.diff(keys) != 0)) + 1
+        groups = []
+        for low, high in pairwise([0, *cuts.tolist(), len(frames)]):
+            key, first, last = int(keys[low]), int(frames[low]), int(frames[high - 1])
+            groups.append(Group(list(map(packet, range(key, last + 1))), first - key))
+        return cls(format, groups)
 
     def __len__(self) -> int:
         return self._starts[-1]

@@ -207,7 +207,8 @@ class Cut:
         episodes = self._episodes
         wanted: Flags = self._has_new_step
         if not self._rules.keep_partial:
-            wanted = wanted & (self._ended | (episodes.rows_sent > 0) | (episodes.revision > 0))
+            is_stored = (episodes.rows_sent > 0) | (episodes.revision > 0)
+            wanted = wanted & (self._ended | episodes.is_wanted | is_stored)
         return wanted
 
     def show(self, log_is_shown: bool = False) -> None:
@@ -256,6 +257,14 @@ class Cut:
             kept = Keep.NEWEST if (staying & ~just_ended).any() else Keep.JUST_ENDED
         done_with = (leaving & ~wanted) | (episodes.end_sent & ~is_newest)
         return self.new_log(~done_with), kept, room < len(chosen)
+
+    def drop(self, streams: Flags) -> tuple[Log, list[str]]:
+        """The log without the newest episodes of these streams, and those that have parts."""
+        episodes = self._episodes
+        dropped = self._is_newest & streams.take(episodes.stream)
+        self.deliveries += [Drop(key) for key in episodes.id[dropped] if key]
+        is_stored = (episodes.rows_sent > 0) | (episodes.revision > 0)
+        return self.new_log(~dropped), episodes.id[dropped & is_stored].tolist()
 
     def inherit(self) -> Log:
         """The log for a copy: the running episodes of which nothing was handed over."""

@@ -89,12 +89,14 @@ class Episodes:
         self.end_sent, self.end_shown = flags[2], flags[3]
         #: As in `Stored`: the rewards that were handed over, and whether the next row is a repeat.
         self.total_reward, self.repeats_row = total_reward, flags[4]
+        #: Whether the user has ended it, so that it is kept although it is cut short.
+        self.is_wanted = flags[5]
         #: Each is None where there is none.
         self.id, self.seed, self.tags = objects[0], objects[1], objects[2]
 
     @classmethod
     def blank(cls, count: int) -> "Episodes":
-        numbers, flags = np.zeros((9, count), np.int64), np.zeros((5, count), bool)
+        numbers, flags = np.zeros((9, count), np.int64), np.zeros((6, count), bool)
         return cls(numbers, flags, np.zeros(count), np.empty((3, count), object))
 
     def __len__(self) -> int:

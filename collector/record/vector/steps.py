@@ -30,11 +30,10 @@ class Marks(NamedTuple):
 
 
 def read_marks(given: Mapping[str, Flags], alignment: str) -> Marks:
-    if not given or (alignment == "from-final" and "is_last" not in given):
-        wanted = "'terminated' and 'truncated', or 'is_first', 'is_last' and 'is_terminal'"
+    if alignment == "from-final" and "is_last" not in given:
         raise SchemaError(
-            f"The rows must say where episodes end. With alignment={alignment!r}, give "
-            f"{'the closing row as is_last' if alignment == 'from-final' else wanted}."
+            "The rows must say where episodes end. With alignment='from-final', give the closing "
+            "row as is_last."
         )
     never = np.zeros(next(iter(given.values())).shape, bool)
     terminated, truncated = given.get("terminated", never), given.get("truncated", never)
@@ -127,18 +126,46 @@ class StepLog(VectorLog):
         self._adding = False
 
     def _cut_short(self) -> None:
-        """A step that is still waiting for its next observation is stored without one."""
         with self.lock:
-            if self._alignment == "from" and not self._adding and self.running.any():
-                self._adding = True
-                log = self._log = self._begin_cut().new_log()
-                continued = (log.episodes.rows != log.episodes.inherited_rows)[log.newest]
-                if len(envs := self.everyone[self.running & continued]):
-                    closing, repeat = self._closing(self._waiting, envs, {})
-                    never = self.nobody[: len(envs)]
-                    rows = LogRows(len(envs), envs, never, never, never, closing, None, repeat)
-                    self.extend([rows], envs, ~never, ended=True, borrowed=False)
+            self._close_steps(self.running)
         super()._cut_short()
+
+    def end(self, chosen: Flags) -> None:
+        self.intake.wait()
+        with self.lock:
+            chosen = chosen & self.running
+            self._close_steps(chosen)
+            log = self._log = self._begin_cut().new_log()
+            log.episodes.is_wanted[log.newest[chosen]] = True
+            self._note_ending()
+            self._unshown = True
+            self.set_state(self.starting | chosen, self.idle)
+        self.after_change()
+
+    def discard(self, chosen: Flags) -> list[str]:
+        """Return the ids of those episodes of which parts were handed over."""
+        self.intake.wait()
+        with self.lock:
+            chosen, cut = chosen & self.running, self._begin_cut()
+            self._log, stored = cut.drop(chosen)
+            self._outbox, self._is_bound = self._outbox + cut.deliveries, False
+            self._stale, self._unshown = self._stale | chosen, True
+            self.set_state(self.starting | chosen, self.idle)
+            self._deliver()
+        return stored
+
+    def _close_steps(self, chosen: Flags) -> None:
+        """A step that is still waiting for its next observation is stored without one."""
+        if self._alignment == "from" and not self._adding and chosen.any():
+            self._adding = True
+            log = self._log = self._begin_cut().new_log()
+            continued = (log.episodes.rows != log.episodes.inherited_rows)[log.newest]
+            if len(envs := self.everyone[chosen & continued]):
+                closing, repeat = self._closing(self._waiting, envs, {})
+                never = self.nobody[: len(envs)]
+                rows = LogRows(len(envs), envs, never, never, never, closing, None, repeat)
+                self.extend([rows], envs, ~never, ended=True, borrowed=False)
+            self._adding = False
 
     def _no_episode(self, method: str) -> UsageError:
         return UsageError(

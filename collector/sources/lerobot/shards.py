@@ -35,10 +35,11 @@ from collector.sources.lerobot.features import Features
 from collector.sources.lerobot.files import DataFile, Files, index_file
 from collector.sources.lerobot.ids import Ids
 from collector.sources.lerobot.meta import Meta
-from collector.sources.lerobot.readers import RepeatedText, RowsReader, VideoReader, block_starts
+from collector.sources.lerobot.readers import RepeatedText, RowsReader
 from collector.sources.lerobot.tables import Tables
 from collector.sources.shard import corrupt, flag_rows
 from collector.sources.source import Episode, Options, describe
+from collector.sources.video_reader import VideoReader, block_starts
 from collector.storage.column_reader import ColumnReader
 from collector.storage.memo import Memo
 from collector.storage.pool import concurrently
@@ -251,7 +252,7 @@ class InPlaceShard(Shard):
             former = steps.episode_of(meta, position, file, found, videos, []).former_id
             yield former or self.common.ids.ids([position])[0]
 
-    def clip(self, episode: int, key: str) -> tuple[Video, range | Integers]:
+    def video(self, episode: int, key: str) -> tuple[Video, range | Integers]:
         common, listed = self.common, self.listed[episode]
         video = common.video(listed.clips[key].path, key)
         if (frames := self._frames.get((episode, key))) is None:
@@ -297,7 +298,8 @@ class InPlaceShard(Shard):
     def _open_column(self, index: int) -> ColumnReader:
         column = self.columns[index]
         if (camera := self.common.cameras.get(column.name)) is not None:
-            return VideoReader(self, camera, cameras.declared_codec(self.common.meta, column.name))
+            codec = cameras.declared_codec(self.common.meta, column.name)
+            return VideoReader(self, camera.column, codec, camera.reading, camera.millimetres)
 
         def read(rows: Integers) -> Array:
             return self.guarded(partial(self.read_rows, column, rows))

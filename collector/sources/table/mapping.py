@@ -11,6 +11,7 @@ from collector.errors import ConversionError
 from collector.formats.containers.arrays import left_out
 from collector.formats.containers.lazy import Columns, Lazy, LazyColumn, length
 from collector.formats.containers.path import natural_key
+from collector.schema.meaning import is_action
 
 #: The parts that have a meaning of their own, and the names that are taken for them unasked.
 ROLES = {
@@ -50,8 +51,17 @@ class ColumnRoles:
     `sources` names the table's columns behind each part; several are stacked into a vector.
     """
 
-    def __init__(self, table: Columns, stated: Stated, where: str) -> None:
-        self._table, self._where = table, where
+    def __init__(
+        self,
+        table: Columns,
+        stated: Stated,
+        where: str,
+        *,
+        needs_action: bool = True,
+        apart: Sequence[str] = (),
+    ) -> None:
+        """`apart` are further parts that are no observations."""
+        self._table, self._where, self._apart = table, where, apart
         self._groups = _groups(list(table))
         self.sources: dict[str, list[str]] = {}
         for part, value in stated.items():
@@ -59,7 +69,7 @@ class ColumnRoles:
         for role, names in ROLES.items():
             if not any(part.partition("/")[0] == role for part in stated):
                 self._assign(role, self._default(role, names))
-        if not any(part.partition("/")[0] == "action" for part in self.sources):
+        if needs_action and not any(map(is_action, self.sources)):
             raise ConversionError(
                 f"{where} has no column named 'action'. Name it with --map action=COLUMN. Its "
                 f"columns are: {self._listing()}."
@@ -74,7 +84,7 @@ class ColumnRoles:
         self.columns = {part: self._stack(part) for part in self.sources if part != "episode"}
 
     def observations(self) -> list[str]:
-        special = {*ROLES, "info", "next"}
+        special = {*ROLES, "info", "next", *self._apart}
         return [part for part in self.sources if part.partition("/")[0] not in special]
 
     def _used(self) -> set[str]:

@@ -221,32 +221,37 @@ class Table(Source):
             label = f"{self.name}, the episode from row {bounds.row_number(first)}"
             notes: list[str] = []
             aligned = align(cut(steps, int(first), int(end)), self._alignment, label, notes)
-            filled = {name: self._filled(name, rows, label) for name, rows in aligned.items()}
+            filled: Columns = {
+                name: without_empty_cells(name, rows, label, name in names, self.notes)
+                for name, rows in aligned.items()
+            }
             yield Episode(filled, position, label, bounds.ending(position), notes)
 
-    def _filled(self, name: str, column: LazyColumn, label: str) -> LazyColumn:
-        """Fillers are gone by now, so a cell that is still empty is a missing value."""
 
-        def read(start: int, stop: int) -> Array:
-            values = column[start:stop]
-            if not np.ma.is_masked(values):
-                return np.ma.getdata(values)
-            if column.dtype.kind == "U":
-                return np.ma.filled(values, "")
-            is_observation = name in self._parts.observations()
-            if not (name.startswith("info/") or (is_observation and values.dtype.kind == "f")):
-                row = start + int(np.argwhere(np.ma.getmaskarray(values))[0][0])
-                raise ConversionError(
-                    f"{label}: {name!r} is empty in step {row} of {length(column) - 1}. Fill it "
-                    "in; if each episode's first or last row is empty there, --alignment is wrong."
-                )
-            note = f"Empty cells of {name!r} are stored as {'NaN' if is_observation else 'zero'}."
-            self.notes += [note] * (note not in self.notes)
-            return np.ma.filled(values, np.nan if is_observation else 0)
+def without_empty_cells(
+    name: str, column: LazyColumn, label: str, is_observation: bool, notes: list[str]
+) -> Lazy:
+    """Fillers are gone by now, so a cell that is still empty is a missing value."""
 
-        filled = Lazy(column.shape, column.dtype, read, packets_of(column))
-        filled.meaning = column.meaning if isinstance(column, Lazy) else None
-        return filled
+    def read(start: int, stop: int) -> Array:
+        values = column[start:stop]
+        if not np.ma.is_masked(values):
+            return np.ma.getdata(values)
+        if column.dtype.kind == "U":
+            return np.ma.filled(values, "")
+        if not (name.startswith("info/") or (is_observation and values.dtype.kind == "f")):
+            row = start + int(np.argwhere(np.ma.getmaskarray(values))[0][0])
+            raise ConversionError(
+                f"{label}: {name!r} is empty in step {row} of {length(column) - 1}. Fill it "
+                "in; if each episode's first or last row is empty there, --alignment is wrong."
+            )
+        note = f"Empty cells of {name!r} are stored as {'NaN' if is_observation else 'zero'}."
+        notes.extend([note] * (note not in notes))
+        return np.ma.filled(values, np.nan if is_observation else 0)
+
+    filled = Lazy(column.shape, column.dtype, read, packets_of(column))
+    filled.meaning = column.meaning if isinstance(column, Lazy) else None
+    return filled
 
 
 def _detect(probe: Probe) -> bool:

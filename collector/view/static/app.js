@@ -11,7 +11,10 @@ import { Table } from "./table.js";
 import { Tagger } from "./tagger.js";
 
 const POLL_MILLISECONDS = 1000,
-  LIVE_MILLISECONDS = 15000;
+  LIVE_MILLISECONDS = 15000,
+  STALLED_MILLISECONDS = 4000;
+// Safari refuses more than 100 changes of the address in 30 seconds.
+const ADDRESS_MILLISECONDS = 320;
 
 const episodes = new Episodes();
 const table = new Table(episodes, choose, () => {
@@ -22,13 +25,13 @@ const overviews = [
   new Overview($("#returns"), episodes, "return", choose),
   new Overview($("#lengths"), episodes, "steps", choose),
 ];
-const player = new Player(remember);
 const tagger = new Tagger({
   chosen: () => table.selected >= 0 && { id: chosen, index: table.selected },
-  chooseNext: () => choose(table.next()),
+  chooseNext: () => choose(table.next((index) => !tagger.hasJudged(episodes, index))),
   chooseId: (id) => choose(episodes.find(id)),
   sync,
 });
+const player = new Player(remember, tagger);
 /** The id of the chosen episode, which the dataset may lack. */
 let chosen = null;
 /** The row and the window that the address asks for, until that episode has been found. */
@@ -40,8 +43,8 @@ let grewAt = -Infinity,
   syncAgain = false;
 
 function remember() {
-  clearTimeout(remembering);
-  remembering = setTimeout(() => {
+  remembering ??= setTimeout(() => {
+    remembering = null;
     const { row, rows } = asked ?? (chosen === player.id ? player.place : {});
     writeAddress({
       id: chosen,
@@ -55,7 +58,7 @@ function remember() {
       camera: player.stage.alone,
       speed: $("#speed").value !== "1" && $("#speed").value,
     });
-  }, 200);
+  }, ADDRESS_MILLISECONDS);
 }
 
 function recall() {
@@ -150,26 +153,31 @@ async function sync() {
   [syncing, syncAgain] = [true, false];
   const query = { version: episodes.version, filter: $("#filter").value };
   const resting = document.hidden && episodes.version;
-  const news = resting ? undefined : await json("episodes", query).catch((error) => error);
+  const stalled = setTimeout(
+    () => showStatus("No answer", "error", "`collector view` is busy or has been suspended"),
+    STALLED_MILLISECONDS,
+  );
+  const answer = resting ? undefined : await json("episodes", query).catch((error) => error);
+  clearTimeout(stalled);
   syncing = false;
   polling = setTimeout(sync, syncAgain ? 0 : POLL_MILLISECONDS);
-  if (news?.status === 401) {
-    showStatus(news.message, "error");
-    if (!episodes.version) player.close(news.message);
-  } else if (news instanceof Error)
+  if (answer?.status === 401) {
+    showStatus(answer.message, "error");
+    if (!episodes.version) player.close(answer.message);
+  } else if (answer instanceof Error)
     showStatus("Disconnected", "error", "Is `collector view` still running?");
-  else if (news) takeIn(news);
+  else if (answer) takeIn(answer);
 }
 
-function takeIn(news) {
+function takeIn(answer) {
   const { version, summary } = episodes;
-  showProblems(news);
-  tagger.enable(news.editable, news.summary.where);
-  if (episodes.update(news)) {
-    if (version && JSON.stringify(summary) !== JSON.stringify(news.summary))
+  showProblems(answer);
+  tagger.enable(answer.editable, `${answer.summary.where} ${answer.home}`);
+  if (episodes.update(answer)) {
+    if (version && JSON.stringify(summary) !== JSON.stringify(answer.summary))
       grewAt = performance.now();
-    showSummary(news.summary, episodes.count);
-    showDataset(news.positions);
+    showSummary(answer.summary, episodes.count);
+    showDataset(answer.positions);
   }
   player.retry();
   if (performance.now() - grewAt < LIVE_MILLISECONDS)

@@ -100,3 +100,8 @@ export function sharedStart(texts) {
   if (texts.every((text) => text === start)) return 0;
   return /^(.*[\s./_-])?/s.exec(start)[0].length;
 }
+
+/** In a narrow window the episode lies below the table, and may be out of sight. */
+export function revealEpisode() {
+  $("#episode").scrollIntoView({ block: "nearest" });
+}

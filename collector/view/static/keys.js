@@ -1,6 +1,6 @@
 // The keyboard. index.html lists the keys for the user.
 
-import { $ } from "./common.js";
+import { $, revealEpisode } from "./common.js";
 
 /** Move the focus to the next chart that is shown, or to the one before. */
 function focusChart(sign) {
@@ -61,7 +61,9 @@ export function listenToKeys({ player, table, tagger, choose }) {
     else if (target.matches("select, input:not([type=range])")) return;
     else {
       action = (target.closest("#table") && inTable[key]) || anywhere[key];
-      action ??= !event.repeat && tagger.keys[key];
+      const trims = tagger.editable && player.id && player.trimmer.keys[key];
+      action ??= !event.repeat && (tagger.keys[key] || trims);
+      if (inPlayer[key] && !action) revealEpisode();
       // Home and End go to the player again once it has been used.
       if (!action && player.id && (action = inPlayer[key]) && target.closest("#table"))
         $("#episode").focus({ preventScroll: true });

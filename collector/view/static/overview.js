@@ -1,6 +1,6 @@
 // One number of every episode over time: a dot each, and their mean as a line.
 
-import { clamp, count, isDated, moment, short } from "./common.js";
+import { $, clamp, count, isDated, moment, short } from "./common.js";
 import { axes, extent } from "./chart.js";
 
 const MEAN_POINTS = 60;
@@ -15,10 +15,13 @@ export class Overview {
     this.caption = figure.querySelector("span");
     this.canvas.getContext("2d", { willReadFrequently: true });
     new ResizeObserver(() => this.draw()).observe(this.canvas);
-    this.canvas.onclick = (event) => choose(this.nearest(event));
+    this.canvas.onclick = (event) => {
+      choose(this.nearest(event));
+      $("#table").focus({ preventScroll: true });
+    };
     this.canvas.onpointermove = (event) => this.mark(this.nearest(event));
     this.canvas.onpointerleave = () => this.mark();
-    this.canvas.onmousedown = (event) => event.preventDefault(); // A click leaves the keys alone.
+    this.canvas.onmousedown = (event) => event.preventDefault(); // Else it would take the arrows.
     this.canvas.onkeydown = (event) => {
       const stride = event.shiftKey ? 10 : 1;
       const move = { ArrowLeft: -stride, ArrowRight: stride, Home: -Infinity, End: Infinity }[

@@ -128,7 +128,7 @@ export class Text extends Values {
 export class Plot extends Values {
   constructor(player, column) {
     const canvas = element("canvas"),
-      area = element("div", "area", canvas, element("i"));
+      area = element("div", "area", canvas, element("div", "left-out"), element("i"));
     super(player, column, area);
     Object.assign(this, { canvas, area });
     Object.assign(area, {

@@ -10,11 +10,13 @@ import {
   moment,
   press,
   pressed,
+  revealEpisode,
   short,
   toNumber,
 } from "./common.js";
 import { Instruction, Plot, Text } from "./panels.js";
 import { Stage } from "./stage.js";
+import { Trimmer } from "./trimmer.js";
 
 const LEAST_WINDOW = 12;
 const USUAL_RATE = 30;
@@ -32,9 +34,10 @@ export class Player {
   stage = new Stage(this);
   plots = [];
 
-  /** `settled` is called when the user has come to rest on a row. */
-  constructor(settled) {
+  /** `settled` is called when the row has changed, or what is shown of it. */
+  constructor(settled, tagger) {
     this.settled = settled;
+    this.trimmer = new Trimmer(this, tagger);
     this.inSight = new IntersectionObserver(
       (changes) => {
         for (const { target, isIntersecting } of changes) {
@@ -52,7 +55,14 @@ export class Player {
     $("#zoom-out").onclick = () => this.zoom(2);
     $("#scrubber").oninput = ({ target }) => this.jump(+target.value);
     $("#row").onchange = ({ target }) => this.jump(Math.round(+target.value));
-    $("#row").onkeydown = ({ key, target }) => ["Enter", "Escape"].includes(key) && target.blur();
+    $("#row").onfocus = ({ target }) => {
+      this.pause();
+      target.select();
+    };
+    $("#row").onkeydown = ({ key, target }) => {
+      if (key === "Escape") target.value = this.row;
+      if (key === "Enter" || key === "Escape") target.blur();
+    };
     $("#speed").onchange = ({ target }) => {
       if (this.pointing) target.blur();
       this.settled();
@@ -113,6 +123,7 @@ export class Player {
     document.body.classList.add("open");
     Object.assign($("#content"), { hidden: false, ariaBusy: false });
     this.describe(episode);
+    this.trimmer.show(episode);
     if (!same || layout !== this.layout) this.build(episode);
     this.layout = layout;
     this.frame(this.start, this.stop - this.start);
@@ -165,7 +176,7 @@ export class Player {
     const others = metadata.filter((pair) => pair !== task);
     if (task && columns.some(isInstruction)) others.unshift([task[0], instruction]);
     definitions($("#facts"), [...facts.filter(([, value]) => value !== null), ...others]);
-    const verdict = { true: "bad", false: "good" }[metadata.find(([key]) => key === "bad")?.[1]];
+    const { verdict } = episode;
     Object.assign($("#verdict"), { textContent: verdict, className: verdict, hidden: !verdict });
   }
 
@@ -209,6 +220,7 @@ export class Player {
     $("#zoom-out").disabled = span >= this.rows;
     $("#zoom-in").disabled = span <= LEAST_WINDOW;
     this.plots.forEach((plot) => plot.refresh());
+    this.trimmer.draw();
   }
 
   zoom(factor) {
@@ -262,6 +274,7 @@ export class Player {
   playOrPause() {
     if (this.playing) return this.jump(this.row);
     press($("#play"), true);
+    revealEpisode();
     let before,
       owed = 0;
     const tick = (now) => {
@@ -275,6 +288,7 @@ export class Player {
       const next = again ? 0 : whole(Math.min(row + owed, rows - 1));
       if (this.stage.visible.every(({ shown }) => shown >= 0) && this.stage.has(next)) {
         this.seek(next);
+        this.settled();
         owed %= step;
       } else owed = step;
     };

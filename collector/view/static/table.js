@@ -11,11 +11,16 @@ const MAX_HEIGHT = 8e6;
 
 /** A metadata column. The words with which all its cells begin are left out, if they are many. */
 function tagColumn(key, values) {
-  const texts = [...new Set(values)].filter((value) => typeof value === "string");
+  const distinct = [...new Set(values)];
+  const texts = distinct.filter((value) => typeof value === "string");
   const shared = sharedStart(texts),
     cut = shared > LONG_START ? shared : 0;
-  const text = (value) => (cut && typeof value === "string" ? `…${value.slice(cut)}` : `${value}`);
-  const longest = texts.reduce((most, { length }) => Math.max(most, length - cut), 6);
+  const text = (value) => {
+    if (typeof value === "string") return cut ? `…${value.slice(cut)}` : value;
+    // A number that is cut off at the cell's edge would read as another one.
+    return Number.isInteger(value) || `${value}`.length <= 8 ? `${value}` : short(value, 5);
+  };
+  const longest = distinct.reduce((most, value) => Math.max(most, text(value).length), 6);
   const width = clamp(34 + 6.5 * Math.max(longest, key.length), 56, 190);
   return { key: `tag:${key}`, title: key, width, className: "", text, values };
 }
@@ -181,9 +186,10 @@ export class Table {
     return this.order[clamp(place + offset, 0, this.order.length - 1)];
   }
 
-  /** The episode after the selected one; undefined after the last. */
-  next() {
-    return this.order[this.order.indexOf(this.selected) + 1];
+  /** The episode after the selected one. In a new order or after the last, the first that `waits`. */
+  next(waits) {
+    const after = this.fromTop ? undefined : this.order[this.order.indexOf(this.selected) + 1];
+    return after ?? this.order.find((index) => index !== this.selected && waits(index));
   }
 
   get page() {

@@ -1,28 +1,22 @@
 // Tagging, which the server allows only with --edit. Changes are sent one at a time, in order.
 
-import { $, count, element, post } from "./common.js";
+import { $, count, element, post, revealEpisode } from "./common.js";
 
 const VERDICT = "bad";
 const MAX_UNDOS = 1000;
 
-/** Read `key=value`. The value is JSON (`True` too) where it can be, else text; true without one. */
-function parse(typed) {
-  const [, key, equals, value] = /^\s*([^=]*?)\s*(?:(=)\s*(.*?))?\s*$/s.exec(typed);
-  if (!value) return { key, value: equals ? "null" : "true" };
-  if (/^(true|false|null|none)$/i.test(value)) {
-    return { key, value: value.toLowerCase().replace("none", "null") };
-  }
-  try {
-    JSON.parse(value);
-    return { key, value };
-  } catch {
-    return { key, value: JSON.stringify(value) };
-  }
+/** Split `key=value`, and leave it to the server to read the value. A key alone means true. */
+function parse(text) {
+  const [, key, equals, typed] = /^\s*([^=]*?)\s*(?:(=)\s*(.*?))?\s*$/s.exec(text);
+  return typed ? { key, typed } : { key, value: equals ? "null" : "true" };
 }
 
 export class Tagger {
   keys = {};
   queue = Promise.resolve();
+  /** How many changes are yet to be stored, and the ids of those among them that are verdicts. */
+  waiting = 0;
+  judging = new Set();
 
   /** `app` has `chosen()`, `chooseNext()`, `chooseId(id)` and `sync()`. */
   constructor(app) {
@@ -35,12 +29,17 @@ export class Tagger {
     $("#typed").onkeydown = ({ key, target, isComposing }) => {
       if (isComposing) return;
       if (key === "Enter" && target.value.trim()) this.type(target.value.trim());
+      if (key === "Escape") target.value = "";
       if (key === "Enter" || key === "Escape") target.blur();
     };
+    addEventListener("beforeunload", (event) => {
+      if (this.waiting || $("#unsaved").children.length) event.preventDefault();
+    });
   }
 
-  /** What can be undone lasts as long as the tab, and the typed tags longer; both by dataset. */
+  /** What can be undone lasts as long as the tab, and the typed tags longer; both by `where` tags go. */
   enable(editable, where) {
+    this.editable = editable;
     $("#tagging").hidden = !editable;
     document.body.classList.toggle("editable", editable);
     if (!editable) this.keys = {};
@@ -54,16 +53,16 @@ export class Tagger {
 
   showPresets() {
     const buttons = this.presets.map((typed, i) =>
-      Object.assign(element("button", "", element("kbd", "", i + 1), typed), {
+      typed && Object.assign(element("button", "", element("kbd", "", i + 1), typed), {
         title: `${typed}. Right-click to free the key.`,
         onclick: () => this.tag(parse(typed), false),
         oncontextmenu: (event) => {
           event.preventDefault();
-          this.setPresets(this.presets.filter((other) => other !== typed));
+          this.setPresets(this.presets.with(i, null));
         },
       }),
     );
-    $("#presets").replaceChildren(...buttons);
+    $("#presets").replaceChildren(...buttons.filter(Boolean));
     const keyed = { ...[null, ...buttons], g: $("#good"), b: $("#bad"), x: $("#clear") };
     this.keys = { t: () => $("#typed").focus(), u: () => this.undo() };
     for (const [key, button] of Object.entries(keyed))
@@ -80,22 +79,30 @@ export class Tagger {
     $("#typed").value = "";
     const tag = parse(typed),
       { presets } = this;
-    if (tag.key && tag.value !== "null" && !presets.includes(typed) && presets.length < 9)
-      this.setPresets([...presets, typed]);
+    const free = [...presets, null].indexOf(null),
+      removes = /^(null|none)$/i.test(tag.typed ?? tag.value);
+    if (tag.key && !removes && !presets.includes(typed) && free < 9)
+      this.setPresets(presets.toSpliced(free, 1, typed));
     this.tag(tag, false);
   }
 
+  say(text) {
+    $("#tagged").textContent = text;
+  }
+
   /** `value` is JSON text, so that no number is rounded on the way. "null" removes the key. */
-  tag({ key, value }, advance) {
+  async tag({ key, value, typed }, advance) {
     const chosen = this.app.chosen();
     if (!chosen) return;
+    revealEpisode();
     const { id, index } = chosen,
       name = `Episode ${count(index)}`;
+    if (advance) this.judging.add(id);
     const last = advance && !this.app.chooseNext();
-    this.send(name, id, async () => {
-      const { previous } = await post("tag", { id, key, value });
+    await this.send(name, id, async () => {
+      const { previous, stored } = await post("tag", { id, key, value, typed });
       this.undos = [...this.undos.slice(1 - MAX_UNDOS), { id, key, value: previous, name }];
-      const done = value === "null" ? `${key} removed` : `${key}=${value}`;
+      const done = stored === "null" ? `${key} removed` : `${key}=${stored}`;
       return `${name}: ${done}${last ? ". That was the last." : ""}`;
     });
   }
@@ -118,6 +125,7 @@ export class Tagger {
 
   /** A failure stays on the page until it is dismissed, since the user has gone on by then. */
   send(name, id, change) {
+    this.waiting++;
     this.queue = this.queue.then(async () => {
       try {
         $("#tagged").textContent = await change();
@@ -133,9 +141,16 @@ export class Tagger {
         $("#unsaved").append(line);
         $("#tagged").textContent = "";
       }
+      this.waiting--;
       this.saveUndos();
       this.app.sync();
     });
+    return this.queue;
+  }
+
+  hasJudged(episodes, index) {
+    const verdict = episodes.tags.get(VERDICT)?.[index] ?? null;
+    return verdict !== null || this.judging.has(episodes.rows.id[index]);
   }
 
   saveUndos() {
@@ -144,6 +159,7 @@ export class Tagger {
   }
 
   showProgress(episodes) {
+    if (!this.waiting) this.judging.clear();
     const done = episodes.tags.get(VERDICT)?.filter((value) => value !== null).length ?? 0;
     $("#progress").textContent = `${count(done)} of ${count(episodes.count)} judged`;
   }

@@ -1,0 +1,1 @@
+"""Recording sensors that each have their own rate and thread."""

@@ -1,0 +1,1 @@
+"""Folders of videos, each perhaps with a table of the same name."""
