@@ -239,7 +239,8 @@ class Index:
 
     def stored_part(self, episode: int) -> Part:
         """The part that holds an episode's record, as its shard has it."""
-        return self._parts_of(episode)[self.table.part.item(episode)]
+        part: Part = self._parts_of(episode)[self.table.part.item(episode)]
+        return part
 
     def part(self, episode: int) -> Part:
         """As `stored_part`, with tags and with the return of a layer's rewards."""
@@ -294,7 +295,7 @@ class Index:
         """Each episode's item of what `get` gives for the parts of its shard."""
         if (clipped := self.additions.clipped) is not None:
             of_clips: Array = np.fromiter(get(clipped.parts), object, len(clipped.parts))
-            return cast(Array, of_clips.take(self.table.part))
+            return np.asarray(of_clips.take(self.table.part))
         used = np.flatnonzero(np.bincount(self.table.shard)).tolist()
         lists = [self.stored.shards[number].parts for number in used]
         sizes = np.zeros(len(self.stored.shards), np.int64)

@@ -51,13 +51,15 @@ def test_items_equal_those_of_its_own_file(tmp_path, swm, format, frameskip):
         assert_same_item(item, theirs[at])
     assert_same_item(ours[3], theirs[3])
     assert_same_item(ours.load_episode(1), theirs.load_episode(1))
-    assert_same_item(ours.get_row_data([0, 11, 12]), theirs.get_row_data([0, 11, 12]))
+    unmerged = (swm.data.load_dataset(path).get_row_data([0, 11, 12]) for path in paths)
+    assert_same_item(*unmerged)
     np.testing.assert_array_equal(ours.get_col_data("action"), theirs.get_col_data("action"))
     assert [ours.get_dim(key) for key in ("action", "reward", "both")] == [2, 1, 4]
 
 
 def test_its_own_file_reads_the_same_through_ours(tmp_path, swm):
-    theirs = swm.data.load_dataset(path := write_theirs(swm, tmp_path / "theirs.h5"), num_steps=4)
+    theirs = swm.data.load_dataset(write_theirs(swm, tmp_path / "theirs.h5"), num_steps=4)
+    path = write_theirs(swm, tmp_path / "again.h5")  # HDF5 opens a file in one mode at a time.
     ours = swm.data.load_dataset(path, format="collector", num_steps=4)
     assert len(ours) == len(theirs)
     for at in range(len(ours)):

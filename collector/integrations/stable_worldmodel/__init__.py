@@ -29,7 +29,7 @@ except ImportError as error:
 
 _COUNTERS = ("episode_idx", "step_idx")
 _FLAGS = ("is_first", "is_last", "is_terminal", "has_observation")
-_SHARD = re.compile(r"\d{8}T\d{6}-[0-9a-f]{32}-\d+\.(npz|h5|parquet)")
+_SHARD = re.compile(r"\d{8}T\d{6}-.+-\d+\.(npz|h5|parquet)")
 
 
 class Reader(Dataset):  # type: ignore[misc]

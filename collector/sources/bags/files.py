@@ -20,6 +20,9 @@ from collector.formats.containers.path import SourcePath
 
 SUFFIXES = (".mcap", ".db3", ".bag")
 _ROS1_MAGIC, _ZSTD_MAGIC = b"#ROSBAG V2.0\n", b"\x28\xb5\x2f\xfd"
+_MCAP_SCHEMA, _MCAP_CHANNEL, _MCAP_MESSAGE = 3, 4, 5
+#: A record's kind and length; and a message's channel, number, time of logging and of sending.
+_MCAP_RECORD, _MCAP_FIELDS = struct.Struct("<BQ"), struct.Struct("<HIQQ")
 #: The kinds of a ROS 1 bag's records.
 _MESSAGE, _HEADER, _CHUNK, _CONNECTION = (bytes([code]) for code in (2, 3, 5, 7))
 
@@ -49,21 +52,40 @@ def messages(file: SourcePath) -> Iterator[Message]:
 
 def _mcap(file: SourcePath) -> Iterator[Message]:
     stream_reader = require("mcap.stream_reader", purpose=f"Reading {file}")
-    from mcap.records import Channel, Schema
-    from mcap.records import Message as Record
+    from mcap import records
 
-    schemas, topics = dict[int, Schema](), dict[int, Topic]()
+    schemas, topics = dict[int, records.Schema](), dict[int, Topic]()
+
+    def note(record: object) -> None:
+        if isinstance(record, records.Schema):
+            schemas[record.id] = record
+        elif isinstance(record, records.Channel):
+            found = schemas.get(record.schema_id) or records.Schema(0, b"", "", "")
+            encodings = record.message_encoding, found.encoding
+            topics[record.id] = Topic(record.topic, found.name, *encodings, found.data)
+
+    def of_chunk(chunk: records.Chunk) -> Iterator[Message]:
+        """The library's own loop takes as long as decoding the messages does."""
+        stream, size = stream_reader.get_chunk_data_stream(chunk, validate_crc=True)
+        data, end = stream.read(size), 0
+        while (at := end + _MCAP_RECORD.size) <= size:
+            kind, length = _MCAP_RECORD.unpack_from(data, end)
+            end = at + length
+            if kind == _MCAP_MESSAGE:
+                channel, _, time, _ = _MCAP_FIELDS.unpack_from(data, at)
+                yield topics[channel], time, _unpacked(data[at + _MCAP_FIELDS.size : end])
+            elif kind in (_MCAP_SCHEMA, _MCAP_CHANNEL):
+                read = records.Schema.read if kind == _MCAP_SCHEMA else records.Channel.read
+                note(read(type(stream)(io.BytesIO(data[at:end]))))
+
     with file.open() as handle:
         try:
-            for record in stream_reader.StreamReader(handle, validate_crcs=True).records:
-                if type(record) is Record:
+            for record in stream_reader.StreamReader(handle, emit_chunks=True).records:
+                if isinstance(record, records.Chunk):
+                    yield from of_chunk(record)
+                elif isinstance(record, records.Message):
                     yield topics[record.channel_id], record.log_time, _unpacked(record.data)
-                elif isinstance(record, Schema):
-                    schemas[record.id] = record
-                elif isinstance(record, Channel):
-                    found = schemas.get(record.schema_id) or Schema(0, b"", "", "")
-                    encodings = record.message_encoding, found.encoding
-                    topics[record.id] = Topic(record.topic, found.name, *encodings, found.data)
+                note(record)
         except Exception:
             if topics and handle.tell() >= file.size():
                 raise CutOffError from None

@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import functools
+import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -71,6 +72,15 @@ def at(value: Any, path: FieldPath) -> Any:
     return value
 
 
+def getter(first: Any, *paths: FieldPath) -> Callable[[Any], Any]:
+    """As `at`, for messages that are like `first`. For several paths it gives a tuple."""
+    if not isinstance(first, dict) and all(path and int not in map(type, path) for path in paths):
+        return operator.attrgetter(*(spelt(path)[1:] for path in paths))
+    if len(paths) == 1:
+        return lambda message: at(message, paths[0])
+    return lambda message: tuple(at(message, path) for path in paths)
+
+
 def parsed_path(text: str) -> FieldPath:
     """From a text such as `.poses[0].position`."""
     return tuple(int(step) if step.isdecimal() else step for step in re.findall(r"[^.\[\]]+", text))
@@ -101,9 +111,13 @@ def stamp_reader(first: Any) -> Callable[[Any], int] | None:
             continue
         for whole, part in (("sec", "nanosec"), ("sec", "nsec"), ("seconds", "nanos")):
             if names == {whole, part}:
-                seconds, rest = (*path, whole), (*path, part)
-                return lambda message: int(at(message, seconds)) * 10**9 + int(at(message, rest))
+                return functools.partial(_nanoseconds, getter(first, (*path, whole), (*path, part)))
     return None
+
+
+def _nanoseconds(get: Callable[[Any], Any], message: Any) -> int:
+    seconds, rest = get(message)
+    return int(seconds) * 10**9 + int(rest)
 
 
 def data_of(message: Any) -> bytes:

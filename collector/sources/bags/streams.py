@@ -10,7 +10,8 @@ from collector.errors import SchemaError
 from collector.formats.containers.path import natural_key
 from collector.formats.containers.spool import Spool
 from collector.schema.columns import text_array
-from collector.sources.bags.messages import FieldPath, at, field_names, leaves, spelt
+from collector.schema.values import fit
+from collector.sources.bags.messages import FieldPath, at, field_names, getter, leaves, spelt
 from collector.sources.bags.pictures import Pictures, is_picture
 from collector.sources.sensors.columns import Values
 
@@ -39,7 +40,9 @@ class Series:
                     f"{self.label} has a value of shape {value.shape} after {like.shape}. A "
                     f"column's values must be alike: map a part of it, as in FIELD[0]."
                 )
-            self._numbers += value.astype(like.dtype, casting="safe", copy=False).tobytes()
+            if value.dtype != like.dtype:
+                value = fit(self.label, value, like.dtype)
+            self._numbers += value.tobytes()
         self.messages.append(number)
 
     def values(self) -> Values:
@@ -58,7 +61,7 @@ class Stream:
     def __init__(self, topic: str, path: FieldPath, first: Any, spool: Spool) -> None:
         self.label = topic + spelt(path)
         self._is_json = isinstance(first, dict)
-        self._path = path = _usual_path(self._found(first, path), path)
+        path = _usual_path(self._found(first, path), path)
         value, parent = at(first, path), at(first, path[:-1])
         self._pictures = Pictures(self.label, value, spool) if is_picture(value) else None
         self._leaves = (
@@ -68,7 +71,10 @@ class Stream:
             raise SchemaError(f"{self.label} holds no numbers, text or picture. Map another field.")
         named = [name for name in _JOINT_NAMES if name in field_names(parent)]
         is_listed = self._leaves == [()] and np.ndim(value) == 1
-        self._names_path = (*path[:-1], named[0]) if named and is_listed else None
+        self._get_names = getter(first, (*path[:-1], named[0])) if named and is_listed else None
+        self._paths = [(*path, *leaf) for leaf in self._leaves or [()]]
+        self._get = getter(first, *self._paths)
+        self._has_lists = any(np.ndim(at(value, leaf)) for leaf in self._leaves or ())
         #: By the names in a message: their series, and the order that sorts them.
         self._orders: dict[tuple[str, ...], tuple[Series, Array]] = {}
         self._series: dict[tuple[str, ...], Series] = {}
@@ -95,36 +101,37 @@ class Stream:
 
     def add(self, number: int, message: Any) -> None:
         try:
-            value = at(message, self._path)
-            parts = [np.asarray(at(value, leaf)) for leaf in self._leaves or ()]
+            value = self._get(message)
         except (AttributeError, LookupError, TypeError):
-            for leaf in self._leaves or [()]:
-                self._found(message, (*self._path, *leaf))
+            for path in self._paths:
+                self._found(message, path)
             raise
-        if parts:
-            value = parts[0] if self._leaves == [()] else np.concatenate([p.ravel() for p in parts])
+        if self._leaves:
+            is_nested = self._has_lists and len(self._paths) > 1
+            value = np.concatenate([*map(np.ravel, value)]) if is_nested else np.asarray(value)
             # JSON spells the float 1.0 as 1.
             value = value.astype(float) if self._is_json and value.dtype.kind in "iu" else value
-        names = tuple(at(message, self._names_path)) if self._names_path else ()
+        names = tuple(self._get_names(message)) if self._get_names else ()
         if names and not len(value):  # A publisher may leave a field of its joints empty.
             return
         if names and len(names) != len(value):
             raise SchemaError(f"{self.label} has {len(value)} values for {len(names)} names.")
-        series, order = self._orders.get(names) or self._new_order(names, parts)
+        series, order = self._orders.get(names) or self._new_order(names, message)
         series.add(number, value[order] if names else value)
 
-    def _new_order(self, names: tuple[str, ...], parts: list[Array]) -> tuple[Series, Array]:
+    def _new_order(self, names: tuple[str, ...], message: Any) -> tuple[Series, Array]:
         order = sorted(range(len(names)), key=lambda place: natural_key(names[place]))
         key = tuple(names[place] for place in order)
         if key not in self._series:
-            shown = list(key) or self._element_names(parts)
+            shown = list(key) or self._element_names(message)
             self._series[key] = Series(self.label, shown, self._pictures)
         self._orders[names] = found = self._series[key], np.array(order, np.intp)
         return found
 
-    def _element_names(self, parts: list[Array]) -> list[str] | None:
-        if self._leaves in (None, [()]):
+    def _element_names(self, message: Any) -> list[str] | None:
+        if len(self._paths) == 1:
             return None
+        parts = [np.asarray(at(message, path)) for path in self._paths]
         return [
             spelt(leaf).lstrip(".") + (f"[{place}]" if part.ndim else "")
             for leaf, part in zip(self._leaves or (), parts, strict=True)
