@@ -94,7 +94,11 @@ def worldmodel(folder: Path) -> None:
         for codec in ("jpeg", "h264")
     }
     rows = collector.Dataset(folder / "w/rgb224-jpeg")[0]
-    episode = {"pixels": footage("rgb224"), "action": rows["action"], "observ": rows["observ"]}
+    episode = {
+        "pixels": [*footage("rgb224")],
+        "action": [*rows["action"]],
+        "observ": [*rows["observ"]],
+    }
     with swm.data.get_format("lance").open_writer(folder / "arm.lance") as writer:
         writer.write_episodes([episode] * EPISODES)
     cached = {"keys_to_cache": ["action", "observ"]}

@@ -132,7 +132,9 @@ def decode_with_rosbags(path: Path) -> None:
 
 
 def import_bag(path: Path) -> None:
-    collector.convert(path, f"{path}-{os.getpid()}", "parquet", fps=30, mapping=MAPPING, rules=RULES)
+    collector.convert(
+        path, f"{path}-{os.getpid()}", "parquet", fps=30, mapping=MAPPING, rules=RULES
+    )
 
 
 def measured(call: Callable[[Path], None], path: Path) -> tuple[float, float]:

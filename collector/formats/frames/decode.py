@@ -2,7 +2,7 @@
 
 import io
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -137,7 +137,7 @@ class VideoDecoder:
 
     def __init__(self, format: FrameFormat) -> None:
         self.av = av = library(format.codec)
-        self._format = format
+        self._format, self._skips = format, False
         self._context = context = av.CodecContext.create(
             _DECODERS.get(format.codec, format.codec), "r"
         )
@@ -151,8 +151,13 @@ class VideoDecoder:
         self._threads = one_thread(av)
         self._converters = [av.video.reformatter.VideoReformatter() for _ in range(2)]
 
-    def frames(self, packets: Iterable[tuple[int, Buffer]]) -> Iterator[Any]:
+    def frames(
+        self, packets: Iterable[tuple[int, Buffer]], wanted: Container[int] | None = None
+    ) -> Iterator[Any]:
+        """With `wanted` rows, other frames are passed over if no frame depends on them."""
         context = self._context
+        # In H.265, a frame that is marked as no reference may still be one for a higher layer.
+        wanted = wanted if self._format.codec == "h264" else None
         context.flush_buffers()
         for row, data in packets:
             if not len(data):
@@ -160,6 +165,8 @@ class VideoDecoder:
             packet = self.av.Packet(len(data))  # It has the padding that decoders read into.
             packet.update(data)
             packet.pts = row
+            if (skips := wanted is not None and row not in wanted) != self._skips:
+                context.skip_frame, self._skips = "NONREF" if skips else "DEFAULT", skips
             yield from context.decode(packet)
         yield from context.decode(None)
 
@@ -233,7 +240,7 @@ def decode_video(
         decoder = decoders[format] = VideoDecoder(format)
     missing = set(targets)
     try:
-        for frame in decoder.frames(packets):
+        for frame in decoder.frames(packets, targets):
             decoder.check(frame)
             if frame.pts in missing:
                 decoder.store(frame, shape, targets[frame.pts], nearest)
