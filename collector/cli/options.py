@@ -176,7 +176,7 @@ def add_workers(parser: argparse.ArgumentParser) -> None:
         "--workers",
         type=int,
         metavar="N",
-        help="work in N processes (default: in this one; with --ray, one for each CPU)",
+        help="work in N processes (default: by the size of the work and the CPUs)",
     )
     parser.add_argument(
         "--ray",

@@ -218,7 +218,9 @@ def with_additions(view: IndexView, layers: tuple[str, ...], sidecar: Folder | N
     """The same view of folders that are opened again with more layers, or with a sidecar."""
     if isinstance(old := view.catalog, DerivedCatalog):
         members = [with_additions(member, layers, sidecar) for member in old.members]
-        catalog: Catalog = DerivedCatalog(members, old.options, old.cutter)
+        pairs = zip(members, old.members, strict=True)
+        added = [n for new, was in pairs for n in new.index.columns if n not in was.index.columns]
+        catalog: Catalog = DerivedCatalog(members, _showing(old.options, added), old.cutter)
     else:
         if sidecar and (held := old.options.sidecar) and held.identity != sidecar.identity:
             raise UsageError(
@@ -228,9 +230,21 @@ def with_additions(view: IndexView, layers: tuple[str, ...], sidecar: Folder | N
         options = old.options._replace(layers=named, sidecar=sidecar or old.options.sidecar)
         catalog = Catalog(old.sources, options)
         catalog.refresh()
+        holders = catalog.index.additions.holders
+        added = [name for name, layer in holders.items() if layer.name not in old.options.layers]
+        if (wider := _showing(options, added)).only != options.only:
+            catalog = Catalog(old.sources, wider)
+            catalog.refresh()
     reopened = IndexView(catalog, view.predicates, is_fixed=view.is_fixed)
     reopened.show(view.index.handles())
     return reopened
+
+
+def _showing(options: CatalogOptions, added: Sequence[str]) -> CatalogOptions:
+    """An earlier `columns=` does not hide the columns of a layer that is added."""
+    if options.only is None:
+        return options
+    return options._replace(only=tuple(dict.fromkeys([*options.only, *added])))
 
 
 def whole_episodes(view: IndexView) -> list[IndexView]:

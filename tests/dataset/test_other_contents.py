@@ -23,7 +23,7 @@ def fill(folder, *names):
     [
         *("steps.csv", "steps.txt", "steps.jsonl.gz"),
         *("data/other.hdf5", "a-train.tfrecord-00000-of-00001"),
-        *("data-00000-of-00001.arrow", "buffer.pkl", "clip.mp4", "arm/meta/info.json", "a.npz/b"),
+        *("data-00000-of-00001.arrow", "buffer.pkl", "clip.avi", "arm/meta/info.json", "a.npz/b"),
     ],
 )
 def test_other_data_is_named(tmp_path, name):

@@ -40,6 +40,17 @@ def curated(path, **options):
     return data.filter(lambda record: "bad" not in record.metadata).clip("keep")
 
 
+def test_a_layer_that_is_added_to_a_view_shows_beside_its_chosen_columns(tmp_path):
+    label(fill(tmp_path, [4, 5]))
+    for view in (
+        Dataset(tmp_path, columns=["action"]),
+        Dataset(Dataset(tmp_path), columns=["action"]),
+    ):
+        assert list(Dataset(view, layers=["labels"]).schema) == ["action", "label"]
+    hiding = Dataset(tmp_path, columns=["action"], layers=["labels"])
+    assert list(Dataset(hiding, layers=["labels"]).schema) == ["action"]
+
+
 def test_slices_and_lists_of_views_are_datasets(tmp_path):
     one, other = Dataset(fill(tmp_path / "a", [4] * 5)), Dataset(fill(tmp_path / "b", [5], first=7))
     assert marks(one[3:]) == [3, 4] and marks(one[::-2]) == [4, 2, 0]

@@ -117,6 +117,12 @@ def test_tables_as_people_save_them_give_the_actions(tmp_path):
         Dataset(folder, mapping=options["mapping"])
 
 
+@pytest.mark.parametrize("above", ["", "Level 1, easy\n\n"])
+def test_a_table_may_have_the_actions_alone(tmp_path, above):
+    play(tmp_path, {"a.csv": above + "Action\n2\n0\n1\n"}, frames=3)
+    assert collector.Dataset(tmp_path, alignment="from")[0]["action"].tolist() == [0, 2, 0, 1]
+
+
 def test_counts_that_differ_are_an_error_that_gives_both(tmp_path):
     folder = play(tmp_path, {"a.csv": moves([(1, 1)] * 6), "b.csv": moves([(1, 1)] * 5)})
     options = {"alignment": "from", "mapping": {"action": "d*"}}

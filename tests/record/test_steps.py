@@ -159,8 +159,8 @@ def step(t, **more):
 def test_a_refused_call_changes_nothing(tmp_path):
     with StepWriter(tmp_path, alignment="from") as writer:
         bad = [
-            ({"observ": 0, "action": 0, "reward": 0.0, "done": False}, "where episodes end"),
-            ({"observ": 0, "reward": 0.0, "terminated": False}, "'action'"),
+            ({"observ": 0, "action": 0, "reward": 0.0, "done": False}, "but no 'terminated'"),
+            ({"observ": 0, "actions": 0, "reward": 0.0, "terminated": False}, "'action'"),
             (step(0, step=1), "reserved"),
             (step(0, terminated=0.5), "true and false"),
             (step(0, is_last=False, terminated=True), "not 'is_last'"),

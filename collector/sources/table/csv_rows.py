@@ -178,6 +178,15 @@ def _data_rows(rows: list[list[str]]) -> Iterator[int]:
                 widths.add(len(row))
 
 
+def _one_column(head: list[str]) -> tuple[int, str, int] | None:
+    """A name above single numbers, as the actions beside a video may be."""
+    rows = [(at, row) for at, row in enumerate(csv.reader(head)) if not _is_blank(row)]
+    first = next((place for place, (_, row) in enumerate(rows) if _has_numbers(row)), 0)
+    if first and all(len(row) == 1 for _, row in rows[first - 1 :]):
+        return 1, ",", rows[first - 1][0]
+    return None
+
+
 def _layout(file: SourcePath, head: list[str]) -> tuple[str, int]:
     """The separator, and how many records stand above the header."""
     stated = re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.I) if head else None
@@ -201,6 +210,7 @@ def _layout(file: SourcePath, head: list[str]) -> tuple[str, int]:
             named = {first: width}
         if named and (best is None or (width > best[0] and separator != " ")):
             best = width, separator, max(named, key=lambda i: (named[i], i))
+    best = best or _one_column(head)
     if best is None:
         raise ConversionError(
             f"{file} has no table: it needs a row of column names, and below it a row for each "
