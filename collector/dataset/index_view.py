@@ -1,9 +1,11 @@
 """The episodes that one Dataset shows of a catalog, and reading one of them."""
 
+import contextlib
 import math
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -25,16 +27,19 @@ from collector.index.additions import card
 from collector.index.catalog import Catalog, unknown_column
 from collector.index.index import Index
 from collector.read.batch_memory import BatchMemory
-from collector.read.read import Run, read
+from collector.read.read import Run, Runs, read
 from collector.read.resident import ResidentColumns
 from collector.read.resources import ReadResources
 from collector.schema.columns import TASK, TASK_COLUMN, Column, row_ranges
 from collector.schema.environment import Environment
 from collector.schema.records import EpisodeRecord, Part
 from collector.storage.cache import BlockCache, stream_cache
+from collector.storage.joining import group_bounds, numbered
 
 Predicate = Callable[[EpisodeRecord], Any]
-_PIECE_BYTES = 2**23
+_PIECE_BYTES, _GROUP_BYTES = 2**23, 2**21
+#: What a read takes for each row that it is given by number.
+_ROW_NUMBER_BYTES = 32
 
 
 class _Shown(NamedTuple):
@@ -216,8 +221,11 @@ class IndexView:
         index = self.index
         with stream_cache() as recent:
             resources = resources or ReadResources(recent)
-            for position in range(len(index)):
+            for position, whole in _read_ahead(index, columns, max_bytes, resources):
                 episode = StoredEpisode(self.catalog, index, position)
+                if whole is not None:
+                    yield episode, 0, whole
+                    continue
                 try:
                     for start, stop in row_ranges(0, episode.rows, columns, max_bytes):
                         yield episode, start, episode.read_with(resources, columns, start, stop)
@@ -277,6 +285,28 @@ class IndexView:
         return np.array(
             [all(p(record) for p in self.predicates) for record in index.records()], bool
         )
+
+
+def _read_ahead(
+    index: Index, columns: Sequence[Column], max_bytes: int, resources: ReadResources
+) -> Iterator[tuple[int, Arrays | None]]:
+    """Each position, with all rows of its episode where small neighbours could share one read.
+
+    The others must be read by themselves, which also raises any error for the right episode. Text
+    is never read ahead, since its width follows the episode.
+    """
+    size = index.rows * (sum(column.row_bytes for column in columns) + _ROW_NUMBER_BYTES)
+    group = size.cumsum() // min(max_bytes // 2 + 1, _GROUP_BYTES)
+    has_text = any(column.text for column in columns)
+    is_small = size <= (0 if has_text else min(max_bytes // 2, _GROUP_BYTES // 8))
+    for first, stop in pairwise(group_bounds(group, is_small).tolist() if len(index) else ()):
+        arrays, rows = None, index.rows[first:stop]
+        if is_small[first] and len(rows) > 1:
+            episode, row = numbered(rows)
+            with contextlib.suppress(CollectorError):
+                arrays = read(index, Runs(episode + first, row), columns, resources)
+        for position, (a, b) in enumerate(pairwise([0, *rows.cumsum().tolist()]), first):
+            yield position, arrays and {name: array[a:b].copy() for name, array in arrays.items()}
 
 
 def noted_card(index: Index) -> JsonObject:
