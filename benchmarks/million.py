@@ -1,4 +1,4 @@
-"""The costs per episode, per shard and per request that docs/scale.md builds on.
+"""The costs per episode, per shard and per request that docs/reference/scale.md builds on.
 
     PATH="$(.ci/seaweedfs):$PATH" python benchmarks/million.py
 

@@ -1,4 +1,4 @@
-"""What another package needs to add a format to `convert`. See docs/importers.md."""
+"""What another package needs to add a format to `convert`. See docs/reference/importers.md."""
 
 from collector.formats.containers.lazy import Lazy
 from collector.formats.containers.path import SourcePath

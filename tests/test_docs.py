@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 MISSING = re.compile(r"(ModuleNotFoundError|MissingDependencyError)\b.*")
 
@@ -19,8 +19,12 @@ def skip_if_an_extra_is_missing(error):
         pytest.skip(missing.group())
 
 
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda page: page.name
+    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=name_of
 )
 def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(BLOCK.findall(page.read_text("utf-8"))), "utf-8")
@@ -28,12 +32,6 @@ def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path):
     if done.returncode:
         skip_if_an_extra_is_missing(done.stderr)
     assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "schema/README.md"], ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text("utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)

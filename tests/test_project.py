@@ -27,7 +27,7 @@ RETURNED = [
     "exchange.report.SourceReport",
     "run.replay.Difference",
 ]
-MANUAL = [ROOT / "README.md", *set(ROOT.glob("docs/*.md")) - {ROOT / "docs/architecture.md"}]
+MANUAL = [ROOT / "README.md", *set(ROOT.glob("docs/**/*.md")) - {ROOT / "docs/architecture.md"}]
 #: Members of other libraries that have no public counterpart, and those that Python documents.
 FOREIGN_MEMBERS = {
     *("_asdict", "_replace", "_fields", "_make", "_getframe", "_current_frames", "_exit"),

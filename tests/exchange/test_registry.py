@@ -9,7 +9,7 @@ import pytest
 import collector
 from collector.sources import registry
 
-PAGE = Path(__file__).parents[2] / "docs/importers.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/importers.md"
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from loading import assert_distribution, fill, starts, take
 
 from collector import SequenceLoader, samplers
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "loading.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/samplers.md").read_text()
 SIZES = [70, 66, 90, 75, 80]
 
 
