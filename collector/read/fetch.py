@@ -95,7 +95,7 @@ def carry_out(
     tasks += [partial(fetch_and_decode, *request) for request in plan.requests.tolist()]
     remote = {column.folder for column in plan.columns if column.folder.concurrency > 1}
     if not remote:
-        run_tasks(tasks, pool)
+        (pool or SERIAL).map_on_cores(_call, tasks)
     elif pool is not None:
         _run_remotely(tasks, remote, pool)
     else:
