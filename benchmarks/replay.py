@@ -6,6 +6,7 @@ Times are CPU time, background threads included, after 200,000 steps. `sac` trai
 some minutes, and `gpu` needs one.
 """
 
+import itertools
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -154,13 +155,16 @@ def sac(folder: Path) -> None:
 
     torch.set_num_threads(1)
     ours = {"replay_buffer_class": collector.integrations.sb3.ReplayBuffer}
-    ours["replay_buffer_kwargs"] = {"path": folder}
-    for name, options in {"its own buffer": {}, "ours": ours}.items():
+    for seed, name in itertools.product(range(2), ("its own buffer", "ours")):
+        ours["replay_buffer_kwargs"] = {"path": folder / str(seed)}
+        options = ours if name == "ours" else {}
         small = {"policy_kwargs": {"net_arch": [64, 64]}, "learning_rate": 3e-3, "batch_size": 128}
-        model = SAC("MlpPolicy", "Pendulum-v1", seed=0, **small, **options).learn(5000)
+        model = SAC("MlpPolicy", "Pendulum-v1", seed=seed, **small, **options).learn(12_000)
         model.env.seed(1)
-        report(f"SAC's return on Pendulum, {name}", evaluate_policy(model, model.env, 20)[0], "")
-    model.replay_buffer.close()
+        score = evaluate_policy(model, model.env, 20)[0]
+        report(f"SAC's return on Pendulum, seed {seed}, {name}", score, "")
+        if options:
+            model.replay_buffer.close()
 
 
 def gpu(folder: Path) -> None:

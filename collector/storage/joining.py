@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from collector._types import Integers
+from collector._types import Array, Integers
 
 #: Ranges of one column share a request if they are this close.
 MAX_GAP = 2**16
@@ -45,7 +45,7 @@ def numbered(counts: Integers) -> tuple[Integers, Integers]:
     return group, np.arange(len(group)) - (counts.cumsum() - counts)[group]
 
 
-def group_bounds(*keys: Integers) -> Integers:
+def group_bounds(*keys: Array) -> Integers:
     """Where each group of neighbours with equal keys begins, and then where the last one ends."""
     differs = np.ones(len(keys[0]) + 1, bool)
     differs[1:-1] = keys[0][1:] != keys[0][:-1]

@@ -123,6 +123,26 @@ def test_a_table_may_have_the_actions_alone(tmp_path, above):
     assert collector.Dataset(tmp_path, alignment="from")[0]["action"].tolist() == [0, 2, 0, 1]
 
 
+def test_each_file_may_be_stated_to_be_an_episode(tmp_path):
+    folder = play(tmp_path / "play", {"a.csv": "episode,action\n7,2\n7,0\n7,1\n"}, frames=3)
+    collector.convert(folder, tmp_path / "out", alignment="from", boundaries="files")
+    assert shown(Dataset(tmp_path / "out")[0]["image"]) == [0, 1, 2, 2]
+    with pytest.raises(collector.CollectorError, match="--from table"):
+        collector.convert(folder, tmp_path / "other", alignment="from", boundaries="flags")
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("episode", "4455"), ("episode", "aabb"), ("is_first", "1010"), ("done", "0101")],
+)
+def test_a_table_of_two_episodes_beside_one_video_is_refused(tmp_path, name, values):
+    play(tmp_path, {"a.csv": f"{name},action\n" + "".join(f"{v},1\n" for v in values)}, frames=4)
+    with pytest.raises(collector.CollectorError, match=f"'{name}', an episode ends in row 2 of 4"):
+        Dataset(tmp_path, alignment="from")
+    kept = Dataset(tmp_path, alignment="from", mapping={f"info/{name}": name})
+    assert f"info/{name}" in kept.schema and kept.steps == 4
+
+
 def test_counts_that_differ_are_an_error_that_gives_both(tmp_path):
     folder = play(tmp_path, {"a.csv": moves([(1, 1)] * 6), "b.csv": moves([(1, 1)] * 5)})
     options = {"alignment": "from", "mapping": {"action": "d*"}}

@@ -65,6 +65,8 @@ class Videos(OneFileSource):
             )
         if not tables:
             self.uses = ()
+        if options.boundaries == "files":
+            self.uses += ("boundaries",)
         if not path.is_file():
             self.notes += passed_over(path, [*(video for video, _ in self._files), *tables])
         self._listed = concurrently([path.holder], self._list, range(self.count))

@@ -57,6 +57,7 @@ def rows_beside(video: Video, file: SourcePath, options: Options) -> Rows:
             if name in text.problems:
                 raise ConversionError(text.problems[name])
         table = {part: whole(rows) for part, rows in roles.columns.items()}
+        _refuse_other_episodes(table, [*map(whole, roles.keys)], file)
     notes += text.notes + roles.notes
     if IMAGE in table:
         raise ConversionError(
@@ -130,16 +131,24 @@ def _alignment(table: Arrays, file: SourcePath, options: Options) -> str:
     return options.alignment or "into"
 
 
+def _refuse_other_episodes(table: Arrays, keys: list[Array], file: SourcePath) -> None:
+    """`keys` are the columns that name the episode."""
+    ends = [("episode", key[1:] != key[:-1]) for key in keys]
+    for part in filter(table.__contains__, ("is_first", *_ENDINGS)):
+        is_set = np.ma.filled(table[part], 0) != 0
+        ends.append((part, is_set[1:] if part == "is_first" else is_set[:-1]))
+    for part, is_last in ends:
+        if is_last.any():
+            raise ConversionError(
+                f"{file}: by {part!r}, an episode ends in row {is_last.nonzero()[0][0] + 1:,} of "
+                f"{len(is_last) + 1:,}, but a video is one episode. Keep it as a column with "
+                f"--map info/{part}=COLUMN, and cut there with Dataset.clip."
+            )
+
+
 def _ending(table: Arrays, file: SourcePath) -> Ending:
     """As in a table, `done` alone does not say how an episode ended."""
     flags = {part: np.ma.filled(table[part], 0) != 0 for part in _ENDINGS if part in table}
-    for part, values in flags.items():
-        if values[:-1].any():
-            raise ConversionError(
-                f"{file}: {part!r} is set in row {values.argmax() + 1:,} of {len(values):,}, but a "
-                f"video is one episode. Keep it as a column with --map info/{part}=COLUMN, and "
-                f"cut there with Dataset.clip."
-            )
     terminated, truncated = (part in flags and bool(flags[part][-1]) for part in _ENDINGS[:2])
     is_known = terminated or truncated or flags.keys() >= set(_ENDINGS[:2])
     return (terminated, truncated) if is_known else UNKNOWN
