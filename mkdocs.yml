@@ -10,12 +10,7 @@ validation:
   unrecognized_links: warn
   anchors: warn
 not_in_nav: /docs/README.md
-theme:
-  name: material
-  font: false
-markdown_extensions:
-  - pymdownx.highlight
-  - pymdownx.superfences
+theme: readthedocs
 plugins:
   - search
   - mkdocstrings:
