@@ -9,9 +9,8 @@ from collector._types import Array, Batch
 from collector.devices.device import Device
 from collector.devices.libraries import NUMPY, library_of
 from collector.load.reconciling import Reconciler
-from collector.read.batch_memory import BatchMemory
+from collector.read.batch_memory import BatchMemory, JoinedMemory
 from collector.read.resources import ReadResources
-from collector.schema.columns import Column
 from collector.storage.pool import Pool
 from collector.window.finishing import Finishing
 from collector.window.offer import Offer
@@ -72,19 +71,20 @@ class BatchReader(NamedTuple):
     def _read_all(self, draws: Draws, seed: Sequence[int]) -> Batch:
         if len(draws) == 1 and draws[0] is not None and self.unlike is None:
             return self._read(0, draws[0])
-        parts = []
-        for number, draw in enumerate(draws):
-            if draw is not None:
-                parts.append(
-                    self._read(number, draw)
-                    if self.unlike is None
-                    else self._read_unlike(self.unlike, number, draw, seed)
-                )
-                if self.plan.indices and len(draws) > 1:
-                    add(parts[-1], {"dataset_index": np.full(len(draw.row), number)})
+        drawn = [(number, draw) for number, draw in enumerate(draws) if draw is not None]
+        parts, memory = [], JoinedMemory(self.memory, sum(len(draw.row) for _, draw in drawn))
+        for number, draw in drawn:
+            memory.begin_part(len(draw.row))
+            parts.append(
+                self._read(number, draw, memory)
+                if self.unlike is None
+                else self._read_unlike(self.unlike, number, draw, seed, memory)
+            )
+            if self.plan.indices and len(draws) > 1:
+                add(parts[-1], {"dataset_index": np.full(len(draw.row), number)})
         if len(parts) == 1:
             return parts[0]
-        return {name: self._join([part[name] for part in parts]) for name in parts[0]}
+        return {name: _join([part[name] for part in parts], memory) for name in parts[0]}
 
     def amend(self, batch: Batch, old: Draws, new: Draws) -> Batch:
         """Turn the batch of `old` into that of `new`, reading only the windows that differ.
@@ -112,13 +112,17 @@ class BatchReader(NamedTuple):
             at += len(draw.row)
         return batch
 
-    def _read(self, number: int, draw: Draw) -> Batch:
-        return self.plan.read(self.offers[number], draw, self.resources[number])
+    def _read(self, number: int, draw: Draw, memory: BatchMemory | None = None) -> Batch:
+        plan = self.plan if self.unlike is None else self.unlike.plans[number]
+        resources = self.resources[number]
+        resources = resources if memory is None else resources._replace(memory=memory)
+        return plan.read(self.offers[number], draw, resources)
 
-    def _read_unlike(self, unlike: Unlike, number: int, draw: Draw, seed: Sequence[int]) -> Batch:
-        def read(number: int, draw: Draw) -> Batch:
-            part = unlike.plans[number].read(self.offers[number], draw, self.resources[number])
-            finishing = unlike.finishings[number]
+    def _read_unlike(
+        self, unlike: Unlike, number: int, draw: Draw, seed: Sequence[int], memory: BatchMemory
+    ) -> Batch:
+        def read(number: int, draw: Draw, memory: BatchMemory | None = None) -> Batch:
+            part, finishing = self._read(number, draw, memory), unlike.finishings[number]
             return finishing(part, (*seed, number + 1)) if finishing else part
 
         def sample(number: int) -> Batch:
@@ -129,22 +133,22 @@ class BatchReader(NamedTuple):
                 first, start = (np.repeat(a, draw.row.shape[1])[None] for a in (first, start))
             return read(number, Draw(first, start, extras))
 
-        return unlike.reconciler(sample).reconciled(read(number, draw))
+        return unlike.reconciler(sample).reconciled(read(number, draw, memory))
 
-    def _join(self, arrays: list[Array]) -> Any:
-        if there := [array for array in arrays if library_of(array) is not NUMPY]:
-            library = library_of(there[0])
-            moved = [library.like(a, there[0]) if library_of(a) is NUMPY else a for a in arrays]
-            return library.xp.concatenate(moved)
-        first, kinds = arrays[0], {array.dtype.kind for array in arrays}
-        alike = len(kinds) == 1 or kinds in ({"i", "f"}, {"U", "O"})
-        if not alike or len({array.shape[1:] for array in arrays}) > 1:
-            # Metadata, whose values keep the types that they have in each dataset.
-            return np.fromiter((value for array in arrays for value in array.tolist()), object)
-        if len(kinds) > 1 or first.dtype.kind not in "biuf":
-            return np.concatenate(arrays)
-        out = self.memory.rows(Column("", first.dtype, first.shape[1:]), sum(map(len, arrays)))
-        return np.concatenate(arrays, out=out)
+
+def _join(arrays: list[Array], memory: JoinedMemory) -> Any:
+    if there := [array for array in arrays if library_of(array) is not NUMPY]:
+        library = library_of(there[0])
+        moved = [library.like(a, there[0]) if library_of(a) is NUMPY else a for a in arrays]
+        return library.xp.concatenate(moved)
+    first, kinds = arrays[0], {array.dtype.kind for array in arrays}
+    alike = len(kinds) == 1 or kinds in ({"i", "f"}, {"U", "O"})
+    if not alike or len({array.shape[1:] for array in arrays}) > 1:
+        # Metadata, whose values keep the types that they have in each dataset.
+        return np.fromiter((value for array in arrays for value in array.tolist()), object)
+    if len({array.dtype for array in arrays}) > 1 or first.dtype.kind not in "biuf":
+        return np.concatenate(arrays)
+    return memory.joined(arrays)
 
 
 def make_batch(

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -73,6 +73,58 @@ class BatchMemory:
         return np.empty(size, np.uint8)
 
 
+class JoinedMemory(BatchMemory):
+    """For a batch whose parts are read in turn. Their arrays lie end to end, and join with no copy.
+
+    Call `begin_part` before each read.
+    """
+
+    def __init__(self, memory: BatchMemory, windows: int) -> None:
+        self._memory, self._windows = memory, windows
+        self._first = self._stop = 0
+        self._wholes: dict[Hashable, Array] = {}
+        self._given: set[Hashable] = set()
+
+    def begin_part(self, windows: int) -> None:
+        self._first, self._stop, self._given = self._stop, self._stop + windows, set()
+
+    def rows(self, column: Column, count: int, shared: bool = False) -> Array:
+        each, odd = divmod(count, max(1, self._stop - self._first))
+        key = column.name, column.dtype, column.shape, each
+        is_small = each * self._windows * column.row_bytes < _RECYCLED_BYTES
+        if odd or is_small or column.text or key in self._given:
+            return self._memory.rows(column, count, shared)
+        self._given.add(key)
+        if (whole := self._wholes.get(key)) is None:
+            whole = self._wholes[key] = self._memory.rows(column, each * self._windows, shared)
+        if shared:
+            _begin_filling(whole)
+        return whole[each * self._first : each * self._stop]
+
+    def shared_rows(self, sizes: Sequence[tuple[Column, int]]) -> list[Array]:
+        return self._memory.shared_rows(sizes)
+
+    def joined(self, arrays: Sequence[Array]) -> Array:
+        """They are numbers of one dtype, and differ only in their length."""
+        first, count = arrays[0], sum(map(len, arrays))
+        if (size := sum(array.nbytes for array in arrays)) < _RECYCLED_BYTES:
+            return np.concatenate(arrays)
+        for whole in self._wholes.values():
+            if (whole.dtype, whole.nbytes) == (first.dtype, size) and _lie_in_turn(arrays, whole):
+                return whole.reshape(count, *first.shape[1:])
+        out = self._memory.rows(Column("", first.dtype, first.shape[1:]), count)
+        return np.concatenate(arrays, out=out)
+
+
+def _lie_in_turn(arrays: Sequence[Array], whole: Array) -> bool:
+    """Whether they lie end to end, from the first byte of `whole` on."""
+    starts = accumulate((array.nbytes for array in arrays), initial=whole.ctypes.data)
+    return all(
+        array.flags.c_contiguous and array.ctypes.data == start
+        for array, start in zip(arrays, starts, strict=False)
+    )
+
+
 def buffer_of(array: Array) -> SharedBuffer | None:
     """The shared memory that an array from `BatchMemory` lies in, if it does."""
     owner: object = array
@@ -90,12 +142,18 @@ def _popped(spare: list[Array]) -> Array | None:
 
 def _shared_again(spare: list[Array]) -> Array | None:
     """A buffer that was made private may be a forked child's batch, so it is not used again."""
-    with _fork.LOCK:
-        while (memory := _popped(spare)) is not None:
-            if (buffer := buffer_of(memory)) is not None:
-                buffer.is_being_filled = True
-                return memory
+    while (memory := _popped(spare)) is not None:
+        if _begin_filling(memory):
+            return memory
     return None
+
+
+def _begin_filling(array: Array) -> bool:
+    """Whether it lies in shared memory. If so, a fork now leaves that shared."""
+    with _fork.LOCK:
+        if (buffer := buffer_of(array)) is not None:
+            buffer.is_being_filled = True
+    return buffer is not None
 
 
 def _give_back(spare: list[Array], memory: Array) -> None:

@@ -114,6 +114,24 @@ def test_blocks_that_helpers_decode_reach_the_cache(crew, folder, plans_here, ca
     assert_helped(lambda: Dataset(folder, cache_bytes=cache_bytes), plans_here, pad="both")
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_mixture_is_decoded_into_one_array_also_across_forks(crew, folder):
+    data, parts = Dataset(folder, cache_bytes=0), []
+
+    def fork(batch):
+        parts.append(batch["image"])
+        if len(parts) % 3 == 0:
+            os.waitpid(os.fork() or os._exit(0), 0)
+        return batch
+
+    shares = [collector.Share(data[n : n + 1], transform=fork) for n in (0, 2)]
+    loader = SequenceLoader(shares, 16, 32, seed=0, processes=2, prefetch=0, indices=True)
+    for batch in take(loader, 6):
+        rows = zip(batch["episode_id"][:, 0], batch["step"], strict=True)
+        np.testing.assert_array_equal(batch["image"], [data[e]["image"][at] for e, at in rows])
+    assert all(np.shares_memory(part, batch["image"]) for part in parts[-2:])
+
+
 def test_layers_text_and_resized_frames(crew, tmp_path, plans_here):
     with collector.Writer(tmp_path, "parquet", codecs={"image": "delta"}) as writer:
         for mark in range(3):

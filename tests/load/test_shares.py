@@ -5,10 +5,11 @@ import pickle
 import numpy as np
 import pytest
 import robot_data
-from loading import assert_same_batches, episode, take
+from loading import assert_same_batches, episode, fill, take
 
 import collector
 from collector import Dataset, SequenceLoader, Share
+from collector.samplers import Goals
 from collector.transforms import Normalize
 
 
@@ -90,3 +91,22 @@ def test_a_mixture_resumes_and_pickles_and_helpers_change_nothing(tmp_path, samp
     resumed = SequenceLoader(pickle.loads(pickle.dumps(shares)), 5, 3, **options)
     resumed.load_state_dict(state)
     assert_same_batches(take(resumed, 3), expected[3:])
+
+
+def test_large_parts_are_joined_as_their_transforms_left_them(tmp_path):
+    data = Dataset(fill(tmp_path, [40, 40], pixels=True))
+
+    def mirrored(batch):
+        return batch | {"image": batch["image"][:, :, ::-1]}
+
+    shares = [Share(data[:1]), Share(data[1:], transform=mirrored)]
+    goals = {"goal": Goals(["image"])}
+    for batch in take(SequenceLoader(shares, 256, 1, goals=goals, indices=True, seed=0), 2):
+        frames = np.array([episode["image"] for episode in data])
+        which, row = batch["dataset_index"], batch["step"][:, 0]
+        expected = frames[which, row]
+        expected[which == 1] = expected[which == 1, ::-1]
+        np.testing.assert_array_equal(batch["image"][:, 0], expected)
+        np.testing.assert_array_equal(
+            batch["goal/image"], frames[which, row + batch["goal/distance"]]
+        )
