@@ -2,11 +2,14 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from collector.cli.main import parser_for
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -32,6 +35,17 @@ def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path):
     if done.returncode:
         skip_if_an_extra_is_missing(done.stderr)
     assert done.returncode == 0, done.stderr
+
+
+def test_each_command_in_the_manual_is_understood():
+    text = "\n".join(page.read_text("utf-8") for page in PAGES).replace("\\\n", "")
+    lines = "".join(re.findall(r"^```sh\n(.*?)^```", text, re.MULTILINE | re.DOTALL)).splitlines()
+    commands = [
+        shlex.split(line, comments=True)[1:] for line in lines if line.startswith("collector ")
+    ]
+    assert len(commands) > 20
+    for words in commands:
+        assert parser_for(words)[0].parse_args(words).command == words[0]
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)

@@ -40,9 +40,8 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message}. See `{self.prog} --help`.\n")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status. A failure is one line on standard error."""
-    words = list(sys.argv[1:] if argv is None else argv)
+def parser_for(words: list[str]) -> tuple[argparse.ArgumentParser, list[str]]:
+    """The parser of the command that the words begin with, and that command's flags."""
     parser = _Parser(prog="collector", description="Record, store and replay episodes.")
     parser.add_argument("--version", action="version", version=f"collector {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
@@ -56,6 +55,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.add_arguments(command)
             command.set_defaults(run=module.run)
             flags = re.findall(r"--[a-z-]+", command.format_help())
+    return parser, flags
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. A failure is one line on standard error."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser, flags = parser_for(words)
     args = parser.parse_args(words)
     if args.command is None:
         parser.print_help()

@@ -129,7 +129,8 @@ def as_tables(summary: JsonObject) -> tuple[list[tuple[str, ...]], list[tuple[st
     kinds = f"{', '.join(summary['formats'])}; version {', '.join(map(str, summary['versions']))}"
     per_step = human_bytes(summary["bytes"] / max(1, summary["steps"]))
     facts.append(("shards", f"{summary['shards']:,} ({kinds})"))
-    facts.append(("size", f"{human_bytes(summary['bytes'])} ({per_step} a step)"))
+    if summary["bytes"]:  # Most other libraries' formats do not say what an episode takes.
+        facts.append(("size", f"{human_bytes(summary['bytes'])} ({per_step} a step)"))
     if summary["environments"]:
         facts.append(("environment", ", ".join(summary["environments"])))
     for key in ("return", "length"):
@@ -152,6 +153,7 @@ def as_tables(summary: JsonObject) -> tuple[list[tuple[str, ...]], list[tuple[st
             psnr = "" if column["psnr"] is None else f", PSNR {column['psnr']:.1f} dB"
             ratio += f" ({column['codec']}{psnr})"
         shape, size = str(tuple(column["shape"])), human_bytes(column["bytes"])
+        size = size if summary["bytes"] else "-"
         columns.append((label, column["dtype"], shape, size, ratio))
     return facts, columns
 

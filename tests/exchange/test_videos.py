@@ -206,3 +206,9 @@ def test_another_packages_importer_passes_packets_through(tmp_path, monkeypatch)
     data = Dataset(tmp_path / "copy")
     assert view_of(data).episode(0).frames(data.schema["front"])
     assert shown(data[0]["front"]) == list(range(9))
+
+
+def test_info_gives_no_size_where_it_has_none(tmp_path, capsys):
+    write_video(tmp_path / "a.mp4", range(5))
+    assert main(["info", str(tmp_path)]) == 0
+    assert "image" in (printed := capsys.readouterr().out) and "0 B" not in printed

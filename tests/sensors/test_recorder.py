@@ -219,3 +219,20 @@ time.sleep(100)
         wait_for(lambda: stored_steps(tmp_path) >= 89)
         process.send_signal(getattr(signal, name))
     assert Dataset(tmp_path)[0]["joints"].tolist() == list(range(least + 1))
+
+
+@pytest.mark.parametrize(
+    ("rules", "expected"),
+    [({}, {3: 2, 35: 3, 60: 5}), ({"reward": "latest"}, {t: 2 + (t >= 35) for t in range(3, 61)})],
+)
+def test_a_reward_counts_once_also_if_it_comes_after_the_last_row(tmp_path, rules, expected):
+    with SensorRecorder(tmp_path, "parquet", fps=10, rules=rules, flush_seconds=0.1) as robot:
+        robot.start()
+        for start, stop, reward in [(0, 250, 2.0), (250, 3500, 3.0), (3500, 6050, 5.0)]:
+            feed(robot, start, stop, without=["top"])
+            robot.put("reward", reward, time_ns=stop * MS)
+            if stop == 3500:
+                wait_for(lambda: stored_steps(tmp_path))
+        robot.stop()
+    rewards = Dataset(tmp_path)[0]["reward"]
+    assert {row: rewards[row] for row in np.flatnonzero(rewards)} == expected

@@ -170,7 +170,8 @@ class Exporter(ABC):
         if not (self._observations and self._actions and "reward" in columns):
             raise ConversionError(
                 f"The {self.format} format needs an observation, an action and a reward, but the "
-                f"columns are {', '.join(columns)}. Select them too."
+                f"columns are {', '.join(columns)}. Select them too. If the data has none, "
+                f"convert it to parquet, hdf5 or npz."
             )
         self._columns = columns
         self._plan(first)

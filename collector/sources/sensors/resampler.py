@@ -84,7 +84,12 @@ class Resampler:
         yield from self._make(self._end())
         held, self._held = self._held, None
         if held is not None and not held.begins:
-            yield held._replace(end="end")
+            time = int(held.times[0])
+            picks = {
+                sensor: sensor.for_last_row(held.picks.get(sensor) or sensor.nothing(1), time)
+                for sensor in self.sensors
+            }
+            yield held._replace(picks=picks, end="end")
 
     def _observations(self) -> list[Sensor]:
         return [sensor for sensor in self.sensors if sensor.role == "observation"]

@@ -17,6 +17,7 @@ MAX_DISORDER_NS = NANOSECONDS
 #: an operating system stalls a fast sensor's thread for many of its periods.
 _PERIODS, _LEAST_AGE_NS = 4, NANOSECONDS // 10
 _AGE_WITHOUT_PERIOD_NS = 2 * NANOSECONDS
+_LAST_REWARD_NS = NANOSECONDS
 _RECENT_STAMPS = 1024
 #: Stamps stay below it, so that the difference of any two fits in 64 bits.
 NEVER = 2**62 - 1
@@ -72,6 +73,10 @@ class Sensor:
         #: How many values a row holds under "all". By default the first rows decide.
         self.width = settings.max_lengths.get(column)
         self.max_age, self._row_ns = settings.max_age(column, is_text=is_text), settings.row_ns
+        #: A reward is for one step, so it is not held unless a rule is stated for it.
+        self._counts_once = column == "reward" and column not in settings.rules
+        #: The number of the newest value that a row has got.
+        self._given = -1
         self.count, self.oldest, self.newest = 0, NEVER, -NEVER
         #: The values that a later row may need, by time and then by arrival.
         self._stamps = self._numbers = self._recent = np.zeros(0, np.int64)
@@ -158,7 +163,20 @@ class Sensor:
             return self._pick_all(before, ceiling), fresh
         self._forget(max(int(before[-1]) - 1, 0))
         picked[~fresh] = -1
+        if self._counts_once:
+            is_repeat = picked == np.append(self._given, picked[:-1])
+            self._given, picked[is_repeat] = int(picked[-1]), -1
         return Picks(picked, _seconds(np.where(fresh, ages, math.inf)), weights), fresh
+
+    def for_last_row(self, picks: Picks, time: int) -> Picks:
+        """A reward that came just after the last row, as one for success does, goes to that row."""
+        if self._counts_once:
+            until = time + math.ceil(self._row_ns) + _LAST_REWARD_NS
+            at = int(self._stamps.searchsorted(until, "right")) - 1
+            if at >= 0 and self._stamps[at] > time:
+                ages = _seconds(time - self._stamps[at : at + 1])
+                return Picks(self._numbers[at : at + 1], ages, np.zeros(1))
+        return picks
 
     def _pick_all(self, due: Integers, times: Integers) -> Picks:
         """Values that do not fit in their row go first into the next, with their true ages."""
