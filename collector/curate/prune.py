@@ -8,10 +8,11 @@ from functools import partial
 
 from collector import _args
 from collector._types import PathOrUrl, StorageOptions
+from collector.dataset.saved import read_view, view_names
 from collector.errors import NotFoundError, UsageError
 from collector.formats.scan import Scan
 from collector.index.additions.conditions import field_of
-from collector.index.additions.files import LAYERS, TAGS, layer_folder, layer_names
+from collector.index.additions.files import LAYERS, TAGS, VIEWS, layer_folder, layer_names
 from collector.index.additions.tag_files import TagFiles, tags_of
 from collector.index.additions.where import Where, read_query, where_texts
 from collector.index.joining import StoredPart, parts_by_id
@@ -29,19 +30,24 @@ from collector.write.rewriting import (
 
 @dataclass(frozen=True)
 class PruneReport:
-    """The records of the episodes that were `deleted`, or would be, oldest first."""
+    """The records of the episodes that were `deleted`, or would be, oldest first.
+
+    `views` names the saved views that need some of them.
+    """
 
     deleted: list[EpisodeRecord]
     kept_episodes: int
     kept_steps: int
     dry_run: bool
+    views: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         steps = _args.counted(sum(record.steps for record in self.deleted), "step")
+        views = f" Saved views that need some of them: {', '.join(self.views)}." * bool(self.views)
         return (
             f"{'Would delete' if self.dry_run else 'Deleted'} "
             f"{_args.counted(len(self.deleted), 'episode')} ({steps}), keeping "
-            f"{self.kept_episodes:,} ({_args.counted(self.kept_steps, 'step')})."
+            f"{self.kept_episodes:,} ({_args.counted(self.kept_steps, 'step')}).{views}"
         )
 
 
@@ -95,6 +101,8 @@ def prune(
         deleting = named if keep_steps is None else _older_than(heads, keep_steps)
         if wanted:
             deleting = _matching(folder, heads, wanted)
+        saved = view_names(folder) if deleting and VIEWS in found.names else []
+        views = tuple(n for n in saved if not deleting.isdisjoint(read_view(folder, n).ids))
         if not dry_run:
             names = layer_names(folder) if deleting and LAYERS in found.names else []
             layers = [layer_folder(folder, name) for name in names]
@@ -108,7 +116,7 @@ def prune(
                 tag_files.join(without=deleting)
     kept = [head.stop - 1 for head in heads if head.id not in deleting]
     deleted = [head.record() for head in heads if head.id in deleting]
-    return PruneReport(deleted, len(kept), sum(kept), dry_run)
+    return PruneReport(deleted, len(kept), sum(kept), dry_run, views)
 
 
 def _prune_copies(

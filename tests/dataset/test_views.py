@@ -246,3 +246,10 @@ def test_verify_reports_values_that_are_not_finite(tmp_path, format, name):
     report = collector.verify(tmp_path, quarantine=True)
     assert not report.ok and f"'{name}'" in str(report) and "odd" in str(report)
     assert len(Dataset(tmp_path)) == 1
+
+
+def test_prune_names_the_saved_views_that_need_what_it_deletes(tmp_path):
+    data = Dataset(fill(tmp_path, [5, 6, 7]))
+    data[:2].save("early"), data[2:].save("late")
+    report = collector.prune(tmp_path, ids=["e1"], dry_run=True)
+    assert report.views == ("early",) and "need some of them: early." in str(report)
