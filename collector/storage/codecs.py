@@ -1,7 +1,7 @@
 """Block codecs. They know only bytes, and release the GIL while they work."""
 
 import threading
-from collections.abc import Callable
+from typing import Any
 
 import cramjam
 import deflate
@@ -12,8 +12,8 @@ from isal import isal_zlib
 from collector._types import Array
 from collector.storage.folder import Buffer
 
-crc32: Callable[..., int] = isal_zlib.crc32
-
+#: Checking fewer bytes is quicker than giving up the GIL and waiting for it again.
+_QUICK_BYTES = 2**18
 DEFLATE_LEVEL = 6
 ZSTD_LEVEL = 3
 #: An empty final block, which finishes a deflate stream that ended in a flush.
@@ -51,6 +51,12 @@ def compress(codec: str, data: Array) -> Buffer:
 def compress_noise(data: Array) -> Buffer:
     """A "zstd" stream without entropy coding, which takes most of the time on noisy numbers."""
     return bytearray(_zstd.matches_only.compress(data.data))
+
+
+def crc32(data: Any, before: int = 0) -> int:
+    """Of the two libraries, only ISA-L releases the GIL."""
+    library = deflate if memoryview(data).nbytes < _QUICK_BYTES else isal_zlib
+    return int(library.crc32(data, before))
 
 
 def decode(codec: str, data: Buffer, size: int) -> Array:
