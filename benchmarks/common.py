@@ -4,9 +4,10 @@ import contextlib
 import functools
 import itertools
 import statistics
+import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,21 @@ def folder_bytes(path: Path) -> int:
 def scratch() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="collector-benchmark-") as folder:
         yield Path(folder)
+
+
+def run_parts(
+    *parts: Callable[[Path], None], optional: Sequence[Callable[[Path], None]] = ()
+) -> None:
+    """Run the parts that the command line names, or else all that are not optional."""
+    named = {part.__name__: part for part in (*parts, *optional)}
+    with scratch() as folder:
+        for part in [named[name] for name in sys.argv[1:]] or parts:
+            part(folder)
+
+
+def megabytes(field: str = "VmRSS") -> float:
+    """The memory of this process now, or with "VmHWM" at its peak."""
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) / 1000
 
 
 def rates(

@@ -12,13 +12,12 @@ import multiprocessing
 import os
 import pickle
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from common import corpus, rates, report, scratch, write
+from common import corpus, rates, report, run_parts, write
 from frames import episode_of, footage, repeat
 from windows import states
 
@@ -198,12 +197,5 @@ def state(folder: Path) -> None:
     report("32768x2 of state, on the GPU", 1000 / found["batch"], "ms", at_most=1)
 
 
-def main() -> None:
-    parts = {f.__name__: f for f in (ceiling, helpers, threads, planning, training, state)}
-    with scratch() as folder:
-        for name in sys.argv[1:] or list(parts)[:4]:
-            parts[name](folder)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(ceiling, helpers, threads, planning, optional=(training, state))

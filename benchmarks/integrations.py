@@ -7,7 +7,6 @@ of decoded frames.
 """
 
 import statistics
-import sys
 import time
 import warnings
 from collections.abc import Mapping
@@ -17,7 +16,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from common import report, scratch, write
+from common import report, run_parts, write
 from frames import footage, repeat
 
 from collector._cores import usable_cores
@@ -110,13 +109,6 @@ def worldmodel(folder: Path) -> None:
         report(f"rgb224, 4 frames at skip 5: {codec} over Lance", ratio, at_least=1.5)
 
 
-def main() -> None:
-    warnings.simplefilter("ignore")
-    parts = {part.__name__: part for part in (lerobot, worldmodel)}
-    with scratch() as folder:
-        for name in sys.argv[1:] or parts:
-            parts[name](folder)
-
-
 if __name__ == "__main__":
-    main()
+    warnings.simplefilter("ignore")
+    run_parts(lerobot, worldmodel)

@@ -12,7 +12,6 @@ import io
 import multiprocessing
 import os
 import statistics
-import sys
 import threading
 import time
 import warnings
@@ -21,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import folder_bytes, rates, report, scratch
+from common import folder_bytes, megabytes, rates, report, run_parts
 from frames import footage
 from PIL import Image
 
@@ -38,10 +37,6 @@ def jpegs() -> list[bytes]:
         return file.getvalue()
 
     return list(map(encoded, footage("rgb480")))
-
-
-def megabytes(field: str) -> float:
-    return int(Path("/proc/self/status").read_text().partition(field)[2].split()[1]) / 1000
 
 
 def run_robot(put: Callable[[str, Any], object], seconds: float) -> tuple[float, np.ndarray, list]:
@@ -215,13 +210,6 @@ def opening(folder: Path) -> None:
     report("Frames decoded", decoding.call_count, "", at_most=0)
 
 
-def main() -> None:
-    warnings.filterwarnings("ignore", ".*Key frames")
-    parts = {part.__name__: part for part in (sensors, bag, videos, opening)}
-    with scratch() as folder:
-        for name in sys.argv[1:] or parts:
-            parts[name](folder)
-
-
 if __name__ == "__main__":
-    main()
+    warnings.filterwarnings("ignore", ".*Key frames")
+    run_parts(sensors, bag, videos, opening)

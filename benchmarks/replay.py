@@ -15,7 +15,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from common import rates, report, scratch
+from common import megabytes, rates, report, scratch
 from steps import rollouts
 
 import collector
@@ -108,10 +108,6 @@ def streams(folder: Path) -> None:
     ours = Ours(folder, 1024, 8192)
     compare("1,024 steps, 8192x2; a ring", ours, plain, 2.5)
     ours.writer.close()
-
-
-def megabytes() -> float:
-    return int(Path("/proc/self/status").read_text().partition("VmRSS:")[2].split()[0]) / 1000
 
 
 def long(folder: Path) -> None:

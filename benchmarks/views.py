@@ -4,13 +4,12 @@ python benchmarks/views.py [sampling] [saving] [opening] [mixing]
 """
 
 import statistics
-import sys
 import time
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
-from common import corpus, folder_bytes, rates, report, scratch, write
+from common import corpus, folder_bytes, rates, report, run_parts, write
 from frames import episode_of, footage, repeat
 from million import write_short_episodes
 
@@ -99,12 +98,5 @@ def mixing(folder: Path) -> None:
         report(f"Four shares over their parts in turn, {title}", ratio, at_least=0.9)
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (sampling, saving, opening, mixing)}
-    with scratch() as folder:
-        for name in sys.argv[1:] or parts:
-            parts[name](folder)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(sampling, saving, opening, mixing)

@@ -16,7 +16,7 @@ from collector.index.index import Index
 from collector.read.read import Runs, read
 from collector.schema.columns import Column
 from collector.schema.records import EpisodeRecord
-from collector.storage.joining import numbered
+from collector.storage.joining import numbered, true_runs
 
 ClipBy: TypeAlias = str | Callable[[EpisodeRecord], Any]
 #: The first row, the row after the last, and the name or None.
@@ -85,8 +85,7 @@ def checked_ranges(given: Any, rows: int) -> list[Range]:
     given = given.tolist() if isinstance(given, np.ndarray) else given
     is_list = isinstance(given, list | tuple)
     if is_list and len(given) == rows and all(type(item) is bool for item in given):
-        edges = np.flatnonzero(np.diff(given, prepend=False, append=False)).tolist()
-        return [(start, stop, None) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
+        return [(start, stop, None) for start, stop in true_runs(given)]
     is_single = not is_list or (given and isinstance(given[0], numbers.Number))
     found: dict[tuple[int, int], Range] = {}
     for item in [given] if is_single else given:

@@ -46,7 +46,7 @@ _SHARD_BYTES = 32 << 20
 #: npz keeps an episode in one file where it can. The others join parts inside a shard.
 _PART_BYTES = {"npz": DEFAULT_PART_BYTES, "hdf5": 8 << 20, "parquet": 8 << 20}
 #: Left out of the marker otherwise, so that a conversion of an earlier release resumes.
-_NOTED_IF_GIVEN: tuple[str, ...] = (
+_NOTED_IF_GIVEN = (
     "split",
     "partial",
     "resize",
@@ -55,8 +55,12 @@ _NOTED_IF_GIVEN: tuple[str, ...] = (
     "layers",
     "roles",
     "encoding",
+    "fps",
+    "rules",
+    "max_age",
+    "max_lengths",
+    "clock",
 )
-_NOTED_IF_GIVEN += ("fps", "rules", "max_age", "max_lengths", "clock")
 _LISTED_IDS = 100
 
 _Path = PathOrUrl

@@ -1,6 +1,7 @@
 """Joining ranges of bytes into requests. All that reads several ranges of a file asks here."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from collector._types import Array, Integers
 
@@ -52,3 +53,9 @@ def group_bounds(*keys: Array) -> Integers:
     for key in keys[1:]:
         differs[1:-1] |= key[1:] != key[:-1]
     return differs.nonzero()[0]
+
+
+def true_runs(flags: ArrayLike) -> list[list[int]]:
+    """The start and stop of each run of true values."""
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
+    return list(edges.reshape(-1, 2).tolist())

@@ -1,6 +1,5 @@
 """One sensor of a recorder: what its values must be like, and those that rows still need."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -79,8 +78,7 @@ class Channel:
         self.kept: dict[int, Any] = {}
 
     def add(self, kind: Kind, stamps: list[int], values: list[Any], settings: Settings) -> None:
-        if self.kind is None and kind.is_text and self.sensor.column not in settings.max_ages:
-            self.sensor.max_age = math.inf
+        self.sensor.max_age = settings.max_age(kind.name, is_text=kind.is_text)
         self.kind = kind
         self.kept.update(enumerate(values, self.sensor.count))
         self.sensor.add(np.array(stamps, np.int64))

@@ -13,7 +13,7 @@ from collector.errors import CollectorWarning
 from collector.formats.containers.lazy import Columns, Lazy, packets_of, row_bytes
 from collector.record.sensors.channel import Channel, Kind
 from collector.schema import records
-from collector.schema.columns import USUAL, Column, always_optional, storable_dtype
+from collector.schema.columns import USUAL, Column, column_of
 from collector.schema.records import CUT_SHORT, Ending, EpisodeRecord
 from collector.sources.sensors.columns import columns_of
 from collector.sources.sensors.resampler import Gap, Resampler, Rows, gap_notes, joined
@@ -146,5 +146,4 @@ class Take:
 
 def _column(name: str, rows: Any) -> Column:
     meaning = rows.meaning if isinstance(rows, Lazy) else None
-    dtype = storable_dtype(name, rows.dtype)
-    return Column(name, dtype, rows.shape[1:], always_optional(name), meaning or USUAL)
+    return column_of(name, rows, meaning=meaning or USUAL)

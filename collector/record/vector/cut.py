@@ -207,8 +207,7 @@ class Cut:
         episodes = self._episodes
         wanted: Flags = self._has_new_step
         if not self._rules.keep_partial:
-            is_stored = (episodes.rows_sent > 0) | (episodes.revision > 0)
-            wanted = wanted & (self._ended | episodes.is_wanted | is_stored)
+            wanted = wanted & (self._ended | episodes.is_wanted | episodes.is_stored)
         return wanted
 
     def show(self, log_is_shown: bool = False) -> None:
@@ -263,8 +262,7 @@ class Cut:
         episodes = self._episodes
         dropped = self._is_newest & streams.take(episodes.stream)
         self.deliveries += [Drop(key) for key in episodes.id[dropped] if key]
-        is_stored = (episodes.rows_sent > 0) | (episodes.revision > 0)
-        return self.new_log(~dropped), episodes.id[dropped & is_stored].tolist()
+        return self.new_log(~dropped), episodes.id[dropped & episodes.is_stored].tolist()
 
     def inherit(self) -> Log:
         """The log for a copy: the running episodes of which nothing was handed over."""

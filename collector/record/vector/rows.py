@@ -94,6 +94,11 @@ class Episodes:
         #: Each is None where there is none.
         self.id, self.seed, self.tags = objects[0], objects[1], objects[2]
 
+    @property
+    def is_stored(self) -> Array:
+        """Whether any part of it was handed over."""
+        return np.asarray((self.rows_sent > 0) | (self.revision > 0))
+
     @classmethod
     def blank(cls, count: int) -> "Episodes":
         numbers, flags = np.zeros((9, count), np.int64), np.zeros((6, count), bool)

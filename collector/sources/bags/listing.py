@@ -9,8 +9,9 @@ from typing import Any
 
 from collector.formats.containers.path import SourcePath
 from collector.sources.bags.files import CutOffError, Topic, messages
-from collector.sources.bags.messages import at, decoder, field_names, leaves
+from collector.sources.bags.messages import at, decoder, field_names, leaves, spelt
 from collector.sources.bags.pictures import is_picture
+from collector.sources.bags.streams import usual_path
 
 _COMMAND = re.compile(r"cmd|command|action|teleop|target")
 _BOOKKEEPING = re.compile(r"rosout|parameter_events|diagnostics|camera_info|^/?(tf|clock|events/)")
@@ -32,7 +33,7 @@ def described(files: Sequence[SourcePath]) -> str:
             and not _BOOKKEEPING.search(name)
             and (message := _decoded(topic, data)) is not None
         ):
-            mapping[_column(name, message, mapping)] = name + _field(message)
+            mapping[_column(name, message, mapping)] = name + spelt(usual_path(message, ()))
             rates += [] if _COMMAND.search(name) else [(not is_picture(message), rate)]
     fps = max(1, round(min(rates, default=(True, 10))[1]))
     flags = " ".join(f"--map {shlex.quote(f'{k}={v}')}" for k, v in mapping.items())
@@ -48,13 +49,6 @@ def _decoded(topic: Topic, data: bytes) -> Any:
         if is_text or is_picture(message) or any(True for _ in leaves(message)):
             return message
     return None
-
-
-def _field(message: Any) -> str:
-    names = field_names(message)
-    if {"name", "position"} <= set(names):
-        return ".position"
-    return ".data" if "data" in names and not is_picture(message) else ""
 
 
 def _column(topic: str, message: Any, taken: dict[str, str]) -> str:

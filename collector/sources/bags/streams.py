@@ -61,7 +61,7 @@ class Stream:
     def __init__(self, topic: str, path: FieldPath, first: Any, spool: Spool) -> None:
         self.label = topic + spelt(path)
         self._is_json = isinstance(first, dict)
-        path = _usual_path(self._found(first, path), path)
+        path = usual_path(self._found(first, path), path)
         value, parent = at(first, path), at(first, path[:-1])
         self._pictures = Pictures(self.label, value, spool) if is_picture(value) else None
         self._leaves = (
@@ -139,7 +139,7 @@ class Stream:
         ]
 
 
-def _usual_path(value: Any, path: FieldPath) -> FieldPath:
+def usual_path(value: Any, path: FieldPath) -> FieldPath:
     """A whole message stands for its `data`, or for the `position` of its joints."""
     names = field_names(value)
     if "position" in names and "name" in names:

@@ -9,6 +9,7 @@ import numpy as np
 from collector._types import Flags, Integers
 from collector.sources.sensors.sensor import NEVER, Picks, Sensor
 from collector.sources.sensors.settings import NANOSECONDS, Settings
+from collector.storage.joining import true_runs
 
 _BLOCK_ROWS = 2048
 _LISTED_GAPS = 5
@@ -62,11 +63,6 @@ class Resampler:
         self._held: Rows | None = None
         #: For each sensor that the newest row lacked, the place of that gap in `gaps`.
         self._open_gaps: dict[Sensor, int] = {}
-
-    @property
-    def seconds(self) -> float:
-        """The time that the rows so far span."""
-        return self._seconds(self._next)
 
     def first_needed(self, sensor: Sensor) -> int:
         """No row that is still to come gets a value of the sensor with a lower number."""
@@ -159,14 +155,14 @@ class Resampler:
         last = len(follows) - 1
         self._held = block.rows(last, last + 1, not follows[-1], None) if observed[-1] else None
         # Each run of rows that follow the one before is an episode, with the row before it.
-        for start, stop in _true_runs(follows):
+        for start, stop in true_runs(follows):
             first, end = max(start - 1, 0), "gap" if stop <= last else None
             if first < min(stop, last):
                 yield block.rows(first, min(stop, last), start > 0, end)
 
     def _note_gaps(self, sensor: Sensor, fresh: Flags) -> None:
         earlier = self._open_gaps.pop(sensor, None)
-        for start, stop in _true_runs(~fresh):
+        for start, stop in true_runs(~fresh):
             seconds = self._seconds(self._next + start), self._seconds(self._next + stop)
             if start or earlier is None:
                 place = len(self.gaps)
@@ -206,9 +202,3 @@ def gap_notes(gaps: Sequence[Gap]) -> list[str]:
         names = ", ".join(dict.fromkeys(gap.sensor for gap in rest))
         notes.append(f"Further gaps: {len(rest):,}, in {names}. A higher max_age bridges them.")
     return notes
-
-
-def _true_runs(flags: Flags) -> list[list[int]]:
-    """The start and stop of each run of true values."""
-    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
-    return list(edges.reshape(-1, 2).tolist())
